@@ -1,0 +1,10 @@
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+
+find_package(PkgConfig REQUIRED)
+foreach(module libhwy libxxhash sentencepiece libpcre2-8 libutf8proc simdjson zlib libzstd libcurl)
+  pkg_check_modules(${module} REQUIRED IMPORTED_TARGET ${module})
+endforeach()

@@ -1,0 +1,26 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/src/cli/")
+add_library(megalith_core STATIC ${sources})
+target_include_directories(megalith_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(megalith_core
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE OpenMP::OpenMP_CXX PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
+          PkgConfig::libpcre2-8 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
+          PkgConfig::libzstd PkgConfig::libcurl ${CMAKE_DL_LIBS})
+
+add_custom_target(commit
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/commit.h
+          -P ${PROJECT_SOURCE_DIR}/cmake/Commit.cmake
+  BYPRODUCTS commit.h)
+add_dependencies(megalith_core commit)
+set(libraries "fmt=${fmt_VERSION},nlohmann_json=${nlohmann_json_VERSION},CLI11=${CLI11_VERSION}")
+foreach(module libhwy libxxhash sentencepiece libpcre2-8 libutf8proc simdjson zlib libzstd libcurl)
+  string(APPEND libraries ",${module}=${${module}_VERSION}")
+endforeach()
+set_source_files_properties(base/version.cc PROPERTIES
+  INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
+  COMPILE_DEFINITIONS "MEGALITH_VERSION=\"${PROJECT_VERSION}\";MEGALITH_LIBRARIES=\"${libraries}\"")
+
+file(GLOB commands CONFIGURE_DEPENDS cli/*.cc)
+add_executable(megalith ${commands})
+target_link_libraries(megalith PRIVATE megalith_core CLI11::CLI11)

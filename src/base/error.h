@@ -1,0 +1,60 @@
+// The three ways to stop. A message says what is wrong, where, and the way out.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace megalith {
+
+// The process's exit status. An interruption exits with 128 plus the signal instead.
+enum class Status { kDone = 0, kFailed = 1, kRefused = 2 };
+
+// Stable names for the causes that scripts and people search for.
+namespace cause {
+inline constexpr std::string_view kNone;
+inline constexpr std::string_view kCheckpointCorrupt = "checkpoint-corrupt";
+inline constexpr std::string_view kCheckpointNotLoaded = "checkpoint-not-loaded";
+inline constexpr std::string_view kDiskFull = "disk-full";
+inline constexpr std::string_view kHostOom = "host-oom";
+inline constexpr std::string_view kNonFiniteLoss = "non-finite-loss";
+inline constexpr std::string_view kReadOnlyFs = "read-only-fs";
+}  // namespace cause
+
+class Error : public std::runtime_error {
+ public:
+  Error(Status status, std::string_view cause, const std::string& message)
+      : std::runtime_error(message), status_(status), cause_(cause) {}
+
+  Status status() const { return status_; }
+  std::string_view cause() const { return cause_; }
+
+ private:
+  Status status_;
+  std::string_view cause_;
+};
+
+[[noreturn]] void throw_error(Status status, std::string_view cause, fmt::string_view format,
+                              fmt::format_args args);
+
+// The user's flags or files are at fault.
+template <typename... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw_error(Status::kRefused, cause::kNone, format, fmt::make_format_args(args...));
+}
+
+// The work was sound, and something went wrong while doing it.
+template <typename... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+  throw_error(Status::kFailed, cause::kNone, format, fmt::make_format_args(args...));
+}
+
+[[noreturn]] void throw_broken_invariant(const char* condition, const char* file, int line);
+
+// We are at fault. Stays on in release builds; never use it on a user's input.
+#define MEGALITH_CHECK(condition) \
+  ((condition) ? void() : ::megalith::throw_broken_invariant(#condition, __FILE__, __LINE__))
+
+}  // namespace megalith

@@ -1,0 +1,64 @@
+#include "base/log.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\x1b[K";
+
+std::mutex log_mutex;
+std::string status_line;
+
+// A log that cannot be written is no reason to lose a run, so errors are ignored here.
+void write_above_status(std::string_view text) {
+  const std::string out = fmt::format("{}{}", text, status_line);
+  std::fwrite(out.data(), 1, out.size(), stderr);
+}
+
+size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+bool log_is_terminal() {
+  static const bool terminal = isatty(STDERR_FILENO) == 1;
+  return terminal;
+}
+
+void log_line(std::string_view line) {
+  const std::lock_guard lock(log_mutex);
+  write_above_status(fmt::format("{}{}\n", status_line.empty() ? "" : kEraseLine, printable(line)));
+}
+
+void set_status_line(std::string line) {
+  if (!log_is_terminal()) return;
+  line = printable(line).substr(0, terminal_columns() - 1);  // A wrapped line cannot be redrawn.
+  line.resize(whole_characters(line));
+  const std::lock_guard lock(log_mutex);
+  if (line == status_line) return;
+  status_line = std::move(line);
+  write_above_status(kEraseLine);
+}
+
+void print_result(std::string_view text) {
+  static const bool terminal = isatty(STDOUT_FILENO) == 1;
+  const std::string out = terminal ? printable(text) : std::string(text);
+  if (terminal) set_status_line("");
+  if (std::fwrite(out.data(), 1, out.size(), stdout) != out.size() || std::fflush(stdout) != 0) {
+    fail("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+}  // namespace megalith

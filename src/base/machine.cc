@@ -1,0 +1,90 @@
+#include "base/machine.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <limits>
+#include <thread>
+#include <vector>
+
+#include "base/file.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+// The `index`th word of a file under /proc or /sys, counted from `key` if one is given.
+std::optional<int64_t> read_number(const fs::path& path, std::string_view key = {}, int index = 0) {
+  std::ifstream file(path);
+  std::string word;
+  while (!key.empty() && file >> word && word != key) {
+  }
+  for (int i = 0; i <= index; ++i) file >> word;
+  return file ? parse_integer(word) : std::nullopt;
+}
+
+// Our cgroup and its ancestors, since a limit on any of them binds us. Version 1 keeps a tree for
+// each controller, version 2 one for all.
+std::vector<fs::path> cgroups(const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    const auto fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    if (!fields[1].empty() && std::ranges::count(split(fields[1], ','), controller) == 0) continue;
+    folders.push_back(fs::path("/sys/fs/cgroup") / fields[1]);
+    for (const fs::path& part : fs::path(fields[2]).relative_path()) {
+      folders.push_back(folders.back() / part);
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+ThreadCount choose_threads(std::optional<int64_t> requested) {
+  constexpr int64_t kMostThreads = 4096;
+  if (requested) return {int(std::min(*requested, kMostThreads)), "--threads"};
+  if (const char* variable = std::getenv("OMP_NUM_THREADS")) {
+    const int64_t count = parse_integer(split(variable, ',')[0]).value_or(0);
+    if (count > 0) return {int(std::min(count, kMostThreads)), "OMP_NUM_THREADS"};
+  }
+  cpu_set_t allowed;
+  ThreadCount threads{sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                          ? CPU_COUNT(&allowed)
+                          : int(std::max(1U, std::thread::hardware_concurrency())),
+                      "all granted cores"};
+  for (const fs::path& group : cgroups("cpu")) {
+    auto quota = read_number(group / "cpu.max");
+    auto period = read_number(group / "cpu.max", {}, 1);
+    if (!quota) {
+      quota = read_number(group / "cpu.cfs_quota_us");
+      period = read_number(group / "cpu.cfs_period_us");
+    }
+    if (quota > 0 && period > 0 && *quota / *period < threads.count) {
+      threads = {int(std::max<int64_t>(1, *quota / *period)), "the cgroup's CPU quota"};
+    }
+  }
+  return threads;
+}
+
+int64_t available_memory() {
+  const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
+  int64_t bytes = kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max();
+  for (const fs::path& group : cgroups("memory")) {
+    // Page cache counts against a limit too, but the kernel reclaims it.
+    auto limit = read_number(group / "memory.max");
+    auto used = read_number(group / "memory.stat", "anon");
+    if (!limit) {
+      limit = read_number(group / "memory.limit_in_bytes");
+      used = read_number(group / "memory.stat", "total_rss");
+    }
+    if (limit) bytes = std::min(bytes, *limit - used.value_or(0));
+  }
+  return bytes;
+}
+
+}  // namespace megalith

@@ -1,0 +1,37 @@
+// Text for people to read, and numbers that people wrote.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace megalith {
+
+// `text` with control characters and invalid UTF-8 spelt as \xNN, so that no terminal obeys it.
+// Line feeds and tabs stay.
+std::string printable(std::string_view text);
+
+// The length of the longest prefix that does not end in the middle of a UTF-8 character.
+size_t whole_characters(std::string_view text);
+
+// `word` as a POSIX shell would read it back.
+std::string shell_quoted(std::string_view word);
+
+std::string human_bytes(int64_t bytes);     // "1.5 GiB"
+std::string human_count(int64_t count);     // "1,234,567"
+std::string human_seconds(double seconds);  // "1h 02m"
+
+std::string join(std::span<const std::string> parts, std::string_view separator);
+std::vector<std::string> split(std::string_view text, char separator);
+
+// The whole of `text` as a finite number, whatever the locale. Integers may be written "5e8".
+std::optional<double> parse_real(std::string_view text);
+std::optional<int64_t> parse_integer(std::string_view text);
+
+// The candidate that `word` is most likely a misspelling of, if one is close.
+std::optional<std::string> closest(std::string_view word, std::span<const std::string> candidates);
+
+}  // namespace megalith

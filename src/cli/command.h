@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "config/flags.h"
+
+namespace megalith {
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  virtual void declare(FlagTable& table) = 0;
+  // Called with the flags applied; `given` is what the command line said. Returns the exit status.
+  virtual int run(const Settings& given) = 0;
+};
+
+struct CommandEntry {
+  std::string_view name;
+  std::string_view summary;
+  std::string_view example;
+  std::unique_ptr<Command> (*make)();
+};
+
+std::unique_ptr<Command> make_preprocess_command();
+std::unique_ptr<Command> make_train_command();
+std::unique_ptr<Command> make_eval_command();
+std::unique_ptr<Command> make_generate_command();
+
+// Parses the words after the command's name. Nothing is returned if they asked for --help.
+std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,
+                                        const Values& words);
+
+}  // namespace megalith

@@ -1,0 +1,108 @@
+#include "config/flags.h"
+
+#include <strings.h>
+
+#include <type_traits>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+void check_range(const std::string& flag, const std::string& text, double value, Range range) {
+  if (value < range.least) refuse("{} {} is too small; the least is {}", flag, text, range.least);
+  if (value > range.most) refuse("{} {} is too large; the most is {}", flag, text, range.most);
+}
+
+}  // namespace
+
+int64_t integer_value(const std::string& flag, const std::string& text, Range range) {
+  const auto value = parse_integer(text);
+  if (!value) refuse("{} takes a whole number, such as 100, and got '{}'", flag, text);
+  check_range(flag, text, double(*value), range);
+  return *value;
+}
+
+double real_value(const std::string& flag, const std::string& text, Range range) {
+  const auto value = parse_real(text);
+  if (!value) refuse("{} takes a number, such as 0.5 or 3e-4, and got '{}'", flag, text);
+  check_range(flag, text, *value, range);
+  return *value;
+}
+
+Flag& FlagTable::add_custom(std::string name, Flag::Arity arity, std::string value_name,
+                            std::string help, std::function<void(const Values&)> apply) {
+  return flags_.emplace_back(Flag{.name = std::move(name),
+                                  .group = group_,
+                                  .value_name = std::move(value_name),
+                                  .help = std::move(help),
+                                  .arity = arity,
+                                  .apply = std::move(apply)});
+}
+
+Flag& FlagTable::add(std::string name, bool& target, std::string help) {
+  return add_custom(std::move(name), Flag::Arity::kSwitch, "", std::move(help),
+                    [&target](const Values&) { target = true; });
+}
+
+Flag& FlagTable::add(std::string name, std::string value_name, std::string& target,
+                     std::string help) {
+  // An empty value is nearly always an unset shell variable, and must not pass for "not given".
+  const auto store = [&target, name](const Values& values) {
+    if (values[0].empty()) refuse("{} got an empty value; is a shell variable unset?", name);
+    target = values[0];
+  };
+  return add_custom(std::move(name), Flag::Arity::kOne, std::move(value_name), std::move(help),
+                    store);
+}
+
+Flag& FlagTable::add(std::string name, std::string value_name, Values& target, std::string help) {
+  return add_custom(std::move(name), Flag::Arity::kList, std::move(value_name), std::move(help),
+                    [&target](const Values& values) { target = values; });
+}
+
+template <typename Target>
+Flag& FlagTable::add(std::string name, Target& target, Range range, std::string help) {
+  constexpr bool kInteger =
+      std::is_same_v<Target, int64_t> || std::is_same_v<Target, std::optional<int64_t>>;
+  if constexpr (std::is_arithmetic_v<Target>) help += fmt::format(" (default {})", target);
+  const auto store = [&target, name, range](const Values& values) {
+    if constexpr (kInteger) {
+      target = integer_value(name, values[0], range);
+    } else {
+      target = real_value(name, values[0], range);
+    }
+  };
+  return add_custom(std::move(name), Flag::Arity::kOne, kInteger ? "N" : "X", std::move(help),
+                    store);
+}
+
+template Flag& FlagTable::add(std::string, int64_t&, Range, std::string);
+template Flag& FlagTable::add(std::string, double&, Range, std::string);
+template Flag& FlagTable::add(std::string, std::optional<int64_t>&, Range, std::string);
+template Flag& FlagTable::add(std::string, std::optional<double>&, Range, std::string);
+
+Flag& FlagTable::add_words(std::string name, const Values& words, std::string help,
+                           std::function<void(size_t)> choose) {
+  const auto store = [name, words, choose = std::move(choose)](const Values& values) {
+    for (size_t i = 0; i < words.size(); ++i) {
+      if (strcasecmp(words[i].c_str(), values[0].c_str()) == 0) return choose(i);
+    }
+    refuse("{} cannot be '{}'; choose from {}", name, values[0], join(words, ", "));
+  };
+  return add_custom(std::move(name), Flag::Arity::kOne, join(words, "|"), std::move(help), store);
+}
+
+void FlagTable::apply(const Settings& settings) const {
+  for (const Flag& flag : flags_) {
+    const auto given = settings.find(flag.name);
+    if (given == settings.end()) continue;
+    if (flag.arity != Flag::Arity::kSwitch && given->second.empty()) {
+      refuse("{} needs a value: {} {}", flag.name, flag.name, flag.value_name);
+    }
+    flag.apply(given->second);
+  }
+}
+
+}  // namespace megalith

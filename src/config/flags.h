@@ -1,0 +1,87 @@
+// Flags as a table: the command line, --help and a checkpoint's stored settings all read it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <limits>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace megalith {
+
+// What was given, by each flag's main name. A switch has no values.
+using Values = std::vector<std::string>;
+using Settings = std::map<std::string, Values>;
+
+// The numbers that a flag takes, ends included.
+struct Range {
+  double least = 0;
+  double most = std::numeric_limits<double>::infinity();
+};
+inline constexpr Range kPositive{.least = 1, .most = 0x1p53};
+inline constexpr Range kSize{.least = 1, .most = 1 << 24};  // Products of two cannot overflow.
+inline constexpr Range kFraction{.least = 0, .most = 1};
+
+struct Flag {
+  enum class Arity { kSwitch, kOne, kList };
+
+  std::string name;
+  std::vector<std::string> aliases;
+  std::string group;
+  std::string value_name;
+  std::string help;
+  Arity arity = Arity::kOne;
+  std::function<void(const Values&)> apply;
+
+  Flag& alias(std::string other) {
+    aliases.push_back(std::move(other));
+    return *this;
+  }
+};
+
+// Each add() binds a flag to a variable, which must outlive the table.
+class FlagTable {
+ public:
+  void begin_group(std::string title) { group_ = std::move(title); }
+
+  Flag& add(std::string name, bool& target, std::string help);
+  Flag& add(std::string name, std::string value_name, std::string& target, std::string help);
+  Flag& add(std::string name, std::string value_name, Values& target, std::string help);
+  // Target is int64_t or double, or an optional of one.
+  template <typename Target>
+  Flag& add(std::string name, Target& target, Range range, std::string help);
+
+  // One of a few words, in any case.
+  template <typename Target, typename Value>
+  Flag& add_choice(std::string name, Target& target,
+                   std::vector<std::pair<std::string, Value>> choices, std::string help) {
+    Values words;
+    for (const auto& choice : choices) words.push_back(choice.first);
+    return add_words(std::move(name), words, std::move(help),
+                     [&target, choices](size_t i) { target = choices[i].second; });
+  }
+
+  Flag& add_custom(std::string name, Flag::Arity arity, std::string value_name, std::string help,
+                   std::function<void(const Values&)> apply);
+
+  // Stores the values in their variables, in the table's order.
+  void apply(const Settings& settings) const;
+
+  const std::deque<Flag>& flags() const { return flags_; }
+
+ private:
+  Flag& add_words(std::string name, const Values& words, std::string help,
+                  std::function<void(size_t)> choose);
+
+  std::deque<Flag> flags_;
+  std::string group_;
+};
+
+// One of `flag`'s values as a number, or a refusal that names the flag.
+int64_t integer_value(const std::string& flag, const std::string& text, Range range);
+double real_value(const std::string& flag, const std::string& text, Range range);
+
+}  // namespace megalith

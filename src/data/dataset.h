@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace megalith {
+
+// One row of a batch, for a data set to fill. Each span has the sequence's length.
+struct Sample {
+  std::span<int32_t> tokens;
+  std::span<int32_t> labels;     // The token to predict at each position.
+  std::span<int32_t> positions;  // What the position embedding sees.
+  std::span<int32_t> first_key;  // The earliest token of the row that each token attends to.
+  std::span<float> weights;      // What each label is worth in the loss: 1, or 0 for padding.
+};
+
+// Samples in the order that they are served. read() depends on nothing but its index, so any
+// rank, and a resumed run, can ask for any of them.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+  // How many samples one pass over the data yields. Past that, the data repeats.
+  virtual int64_t samples_per_epoch() const = 0;
+  // Tokens and labels are checked against the vocabulary.
+  virtual void read(int64_t index, const Sample& sample) const = 0;
+};
+
+}  // namespace megalith

@@ -1,0 +1,60 @@
+// From the data flags to data sets.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "data/dataset.h"
+#include "text/tokenizer.h"
+
+namespace megalith {
+
+// The data flags. A list of paths may be weighted: "0.7 A 0.3 B".
+struct DataConfig {
+  std::vector<std::string> paths;  // --data-path
+  std::string split;               // Empty: "969,30,1".
+  std::vector<std::string> train_paths, valid_paths, test_paths;
+  bool mock = false;
+  std::string json_key = "text";  // For JSON Lines given directly.
+  std::string cache_folder;       // --data-cache-path: where such files' tokens are kept.
+};
+
+// Whether a path is text or JSON Lines, which takes a tokenizer.
+bool needs_tokenizer(const DataConfig& config);
+
+struct DataContext {
+  int64_t sequence_length = 0;
+  int64_t vocab_size = 0;
+  uint32_t seed = 0;
+  const Tokenizer* tokenizer = nullptr;
+  int threads = 1;
+};
+
+enum class Split { kTrain, kValid, kTest };
+
+// The files of a run, opened and checked once. Data sets keep alive what they need of it.
+class Corpus {
+ public:
+  Corpus(const DataConfig& config, const DataContext& context);
+  ~Corpus();
+
+  // The samples in one pass over a split; 0 if the split has no data.
+  int64_t samples_per_epoch(Split split) const;
+
+  // At least `samples` samples in Megatron-core's order, which depends on that number.
+  std::unique_ptr<Dataset> shuffled(Split split, int64_t samples) const;
+
+  // Every token of the split once, in the files' order and whatever their weights. Windows share
+  // one token, and the last is padded with weight 0.
+  std::unique_ptr<Dataset> in_order(Split split) const;
+
+  std::string describe(Split split) const;  // "1,234 tokens in 56 sequences", for the log.
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace megalith

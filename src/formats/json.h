@@ -1,0 +1,51 @@
+// Small JSON files (configs, manifests), read with errors that name the file and the key.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/file.h"
+
+namespace megalith {
+
+using Json = nlohmann::json;
+
+// `origin` names the text in errors. Skips a byte-order mark; refuses nesting past 128 levels.
+Json parse_json(std::string_view text, const std::string& origin);
+Json read_json(const fs::path& path);
+
+// Replaces invalid UTF-8 where Json::dump would throw. A negative indent gives one line.
+std::string dump_json(const Json& value, int indent = -1);
+
+// Typed access to an object that a user may have edited. The object must outlive this view.
+// T is bool, int64_t, double or std::string. A null value counts as absent.
+class JsonObject {
+ public:
+  JsonObject(const Json& object, std::string origin);
+
+  template <typename T>
+  std::optional<T> find(const std::string& key) const;
+  template <typename T>
+  T get(const std::string& key) const;
+  template <typename T>
+  T get(const std::string& key, T fallback) const {
+    return find<T>(key).value_or(fallback);
+  }
+
+  bool has(const std::string& key) const;
+  const Json& at(const std::string& key) const;
+  JsonObject object(const std::string& key) const;
+  const Json& array(const std::string& key) const;
+
+  const Json& json() const { return *object_; }
+  const std::string& origin() const { return origin_; }
+
+ private:
+  const Json* object_;
+  std::string origin_;
+};
+
+}  // namespace megalith

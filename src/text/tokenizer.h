@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/file.h"
+
+namespace megalith {
+
+// Every method is safe from many threads at once.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  // Appends the ids of `text`, with no marks added around them.
+  virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
+  // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
+  virtual std::vector<int32_t> encode_prompt(std::string_view text) const = 0;
+  // Bytes, which may end inside a character. Ids that have no token give nothing.
+  virtual std::string decode(std::span<const int32_t> ids) const = 0;
+
+  virtual int64_t vocab_size() const = 0;  // One past the largest id.
+  virtual std::optional<int32_t> end_of_document() const = 0;
+  virtual std::string describe() const = 0;  // Its kind and origin, for the log.
+
+  // The files, by name, that make a folder open with both us and transformers' AutoTokenizer.
+  virtual std::map<std::string, std::string> files() const = 0;
+};
+
+// The tokenizer flags. Empty means not given.
+struct TokenizerConfig {
+  std::string type;  // --tokenizer-type
+  std::string vocab_file;
+  std::string merge_file;
+  std::string model;  // --tokenizer-model: a file, a folder or a Hugging Face name.
+};
+
+// The tokenizer that `config` names; if it names none, the one in `model_folder`; else null.
+std::unique_ptr<Tokenizer> open_tokenizer(const TokenizerConfig& config,
+                                          const fs::path& model_folder = {});
+
+}  // namespace megalith

@@ -1,0 +1,12 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  return()  # Building the program needs none of this.
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_executable(unit_tests ${sources})
+target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(unit_tests PRIVATE megalith_core GTest::gmock GTest::gtest_main rapidcheck)
+# Test bodies are quick to run and slow to optimise.
+file(GLOB_RECURSE bodies CONFIGURE_DEPENDS *_test.cc)
+set_source_files_properties(${bodies} PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,56 @@
+"""Fixtures for the tests that run the program itself."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Megalith:
+    """Runs the built program in a test's own folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.program = os.environ.get("MEGALITH", str(ROOT / "build/release/megalith"))
+
+    def command(self, *words):
+        return [self.program, *map(str, words)]
+
+    def __call__(self, *words, status=0, env=None, **options):
+        done = subprocess.run(
+            self.command(*words),
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=900,
+            **options,
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    def json(self, *words, **options):
+        return json.loads(self(*words, "--json", **options).stdout)
+
+    def error(self, *words, status=2, **options):
+        """The one error message of a run that must stop."""
+        lines = self(*words, status=status, **options).stderr.splitlines()
+        (message,) = [line for line in lines if line.startswith("error")]
+        return message
+
+
+@pytest.fixture
+def megalith(tmp_path):
+    return Megalith(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "MEGALITH_TEST_DATA" not in os.environ:
+        pytest.skip("MEGALITH_TEST_DATA is not set")
+    return Path(os.environ["MEGALITH_TEST_DATA"])
