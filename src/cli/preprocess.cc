@@ -1,4 +1,114 @@
+#include "data/preprocess.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/progress.h"
+#include "base/strings.h"
 #include "cli/command.h"
+#include "config/common_flags.h"
+#include "formats/json.h"
+
 namespace megalith {
-std::unique_ptr<Command> make_preprocess_command() { return nullptr; }
+namespace {
+
+class PreprocessCommand final : public Command {
+ public:
+  void declare(FlagTable& table) override {
+    table.begin_group("Input and output");
+    table.add("--input", "FILE", job_.inputs, "Text or JSON Lines; plain, .gz or .zst");
+    table.add("--output-prefix", "P", prefix_, "Write P_KEY_document.bin and .idx");
+    table.add("--json-keys", "KEY", job_.json_keys, "The keys that hold the text (default text)")
+        .alias("--jsonl-keys");
+    table.add("--append-eod", job_.append_eod, "End each document with the tokenizer's end mark");
+    add_tokenizer_flags(table, tokenizer_);
+    add_common_flags(table, common_);
+    table.add("--workers", workers_, kSize, "Megatron's name for --threads");
+    declare_megatron_leftovers(table);
+  }
+
+  int run(const Settings& given) override {
+    if (job_.inputs.empty()) refuse("--input is missing; name a text or JSON Lines file");
+    if (prefix_.empty()) refuse("--output-prefix is missing; name the output, as in data/books");
+    if (prefix_.ends_with('/')) {
+      refuse("--output-prefix {0} is a folder; add a name, as in {0}books", prefix_);
+    }
+    if (given.contains("--device")) without_effect_.emplace_back("--device");
+    if (workers_ && common_.threads) without_effect_.emplace_back("--workers (beside --threads)");
+    if (!without_effect_.empty()) info("no effect here: {}", join(without_effect_, ", "));
+
+    const auto tokenizer = open_tokenizer(tokenizer_);
+    if (!tokenizer) {
+      refuse(
+          "no tokenizer was named; give --tokenizer-model (a file, a folder or a Hugging Face "
+          "name), --vocab-file with --merge-file, or --tokenizer-type bytes");
+    }
+    job_.threads = choose_threads(common_.threads ? common_.threads : workers_).count;
+    info("tokenizer: {}; threads: {}", tokenizer->describe(), job_.threads);
+
+    const Stopwatch clock;
+    auto writers = preprocess(job_, *tokenizer, prefix_);
+    for (TokenFileWriter& writer : writers) writer.publish();
+    for (size_t i = 0; i < writers.size(); ++i) {
+      report(job_.json_keys[i], writers[i], *tokenizer, clock.seconds());
+    }
+    return 0;
+  }
+
+ private:
+  void declare_megatron_leftovers(FlagTable& table) {
+    using enum Flag::Arity;
+    table.add_choice<bool, bool>("--dataset-impl", mapped_, {{"mmap", true}, {"infer", true}}, "");
+    const auto ignore = [&](const char* name, Flag::Arity arity) {
+      table.add_custom(name, arity, "", "",
+                       [this, name](const Values&) { without_effect_.emplace_back(name); });
+    };
+    for (const char* name : {"--keep-newlines", "--keep-sequential-samples"}) ignore(name, kSwitch);
+    for (const char* name : {"--chunk-size", "--lang", "--log-interval", "--num-docs",
+                             "--partitions", "--vocab-size"}) {
+      ignore(name, kOne);
+    }
+    table.add_custom("--split-sentences", kSwitch, "", "", [](const Values&) {
+      refuse("--split-sentences is not supported: it serves BERT and T5; drop it for a GPT");
+    });
+    table.add_custom("--ftfy", kSwitch, "", "", [](const Values&) {
+      refuse("--ftfy is not supported; run ftfy on the text first, and drop the flag");
+    });
+  }
+
+  void report(const std::string& key, const TokenFileWriter& writer, const Tokenizer& tokenizer,
+              double seconds) const {
+    const std::string prefix = output_prefix_for(prefix_, key);
+    if (common_.json) {
+      const Json summary = {{"key", key},
+                            {"prefix", prefix},
+                            {"documents", writer.documents()},
+                            {"sequences", writer.sequences()},
+                            {"tokens", writer.tokens()},
+                            {"vocab_size", tokenizer.vocab_size()},
+                            {"seconds", seconds}};
+      return print_result(dump_json(summary) + "\n");
+    }
+    print_result(
+        fmt::format("{}.bin and .idx: {} tokens (documents: {}, sequences: {}) in {:.1f}s\n"
+                    "Train on them with --data-path {}\n",
+                    prefix, human_count(writer.tokens()), human_count(writer.documents()),
+                    human_count(writer.sequences()), seconds, shell_quoted(prefix)));
+  }
+
+  PreprocessJob job_;
+  std::string prefix_;
+  TokenizerConfig tokenizer_;
+  CommonConfig common_;
+  std::optional<int64_t> workers_;
+  bool mapped_ = true;
+  Values without_effect_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_preprocess_command() { return std::make_unique<PreprocessCommand>(); }
+
 }  // namespace megalith

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "base/file.h"
+
+namespace megalith {
+
+// A file or pipe as text: decompressed (gzip, zstd), converted from UTF-16 or UTF-32, and without
+// its byte-order mark. All are told by their first bytes. Formats that are not text are refused.
+class TextStream {
+ public:
+  explicit TextStream(const fs::path& path);
+  ~TextStream();
+
+  // Appends some more text, which may stop inside a character. False at the end.
+  bool read(std::string& text);
+
+  int64_t file_position() const { return file_position_; }  // For progress.
+
+  class Stage;
+
+ private:
+  int64_t file_position_ = 0;
+  std::unique_ptr<Stage> last_;
+};
+
+}  // namespace megalith
