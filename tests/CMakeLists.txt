@@ -4,9 +4,14 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/tests/tools/")
 add_executable(unit_tests ${sources})
 target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(unit_tests PRIVATE megalith_core GTest::gmock GTest::gtest_main rapidcheck)
 # Test bodies are quick to run and slow to optimise.
 file(GLOB_RECURSE bodies CONFIGURE_DEPENDS *_test.cc)
 set_source_files_properties(${bodies} PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(print_samples tools/print_samples.cc)
+target_link_libraries(print_samples PRIVATE megalith_core)
+add_dependencies(unit_tests print_samples)

@@ -1,0 +1,154 @@
+#include "data/data_path.h"
+
+#define XXH_STATIC_LINKING_ONLY  // For a hash state on the stack.
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "base/strings.h"
+#include "base/version.h"
+#include "data/preprocess.h"
+
+namespace megalith {
+namespace {
+
+// A path that cannot be looked at counts as there, so that opening it tells why.
+bool is_file(const fs::path& path) {
+  std::error_code error;
+  const fs::file_type type = fs::status(path, error).type();
+  return type != fs::file_type::not_found && type != fs::file_type::directory;
+}
+
+std::optional<std::string> prefix_of(const std::string& path, const DataConfig& config) {
+  if (is_file(path + ".idx")) return path;
+  if (is_file(path)) {
+    if (!path.ends_with(".bin") && !path.ends_with(".idx")) return std::nullopt;
+    return path.substr(0, path.size() - 4);
+  }
+  for (const std::string& prefix : {path, output_prefix_for(path, config.json_key)}) {
+    if (is_file(prefix + ".idx") || is_file(prefix + ".bin")) return prefix;
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void refuse_missing(const fs::path& path) {
+  std::error_code error;
+  const bool folder = fs::is_directory(path, error);
+  const fs::path near = folder ? path : path.parent_path();
+  std::vector<std::string> prefixes;
+  for (const auto& entry : fs::directory_iterator(near.empty() ? "." : near, error)) {
+    if (entry.path().extension() == ".idx") prefixes.push_back(near / entry.path().stem());
+  }
+  std::ranges::sort(prefixes);
+  refuse(
+      "{} {}; a data path is a text or JSON Lines file, or the prefix P of the files P.bin and "
+      "P.idx that `megalith preprocess` writes{:.300}",
+      path.string(), folder ? "is a folder" : "does not exist",
+      prefixes.empty() ? "" : "; that folder has " + join(prefixes, ", "));
+}
+
+TokenFile open_pair(const std::string& prefix) {
+  for (const char* extension : {".idx", ".bin"}) {
+    if (is_file(prefix + extension)) continue;
+    refuse(
+        "{0}{1} is missing, and tokenised data is the pair {0}.bin and {0}.idx; copy both, or "
+        "make them with `megalith preprocess`",
+        prefix, extension);
+  }
+  return TokenFile(prefix);
+}
+
+// Everything that the tokens depend on. The build is part of it, since a fix may change ids.
+std::string cache_key(const fs::path& path, const std::string& json_key,
+                      const Tokenizer& tokenizer) {
+  XXH3_state_t state{};
+  XXH3_128bits_reset(&state);
+  const auto add = [&](std::string_view bytes) {
+    const uint64_t size = bytes.size();
+    XXH3_128bits_update(&state, &size, sizeof size);
+    XXH3_128bits_update(&state, bytes.data(), size);
+  };
+  add(fmt::format("{} {} {} {}", version(), path.filename().string(), json_key,
+                  tokenizer.end_of_document().value_or(-1)));
+  for (const auto& [name, bytes] : tokenizer.files()) add(bytes);
+
+  constexpr int64_t kBlock = 16 << 20;
+  const MappedFile file(path);
+  Progress progress("reading " + path.string(), std::ssize(file.bytes()), {.bytes = true});
+  for (int64_t at = 0; at < std::ssize(file.bytes()); at += kBlock) {
+    progress.update(at);
+    const std::string_view block = file.bytes().substr(at, kBlock);
+    add(block);
+    file.evict(block);
+  }
+  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+TokenFile tokenise(const std::string& path, const DataConfig& config, const DataContext& context) {
+  if (!context.tokenizer) {
+    refuse(
+        "{} is not tokenised, and no tokenizer was named; give --tokenizer-model, or "
+        "--tokenizer-type bytes",
+        path);
+  }
+  const Tokenizer& tokenizer = *context.tokenizer;
+  const PreprocessJob job{.inputs = {path},
+                          .json_keys = {config.json_key},
+                          .append_eod = tokenizer.end_of_document().has_value(),
+                          .threads = context.threads};
+
+  if (!config.cache_folder.empty() && !fs::is_regular_file(path)) {
+    warn("{} is a pipe, so its tokens are not kept in --data-cache-path", path);
+  } else if (!config.cache_folder.empty()) {
+    const std::string entry =
+        fs::path(config.cache_folder) / cache_key(path, config.json_key, tokenizer);
+    const std::string prefix = output_prefix_for(entry, config.json_key);
+    const auto cached = [&] { return is_file(prefix + ".idx") && is_file(prefix + ".bin"); };
+    if (!cached()) {
+      make_folders(config.cache_folder);
+      // Of the ranks that start together, one fills the cache. The rest do the same work for
+      // themselves, which takes no longer than waiting for it and cannot hang.
+      const auto lock = try_lock(entry + ".lock");
+      if (!lock) return preprocess(job, tokenizer, entry).front().open(path);
+      if (!cached()) preprocess(job, tokenizer, entry).front().publish();
+    }
+    info("the tokens of {} are kept in {}.bin", path, prefix);
+    return {MappedFile(prefix + ".idx"), MappedFile(prefix + ".bin"), path};
+  }
+  const char* folder = std::getenv("TMPDIR");
+  const fs::path scratch = fs::path(folder && *folder ? folder : "/tmp") / "megalith";
+  return preprocess(job, tokenizer, scratch).front().open(path);
+}
+
+// Data from a larger vocabulary shows within a few thousand ids, nearly always. The ends of
+// sequences are read, since the end mark tends to be the largest id.
+void spot_check(const TokenFile& file, int64_t vocab_size) {
+  const int64_t places = std::min<int64_t>(64, file.sequences());
+  for (int64_t i = 0; i < places; ++i) {
+    const int64_t sequence = (file.sequences() - 1) * i / std::max<int64_t>(1, places - 1);
+    std::vector<int32_t> ids(std::min(file.length(sequence), 4096));
+    file.read(sequence, file.length(sequence) - std::ssize(ids), ids, vocab_size);
+  }
+}
+
+}  // namespace
+
+bool is_text_path(const std::string& path, const DataConfig& config) {
+  return is_file(path) && !prefix_of(path, config);
+}
+
+TokenFile open_data_path(const std::string& path, const DataConfig& config,
+                         const DataContext& context) {
+  const auto prefix = prefix_of(path, config);
+  if (!prefix && !is_file(path)) refuse_missing(path);
+  TokenFile file = prefix ? open_pair(*prefix) : tokenise(path, config, context);
+  spot_check(file, context.vocab_size);
+  return file;
+}
+
+}  // namespace megalith

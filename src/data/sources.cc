@@ -1,0 +1,269 @@
+#include "data/sources.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "data/data_path.h"
+#include "data/datasets.h"
+
+namespace megalith {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr const char* kSplitNames[] = {"training", "validation", "test"};
+constexpr const char* kSplitFlags[] = {"--train-data-path", "--valid-data-path",
+                                       "--test-data-path"};
+constexpr const char* kDefaultSplit = "969,30,1";
+constexpr int64_t kMockEpoch = 1024;  // Mock data has no end, and evaluation needs one.
+constexpr double kSurplus = 0.005;    // What Megatron builds of a part beyond its share.
+
+std::array<const Words*, 3> per_split_paths(const DataConfig& config) {
+  return {&config.train_paths, &config.valid_paths, &config.test_paths};
+}
+
+void check_flags_agree(const DataConfig& config) {
+  Words given;
+  if (config.mock) given.emplace_back("--mock-data");
+  if (!config.paths.empty()) given.emplace_back("--data-path");
+  for (size_t k = 0; k < 3; ++k) {
+    if (per_split_paths(config)[k]->empty()) continue;
+    if (given.empty() && !config.split.empty()) {
+      refuse("--split divides --data-path, and {} takes its files whole; drop --split",
+             kSplitFlags[k]);
+    }
+    given.emplace_back(kSplitFlags[k]);
+    break;
+  }
+  if (given.empty()) {
+    refuse(
+        "no data was named; give --data-path (text, JSON Lines or tokenised data), "
+        "--train-data-path or --mock-data");
+  }
+  if (given.size() > 1) refuse("{} and {} both name the data; keep one", given[0], given[1]);
+}
+
+std::array<double, 3> parse_split(const std::string& text) {
+  std::string spaced = text;
+  std::ranges::replace_if(
+      spaced, [](char c) { return c == ',' || c == '/'; }, ' ');
+  Words words = split(spaced, ' ');
+  std::erase(words, "");
+  std::array<double, 3> weights{};
+  for (size_t k = 0; k < std::min(words.size(), weights.size()); ++k) {
+    weights[k] = parse_real(words[k]).value_or(-1);
+  }
+  const double sum = weights[0] + weights[1] + weights[2];
+  if (words.size() > 3 || std::ranges::min(weights) < 0 || sum == 0 || std::isinf(sum)) {
+    refuse(
+        "--split {} is not up to three weights, for training, validation and test, with one "
+        "above 0; write it like 98,2,0",
+        text);
+  }
+  return weights;
+}
+
+struct PathList {
+  Words paths;
+  std::vector<double> weights;  // Empty, or one for each path.
+};
+
+// "A B" or "0.7 A 0.3 B". A file whose name is a number is written ./NUMBER.
+PathList parse_paths(const std::string& flag, const Words& given) {
+  Words words = given;
+  // Scripts often quote the whole weighted list.
+  if (words.size() == 1 && parse_real(split(words[0], ' ')[0]) && !fs::exists(words[0]) &&
+      !fs::exists(words[0] + ".idx")) {
+    words = split(words[0], ' ');
+    std::erase(words, "");
+  }
+  const auto is_number = [](const std::string& word) { return parse_real(word).has_value(); };
+  if (words.size() == 1 || std::ranges::none_of(words, is_number)) return {words};
+
+  PathList list;
+  for (size_t i = 0; i < words.size(); i += 2) {
+    const double weight = parse_real(words[i]).value_or(-1);
+    if (weight < 0 || i + 1 == words.size()) {
+      refuse(
+          "{} goes wrong at '{}': put a weight of 0 or more before every path, as in "
+          "`0.7 A 0.3 B`, or before none",
+          flag, words[i]);
+    }
+    list.weights.push_back(weight);
+    list.paths.push_back(words[i + 1]);
+  }
+  const double sum = std::accumulate(list.weights.begin(), list.weights.end(), 0.0);
+  if (sum == 0 || std::isinf(sum)) {
+    refuse("the weights of {} sum to {}; use weights such as 0.7 and 0.3", flag, sum);
+  }
+  return list;
+}
+
+// What one split draws on.
+struct Source {
+  std::vector<Slice> slices;
+  std::vector<double> weights;  // Empty, or one for each slice.
+  std::string why_empty;
+};
+
+std::unique_ptr<Dataset> weighted_blend(const Source& source, int64_t samples,
+                                        const DataContext& context) {
+  std::vector<std::unique_ptr<Dataset>> parts;
+  std::vector<double> shares = normalised(source.weights);
+  int64_t size = 0;
+  for (size_t i = 0; i < shares.size(); ++i) {
+    if (shares[i] == 0) continue;
+    const double share = std::ceil(double(samples) * shares[i]);
+    size += int64_t(share);
+    parts.push_back(
+        make_shuffled(source.slices[i], int64_t(std::ceil(share * (1 + kSurplus))), context));
+  }
+  std::erase(shares, 0.0);
+  // Megatron normalises twice, which can move the last bit.
+  return make_blend(std::move(parts), blend_order(normalised(shares), size), size);
+}
+
+// One epoch of each part, mixed by size. Megatron's data ends with that; ours starts over.
+std::unique_ptr<Dataset> unweighted_blend(const Source& source, int64_t samples,
+                                          const DataContext& context) {
+  std::vector<std::unique_ptr<Dataset>> parts;
+  std::vector<double> sizes;
+  int64_t total = 0;
+  for (const Slice& slice : source.slices) {
+    parts.push_back(
+        make_shuffled(slice, slice.samples_per_epoch(context.sequence_length), context));
+    sizes.push_back(double(parts.back()->size()));
+    total += parts.back()->size();
+  }
+  return make_blend(std::move(parts), blend_order(normalised(sizes), std::min(samples, total)),
+                    samples);
+}
+
+}  // namespace
+
+struct Corpus::Parts {
+  DataContext context;
+  bool mock = false;
+  std::array<Source, 3> sources;
+  std::map<std::string, std::shared_ptr<const TokenFile>> files;  // A pipe opens only once.
+
+  // Adds each path's share of split k.
+  void add(size_t k, const PathList& list, const std::array<double, 3>& split,
+           const DataConfig& config) {
+    Source& source = sources[k];
+    Words left_out;
+    for (size_t i = 0; i < list.paths.size(); ++i) {
+      auto& file = files[list.paths[i]];
+      if (!file) file = std::make_shared<TokenFile>(open_data_path(list.paths[i], config, context));
+      const std::array<int64_t, 4> bounds = split_bounds(split, file->sequences());
+      Slice slice{file, bounds[k], bounds[k + 1]};
+      for (int64_t s = slice.begin; s < slice.end; ++s) slice.tokens += file->length(s);
+      if (slice.tokens < 2) {  // Nothing to predict.
+        left_out.push_back(fmt::format("{} gives it {} of {} sequences, with {} tokens",
+                                       file->name(), slice.end - slice.begin, file->sequences(),
+                                       slice.tokens));
+        continue;
+      }
+      source.slices.push_back(std::move(slice));
+      if (!list.weights.empty()) source.weights.push_back(list.weights[i]);
+    }
+    if (left_out.empty()) return;
+    source.why_empty = fmt::format("{:.300}", join(left_out, "; "));
+    if (std::ranges::count(source.weights, 0.0) == std::ssize(source.slices)) source.slices.clear();
+    if (!source.slices.empty()) {
+      warn("the {} blend goes without files that are too small: {}", kSplitNames[k],
+           source.why_empty);
+    }
+  }
+
+  const Source& with_data(Split split) const {
+    const Source& source = sources[size_t(split)];
+    if (!source.slices.empty()) return source;
+    refuse("there is no {} data{}; give it a larger share of --split, more data, or {}",
+           kSplitNames[size_t(split)],
+           source.why_empty.empty() ? "" : " (" + source.why_empty + ")",
+           kSplitFlags[size_t(split)]);
+  }
+};
+
+bool needs_tokenizer(const DataConfig& config) {
+  const auto has_text = [&](const char* flag, const Words& words) {
+    return std::ranges::any_of(parse_paths(flag, words).paths,
+                               [&](const std::string& path) { return is_text_path(path, config); });
+  };
+  for (size_t k = 0; k < 3; ++k) {
+    if (has_text(kSplitFlags[k], *per_split_paths(config)[k])) return true;
+  }
+  return has_text("--data-path", config.paths);
+}
+
+Corpus::Corpus(const DataConfig& config, const DataContext& context)
+    : parts_(new Parts{.context = context, .mock = config.mock}) {
+  MEGALITH_CHECK(context.sequence_length > 0 && context.vocab_size > 0);
+  check_flags_agree(config);
+  const auto split = parse_split(config.split.empty() ? kDefaultSplit : config.split);
+  const PathList shared = parse_paths("--data-path", config.paths);
+  for (size_t k = 0; k < 3; ++k) {
+    if (split[k] > 0) parts_->add(k, shared, split, config);
+
+    PathList own = parse_paths(kSplitFlags[k], *per_split_paths(config)[k]);
+    if (own.paths.size() == 1) own.weights.clear();  // Megatron blends a lone --data-path only.
+    std::array<double, 3> whole{};
+    whole[k] = 1;
+    parts_->add(k, own, whole, config);
+  }
+}
+
+Corpus::~Corpus() = default;
+
+int64_t Corpus::samples_per_epoch(Split split) const {
+  if (parts_->mock) return kMockEpoch;
+  int64_t samples = 0;
+  for (const Slice& slice : parts_->sources[size_t(split)].slices) {
+    samples += slice.samples_per_epoch(parts_->context.sequence_length);
+  }
+  return samples;
+}
+
+std::unique_ptr<Dataset> Corpus::shuffled(Split split, int64_t samples) const {
+  const DataContext& context = parts_->context;
+  if (parts_->mock) return make_mock(split, samples, context);
+  const Source& source = parts_->with_data(split);
+  for (const Slice& slice : source.slices) {
+    if (slice.tokens > context.sequence_length) continue;
+    warn("{} has only {} tokens of {} data, which repeat to fill a sample of {}",
+         slice.file->name(), slice.tokens, kSplitNames[size_t(split)], context.sequence_length);
+  }
+  if (!source.weights.empty()) return weighted_blend(source, samples, context);
+  if (source.slices.size() > 1) return unweighted_blend(source, samples, context);
+  return make_shuffled(source.slices[0], samples, context);
+}
+
+std::unique_ptr<Dataset> Corpus::in_order(Split split) const {
+  if (parts_->mock) return make_mock(split, kMockEpoch, parts_->context);
+  return make_in_order(parts_->with_data(split).slices, parts_->context);
+}
+
+std::string Corpus::describe(Split split) const {
+  if (parts_->mock) return "mock data";
+  const Source& source = parts_->sources[size_t(split)];
+  if (source.slices.empty()) {
+    return source.why_empty.empty() ? "no data" : fmt::format("no data ({})", source.why_empty);
+  }
+  int64_t tokens = 0, sequences = 0;
+  for (const Slice& slice : source.slices) {
+    tokens += slice.tokens;
+    sequences += slice.end - slice.begin;
+  }
+  return fmt::format(
+      "{} tokens in {} sequence{}{}", human_count(tokens), human_count(sequences),
+      sequences == 1 ? "" : "s",
+      source.slices.size() > 1 ? fmt::format(" of {} files", source.slices.size()) : "");
+}
+
+}  // namespace megalith
