@@ -207,6 +207,10 @@ Corpus::Corpus(const DataConfig& config, const DataContext& context)
   MEGALITH_CHECK(context.sequence_length > 0 && context.vocab_size > 0);
   check_flags_agree(config);
   const auto split = parse_split(config.split.empty() ? kDefaultSplit : config.split);
+  if (config.mock && !config.split.empty()) info("no effect on --mock-data: --split");
+  if (!config.cache_folder.empty() && !needs_tokenizer(config)) {
+    info("no effect here: --data-cache-path, which keeps only the tokens of text given directly");
+  }
   const PathList shared = parse_paths("--data-path", config.paths);
   for (size_t k = 0; k < 3; ++k) {
     if (split[k] > 0) parts_->add(k, shared, split, config);

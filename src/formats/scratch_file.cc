@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <random>
 
 #include "base/error.h"
 
@@ -11,12 +12,13 @@ namespace megalith {
 
 ScratchFile::ScratchFile(fs::path destination)
     : destination_(std::move(destination)),
-      partial_(fmt::format("{}.{}.partial", destination_.string(), getpid())) {
+      // Not the process id, which repeats from one container to the next.
+      partial_(fmt::format("{}.{:08x}.partial", destination_.string(), std::random_device()())) {
   const fs::path folder = fs::absolute(destination_).parent_path();
   file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
   if (file_.get() >= 0 && access(path().c_str(), R_OK) == 0) return;
   const int fd = open(partial_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
-  if (fd < 0) fail_on_file("write", errno == EEXIST ? partial_ : destination_, errno);
+  if (fd < 0) fail_on_file("write", destination_, errno);
   file_ = Descriptor(fd);
   named_ = true;
 }

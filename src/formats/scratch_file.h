@@ -8,7 +8,7 @@
 namespace megalith {
 
 // A buffered file that has no name until it is finished, so that even SIGKILL leaves nothing
-// behind. Where the file system has no such files (NFS), it is DESTINATION.PID.partial meanwhile.
+// behind. Where the file system has no such files (NFS), it is DESTINATION.*.partial meanwhile.
 class ScratchFile {
  public:
   // `destination` chooses the disk, and names the file in errors.
