@@ -60,7 +60,9 @@ class PreprocessCommand final : public Command {
  private:
   void declare_megatron_leftovers(FlagTable& table) {
     using enum Flag::Arity;
-    table.add_choice<bool, bool>("--dataset-impl", mapped_, {{"mmap", true}, {"infer", true}}, "");
+    table.add_custom("--dataset-impl", kOne, "", "", [](const Values& values) {
+      if (values[0] != "mmap") refuse("--dataset-impl cannot be '{}'; use mmap", values[0]);
+    });
     const auto ignore = [&](const char* name, Flag::Arity arity) {
       table.add_custom(name, arity, "", "",
                        [this, name](const Values&) { without_effect_.emplace_back(name); });
@@ -103,7 +105,6 @@ class PreprocessCommand final : public Command {
   TokenizerConfig tokenizer_;
   CommonConfig common_;
   std::optional<int64_t> workers_;
-  bool mapped_ = true;
   Values without_effect_;
 };
 
