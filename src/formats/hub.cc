@@ -1,12 +1,161 @@
 #include "formats/hub.h"
 
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
 #include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/hub_cache.h"
+#include "formats/hub_client.h"
+#include "formats/json.h"
 
 namespace megalith {
+namespace {
 
-fs::path locate_model(const std::string& name, HubFiles /*files*/) {
-  if (!fs::exists(name)) refuse("{} does not exist; check the path", name);
-  return name;
+// Fetched in this order, and the weights last. So a snapshot that has a tokenizer or weights has
+// the settings too, however the download ended.
+const std::string kSettings[] = {"config.json",           "generation_config.json",
+                                 "tokenizer_config.json", "special_tokens_map.json",
+                                 "added_tokens.json",     "chat_template.jinja",
+                                 "chat_template.json"};
+const std::string kTokenizers[] = {"tokenizer.json", "tokenizer.model", "merges.txt", "vocab.json"};
+const std::string kWeights = "model.safetensors";
+const std::string kIndex = "model.safetensors.index.json";
+
+bool is_offline() {
+  const std::string value =
+      environment("HF_HUB_OFFLINE").value_or(environment("TRANSFORMERS_OFFLINE").value_or(""));
+  return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, [&](const char* word) {
+    return strcasecmp(word, value.c_str()) == 0;
+  });
+}
+
+// "X is no file or folder here", with the path that it may be a slip for.
+std::string describe_missing(const fs::path& path) {
+  const std::string message = fmt::format("{} is no file or folder here", path.string());
+  fs::path meant;
+  for (const fs::path& part : path) {
+    std::error_code error;
+    if (fs::exists(meant / part, error)) {
+      meant /= part;
+      continue;
+    }
+    std::vector<std::string> names;
+    for (const auto& entry : fs::directory_iterator(meant.empty() ? "." : meant, error)) {
+      names.push_back(entry.path().filename());
+    }
+    const auto near = closest(part.string(), names);
+    if (!near) return message;
+    meant /= *near;
+  }
+  return meant == path ? message : fmt::format("{} (did you mean {}?)", message, meant.string());
+}
+
+bool is_file_name(const fs::path& path) {
+  const fs::path type = path.extension();
+  return type == ".json" || type == ".model" || type == ".safetensors" || type == ".txt";
+}
+
+std::set<std::string> shards_of(const fs::path& index) {
+  const Json json = read_json(index);
+  const JsonObject shard_of_tensor = JsonObject(json, index).object("weight_map");
+  std::set<std::string> shards;
+  for (const auto& entry : shard_of_tensor.json().items()) {
+    const auto shard = shard_of_tensor.get<std::string>(entry.key());
+    if (!is_plain_name(shard) || !shard.ends_with(".safetensors")) {
+      refuse(
+          "{} names the shard \"{}\", which is no safetensors file beside it; use another copy "
+          "of the model",
+          index.string(), shard);
+    }
+    shards.insert(shard);
+  }
+  return shards;
+}
+
+template <typename Has>
+bool has_tokenizer(const Has& has) {
+  return has("tokenizer.json") || has("tokenizer.model") ||
+         (has("vocab.json") && has("merges.txt"));
+}
+
+bool is_complete(const fs::path& snapshot, HubFiles files) {
+  const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
+  if (files == HubFiles::kTokenizer) return has_tokenizer(has);
+  return has("config.json") &&
+         (has(kWeights) || (has(kIndex) && std::ranges::all_of(shards_of(snapshot / kIndex), has)));
+}
+
+fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubName& name,
+                  const HubCache& cache, HubFiles files) {
+  const auto has = [&](const std::string& file) { return listing.files.contains(file); };
+  const auto fetch = [&](const std::string& file) { hub.fetch(cache, listing.commit, file); };
+  if (files == HubFiles::kTokenizer && !has_tokenizer(has)) {
+    refuse(
+        "{} has no tokenizer.json, tokenizer.model or vocab.json; name the model that it was "
+        "trained from",
+        name.repository());
+  }
+  if (files == HubFiles::kModel && !has(kWeights) && !has(kIndex)) {
+    refuse(
+        "{} has no {}; name a revision that has (owner/model@revision), or load it in "
+        "transformers and write it out with save_pretrained",
+        name.repository(), kWeights);
+  }
+
+  for (const std::string& file : kSettings) {
+    if (has(file)) fetch(file);
+  }
+  for (const std::string& file : kTokenizers) {
+    if (has(file)) fetch(file);
+  }
+  const fs::path snapshot = cache.snapshot(listing.commit);
+  if (files == HubFiles::kModel && has(kWeights)) {
+    fetch(kWeights);
+  } else if (files == HubFiles::kModel) {
+    fetch(kIndex);
+    for (const std::string& shard : shards_of(snapshot / kIndex)) fetch(shard);
+  }
+  cache.remember_commit(listing.commit);  // Last, so that an older snapshot serves until then.
+  return cache.snapshot(listing.commit);
+}
+
+}  // namespace
+
+fs::path locate_model(const std::string& name, HubFiles files) {
+  std::error_code error;
+  if (fs::exists(name, error)) return name;
+  if (error) refuse("cannot read {}: {}; check the path", name, error.message());
+  const std::string not_here = describe_missing(name);
+  const auto hub_name = HubName::parse(name);
+  if (!hub_name || is_file_name(name)) {
+    refuse("{}; check the path, or give a Hugging Face name such as openai-community/gpt2",
+           not_here);
+  }
+
+  const HubCache cache(*hub_name);
+  const auto commit = cache.known_commit();
+  const bool cached = commit && is_complete(cache.snapshot(*commit), files);
+  if (is_offline()) {
+    if (cached) return cache.snapshot(*commit);
+    refuse(
+        "{}, and {} holds no whole copy of such a model; check the path, or unset "
+        "HF_HUB_OFFLINE to download it",
+        not_here, cache.root().string());
+  }
+
+  HubClient hub(*hub_name, not_here);
+  try {
+    return download(hub, hub.list(/*briefly=*/cached), *hub_name, cache, files);
+  } catch (const Error& problem) {
+    if (!cached) throw;
+    warn("using the cached copy of {}, which may be out of date: {}", name, problem.what());
+    return cache.snapshot(*commit);
+  }
 }
 
 }  // namespace megalith

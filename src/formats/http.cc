@@ -1,0 +1,141 @@
+#include "formats/http.h"
+
+#include <curl/curl.h>
+
+#include <cctype>
+#include <cstdlib>
+#include <exception>
+
+#include "base/error.h"
+
+namespace megalith {
+namespace {
+
+// "scheme://host:port", as libcurl will read it; empty if `url` is not an HTTP address.
+std::string origin_of(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return {};
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+    const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
+    return std::string(text ? text : "");
+  };
+  const std::string scheme = part(CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https") return {};
+  return fmt::format("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
+}
+
+// What libcurl's callbacks share. An exception must not pass through C, so it waits here.
+struct Exchange {
+  const HttpRequest& request;
+  HttpResponse response;
+  std::exception_ptr thrown;
+};
+
+size_t on_header(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
+  std::string_view line(data, size);
+  line = line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
+  if (line.starts_with("HTTP/")) {  // Starts afresh: a proxy's answer may come first.
+    const std::string code(line.substr(line.find(' ') + 1));
+    exchange->response = {.status = std::atoi(code.c_str())};
+  } else if (const size_t colon = line.find(':'); colon != line.npos) {
+    std::string name(line.substr(0, colon));
+    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+    const size_t value = std::min(line.find_first_not_of(" \t", colon + 1), line.size());
+    exchange->response.headers[name] = line.substr(value);
+  }
+  return size;
+}
+
+size_t on_body(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
+  try {
+    if (exchange->response.ok()) exchange->request.receive(exchange->response, {data, size});
+    return size;
+  } catch (...) {
+    exchange->thrown = std::current_exception();
+    return 0;
+  }
+}
+
+// Where a site with its own authority has told Python's clients to look.
+const char* certificate_file() {
+  for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
+    if (const char* file = std::getenv(name); file && *file) return file;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::string HttpResponse::header(const std::string& name) const {
+  const auto entry = headers.find(name);
+  return entry == headers.end() ? "" : entry->second;
+}
+
+std::string HttpResponse::problem() const {
+  return failure.empty() ? fmt::format("HTTP status {}", status) : failure;
+}
+
+HttpClient::HttpClient(const std::string& home, std::string token)
+    : home_origin_(origin_of(home)),
+      token_(std::move(token)),
+      curl_(curl_easy_init(), curl_easy_cleanup) {
+  if (!curl_) fail("libcurl cannot start; check its installation");
+}
+
+HttpResponse HttpClient::send(HttpRequest request) {
+  constexpr int kMostRedirects = 10;
+  for (int hop = 0; hop <= kMostRedirects; ++hop) {
+    if (origin_of(request.url).empty()) return {.failure = "an address is not HTTP or HTTPS"};
+    HttpResponse response = send_once(request);
+    const char* next = nullptr;
+    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
+    if (!response.failure.empty() || next == nullptr ||
+        response.headers.contains(request.stop_at_header)) {
+      return response;
+    }
+    if (origin_of(request.url).starts_with("https:") && origin_of(next).starts_with("http:")) {
+      return {.failure = "a redirect leads from HTTPS to plain HTTP"};
+    }
+    request.url = next;
+  }
+  return {.failure = "too many redirects"};
+}
+
+HttpResponse HttpClient::send_once(const HttpRequest& request) {
+  CURL* curl = curl_.get();
+  curl_easy_reset(curl);
+  Exchange exchange{request};
+  char reason[CURL_ERROR_SIZE] = {};
+  const auto stall = static_cast<long>(request.stall_seconds);
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "megalith");
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.receive ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, stall);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, stall);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 64L);  // Bytes a second.
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, reason);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
+  if (const char* file = certificate_file()) curl_easy_setopt(curl, CURLOPT_CAINFO, file);
+  if (request.from > 0) {
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.from).c_str());
+  }
+  if (!token_.empty() && origin_of(request.url) == home_origin_) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token_.c_str());
+  }
+
+  const CURLcode result = curl_easy_perform(curl);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
+  if (exchange.thrown) std::rethrow_exception(exchange.thrown);
+  if (result != CURLE_OK) exchange.response.failure = *reason ? reason : curl_easy_strerror(result);
+  return exchange.response;
+}
+
+}  // namespace megalith

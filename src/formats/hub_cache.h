@@ -1,0 +1,55 @@
+// One model's place in the Hugging Face cache:
+//
+//   models--OWNER--MODEL/blobs/HASH               a file's bytes
+//   models--OWNER--MODEL/snapshots/COMMIT/NAME    a link to its blob
+//   models--OWNER--MODEL/refs/REVISION            the commit that a branch or tag was last seen at
+//   .locks/models--OWNER--MODEL/HASH.lock         held by whoever is writing that blob
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/file.h"
+
+namespace megalith {
+
+struct HubName {
+  std::string owner, model, revision;
+
+  // Nothing unless `text` is "owner/model" or "owner/model@revision".
+  static std::optional<HubName> parse(const std::string& text);
+  std::string repository() const { return owner + "/" + model; }
+};
+
+// Whatever a server says passes one of these before it becomes part of a path.
+bool is_plain_name(std::string_view name);
+bool is_hash(std::string_view text);
+
+// Nothing if the variable is unset or empty.
+std::optional<std::string> environment(const char* variable);
+fs::path hub_home();  // HF_HOME, or its default.
+
+class HubCache {
+ public:
+  explicit HubCache(const HubName& name);
+
+  const fs::path& root() const { return root_; }
+  fs::path blob(const std::string& hash) const { return folder_ / "blobs" / hash; }
+  fs::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+
+  // The commit that the name's revision stood for last time.
+  std::optional<std::string> known_commit() const;
+  void remember_commit(const std::string& commit) const;
+
+  // Waits for another holder while its download grows, and `patience` seconds beyond that.
+  Descriptor lock_blob(const std::string& hash, double patience) const;
+  void link(const std::string& commit, const std::string& file, const std::string& hash) const;
+
+ private:
+  std::string revision_;
+  fs::path root_, folder_;
+};
+
+}  // namespace megalith
