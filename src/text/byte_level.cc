@@ -1,6 +1,7 @@
 #include "text/byte_level.h"
 
 #include <array>
+#include <charconv>
 
 #include "text/utf8.h"
 
@@ -26,10 +27,8 @@ constexpr Alphabet kAlphabet;
 
 }  // namespace
 
-std::string spell_bytes(std::string_view bytes) {
-  std::string spelling;
-  for (const uint8_t byte : bytes) spelling += to_utf8(kAlphabet.code_of_byte[byte]);
-  return spelling;
+void spell_bytes(std::string_view bytes, std::string& spelling) {
+  for (const uint8_t byte : bytes) append_character(kAlphabet.code_of_byte[byte], spelling);
 }
 
 std::optional<std::string> unspell_bytes(std::string_view spelling) {
@@ -42,6 +41,13 @@ std::optional<std::string> unspell_bytes(std::string_view spelling) {
     spelling.remove_prefix(length);
   }
   return bytes;
+}
+
+std::optional<uint8_t> fallback_byte(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  uint8_t byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return byte;
 }
 
 }  // namespace megalith

@@ -58,8 +58,9 @@ class BytesTokenizer final : public Tokenizer {
   std::map<std::string, std::string> files() const override {
     std::string vocab;
     for (int byte = 0; byte < 256; ++byte) {
-      const std::string token = spell_bytes(std::string(1, static_cast<char>(byte)));
-      vocab += fmt::format(R"("{}{}": {}, )", byte == '"' || byte == '\\' ? "\\" : "", token, byte);
+      std::string token = byte == '"' || byte == '\\' ? "\\" : "";
+      spell_bytes(std::string(1, static_cast<char>(byte)), token);
+      vocab += fmt::format(R"("{}": {}, )", token, byte);
     }
     return {{"tokenizer.json", fmt::format(kTokenizerJson, kByteLevel, vocab)},
             {"tokenizer_config.json", std::string(kTokenizerConfig)}};

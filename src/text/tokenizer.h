@@ -22,7 +22,8 @@ class Tokenizer {
   virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
   // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
   virtual std::vector<int32_t> encode_prompt(std::string_view text) const = 0;
-  // Bytes, which may end inside a character. Ids that have no token give nothing.
+  // Bytes, which may end inside a character. Ids that have no token give nothing. Some
+  // tokenizers drop the space that starts a text, so decode a continuation with its prompt.
   virtual std::string decode(std::span<const int32_t> ids) const = 0;
 
   virtual int64_t vocab_size() const = 0;  // One past the largest id.

@@ -45,9 +45,9 @@ inline size_t valid_prefix(std::string_view text) {
   return end;
 }
 
-inline std::string to_utf8(int32_t code) {
+inline void append_character(int32_t code, std::string& text) {
   uint8_t bytes[4];
-  return {bytes, bytes + utf8proc_encode_char(code, bytes)};
+  text.append(reinterpret_cast<const char*>(bytes), utf8proc_encode_char(code, bytes));
 }
 
 }  // namespace megalith

@@ -1,0 +1,93 @@
+#include "text/decoder.h"
+
+#include "base/strings.h"
+#include "text/byte_level.h"
+#include "text/pattern.h"
+#include "text/pre_tokenizer.h"
+#include "text/stage.h"
+
+namespace megalith {
+namespace {
+
+using Tokens = std::vector<std::string>;
+using Step = std::function<void(Tokens&)>;
+
+void fuse(Tokens& tokens) { tokens = {join(tokens, "")}; }
+
+void undo_byte_level(Tokens& tokens) {
+  // An added token is plain text, and may have characters that spell no byte.
+  for (std::string& token : tokens) token = unspell_bytes(token).value_or(token);
+  fuse(tokens);
+}
+
+void undo_byte_fallback(Tokens& tokens) {
+  for (std::string& token : tokens) {
+    if (const auto byte = fallback_byte(token)) token.assign(1, static_cast<char>(*byte));
+  }
+}
+
+Step undo_metaspace(const JsonObject& step) {
+  const Metaspace space(step);
+  const bool prepended = space.prepend != Metaspace::Prepend::kNever;
+  return [prepended, mark = Pattern::literal(space.mark, step.origin())](Tokens& tokens) {
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      tokens[i] = mark.replace(tokens[i], i == 0 && prepended ? "" : " ");
+    }
+  };
+}
+
+Step replace(const JsonObject& step) {
+  allow_keys(step, {"type", "pattern", "content"});
+  return [pattern = Pattern::of_step(step),
+          content = step.get<std::string>("content")](Tokens& tokens) {
+    for (std::string& token : tokens) token = pattern.replace(token, content);
+  };
+}
+
+Step strip(const JsonObject& step) {
+  allow_keys(step, {"type", "content", "start", "stop"});
+  const auto content = step.get<std::string>("content");
+  const auto start = step.get<int64_t>("start");
+  const auto stop = step.get<int64_t>("stop");
+  if (content.empty()) refuse_setting(step, "content", "a character");
+  return [content, start, stop](Tokens& tokens) {
+    for (std::string& token : tokens) {
+      for (int64_t i = 0; i < start && token.starts_with(content); ++i) {
+        token.erase(0, content.size());
+      }
+      for (int64_t i = 0; i < stop && token.ends_with(content); ++i) {
+        token.resize(token.size() - content.size());
+      }
+    }
+  };
+}
+
+}  // namespace
+
+Decoder::Decoder(const JsonObject& file) : separator_(file.has("decoder") ? "" : " ") {
+  for (const JsonObject& step : steps_of(file, "decoder", "decoders")) {
+    const auto type = step.get<std::string>("type");
+    if (type == "ByteLevel") {
+      allow_keys(step, {"type", "add_prefix_space", "trim_offsets", "use_regex"});
+      steps_.emplace_back(undo_byte_level);
+    } else if (type == "ByteFallback" || type == "Fuse") {
+      allow_keys(step, {"type"});
+      steps_.emplace_back(type == "Fuse" ? fuse : undo_byte_fallback);
+    } else if (type == "Metaspace") {
+      steps_.push_back(undo_metaspace(step));
+    } else if (type == "Replace") {
+      steps_.push_back(replace(step));
+    } else if (type == "Strip") {
+      steps_.push_back(strip(step));
+    } else {
+      refuse_setting(step, "type", "ByteLevel, ByteFallback, Fuse, Metaspace, Replace and Strip");
+    }
+  }
+}
+
+std::string Decoder::decode(std::vector<std::string> tokens) const {
+  for (const Step& step : steps_) step(tokens);
+  return join(tokens, separator_);
+}
+
+}  // namespace megalith

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "formats/json.h"
+
+namespace megalith {
+
+// A tokenizer.json's "decoder": from tokens back to bytes, which need not be whole characters.
+class Decoder {
+ public:
+  explicit Decoder(const JsonObject& file);
+
+  std::string decode(std::vector<std::string> tokens) const;
+
+ private:
+  std::vector<std::function<void(std::vector<std::string>&)>> steps_;
+  std::string_view separator_;
+};
+
+}  // namespace megalith

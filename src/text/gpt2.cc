@@ -1,0 +1,83 @@
+// The two files are rewritten as the tokenizer.json that means the same, and that is what runs.
+#include "text/gpt2.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "text/tokenizer_json.h"
+#include "text/utf8.h"
+
+namespace megalith {
+namespace {
+
+Json read_merges(const fs::path& path) {
+  std::string text = read_file(path);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (valid_prefix(text) < text.size()) refuse("{} is not UTF-8; save it as UTF-8", path.string());
+  Json merges = Json::array();
+  int64_t number = 0;
+  for (std::string& line : split(text, '\n')) {
+    ++number;
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    if (line.empty() || line.starts_with("#version")) continue;
+    if (std::ranges::count(line, ' ') != 1) {
+      refuse("{}:{}: \"{:.60}\" is not two tokens with a space between; is this a merges.txt?",
+             path.string(), number, line);
+    }
+    merges.push_back(std::move(line));
+  }
+  return merges;
+}
+
+// Nothing in a merges.txt shows that it was cut short, except the tokens that no merge makes.
+void warn_if_short(const JsonObject& vocab, const Json& merges, const fs::path& merge_file) {
+  constexpr size_t kBytesAndSpecials = 256 + 256;
+  if (merges.size() + kBytesAndSpecials >= vocab.json().size()) return;
+  warn("{} has only {} merges for the {} tokens of {}; if it was cut short, copy it again",
+       merge_file.string(), human_count(std::ssize(merges)), human_count(std::ssize(vocab.json())),
+       vocab.origin());
+}
+
+}  // namespace
+
+std::unique_ptr<Tokenizer> make_gpt2_tokenizer(const JsonObject& vocab, const fs::path& merge_file,
+                                               const SideFiles& side) {
+  // Other classes keep the same two files, and cut words by rules that the files do not hold.
+  const JsonObject settings = side.settings();
+  const auto kind = settings.get<std::string>("tokenizer_class", "GPT2Tokenizer");
+  if (!kind.starts_with("GPT2Tokenizer") || settings.get("add_bos_token", false)) {
+    refuse(
+        "{} describes a {} that differs from GPT-2's; name the model's tokenizer.json with "
+        "--tokenizer-model",
+        settings.origin(), kind);
+  }
+  Json merges = read_merges(merge_file);
+  warn_if_short(vocab, merges, merge_file);
+
+  const Json byte_level = {{"type", "ByteLevel"},
+                           {"add_prefix_space", settings.get("add_prefix_space", false)},
+                           {"trim_offsets", true}};
+  Json file = {{"version", "1.0"},
+               {"added_tokens", Json::array()},
+               {"pre_tokenizer", byte_level},
+               {"decoder", byte_level}};
+  file["model"]["type"] = "BPE";
+  file["model"]["vocab"] = vocab.json();
+  file["model"]["merges"] = std::move(merges);
+  if (const auto id = vocab.find<int64_t>("<|endoftext|>")) {
+    file["added_tokens"].push_back({{"id", *id},
+                                    {"content", "<|endoftext|>"},
+                                    {"special", true},
+                                    {"normalized", false},
+                                    {"single_word", false},
+                                    {"lstrip", false},
+                                    {"rstrip", false}});
+  }
+  return make_json_tokenizer({file, fmt::format("{} and {}", vocab.origin(), merge_file.string())},
+                             {{"tokenizer.json", dump_json(file)}}, side);
+}
+
+}  // namespace megalith

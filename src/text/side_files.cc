@@ -1,0 +1,118 @@
+#include "text/side_files.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+const std::string kSettings = "tokenizer_config.json";
+const std::string kRoles = "special_tokens_map.json";
+const std::string kAdded = "added_tokens.json";
+const std::string kModel = "config.json";
+
+// A token is written as its text, or as an object that holds it.
+std::optional<std::string> token_at(const JsonObject& file, const std::string& key) {
+  if (!file.has(key) || !file.at(key).is_object()) return file.find<std::string>(key);
+  return file.object(key).get<std::string>("content");
+}
+
+}  // namespace
+
+SideFiles::SideFiles(const fs::path& folder) : folder_(folder), parsed_(std::make_shared<Json>()) {
+  const auto present = [&](const std::string& name) {
+    return !folder.empty() && fs::exists(folder / name);
+  };
+  for (const std::string& name : {kSettings, kRoles, kAdded, kModel}) {
+    (*parsed_)[name] = present(name) ? read_json(folder / name) : Json::object();
+  }
+  for (const std::string name :
+       {kRoles.c_str(), kAdded.c_str(), "chat_template.jinja", "chat_template.json"}) {
+    if (present(name)) files_[name] = read_file(folder / name);
+  }
+}
+
+JsonObject SideFiles::parsed(const std::string& name) const {
+  return {parsed_->at(name), folder_ / name};
+}
+
+JsonObject SideFiles::settings() const { return parsed(kSettings); }
+
+std::vector<AddedToken> SideFiles::added_tokens() const {
+  std::vector<AddedToken> tokens;
+  if (settings().has("added_tokens_decoder")) {
+    const JsonObject by_id = settings().object("added_tokens_decoder");
+    for (const auto& entry : by_id.json().items()) {
+      const auto id = parse_integer(entry.key());
+      if (!id) refuse("{} has the key \"{}\"; it must be an id", by_id.origin(), entry.key());
+      tokens.push_back(read_added_token(by_id.object(entry.key()), *id));
+    }
+  } else {
+    const std::vector<std::string> specials = special_tokens();
+    const JsonObject by_text = parsed(kAdded);
+    for (const auto& entry : by_text.json().items()) {
+      const bool special = std::ranges::count(specials, entry.key()) > 0;
+      tokens.push_back({.content = entry.key(),
+                        .id = by_text.get<int64_t>(entry.key()),
+                        .special = special,
+                        .normalized = !special});
+    }
+  }
+  std::ranges::sort(tokens, {}, &AddedToken::id);
+  return tokens;
+}
+
+std::vector<std::string> SideFiles::special_tokens() const {
+  std::vector<std::string> tokens;
+  for (const JsonObject& file : {settings(), parsed(kRoles)}) {
+    for (const std::string role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
+      if (const auto token = token_at(file, role + "_token")) tokens.push_back(*token);
+    }
+    for (const std::string key : {"additional_special_tokens", "extra_special_tokens"}) {
+      if (!file.has(key)) continue;
+      for (const Json& token : file.at(key)) {
+        tokens.push_back(token.is_string()
+                             ? token.get<std::string>()
+                             : JsonObject(token, file.origin()).get<std::string>("content"));
+      }
+    }
+  }
+  return tokens;
+}
+
+std::optional<int32_t> SideFiles::id_of(const std::string& role, const Lookup& lookup,
+                                        int64_t vocab_size) const {
+  for (const JsonObject& file : {settings(), parsed(kRoles)}) {
+    const auto token = token_at(file, role + "_token");
+    if (!token || token->empty()) continue;
+    if (const auto id = lookup(*token)) return id;
+    refuse("{}: \"{}_token\" is \"{}\", which the tokenizer lacks; name one of its tokens",
+           file.origin(), role, *token);
+  }
+  const JsonObject model = parsed(kModel);
+  const std::string key = role + "_token_id";
+  if (!model.has(key)) return std::nullopt;
+  // Of several ends, the first is a document's; the rest end turns of a chat.
+  const Json& ids = model.at(key);
+  const Json& id = ids.is_array() && !ids.empty() ? ids[0] : ids;
+  if (id.is_number_unsigned() && id < vocab_size) return id.get<int32_t>();
+  warn("{}: \"{}\" is {:.60}, which is no id of the tokenizer, and has no effect", model.origin(),
+       key, dump_json(ids));
+  return std::nullopt;
+}
+
+Files SideFiles::files(const Json& defaults) const {
+  Json merged = settings().json();
+  for (const auto& [key, value] : defaults.items()) {
+    if (!settings().has(key)) merged[key] = value;
+  }
+  Files files = files_;
+  files[kSettings] = dump_json(merged, 2) + "\n";
+  return files;
+}
+
+}  // namespace megalith

@@ -1,0 +1,191 @@
+#include "text/tokenizer_json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "text/bpe.h"
+#include "text/decoder.h"
+#include "text/normalizer.h"
+#include "text/pre_tokenizer.h"
+
+namespace megalith {
+namespace {
+
+// The ids that go around a prompt.
+struct Marks {
+  std::vector<int32_t> before, after;
+};
+
+Marks read_template(const JsonObject& step, int64_t vocab_size) {
+  allow_keys(step, {"type", "single", "pair", "special_tokens"});
+  Marks marks;
+  int texts = 0;
+  for (const Json& entry : step.array("single")) {
+    const JsonObject item(entry, step.origin());
+    if (item.has("Sequence")) {
+      ++texts;
+      continue;
+    }
+    const JsonObject token =
+        step.object("special_tokens").object(item.object("SpecialToken").get<std::string>("id"));
+    for (const Json& id : token.array("ids")) {
+      if (!id.is_number_unsigned() || id >= vocab_size) {
+        refuse_setting(token, "ids", fmt::format("ids below {}", vocab_size));
+      }
+      (texts == 0 ? marks.before : marks.after).push_back(id.get<int32_t>());
+    }
+  }
+  if (texts != 1) refuse_setting(step, "single", "templates that hold the text once");
+  return marks;
+}
+
+Marks read_post_processor(const JsonObject& file, int64_t vocab_size) {
+  std::optional<Marks> marks;
+  for (const JsonObject& step : steps_of(file, "post_processor", "processors")) {
+    const auto type = step.get<std::string>("type");
+    if (type == "ByteLevel") continue;  // It moves offsets, and no id.
+    if (type != "TemplateProcessing" || marks) {
+      refuse_setting(step, "type", "ByteLevel and one TemplateProcessing");
+    }
+    marks = read_template(step, vocab_size);
+  }
+  return marks.value_or(Marks{});
+}
+
+class JsonTokenizer final : public Tokenizer {
+ public:
+  JsonTokenizer(const JsonObject& file, Files sources, const SideFiles& side)
+      : origin_(file.origin()),
+        normalizer_(file),
+        pre_tokenizer_(file),
+        model_(file.object("model"), pre_tokenizer_.byte_level()),
+        decoder_(file) {
+    add_tokens(file, side);
+    marks_ = read_post_processor(file, vocab_size());
+
+    const auto lookup = [this](const std::string& token) { return find(token); };
+    end_of_document_ = side.id_of("eos", lookup, vocab_size());
+    if (!end_of_document_) end_of_document_ = find("<|endoftext|>");
+
+    // Without a class, AutoTokenizer goes by the model's type, and may build another tokenizer.
+    Json defaults = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
+    if (end_of_document_) defaults["eos_token"] = token_of(*end_of_document_);
+    files_ = side.files(defaults);
+    files_.merge(sources);
+  }
+
+  void encode(std::string_view text, std::vector<int32_t>& ids) const override {
+    const PieceSink plain =
+        pre_tokenizer_.feeding([&](Piece word) { model_.encode(word.text, ids); });
+    std::string storage;
+    raw_tokens_.split({text, /*starts_text=*/true}, ids, [&](Piece piece) {
+      piece.text = normalizer_.apply(piece.text, storage);
+      normalized_tokens_.split(piece, ids, plain);
+    });
+  }
+
+  std::vector<int32_t> encode_prompt(std::string_view text) const override {
+    std::vector<int32_t> ids = marks_.before;
+    encode(text, ids);
+    ids.insert(ids.end(), marks_.after.begin(), marks_.after.end());
+    return ids;
+  }
+
+  std::string decode(std::span<const int32_t> ids) const override {
+    std::vector<std::string> tokens;
+    for (const int32_t id : ids) {
+      if (id < 0 || id >= vocab_size() || token_of(id).empty()) continue;
+      const auto normalized = normalized_spellings_.find(id);
+      tokens.push_back(normalized != normalized_spellings_.end() ? normalized->second
+                                                                 : token_of(id));
+    }
+    return decoder_.decode(std::move(tokens));
+  }
+
+  int64_t vocab_size() const override { return std::ssize(model_tokens()) + std::ssize(extra_); }
+  std::optional<int32_t> end_of_document() const override { return end_of_document_; }
+  std::string describe() const override { return fmt::format("BPE from {}", origin_); }
+  Files files() const override { return files_; }
+
+ private:
+  const std::vector<std::string>& model_tokens() const { return model_.vocabulary().tokens(); }
+
+  const std::string& token_of(int32_t id) const {
+    const int64_t past = id - std::ssize(model_tokens());
+    return past < 0 ? model_tokens()[id] : extra_[past];
+  }
+
+  std::optional<int32_t> find(const std::string& token) const {
+    const auto added = added_ids_.find(token);
+    return added != added_ids_.end() ? added->second : model_.vocabulary().find(token);
+  }
+
+  // The side files may list tokens that tokenizer.json does not, and transformers adds those too.
+  void add_tokens(const JsonObject& file, const SideFiles& side) {
+    std::vector<AddedToken> tokens;
+    if (file.has("added_tokens")) {
+      for (const Json& entry : file.array("added_tokens")) {
+        const JsonObject token(entry, origin_ + ": \"added_tokens\"");
+        tokens.push_back(read_added_token(token, token.get<int64_t>("id")));
+      }
+    }
+    for (const AddedToken& token : side.added_tokens()) tokens.push_back(token);
+    for (const std::string& text : side.special_tokens()) {
+      if (const auto id = find(text))
+        tokens.push_back({.content = text, .id = *id, .special = true});
+    }
+
+    const bool specials_are_text = side.settings().get("split_special_tokens", false);
+    for (AddedToken& token : tokens) {
+      if (token.content.empty() || added_ids_.contains(token.content)) continue;
+      token.id = assign_id(token);
+      if (token.special && specials_are_text) continue;
+      if (std::string storage; token.normalized) {
+        const std::string_view spelling = normalizer_.apply(token.content, storage);
+        normalized_tokens_.add(spelling, token);
+        normalized_spellings_[token.id] = spelling;
+      } else {
+        raw_tokens_.add(token.content, token);
+      }
+    }
+  }
+
+  // The tokenizers library numbers added tokens itself, whatever the file says.
+  int32_t assign_id(const AddedToken& token) {
+    const int32_t id = find(token.content).value_or(vocab_size());
+    if (id == vocab_size()) extra_.push_back(token.content);
+    if (id != token.id) {
+      warn("{}: the added token \"{}\" is listed with the id {}, but its place gives it {}",
+           origin_, token.content, token.id, id);
+    }
+    return added_ids_[token.content] = id;
+  }
+
+  std::string origin_;
+  TokenFinder raw_tokens_;
+  Normalizer normalizer_;
+  TokenFinder normalized_tokens_;
+  PreTokenizer pre_tokenizer_;
+  Bpe model_;
+  Marks marks_;
+  Decoder decoder_;
+
+  std::map<std::string, int32_t> added_ids_;
+  std::map<int64_t, std::string> normalized_spellings_;  // Such a token decodes to what it matched.
+  std::vector<std::string> extra_;  // The added tokens whose ids follow the model's.
+  std::optional<int32_t> end_of_document_;
+  Files files_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tokenizer> make_json_tokenizer(const JsonObject& file, Files sources,
+                                               const SideFiles& side) {
+  allow_keys(file, {"version", "added_tokens", "normalizer", "pre_tokenizer", "model",
+                    "post_processor", "decoder"});
+  if (file.get<std::string>("version", "1.0") != "1.0") refuse_setting(file, "version", "1.0");
+  return std::make_unique<JsonTokenizer>(file, std::move(sources), side);
+}
+
+}  // namespace megalith

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "text/side_files.h"
+#include "text/tokenizer.h"
+
+namespace megalith {
+
+// The tokenizer that a tokenizer.json describes, as the `tokenizers` library runs it. `file` is
+// the parsed form of sources["tokenizer.json"]; the sources are kept for Tokenizer::files().
+std::unique_ptr<Tokenizer> make_json_tokenizer(const JsonObject& file, Files sources,
+                                               const SideFiles& side);
+
+}  // namespace megalith
