@@ -36,7 +36,7 @@ bool is_offline() {
 
 // "X is no file or folder here", with the path that it may be a slip for.
 std::string describe_missing(const fs::path& path) {
-  const std::string message = fmt::format("{} is no file or folder here", path.string());
+  std::string message = fmt::format("{} is no file or folder here", path.string());
   fs::path meant;
   for (const fs::path& part : path) {
     std::error_code error;

@@ -29,6 +29,7 @@ Json read_merges(const fs::path& path) {
     }
     merges.push_back(std::move(line));
   }
+  if (merges.empty()) refuse("{} holds no lines of merges; copy it again", path.string());
   return merges;
 }
 

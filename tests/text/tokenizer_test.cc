@@ -97,6 +97,8 @@ TEST_F(TokenizerFiles, Gpt2FromTwoFiles) {
   const auto open = [&] { open_tokenizer(config); };
   folder_.write("m.txt", "a b\nab\n");
   EXPECT_THAT(error_of(open), HasSubstr("m.txt:2: \"ab\" is not two tokens"));
+  folder_.write("m.txt", "#version: 0.2\n");
+  EXPECT_THAT(error_of(open), HasSubstr("holds no lines of merges"));
   folder_.write("m.txt", "b a\n");
   EXPECT_THAT(error_of(open), HasSubstr("needs the token \"ba\""));
 }
