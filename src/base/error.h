@@ -51,6 +51,16 @@ template <typename... Args>
   throw_error(Status::kFailed, cause::kNone, format, fmt::make_format_args(args...));
 }
 
+// Runs a step of preparation, where any failure is a refusal because nothing has started yet.
+template <typename Step>
+decltype(auto) before_start(const Step& step) {
+  try {
+    return step();
+  } catch (const Error& error) {
+    throw Error(Status::kRefused, error.cause(), error.what());
+  }
+}
+
 [[noreturn]] void throw_broken_invariant(const char* condition, const char* file, int line);
 
 // We are at fault. Stays on in release builds; never use it on a user's input.

@@ -1,0 +1,81 @@
+// A device: its memory, and queues that run operations on it in order, behind the host's back.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backend/ops.h"
+
+namespace megalith {
+
+// Owns a block of memory. No queued operation may outlive a block that it uses.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(void* data, int64_t bytes, Memory memory, std::function<void(void*)> free)
+      : data_(data, std::move(free)), bytes_(bytes), memory_(memory) {}
+
+  Tensor tensor() const {
+    return {reinterpret_cast<uintptr_t>(data_.get()), DType::kU8, bytes_, memory_};
+  }
+
+ private:
+  std::unique_ptr<void, std::function<void(void*)>> data_;
+  int64_t bytes_ = 0;
+  Memory memory_ = Memory::kHost;
+};
+
+// A point in a queue.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void wait() = 0;  // The host, until the queue has passed the point.
+};
+
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  void run(const Op& op) {
+    check_contract(op);
+    submit(op);
+  }
+
+  virtual std::shared_ptr<Event> record() = 0;
+  // Work queued from now on starts after `event`, which is another queue's on the same device.
+  virtual void wait_for(const std::shared_ptr<Event>& event) = 0;
+  // The host, until all that was queued is done.
+  void wait() { record()->wait(); }
+
+ private:
+  virtual void submit(const Op& op) = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string describe() const = 0;  // For the log.
+  virtual int64_t free_bytes() const = 0;    // Of device memory.
+  virtual std::string_view out_of_memory_cause() const { return cause::kHostOom; }
+
+  // Undefined contents, aligned to 256 bytes. Host memory from here is the kind that copies fast.
+  virtual Buffer allocate(int64_t bytes, Memory memory) = 0;
+  virtual std::unique_ptr<Queue> make_queue() = 0;
+};
+
+// Checks each operation and runs none. Planning drives the real model code through one.
+class DryQueue : public Queue {
+ public:
+  std::shared_ptr<Event> record() override { return std::make_shared<Past>(); }
+  void wait_for(const std::shared_ptr<Event>&) override {}
+
+ private:
+  struct Past : Event {
+    void wait() override {}
+  };
+  void submit(const Op&) override {}
+};
+
+}  // namespace megalith

@@ -1,0 +1,147 @@
+// The comments of ops.h as checks, so that no kernel repeats them.
+#include "backend/ops.h"
+
+namespace megalith {
+namespace {
+
+using enum DType;
+
+bool is(ConstTensor t, DType type, Shape shape) {
+  return t.memory() == Memory::kDevice && t.type() == type && t.shape() == shape;
+}
+bool like(ConstTensor t, ConstTensor model) { return is(t, model.type(), model.shape()); }
+bool real(ConstTensor t) { return t.memory() == Memory::kDevice && is_float(t.type()); }
+bool matrix(ConstTensor t) { return real(t) && t.shape().rank() == 2 && t.size() > 0; }
+bool scalar(ConstTensor t) { return is(t, kF32, 1); }
+bool holds_heads(ConstTensor qkv, Heads heads) {
+  return matrix(qkv) && heads.query % heads.kv == 0 && qkv.columns() == heads.qkv_width();
+}
+Shape activated(ActivationKind kind, ConstTensor x) {
+  return {x.rows(), x.columns() / (kind == ActivationKind::kSwiglu ? 2 : 1)};
+}
+
+void check(const op::Copy& o) {
+  MEGALITH_CHECK(o.from.type() == o.to.type() && o.from.size() == o.to.size());
+}
+
+void check(const op::Cast& o) {
+  MEGALITH_CHECK(real(o.from) && real(o.to) && o.from.size() == o.to.size());
+}
+
+void check(const op::Fill& o) { MEGALITH_CHECK(real(o.out)); }
+
+void check(const op::FillNormal& o) { MEGALITH_CHECK(matrix(o.out) && o.out.type() == kF32); }
+
+void check(const op::Gather& o) {
+  MEGALITH_CHECK(matrix(o.table) && is(o.ids, kI32, o.out.rows()));
+  MEGALITH_CHECK(is(o.out, o.table.type(), {o.ids.size(), o.table.columns()}));
+}
+
+void check(const op::ScatterAdd& o) {
+  MEGALITH_CHECK(matrix(o.rows) && is(o.ids, kI32, o.rows.rows()));
+  MEGALITH_CHECK(is(o.table, kF32, {o.table.rows(), o.rows.columns()}));
+}
+
+void check(const op::MatMul& o) {
+  const int64_t m = o.c.rows(), n = o.c.columns(), k = o.depth();
+  const DType type = o.a.type();
+  MEGALITH_CHECK(matrix(o.c) && (o.c.type() == type || o.c.type() == kF32) && k > 0);
+  MEGALITH_CHECK(is(o.a, type, o.transpose_a ? Shape(k, m) : Shape(m, k)));
+  MEGALITH_CHECK(is(o.b, type, o.transpose_b ? Shape(n, k) : Shape(k, n)));
+  MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && !o.accumulate && o.c.type() == type));
+}
+
+void check(const op::ColumnSum& o) {
+  MEGALITH_CHECK(matrix(o.x) && is(o.sums, kF32, o.x.columns()));
+}
+
+void check(const op::DropoutAdd& o) {
+  MEGALITH_CHECK(matrix(o.branch) && like(o.out, o.branch) && o.dropout.rate < 1);
+  MEGALITH_CHECK(!o.residual || like(o.residual, o.branch));
+}
+
+void check(const op::Norm& o) {
+  MEGALITH_CHECK(matrix(o.x) && like(o.y, o.x) && is(o.stats, kF32, {o.x.rows(), 2}));
+  MEGALITH_CHECK(is(o.gain, o.x.type(), o.x.columns()) && (!o.bias || like(o.bias, o.gain)));
+  MEGALITH_CHECK(!o.branch || (like(o.branch, o.x) && like(o.sum, o.x) && o.dropout.rate < 1));
+}
+
+void check(const op::NormBackward& o) {
+  MEGALITH_CHECK(matrix(o.x) && like(o.dy, o.x) && like(o.dx, o.x));
+  MEGALITH_CHECK(!o.d_residual || like(o.d_residual, o.x));
+  MEGALITH_CHECK(is(o.gain, o.x.type(), o.x.columns()) && is(o.stats, kF32, {o.x.rows(), 2}));
+  MEGALITH_CHECK(is(o.d_gain, kF32, o.x.columns()) && (!o.d_bias || like(o.d_bias, o.d_gain)));
+}
+
+void check(const op::HeadNorm& o) {
+  MEGALITH_CHECK(holds_heads(o.x, o.heads) && like(o.y, o.x));
+  MEGALITH_CHECK(is(o.query_gain, o.x.type(), o.heads.size) && like(o.key_gain, o.query_gain));
+}
+
+void check(const op::HeadNormBackward& o) {
+  check(op::HeadNorm{o.heads, o.epsilon, o.x, o.query_gain, o.key_gain, o.d_qkv});
+  MEGALITH_CHECK(is(o.d_query_gain, kF32, o.heads.size) && like(o.d_key_gain, o.d_query_gain));
+}
+
+void check(const op::Rotary& o) {
+  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && is(o.positions, kI32, o.qkv.rows()));
+  MEGALITH_CHECK(matrix(o.table) && o.table.type() == kF32);
+  MEGALITH_CHECK(o.table.columns() % 2 == 0 && o.table.columns() <= o.heads.size);
+}
+
+void check(const op::Activation& o) {
+  MEGALITH_CHECK(matrix(o.x) && is(o.y, o.x.type(), activated(o.kind, o.x)));
+}
+
+void check(const op::ActivationBackward& o) {
+  MEGALITH_CHECK(matrix(o.x) && like(o.dx, o.x) && is(o.dy, o.x.type(), activated(o.kind, o.x)));
+}
+
+void check(const op::Attention& o) {
+  const int64_t tokens = o.qkv.rows(), length = o.visibility.sequence_length;
+  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && length > 0 && tokens % length == 0);
+  MEGALITH_CHECK(!o.visibility.first_key || is(o.visibility.first_key, kI32, tokens));
+  MEGALITH_CHECK(is(o.out, o.qkv.type(), {tokens, o.heads.query_width()}) && o.dropout.rate < 1);
+  MEGALITH_CHECK(is(o.log_sums, kF32, {tokens / length * o.heads.query, length}));
+}
+
+void check(const op::AttentionBackward& o) {
+  check(o.forward);
+  MEGALITH_CHECK(like(o.d_out, o.forward.out) && like(o.d_qkv, o.forward.qkv));
+}
+
+void check(const op::CachedAttention& o) {
+  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && o.past + o.qkv.rows() <= o.cache.rows());
+  MEGALITH_CHECK(is(o.cache, o.qkv.type(), {o.cache.rows(), 2 * o.heads.kv_width()}));
+  MEGALITH_CHECK(is(o.out, o.qkv.type(), {o.qkv.rows(), o.heads.query_width()}));
+}
+
+void check(const op::CrossEntropy& o) {
+  MEGALITH_CHECK(matrix(o.logits) && o.vocab > 0 && o.vocab <= o.logits.columns());
+  MEGALITH_CHECK(is(o.labels, kI32, o.logits.rows()) && is(o.weights, kF32, o.logits.rows()));
+  MEGALITH_CHECK(like(o.losses, o.weights) && (!o.loss_scale || scalar(o.loss_scale)));
+}
+
+void check(const op::Sum& o) {
+  MEGALITH_CHECK(real(o.values) && o.values.type() == kF32 && scalar(o.total));
+}
+
+void check(const op::ClipFactor& o) {
+  MEGALITH_CHECK(scalar(o.sum_of_squares) && scalar(o.loss_scale));
+  MEGALITH_CHECK(scalar(o.norm) && scalar(o.factor));
+}
+
+void check(const op::AdamW& o) {
+  MEGALITH_CHECK(is(o.master, kF32, o.master.size()) && scalar(o.factor) && o.step >= 1);
+  MEGALITH_CHECK(like(o.gradient, o.master) && like(o.mean, o.master));
+  MEGALITH_CHECK(like(o.variance, o.master));
+  MEGALITH_CHECK(!o.weight || (real(o.weight) && o.weight.shape() == o.master.shape()));
+}
+
+}  // namespace
+
+void check_contract(const Op& op) {
+  std::visit([](const auto& o) { check(o); }, op);
+}
+
+}  // namespace megalith

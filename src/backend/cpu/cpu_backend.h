@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/machine.h"
+
+namespace megalith {
+
+std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads);
+
+// The instruction sets that were built and that this processor has, best first.
+std::vector<std::string> instruction_sets();
+
+// For the whole process. The best one is used unless this is called.
+void use_instruction_set(const std::string& name);
+
+}  // namespace megalith

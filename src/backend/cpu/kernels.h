@@ -1,0 +1,49 @@
+// The CPU's form of each operation. Highway compiles a kernel file once for each instruction set.
+#pragma once
+
+#include "backend/cpu/team.h"
+#include "backend/ops.h"
+
+// Kernels keep vectors in arrays, which SVE's cannot be, so Arm runs NEON. The others add nothing
+// for floating point and would only lengthen the build.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_SSSE3 | MEGALITH_NEWER_TARGETS)
+#include <hwy/detect_compiler_arch.h>
+#if __has_include(<hwy/timer.h>)  // Highway 1.0.5 and later.
+#define MEGALITH_NEWER_TARGETS (HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR)
+#else
+#define MEGALITH_NEWER_TARGETS HWY_AVX3_DL
+#endif
+
+namespace megalith::cpu {
+
+void execute(const op::Copy& op, Team& team);
+void execute(const op::Cast& op, Team& team);
+void execute(const op::Fill& op, Team& team);
+void execute(const op::FillNormal& op, Team& team);
+void execute(const op::Gather& op, Team& team);
+void execute(const op::ScatterAdd& op, Team& team);
+void execute(const op::MatMul& op, Team& team);
+void execute(const op::ColumnSum& op, Team& team);
+void execute(const op::DropoutAdd& op, Team& team);
+void execute(const op::Norm& op, Team& team);
+void execute(const op::NormBackward& op, Team& team);
+void execute(const op::HeadNorm& op, Team& team);
+void execute(const op::HeadNormBackward& op, Team& team);
+void execute(const op::Rotary& op, Team& team);
+void execute(const op::Activation& op, Team& team);
+void execute(const op::ActivationBackward& op, Team& team);
+void execute(const op::Attention& op, Team& team);
+void execute(const op::AttentionBackward& op, Team& team);
+void execute(const op::CachedAttention& op, Team& team);
+void execute(const op::CrossEntropy& op, Team& team);
+void execute(const op::Sum& op, Team& team);
+void execute(const op::ClipFactor& op, Team& team);
+void execute(const op::AdamW& op, Team& team);
+
+// Defines execute() as a call to the best build of `kernel` that this processor runs.
+#define MEGALITH_DISPATCH(Operation, kernel) \
+  HWY_EXPORT(kernel);                        \
+  void execute(const Operation& op, Team& team) { HWY_DYNAMIC_DISPATCH(kernel)(op, team); }
+
+}  // namespace megalith::cpu

@@ -1,0 +1,161 @@
+// Norms, and the sums over tokens that give a gain or a bias its gradient.
+#include "backend/cpu/kernels.h"
+
+#define HWY_TARGET_INCLUDE "backend/cpu/norm.cc"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/random-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace megalith::cpu::HWY_NAMESPACE {
+namespace {
+
+// Calls add(row, partial) for every row, where `partial` is `width` floats that a fixed band of
+// rows shares. Returns the bands' totals, added in order.
+template <typename Add>
+Row sum_over_rows(Team& team, int64_t rows, int64_t width, const Add& add) {
+  constexpr int64_t kMostBands = 128;
+  const int64_t band = std::max<int64_t>(32, ceil_div(rows, kMostBands));
+  const int64_t bands = ceil_div(rows, band), stride = round_up(width, 16);
+  float* partials = team.scratch(bands * stride);
+  team.for_each(bands, [&](int64_t index, int) HWY_ATTR {
+    float* partial = partials + index * stride;
+    std::fill_n(partial, width, 0.0F);
+    for (int64_t row = index * band; row < std::min(rows, (index + 1) * band); ++row) {
+      add(row, Row(partial));
+    }
+  });
+  for (int64_t i = 1; i < bands; ++i) add_row(Row(partials + i * stride), width, Row(partials));
+  return Row(partials);
+}
+
+void column_sum(const op::ColumnSum& op, Team& team) {
+  const int64_t width = op.x.columns();
+  const Row sums = sum_over_rows(team, op.x.rows(), width, [&](int64_t row, Row partial) HWY_ATTR {
+    add_row(Row(op.x, row), width, partial);
+  });
+  add_row(sums, width, Row(op.sums));
+}
+
+struct Stats {
+  float mean, inverse_deviation;
+};
+
+// Two passes, since the mean of squares less the squared mean cancels badly.
+Stats measure(NormKind kind, Row x, int64_t width, float epsilon) {
+  Vec sum = splat(0), squares = splat(0);
+  if (kind == NormKind::kLayer) {
+    for (const Part p : Parts{width}) sum = sum + x[p];
+  }
+  const float mean = sum_of(sum) / float(width);
+  for (const Part p : Parts{width}) {
+    const Vec centred = p.else_fill(x[p] - splat(mean), 0);
+    squares = hn::MulAdd(centred, centred, squares);
+  }
+  return {mean, 1 / std::sqrt(sum_of(squares) / float(width) + epsilon)};
+}
+
+HWY_INLINE Vec normalised(Vec x, Stats stats) {
+  return (x - splat(stats.mean)) * splat(stats.inverse_deviation);
+}
+
+// With g = dy·gain and n the normalised x:  dx = (g - mean(g) - n·mean(g·n)) / deviation.
+// RMSNorm has no mean(g) term. Adds dy·n to d_gain, and `residual`, if any, to dx.
+struct RowGradient {
+  NormKind kind;
+  Stats stats;
+  Row x, gain, dy, dx, d_gain;
+  const Row* residual;
+};
+
+HWY_INLINE void row_backward(const RowGradient r, int64_t width) {
+  Vec sum = splat(0), along = splat(0);
+  for (const Part p : Parts{width}) {
+    const Vec n = normalised(r.x[p], r.stats), dy = r.dy[p], g = dy * r.gain[p];
+    sum = sum + g;
+    along = hn::MulAdd(g, n, along);
+    r.d_gain.add(p, dy * n);
+  }
+  const Vec mean = splat(r.kind == NormKind::kLayer ? sum_of(sum) / float(width) : 0);
+  const Vec projection = splat(sum_of(along) / float(width));
+  for (const Part p : Parts{width}) {
+    const Vec g = r.dy[p] * r.gain[p] - mean;
+    const Vec dx = hn::NegMulAdd(normalised(r.x[p], r.stats), projection, g) *
+                   splat(r.stats.inverse_deviation);
+    r.dx.set(p, r.residual ? (*r.residual)[p] + dx : dx);
+  }
+}
+
+void norm(const op::Norm& op, Team& team) {
+  const int64_t width = op.x.columns();
+  const op::DropoutAdd add{op.branch, op.dropout, op.x, op.sum};
+  team.for_each_row(op.x.rows(), width, [&](int64_t row) HWY_ATTR {
+    if (op.branch) dropout_add_row(add, row);
+    const Row x(op.branch ? ConstTensor(op.sum) : op.x, row), y(op.y, row);
+    const Row gain(op.gain), bias(op.bias);
+    const bool biased = bool(op.bias);
+    const Stats stats = op.stats.data<Stats>()[row] = measure(op.kind, x, width, op.epsilon);
+    for (const Part p : Parts{width}) {
+      y.set(p, hn::MulAdd(normalised(x[p], stats), gain[p], biased ? bias[p] : splat(0)));
+    }
+  });
+}
+
+void norm_backward(const op::NormBackward& op, Team& team) {
+  const int64_t width = op.x.columns();
+  const Row sums =
+      sum_over_rows(team, op.x.rows(), 2 * width, [&](int64_t row, Row partial) HWY_ATTR {
+        const Row dy(op.dy, row), residual(op.d_residual, row);
+        if (op.d_bias) add_row(dy, width, partial + width);
+        row_backward({op.kind, op.stats.data<Stats>()[row], Row(op.x, row), Row(op.gain), dy,
+                      Row(op.dx, row), partial, op.d_residual ? &residual : nullptr},
+                     width);
+      });
+  add_row(sums, width, Row(op.d_gain));
+  if (op.d_bias) add_row(sums + width, width, Row(op.d_bias));
+}
+
+void head_norm(const op::HeadNorm& op, Team& team) {
+  const int64_t queries = op.heads.query, keys = op.heads.kv, size = op.heads.size;
+  team.for_each_row(op.x.rows(), op.x.columns(), [&](int64_t row) HWY_ATTR {
+    for (int64_t head = 0; head < queries + keys; ++head) {
+      const Row x = Row(op.x, row) + head * size, y = Row(op.y, row) + head * size;
+      const Row gain(head < queries ? op.query_gain : op.key_gain);
+      const Stats stats = measure(NormKind::kRms, x, size, op.epsilon);
+      for (const Part p : Parts{size}) y.set(p, normalised(x[p], stats) * gain[p]);
+    }
+    const int64_t values = (queries + keys) * size;
+    copy_row(Row(op.x, row) + values, keys * size, Row(op.y, row) + values);
+  });
+}
+
+void head_norm_backward(const op::HeadNormBackward& op, Team& team) {
+  const int64_t size = op.heads.size;
+  const Row sums =
+      sum_over_rows(team, op.x.rows(), 2 * size, [&](int64_t row, Row partial) HWY_ATTR {
+        for (int64_t head = 0; head < op.heads.query + op.heads.kv; ++head) {
+          const bool query = head < op.heads.query;
+          const Row x = Row(op.x, row) + head * size, d = Row(op.d_qkv, row) + head * size;
+          row_backward({NormKind::kRms, measure(NormKind::kRms, x, size, op.epsilon), x,
+                        Row(query ? op.query_gain : op.key_gain), d, d,
+                        partial + (query ? 0 : size), nullptr},
+                       size);
+        }
+      });
+  add_row(sums, size, Row(op.d_query_gain));
+  add_row(sums + size, size, Row(op.d_key_gain));
+}
+
+}  // namespace
+}  // namespace megalith::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace megalith::cpu {
+MEGALITH_DISPATCH(op::ColumnSum, column_sum)
+MEGALITH_DISPATCH(op::Norm, norm)
+MEGALITH_DISPATCH(op::NormBackward, norm_backward)
+MEGALITH_DISPATCH(op::HeadNorm, head_norm)
+MEGALITH_DISPATCH(op::HeadNormBackward, head_norm_backward)
+}  // namespace megalith::cpu
+#endif

@@ -1,0 +1,61 @@
+// The threads of a queue, and their working memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "base/arithmetic.h"
+
+namespace megalith::cpu {
+
+// Aligned to 256 bytes, on huge pages if it is large. Release it with std::free.
+void* allocate_pages(int64_t bytes);
+
+class Team {
+ public:
+  explicit Team(int threads) : threads_(threads) {}
+
+  int size() const { return threads_; }
+
+  // task(index, thread) for each index below `count`, on whichever thread is free. Results must
+  // not depend on which: `thread` only picks working memory. Tasks must not throw.
+  template <typename Task>
+  void for_each(int64_t count, const Task& task) const {
+    run(count, &task, [](const void* erased, int64_t index, int thread) {
+      (*static_cast<const Task*>(erased))(index, thread);
+    });
+  }
+
+  // task(row) for each row, in pieces that are worth a thread's while.
+  template <typename Task>
+  void for_each_row(int64_t rows, int64_t width, const Task& task) const {
+    const int64_t piece = ceil_div(kPiece, width);
+    for_each(ceil_div(rows, piece), [&](int64_t index, int) {
+      for (int64_t row = index * piece; row < std::min(rows, (index + 1) * piece); ++row) task(row);
+    });
+  }
+
+  // task(first, count) over `size` elements. The pieces do not depend on the thread count.
+  template <typename Task>
+  void for_each_piece(int64_t size, const Task& task) const {
+    for_each(ceil_div(size, kPiece), [&](int64_t index, int) {
+      task(index * kPiece, std::min(kPiece, size - index * kPiece));
+    });
+  }
+
+  // Valid until the next call. It grows to the largest request, so only a first step allocates.
+  float* scratch(int64_t floats);
+
+  static constexpr int64_t kPiece = 1 << 15;
+
+ private:
+  void run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const;
+
+  int threads_;
+  std::unique_ptr<void, void (*)(void*)> scratch_{nullptr, std::free};
+  int64_t scratch_floats_ = 0;
+};
+
+}  // namespace megalith::cpu

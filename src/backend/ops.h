@@ -1,0 +1,274 @@
+// Every operation that a back end performs, as a plain value. Being values, they can be checked
+// once for all back ends, queued, counted and replayed.
+//
+// Tensors are in device memory. Those with no type given here share one: fp32, bf16 or fp16. The
+// arithmetic is fp32 whatever is stored. Outputs are overwritten unless the comment says "+=".
+// A sum runs in a fixed order, so the same call gives the same bits.
+#pragma once
+
+#include <cmath>
+#include <variant>
+
+#include "base/philox.h"
+#include "tensor/tensor.h"
+
+namespace megalith {
+
+enum class NormKind { kLayer, kRms };
+enum class ActivationKind { kGeluTanh, kGeluErf, kSwiglu };
+
+// A token's row of `qkv` holds all its query heads, then its key heads, then its value heads.
+struct Heads {
+  int64_t query = 0;
+  int64_t kv = 0;  // Query head h attends with key and value head h / group().
+  int64_t size = 0;
+
+  constexpr int64_t group() const { return query / kv; }
+  constexpr int64_t query_width() const { return query * size; }
+  constexpr int64_t kv_width() const { return kv * size; }
+  constexpr int64_t qkv_width() const { return (query + 2 * kv) * size; }
+  bool operator==(const Heads&) const = default;
+};
+
+// Column c of a row (in attention, key c of its sequence) is dropped when the 16-bit number c % 8
+// of draw(key, c / 8, first_token + row, head) is below threshold(). The rest are scaled up.
+struct Dropout {
+  float rate = 0;
+  RandomKey key;
+  int64_t first_token = 0;  // Row 0's place in the global batch.
+
+  constexpr explicit operator bool() const { return rate > 0; }
+  constexpr uint32_t threshold() const { return uint32_t(rate * 65536); }
+  constexpr float scale() const { return 65536 / float(65536 - threshold()); }
+};
+
+// What each token attends to: itself and earlier tokens of its sequence, within these bounds.
+struct Visibility {
+  int64_t sequence_length = 0;  // The rows are whole sequences of this length.
+  ConstTensor first_key;        // [tokens] int32, counted from the sequence's start. Optional.
+  int64_t window = 0;           // The most keys that a token sees, itself included. 0: no limit.
+};
+
+namespace op {
+
+// Equal types and sizes. Either side may be host memory, which must stay as it is until a wait.
+struct Copy {
+  ConstTensor from;
+  Tensor to;
+};
+
+// Between any two floating-point types, rounding to nearest even.
+struct Cast {
+  ConstTensor from;
+  Tensor to;
+};
+
+struct Fill {
+  Tensor out;
+  float value = 0;
+};
+
+// Columns 4b to 4b + 3 of a row are two Box-Muller pairs (cosine first) from draw(key, b, row, 0).
+struct FillNormal {
+  Tensor out;  // [rows, columns] fp32
+  float deviation = 1;
+  RandomKey key;
+};
+
+// out[t] = table[ids[t]]
+struct Gather {
+  ConstTensor table;  // [entries, width]
+  ConstTensor ids;    // [tokens] int32
+  Tensor out;         // [tokens, width]
+  bool accumulate = false;
+};
+
+// table[ids[t]] += rows[t], in the order of t.
+struct ScatterAdd {
+  ConstTensor rows;  // [tokens, width]
+  ConstTensor ids;   // [tokens] int32
+  Tensor table;      // [entries, width] fp32
+};
+
+// c = a·b + bias, or c += a·b.
+struct MatMul {
+  ConstTensor a;     // [m, k], or [k, m] if transposed
+  ConstTensor b;     // [k, n], or [n, k] if transposed
+  ConstTensor bias;  // [n]. Optional; not with `accumulate`, nor with an fp32 c of 16-bit inputs.
+  Tensor c;          // [m, n], of the inputs' type or fp32
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+
+  int64_t depth() const { return transpose_a ? a.rows() : a.columns(); }
+};
+
+// sums += the sum of x's rows
+struct ColumnSum {
+  ConstTensor x;  // [tokens, width]
+  Tensor sums;    // [width] fp32
+};
+
+// out = residual + dropout(branch). With no residual it is also its own backward pass.
+struct DropoutAdd {
+  ConstTensor branch;  // [tokens, width]
+  Dropout dropout;
+  ConstTensor residual;  // Optional.
+  Tensor out;            // May be either input.
+};
+
+// y = gain · (x - mean) / sqrt(variance + epsilon) + bias, where RMSNorm takes the mean as 0.
+// With a branch, x + dropout(branch) is first stored in `sum` and then takes x's place.
+struct Norm {
+  NormKind kind = NormKind::kLayer;
+  float epsilon = 0;
+  ConstTensor x;       // [tokens, width]
+  ConstTensor branch;  // Optional.
+  Dropout dropout;
+  Tensor sum;
+  ConstTensor gain;  // [width]
+  ConstTensor bias;  // [width]. Optional.
+  Tensor y;
+  Tensor stats;  // [tokens, 2] fp32: the mean, and the inverse of the deviation.
+};
+
+// dx = d_residual + the gradient through the norm
+struct NormBackward {
+  NormKind kind = NormKind::kLayer;
+  ConstTensor x;  // [tokens, width]: what was normalised.
+  ConstTensor gain;
+  ConstTensor stats;
+  ConstTensor dy;
+  ConstTensor d_residual;  // Optional.
+  Tensor dx;
+  Tensor d_gain;  // += [width] fp32
+  Tensor d_bias;  // += [width] fp32. Optional.
+};
+
+// RMSNorm over each query head and each key head. Values pass through.
+struct HeadNorm {
+  Heads heads;
+  float epsilon = 0;
+  ConstTensor x;           // [tokens, qkv_width]
+  ConstTensor query_gain;  // [head size]
+  ConstTensor key_gain;
+  Tensor y;
+};
+
+struct HeadNormBackward {
+  Heads heads;
+  float epsilon = 0;
+  ConstTensor x;
+  ConstTensor query_gain;
+  ConstTensor key_gain;
+  Tensor d_qkv;         // In place: dy before, dx after.
+  Tensor d_query_gain;  // += [head size] fp32
+  Tensor d_key_gain;    // +=
+};
+
+// Turns channel i of each query and key head against channel i + pairs, in place.
+struct Rotary {
+  Heads heads;
+  Tensor qkv;             // [tokens, qkv_width]
+  ConstTensor positions;  // [tokens] int32
+  ConstTensor table;      // [positions, 2·pairs] fp32: a position's cosines, then its sines.
+  bool inverse = false;   // The backward pass.
+};
+
+// SwiGLU takes x as [gate, up], twice y's width, and gives silu(gate) · up.
+struct Activation {
+  ActivationKind kind = ActivationKind::kGeluTanh;
+  ConstTensor x;  // [tokens, width]
+  Tensor y;
+};
+
+struct ActivationBackward {
+  ActivationKind kind = ActivationKind::kGeluTanh;
+  ConstTensor x;
+  ConstTensor dy;
+  Tensor dx;  // May be dy, if the shapes agree.
+};
+
+// out = dropout(softmax(q·kᵀ / sqrt(head size)))·v over the visible keys.
+struct Attention {
+  Heads heads;
+  Visibility visibility;
+  Dropout dropout;
+  ConstTensor qkv;  // [tokens, qkv_width]
+  Tensor out;       // [tokens, query_width]
+  Tensor log_sums;  // [sequences · query heads, sequence length] fp32: each log-sum-exp.
+};
+
+struct AttentionBackward {
+  Attention forward;  // As it was run; its outputs are only read.
+  ConstTensor d_out;
+  Tensor d_qkv;
+};
+
+// Appends the tokens' keys and values to one sequence's cache, and attends over it.
+struct CachedAttention {
+  Heads heads;
+  int64_t window = 0;
+  int64_t past = 0;  // Rows of the cache that are already filled.
+  ConstTensor qkv;   // [tokens, qkv_width]
+  Tensor cache;      // [capacity, 2·kv_width]: keys, then values.
+  Tensor out;        // [tokens, query_width]
+};
+
+// losses[t] = weights[t] · -log softmax(logits[t])[labels[t]]
+struct CrossEntropy {
+  Tensor logits;        // [tokens, columns]
+  int64_t vocab = 0;    // Columns from here on are alignment, and take no part.
+  ConstTensor labels;   // [tokens] int32
+  ConstTensor weights;  // [tokens] fp32
+  Tensor losses;        // [tokens] fp32
+  // [1] fp32. If given, the logits are replaced by the gradient of loss_scale · the losses' sum.
+  ConstTensor loss_scale;
+};
+
+// total += the sum of the values, or of their squares
+struct Sum {
+  ConstTensor values;  // fp32
+  Tensor total;        // [1] fp32
+  bool squares = false;
+};
+
+// Decides, on the device, what the update does with the gradients. All tensors are [1] fp32.
+struct ClipFactor {
+  ConstTensor sum_of_squares;  // Of the scaled gradients.
+  ConstTensor loss_scale;
+  float max_norm = 0;  // 0: no clipping.
+  Tensor norm;         // Unscaled, before clipping.
+  Tensor factor;       // Unscales and clips a gradient. 0 if the norm is not finite.
+};
+
+// One step of AdamW on factor · gradient, skipped if the factor is 0. Either way the gradient is
+// then cleared, which saves the next step a pass over it.
+struct AdamW {
+  Tensor gradient;  // [size] fp32, as are the next three.
+  Tensor master;
+  Tensor mean;
+  Tensor variance;
+  Tensor weight;       // The master, rounded to 16 bits. Optional.
+  ConstTensor factor;  // [1] fp32
+  double learning_rate = 0, beta1 = 0, beta2 = 0, epsilon = 0, weight_decay = 0;
+  int64_t step = 1;  // Counted from 1.
+
+  // master = keep · master - rate · mean / (sqrt(variance) · unbias + epsilon)
+  float keep() const { return float(1 - learning_rate * weight_decay); }
+  float rate() const { return float(learning_rate / (1 - std::pow(beta1, step))); }
+  float unbias() const { return float(1 / std::sqrt(1 - std::pow(beta2, step))); }
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather, op::ScatterAdd,
+                        op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
+                        op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
+                        op::ActivationBackward, op::Attention, op::AttentionBackward,
+                        op::CachedAttention, op::CrossEntropy, op::Sum, op::ClipFactor, op::AdamW>;
+
+// Fails unless the tensors have the memory, types and shapes given above.
+void check_contract(const Op& op);
+
+}  // namespace megalith

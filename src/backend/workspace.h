@@ -1,0 +1,43 @@
+// A queue and all the memory that a job will use, taken once.
+//
+// A job runs twice: first in a dry workspace, whose arenas only count, and then in a real one of
+// exactly the sizes counted. So the plan cannot drift from the code.
+#pragma once
+
+#include <array>
+
+#include "backend/backend.h"
+#include "tensor/arena.h"
+
+namespace megalith {
+
+struct MemoryPlan {
+  int64_t state = 0, activations = 0, scratch = 0, host = 0;
+
+  int64_t device() const { return state + activations + scratch; }
+  bool operator==(const MemoryPlan&) const = default;
+};
+
+class Workspace {
+ public:
+  Workspace();  // Dry.
+  // Refuses a plan that does not fit, and ends the message with `advice`.
+  Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice);
+  ~Workspace();
+
+  Queue& queue() const { return *queue_; }
+  MemoryPlan peaks() const {
+    return {state.peak(), activations.peak(), scratch.peak(), host.peak()};
+  }
+
+  Arena state = Arena::counting(Memory::kDevice);        // Lives as long as the job.
+  Arena activations = Arena::counting(Memory::kDevice);  // From a forward pass to its backward.
+  Arena scratch = Arena::counting(Memory::kDevice);      // Within one call.
+  Arena host = Arena::counting(Memory::kHost);           // Both ends of copies.
+
+ private:
+  std::array<Buffer, 4> buffers_;
+  std::unique_ptr<Queue> queue_;
+};
+
+}  // namespace megalith

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace megalith {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+// The size of the fewest equal pieces, none above `most`, that cover `total`. Equal pieces leave no
+// thin last one. `most` must be a multiple of `multiple`.
+constexpr int64_t even_piece(int64_t total, int64_t most, int64_t multiple = 1) {
+  return round_up(ceil_div(total, ceil_div(total, most)), multiple);
+}
+
+}  // namespace megalith

@@ -1,0 +1,105 @@
+// Non-owning views of dense, row-major arrays.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <type_traits>
+
+#include "base/error.h"
+#include "tensor/dtype.h"
+
+namespace megalith {
+
+// A device's memory is not the host's, even when the device is the CPU.
+enum class Memory : uint8_t { kHost, kDevice };
+
+// A vector or a matrix. Batch, sequence and heads are folded into rows and columns.
+class Shape {
+ public:
+  Shape() = default;
+  Shape(int64_t size) : sizes_{size, 1}, rank_(1) {}
+  Shape(int64_t rows, int64_t columns) : sizes_{rows, columns}, rank_(2) {}
+
+  int rank() const { return rank_; }
+  int64_t rows() const { return sizes_[0]; }     // A vector's size.
+  int64_t columns() const { return sizes_[1]; }  // 1 for a vector.
+  int64_t size() const { return sizes_[0] * sizes_[1]; }
+  Shape with_rows(int64_t rows) const { return rank_ == 1 ? Shape(rows) : Shape(rows, columns()); }
+
+  std::string str() const {
+    return rank_ == 2 ? fmt::format("[{}, {}]", rows(), columns()) : fmt::format("[{}]", rows());
+  }
+  bool operator==(const Shape&) const = default;
+
+ private:
+  std::array<int64_t, 2> sizes_{};
+  int rank_ = 0;
+};
+
+// A default-constructed view is absent, which is how an operation is told to leave something out.
+template <bool kWritable>
+class TensorView {
+  template <typename T>
+  using Element = std::conditional_t<kWritable, T, const T>;
+
+ public:
+  TensorView() = default;
+  TensorView(uintptr_t address, DType type, Shape shape, Memory memory)
+      : address_(address), shape_(shape), type_(type), memory_(memory) {}
+  template <bool kOther>
+  TensorView(const TensorView<kOther>& other) requires(kOther && !kWritable)
+      : TensorView(other.address(), other.type(), other.shape(), other.memory()) {}
+
+  static TensorView on_host(Element<void>* data, DType type, Shape shape) {
+    return {reinterpret_cast<uintptr_t>(data), type, shape, Memory::kHost};
+  }
+
+  explicit operator bool() const { return shape_.rank() != 0; }
+  uintptr_t address() const { return address_; }
+  DType type() const { return type_; }
+  Memory memory() const { return memory_; }
+  const Shape& shape() const { return shape_; }
+  int64_t rows() const { return shape_.rows(); }
+  int64_t columns() const { return shape_.columns(); }
+  int64_t size() const { return shape_.size(); }
+  int64_t bytes() const { return size() * size_of(type_); }
+
+  // `count` rows from `first`; of a vector, that many elements. An absent view stays absent.
+  TensorView slice(int64_t first, int64_t count) const {
+    if (!*this) return {};
+    MEGALITH_CHECK(first >= 0 && count >= 0 && first + count <= rows());
+    return {address_ + first * columns() * size_of(type_), type_, shape_.with_rows(count), memory_};
+  }
+
+  // The leading bytes, seen as another type and shape.
+  TensorView as(DType type, Shape shape) const {
+    MEGALITH_CHECK(shape.size() * size_of(type) <= bytes());
+    return {address_, type, shape, memory_};
+  }
+
+  // The raw pointer, for back ends. Null if the view is absent.
+  template <typename T>
+  Element<T>* data() const {
+    return reinterpret_cast<Element<T>*>(address_);
+  }
+
+  // The elements of a view of host memory.
+  template <typename T>
+  std::span<Element<T>> host() const {
+    MEGALITH_CHECK(memory_ == Memory::kHost);
+    return {data<T>(), static_cast<size_t>(bytes()) / sizeof(T)};
+  }
+
+ private:
+  uintptr_t address_ = 0;  // Not a pointer: it may be another device's, or only planned.
+  Shape shape_;
+  DType type_ = DType::kU8;
+  Memory memory_ = Memory::kHost;
+};
+
+using Tensor = TensorView<true>;
+using ConstTensor = TensorView<false>;
+
+}  // namespace megalith
