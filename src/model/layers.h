@@ -1,0 +1,96 @@
+// The layers that units are made of. Each backward pass sits under its forward pass and mirrors it.
+#pragma once
+
+#include "model/unit.h"
+
+namespace megalith {
+
+class Linear {
+ public:
+  struct Options {
+    int64_t in, out;
+    bool bias;
+    float deviation;
+  };
+  Linear(ParamTable& table, const std::string& name, Options options);
+  explicit Linear(Param weight) : weight_(weight) {}
+
+  void forward(const Pass& pass, ConstTensor x, Tensor y) const;
+  void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const;
+
+ private:
+  Param weight_, bias_;
+};
+
+class Norm {
+ public:
+  struct Saved {
+    Tensor y, stats;
+  };
+
+  Norm(ParamTable& table, const std::string& name, const ModelSpec& spec);
+  Saved reserve(const Pass& pass) const;
+
+  void forward(const Pass& pass, ConstTensor x, const Saved& s) const;
+  // The same on `add.out`, which is computed on the way.
+  void forward(const Pass& pass, const op::DropoutAdd& add, const Saved& s) const;
+  // dx = d_residual, if there is one, plus the gradient through the norm.
+  void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
+                ConstTensor d_residual, Tensor dx) const;
+
+ private:
+  op::Norm operation(const Pass& pass, ConstTensor x, const Saved& s) const;
+
+  const ModelSpec& spec_;
+  Param gain_, bias_;
+};
+
+// The deviations of initial weights. Those that write to the residual stream start smaller.
+struct Init {
+  float input, output;
+};
+
+class Mlp {
+ public:
+  struct Saved {
+    Tensor up, hidden;
+  };
+
+  Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init);
+  Saved reserve(const Pass& pass) const;
+
+  void forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) const;
+  void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy, Tensor dx) const;
+
+ private:
+  int64_t up_width() const { return (spec_.gated() ? 2 : 1) * spec_.mlp_width; }
+
+  const ModelSpec& spec_;
+  Linear up_, down_;
+};
+
+class SelfAttention {
+ public:
+  struct Saved {
+    Tensor projected;  // Before the QK norm; without one, the same as `qkv`.
+    Tensor qkv, mixed, log_sums;
+  };
+
+  SelfAttention(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init,
+                int64_t layer);
+  Saved reserve(const Pass& pass) const;
+
+  void forward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s, Tensor y) const;
+  void backward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s, ConstTensor dy,
+                Tensor dx) const;
+
+ private:
+  op::Attention attention(const Pass& pass, Dropout dropout, const Saved& s) const;
+
+  const ModelSpec& spec_;
+  int64_t layer_;
+  Linear qkv_, out_;
+  Param query_gain_, key_gain_;
+};
+
+}  // namespace megalith

@@ -1,0 +1,44 @@
+#include "model/model.h"
+
+namespace megalith {
+
+Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace)
+    : spec_(std::move(spec)),
+      workspace_(workspace),
+      params_(build_units(options), options.type, workspace) {
+  if (spec_.positions != Positions::kRotary) return;
+  const std::vector<float> angles = rotary_table(spec_.rotary, options.positions);
+  rotary_table_ = workspace.state.take(DType::kF32, {options.positions, spec_.rotary.channels});
+  workspace.queue().run(op::Copy{
+      ConstTensor::on_host(angles.data(), DType::kF32, rotary_table_.shape()), rotary_table_});
+  workspace.queue().wait();
+}
+
+const ParamTable& Model::build_units(const ModelOptions& options) {
+  const Init init{float(options.init_deviation),
+                  float(options.init_deviation / std::sqrt(2 * spec_.layers))};
+  table_.begin_unit();
+  auto embedding = std::make_unique<Embedding>(table_, spec_, init);
+  const Param tokens = embedding->tokens();
+  units_.push_back(std::move(embedding));
+  for (int64_t layer = 0; layer < spec_.layers; ++layer) {
+    table_.begin_unit();
+    units_.push_back(std::make_unique<Block>(table_, spec_, init, layer));
+  }
+  table_.begin_unit();
+  units_.push_back(std::make_unique<Head>(table_, spec_, init, tokens));
+  if (!options.trainable) table_.freeze_all();
+  return table_;
+}
+
+ConstTensor Model::infer(const Batch& batch, Arena& slot) const {
+  Tensor x = take_stream(batch, slot), y = take_stream(batch, slot);
+  for (int index = 0; index < head_index(); ++index) {
+    const Arena::Scope scope(slot);
+    call(index, batch, slot, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, x, y); });
+    std::swap(x, y);
+  }
+  return x;
+}
+
+}  // namespace megalith

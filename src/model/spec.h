@@ -1,0 +1,69 @@
+// One transformer. GPT-2, GPT-NeoX, Llama and their kin are values of this struct.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/ops.h"
+
+namespace megalith {
+
+enum class Positions { kLearned, kRotary, kNone };
+
+struct RotarySpec {
+  int64_t channels = 0;  // How many of each head turn.
+  double base = 10000;
+  double factor = 1;  // Slows the rotation, to stretch the context.
+  // Llama 3 slows only what turns fewer than `low_turns` times in `original_positions`, spares
+  // what turns more than `high_turns` times, and blends between. 0 positions: all are slowed.
+  int64_t original_positions = 0;
+  double low_turns = 0, high_turns = 0;
+
+  bool operator==(const RotarySpec&) const = default;
+};
+
+struct ModelSpec {
+  int64_t vocab = 0;
+  int64_t width = 0;
+  int64_t layers = 0;
+  int64_t mlp_width = 0;  // Of one branch, if the activation is gated.
+  int64_t max_positions = 0;
+  Heads heads;
+
+  NormKind norm = NormKind::kLayer;  // LayerNorm has a bias and RMSNorm none.
+  double norm_epsilon = 1e-5;
+  ActivationKind activation = ActivationKind::kGeluTanh;
+  Positions positions = Positions::kLearned;
+  RotarySpec rotary;
+  std::vector<int64_t> windows;  // For each layer, the most keys a token sees, or 0. May be empty.
+
+  bool qkv_bias = true;
+  bool attention_out_bias = true;
+  bool mlp_bias = true;
+  bool qk_norm = false;
+  bool parallel_residual = false;  // x + attention(x) + mlp(x)
+  bool tied_head = true;
+
+  bool gated() const { return activation == ActivationKind::kSwiglu; }
+  int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }
+  bool operator==(const ModelSpec&) const = default;
+};
+
+struct DropoutRates {
+  double embedding = 0, hidden = 0, attention = 0;
+};
+
+// Refuses sizes that cannot work. `origin` says where they came from.
+void validate(const ModelSpec& spec, std::string_view origin);
+
+// "12 layers, width 768, …", for the log.
+std::string describe(const ModelSpec& spec);
+
+// The arithmetic of a training step for one token: the products with weights, and attention
+// counted at half for being causal. Recomputation is not counted.
+double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length);
+
+// [positions, channels]: each position's cosines, then its sines.
+std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions);
+
+}  // namespace megalith

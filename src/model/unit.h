@@ -1,0 +1,66 @@
+// A model is a list of units. A unit keeps no memory: each call is handed all that it touches, so
+// whoever drives the units decides where weights live and what is kept for the backward pass.
+#pragma once
+
+#include "model/spec.h"
+#include "params/store.h"
+
+namespace megalith {
+
+// The keys and values of the tokens that one sequence has seen so far.
+struct KvCache {
+  std::vector<Tensor> layers;  // [capacity, 2·kv_width]
+  int64_t length = 0;
+};
+
+// A micro-batch: what each token is, sees and is worth. Tensors are [tokens], on the device.
+struct Batch {
+  int64_t sequence_length = 0;
+  ConstTensor tokens, positions;
+  ConstTensor first_key;  // Absent if every token sees its whole sequence so far.
+  ConstTensor labels;
+  ConstTensor weights;  // Already divided by the counted tokens of the global batch.
+  Tensor losses;        // The head writes each token's weighted loss here.
+
+  // For training.
+  ConstTensor loss_scale;
+  DropoutRates dropout;
+  uint32_t seed = 0, step = 0;
+  int64_t first_token = 0;  // Its place in the global batch.
+
+  const KvCache* cache = nullptr;  // For generation: the tokens follow those in the cache.
+
+  int64_t size() const { return tokens.size(); }
+};
+
+// One call to one unit.
+struct Pass {
+  Queue& queue;
+  const ParamStore::Held& params;
+  const Batch& batch;
+  ConstTensor rotary_table;
+  DType type;
+  // What the backward pass needs. It is handed the slot as the forward pass found it, and so finds
+  // the same tensors by taking them in the same order.
+  Arena& slot;
+  Arena& scratch;
+
+  void run(const Op& op) const { queue.run(op); }
+  Tensor keep(int64_t width) const { return slot.take(type, {batch.size(), width}); }
+  Tensor temporary(int64_t width) const { return scratch.take(type, {batch.size(), width}); }
+  Dropout dropout(double rate, int64_t site) const {
+    return {float(rate), {batch.seed, batch.step, uint32_t(site)}, batch.first_token};
+  }
+};
+
+// x, y and their gradients are [tokens, width]. The embedding has no x, and the head no y.
+class Unit {
+ public:
+  virtual ~Unit() = default;
+
+  virtual void forward(const Pass& pass, ConstTensor x, Tensor y) const = 0;
+  // Overwrites dx, and adds to the gradients of the weights.
+  virtual void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const = 0;
+};
+
+}  // namespace megalith

@@ -1,0 +1,162 @@
+#include "model/units.h"
+
+namespace megalith {
+namespace {
+
+// Products run fastest on aligned sizes. The added rows are masked, unsaved and uncounted.
+constexpr int64_t kVocabMultiple = 64;
+
+// Each dropout in the model has its own random site.
+constexpr int64_t kEmbeddingSite = 0;
+constexpr int64_t block_site(int64_t layer, int index) { return 1 + 3 * layer + index; }
+
+Param add_vocabulary(ParamTable& table, std::string name, const ModelSpec& spec, Init init) {
+  return table.add({.name = std::move(name),
+                    .shape = {spec.vocab, spec.width},
+                    .row_multiple = kVocabMultiple,
+                    .deviation = init.input});
+}
+
+// The gradient of what went into a dropout, given that of what came out.
+ConstTensor through(const Pass& pass, Dropout dropout, ConstTensor dy) {
+  if (!dropout) return dy;
+  const Tensor dx = pass.scratch.take_like(dy);
+  pass.run(op::DropoutAdd{.branch = dy, .dropout = dropout, .out = dx});
+  return dx;
+}
+
+std::string in_block(int64_t layer, std::string_view name) {
+  return fmt::format("blocks.{}.{}", layer, name);
+}
+
+}  // namespace
+
+Embedding::Embedding(ParamTable& table, const ModelSpec& spec, Init init)
+    : tokens_(add_vocabulary(table, "tokens.weight", spec, init)) {
+  if (spec.positions != Positions::kLearned) return;
+  positions_ = table.add({.name = "positions.weight",
+                          .shape = {spec.max_positions, spec.width},
+                          .deviation = init.input});
+}
+
+void Embedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
+  const Batch& batch = pass.batch;
+  pass.run(op::Gather{pass.params.weight(tokens_), batch.tokens, y});
+  if (positions_) {
+    pass.run(op::Gather{pass.params.weight(positions_), batch.positions, y, /*accumulate=*/true});
+  }
+  if (const Dropout dropout = pass.dropout(batch.dropout.embedding, kEmbeddingSite)) {
+    pass.run(op::DropoutAdd{.branch = y, .dropout = dropout, .out = y});
+  }
+}
+
+void Embedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) const {
+  const Batch& batch = pass.batch;
+  const ConstTensor d_sum =
+      through(pass, pass.dropout(batch.dropout.embedding, kEmbeddingSite), dy);
+  if (positions_)
+    pass.run(op::ScatterAdd{d_sum, batch.positions, pass.params.gradient(positions_)});
+  pass.run(op::ScatterAdd{d_sum, batch.tokens, pass.params.gradient(tokens_)});
+}
+
+Block::Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer)
+    : spec_(spec),
+      layer_(layer),
+      norm1_(table, in_block(layer, "norm1"), spec),
+      attention_(table, in_block(layer, "attention"), spec, init, layer),
+      norm2_(table, in_block(layer, "norm2"), spec),
+      mlp_(table, in_block(layer, "mlp"), spec, init) {}
+
+Block::Saved Block::reserve(const Pass& pass) const {
+  const DropoutRates& rates = pass.batch.dropout;
+  return {.norm1 = norm1_.reserve(pass),
+          .attention = attention_.reserve(pass),
+          .middle = pass.keep(spec_.width),
+          .norm2 = norm2_.reserve(pass),
+          .mlp = mlp_.reserve(pass),
+          .on_probabilities = pass.dropout(rates.attention, block_site(layer_, 0)),
+          .after_attention = pass.dropout(rates.hidden, block_site(layer_, 1)),
+          .after_mlp = pass.dropout(rates.hidden, block_site(layer_, 2))};
+}
+
+void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+  const Saved s = reserve(pass);
+  const Tensor branch = pass.temporary(spec_.width);
+
+  norm1_.forward(pass, x, s.norm1);
+  attention_.forward(pass, s.norm1.y, s.on_probabilities, s.attention, branch);
+  const op::DropoutAdd add_attention{branch, s.after_attention, x, s.middle};
+  if (spec_.parallel_residual) {
+    pass.run(add_attention);
+    norm2_.forward(pass, x, s.norm2);
+  } else {
+    norm2_.forward(pass, add_attention, s.norm2);
+  }
+  mlp_.forward(pass, s.norm2.y, s.mlp, branch);
+  pass.run(op::DropoutAdd{branch, s.after_mlp, s.middle, y});
+}
+
+void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
+  const Saved s = reserve(pass);
+  const Tensor d_normed = pass.temporary(spec_.width), d_stream = pass.temporary(spec_.width);
+  const bool parallel = spec_.parallel_residual;
+
+  mlp_.backward(pass, s.norm2.y, s.mlp, through(pass, s.after_mlp, dy), d_normed);
+  norm2_.backward(pass, parallel ? x : ConstTensor(s.middle), s.norm2, d_normed, dy, d_stream);
+  const ConstTensor d_middle = parallel ? dy : ConstTensor(d_stream);
+  attention_.backward(pass, s.norm1.y, s.on_probabilities, s.attention,
+                      through(pass, s.after_attention, d_middle), d_normed);
+  norm1_.backward(pass, x, s.norm1, d_normed, d_stream, dx);
+}
+
+Head::Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding)
+    : spec_(spec),
+      norm_(table, "final_norm", spec),
+      projection_(spec.tied_head ? table.borrow(embedding)
+                                 : add_vocabulary(table, "head.weight", spec, init)) {}
+
+int64_t Head::columns() const { return round_up(spec_.vocab, kVocabMultiple); }
+
+void Head::logits(const Pass& pass, ConstTensor x, Tensor out) const {
+  const Norm::Saved s = norm_.reserve(pass);
+  norm_.forward(pass, x, s);
+  projection_.forward(pass, s.y, out);
+}
+
+void Head::forward(const Pass& pass, ConstTensor x, Tensor) const {
+  const Norm::Saved s = norm_.reserve(pass);
+  norm_.forward(pass, x, s);
+  score(pass, s.y, {});
+}
+
+void Head::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) const {
+  const Norm::Saved s = norm_.reserve(pass);
+  const Tensor d_normed = pass.temporary(spec_.width);
+  norm_.forward(pass, x, s);
+  score(pass, s.y, d_normed);
+  norm_.backward(pass, x, s, d_normed, {}, dx);
+}
+
+// The losses, and their gradient if there is a d_normed to take it.
+void Head::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
+  const Batch& batch = pass.batch;
+  // Each chunk reads the whole weight and its gradient again, so chunks must not be small.
+  const int64_t most = std::clamp<int64_t>(round_up(batch.size() / 4, 64), 512, 8192);
+  const int64_t chunk = std::min(batch.size(), even_piece(batch.size(), most, 64));
+  const Tensor room = pass.scratch.take(pass.type, {chunk, columns()});
+  for (int64_t first = 0; first < batch.size(); first += chunk) {
+    const int64_t count = std::min(chunk, batch.size() - first);
+    const Tensor logits = room.slice(0, count);
+    projection_.forward(pass, normed.slice(first, count), logits);
+    pass.run(op::CrossEntropy{.logits = logits,
+                              .vocab = spec_.vocab,
+                              .labels = batch.labels.slice(first, count),
+                              .weights = batch.weights.slice(first, count),
+                              .losses = batch.losses.slice(first, count),
+                              .loss_scale = d_normed ? batch.loss_scale : ConstTensor()});
+    if (!d_normed) continue;
+    projection_.backward(pass, normed.slice(first, count), logits, d_normed.slice(first, count));
+  }
+}
+
+}  // namespace megalith

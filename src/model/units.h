@@ -1,0 +1,71 @@
+// The three kinds of unit.
+#pragma once
+
+#include "model/layers.h"
+
+namespace megalith {
+
+class Embedding final : public Unit {
+ public:
+  Embedding(ParamTable& table, const ModelSpec& spec, Init init);
+
+  void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
+  void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
+
+  Param tokens() const { return tokens_; }
+
+ private:
+  Param tokens_, positions_;
+};
+
+class Block final : public Unit {
+ public:
+  Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer);
+
+  void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
+  void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
+
+ private:
+  struct Saved {
+    Norm::Saved norm1;
+    SelfAttention::Saved attention;
+    Tensor middle;  // The residual stream between attention and the MLP.
+    Norm::Saved norm2;
+    Mlp::Saved mlp;
+    Dropout on_probabilities, after_attention, after_mlp;
+  };
+  Saved reserve(const Pass& pass) const;
+
+  const ModelSpec& spec_;
+  int64_t layer_;
+  Norm norm1_;
+  SelfAttention attention_;
+  Norm norm2_;
+  Mlp mlp_;
+};
+
+// The final norm, the logits and the loss. The logits are the largest tensor in a step, so only a
+// chunk of them ever exists, and none are kept.
+class Head final : public Unit {
+ public:
+  // `embedding` is the weight to tie to, if the spec says so.
+  Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding);
+
+  // Writes the batch's losses.
+  void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
+  // Does that too, chunk by chunk on its way, so training never calls forward().
+  void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
+
+  // out: [tokens, columns()] fp32
+  void logits(const Pass& pass, ConstTensor x, Tensor out) const;
+  int64_t columns() const;  // The vocabulary, then alignment.
+
+ private:
+  void score(const Pass& pass, ConstTensor normed, Tensor d_normed) const;
+
+  const ModelSpec& spec_;
+  Norm norm_;
+  Linear projection_;
+};
+
+}  // namespace megalith

@@ -1,0 +1,37 @@
+// Megatron's schedules. Their clocks count samples, not steps.
+#pragma once
+
+#include <cstdint>
+
+namespace megalith {
+
+enum class Decay { kConstant, kLinear, kCosine, kInverseSquareRoot, kExponential, kMinusSqrt };
+
+// The clock is the samples of the successful steps already taken.
+struct RateSchedule {
+  double peak = 0, least = 0, start = 0;
+  double warmup = 0;
+  double end = 0;  // Of the decay; the warm-up is included.
+  Decay decay = Decay::kLinear;
+  double stable_until = 0;  // Warm-up, stable, decay: the peak holds this long.
+
+  double at(int64_t samples) const;
+};
+
+// Weight decay, moving from `start` to `end` over `length` samples.
+struct WeightDecaySchedule {
+  double start = 0, end = 0, length = 1;
+  Decay style = Decay::kConstant;
+
+  double at(int64_t samples) const;
+};
+
+// The global batch grows from `start` by `increment`, and is `full` after `length` samples.
+struct BatchRamp {
+  int64_t full = 0, start = 0, increment = 0, length = 0;
+
+  int64_t at(int64_t consumed) const;
+  int64_t steps_for(int64_t samples) const;  // A last partial batch is dropped.
+};
+
+}  // namespace megalith
