@@ -12,6 +12,12 @@ target_link_libraries(unit_tests PRIVATE megalith_core GTest::gmock GTest::gtest
 file(GLOB_RECURSE bodies CONFIGURE_DEPENDS *_test.cc)
 set_source_files_properties(${bodies} PROPERTIES COMPILE_OPTIONS -O0)
 
-add_executable(print_samples tools/print_samples.cc)
-target_link_libraries(print_samples PRIVATE megalith_core)
-add_dependencies(unit_tests print_samples)
+# Small programs through which the Python tests reach what no command prints.
+file(GLOB tools CONFIGURE_DEPENDS tools/*.cc)
+foreach(source ${tools})
+  get_filename_component(tool ${source} NAME_WE)
+  add_executable(${tool} ${source})
+  target_include_directories(${tool} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${tool} PRIVATE megalith_core)
+  add_dependencies(unit_tests ${tool})
+endforeach()

@@ -55,7 +55,11 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   for (const Flag& flag : table.flags()) {
     CLI::Option* option = declare(app, flag);
     option->each([&settings, &flag, option](const std::string&) {
-      settings[flag.name] = flag.arity == Flag::Arity::kSwitch ? Values{} : option->results();
+      const Values values = flag.arity == Flag::Arity::kSwitch ? Values{} : option->results();
+      Values& kept = settings.try_emplace(flag.name, values).first->second;
+      if (kept == values) return;
+      warn("{} replaces the earlier {}", spelt(flag.name, values), spelt(flag.name, kept));
+      kept = values;
     });
     option->trigger_on_parse();
   }

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <new>
 
+#include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
@@ -16,6 +17,13 @@ constexpr CommandEntry kCommands[] = {
      "megalith preprocess --input books.jsonl --output-prefix books --tokenizer-model "
      "openai-community/gpt2 --append-eod",
      make_preprocess_command},
+    {"train", "Pretrain a model, fine-tune one, or resume a run",
+     "megalith train --data-path book.txt --train-iters 500 --save out", make_train_command},
+    {"eval", "Measure a model's loss and perplexity on some data",
+     "megalith eval --load openai-community/gpt2 --data-path book.txt", make_eval_command},
+    {"generate", "Continue a prompt",
+     "megalith generate --load openai-community/gpt2 --prompt 'Once upon a time'",
+     make_generate_command},
 };
 
 std::string usage() {
@@ -28,7 +36,8 @@ std::string usage() {
 }
 
 std::string build_report() {
-  std::string text = fmt::format("megalith {}\n", version());
+  std::string text =
+      fmt::format("megalith {}\ninstruction set {}\n", version(), instruction_sets()[0]);
   for (const auto& [name, number] : library_versions())
     text += fmt::format("{} {}\n", name, number);
   return text;

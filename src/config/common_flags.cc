@@ -2,6 +2,34 @@
 
 namespace megalith {
 
+DType Precision::type() const {
+  if (fp32 + bf16 + fp16 > 1) refuse("--fp32, --bf16 and --fp16 exclude each other; keep one");
+  return bf16 ? DType::kBF16 : fp16 ? DType::kF16 : DType::kF32;
+}
+
+void add_precision_flags(FlagTable& table, Precision& precision) {
+  table.begin_group("Precision");
+  table.add("--fp32", precision.fp32, "Weights and activations in fp32 (the default)").topic =
+      "type";
+  table.add("--bf16", precision.bf16, "In bf16").topic = "type";
+  table.add("--fp16", precision.fp16, "In fp16").topic = "type";
+}
+
+void add_data_flags(FlagTable& table, DataConfig& config) {
+  table.begin_group("Data");
+  const auto paths = [&](const std::string& name, Values& target, const std::string& help) {
+    table.add(name, "[WEIGHT] PATH", target, help).topic = "data";
+  };
+  paths("--data-path", config.paths, "Text, JSON Lines, or the prefix of a .bin and .idx pair");
+  paths("--train-data-path", config.train_paths, "Or the data of each split: for training");
+  paths("--valid-data-path", config.valid_paths, "For validation");
+  paths("--test-data-path", config.test_paths, "For the final test");
+  table.add("--mock-data", config.mock, "Or made-up tokens, for benchmarks").topic = "data";
+  table.add("--split", "T,V,T", config.split, "Shares of --data-path (in training, 969,30,1)");
+  table.add("--json-keys", "KEY", config.json_key, "The field that holds the text (default text)");
+  table.add("--data-cache-path", "DIR", config.cache_folder, "Keep the tokens of text files here");
+}
+
 void add_common_flags(FlagTable& table, CommonConfig& config) {
   table.begin_group("Machine and output");
   table.add_choice<Device, Device>(

@@ -1,12 +1,12 @@
 // Flags that several commands share.
 #pragma once
 
+#include "backend/devices.h"
 #include "config/flags.h"
+#include "data/sources.h"
 #include "text/tokenizer.h"
 
 namespace megalith {
-
-enum class Device { kAuto, kCpu, kCuda };
 
 struct CommonConfig {
   Device device = Device::kAuto;
@@ -14,6 +14,14 @@ struct CommonConfig {
   bool json = false;
 };
 
+struct Precision {
+  bool fp32 = false, bf16 = false, fp16 = false;
+
+  DType type() const;  // Refuses two at once.
+};
+
+void add_precision_flags(FlagTable& table, Precision& precision);
+void add_data_flags(FlagTable& table, DataConfig& config);
 void add_common_flags(FlagTable& table, CommonConfig& config);
 void add_tokenizer_flags(FlagTable& table, TokenizerConfig& config);
 

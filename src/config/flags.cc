@@ -17,6 +17,12 @@ void check_range(const std::string& flag, const std::string& text, double value,
 
 }  // namespace
 
+std::string spelt(const std::string& flag, const Values& values) {
+  std::string text = flag;
+  for (const std::string& value : values) text += " " + shell_quoted(value);
+  return text;
+}
+
 int64_t integer_value(const std::string& flag, const std::string& text, Range range) {
   const auto value = parse_integer(text);
   if (!value) refuse("{} takes a whole number, such as 100, and got '{}'", flag, text);
@@ -33,12 +39,13 @@ double real_value(const std::string& flag, const std::string& text, Range range)
 
 Flag& FlagTable::add_custom(std::string name, Flag::Arity arity, std::string value_name,
                             std::string help, std::function<void(const Values&)> apply) {
-  return flags_.emplace_back(Flag{.name = std::move(name),
+  return flags_.emplace_back(Flag{.name = name,
                                   .group = group_,
                                   .value_name = std::move(value_name),
                                   .help = std::move(help),
                                   .arity = arity,
-                                  .apply = std::move(apply)});
+                                  .apply = std::move(apply),
+                                  .topic = std::move(name)});
 }
 
 Flag& FlagTable::add(std::string name, bool& target, std::string help) {
@@ -74,8 +81,13 @@ Flag& FlagTable::add(std::string name, Target& target, Range range, std::string 
       target = real_value(name, values[0], range);
     }
   };
-  return add_custom(std::move(name), Flag::Arity::kOne, kInteger ? "N" : "X", std::move(help),
-                    store);
+  Flag& flag =
+      add_custom(std::move(name), Flag::Arity::kOne, kInteger ? "N" : "X", std::move(help), store);
+  flag.current = [&target] {
+    const std::optional value = target;
+    return value ? Values{fmt::format("{}", *value)} : Values();
+  };
+  return flag;
 }
 
 template Flag& FlagTable::add(std::string, int64_t&, Range, std::string);

@@ -35,6 +35,8 @@ struct Flag {
   std::string help;
   Arity arity = Arity::kOne;
   std::function<void(const Values&)> apply;
+  std::function<Values()> current;  // For numbers: what the variable holds now, if anything.
+  std::string topic;                // Flags that say one thing in different ways share this.
 
   Flag& alias(std::string other) {
     aliases.push_back(std::move(other));
@@ -56,11 +58,12 @@ class FlagTable {
 
   // One of a few words, in any case.
   template <typename Target, typename Value>
-  Flag& add_choice(std::string name, Target& target,
-                   std::vector<std::pair<std::string, Value>> choices, std::string help) {
+  Flag& add_choice(const std::string& name, Target& target,
+                   const std::vector<std::pair<std::string, Value>>& choices,
+                   const std::string& help) {
     Values words;
     for (const auto& choice : choices) words.push_back(choice.first);
-    return add_words(std::move(name), words, std::move(help),
+    return add_words(name, words, help,
                      [&target, choices](size_t i) { target = choices[i].second; });
   }
 
@@ -79,6 +82,9 @@ class FlagTable {
   std::deque<Flag> flags_;
   std::string group_;
 };
+
+// "--flag value", as it would be typed.
+std::string spelt(const std::string& flag, const Values& values);
 
 // One of `flag`'s values as a number, or a refusal that names the flag.
 int64_t integer_value(const std::string& flag, const std::string& text, Range range);

@@ -1,0 +1,165 @@
+#include "checkpoint/load.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "base/log.h"
+#include "base/progress.h"
+#include "base/strings.h"
+#include "checkpoint/transfer.h"
+#include "formats/hub.h"
+
+namespace megalith {
+namespace {
+
+template <typename... Args>
+[[noreturn]] void not_loaded(fmt::format_string<Args...> format, Args&&... args) {
+  throw_error(Status::kRefused, cause::kCheckpointNotLoaded, format,
+              fmt::make_format_args(args...));
+}
+
+struct Match {
+  const StoredTensor& stored;
+  NamedTensor layout;
+  Role role;
+};
+
+// Pairs our tensors with a file's, so that every fault is found before any byte is copied.
+class Matcher {
+ public:
+  Matcher(const fs::path& path, const Model& model) : files_(path), model_(model) {}
+
+  bool has(const std::string& name) const { return files_.tensors().contains(name); }
+
+  void want(NamedTensor layout, Role role) {
+    const std::string path = files_.path().string();
+    for (const std::string& other : other_spellings(layout.name)) {
+      if (!has(layout.name) && has(other)) layout.name = other;
+    }
+    if (!has(layout.name)) {
+      not_loaded("{} has no tensor {}; the weights are incomplete or belong to another config.json",
+                 path, layout.name);
+    }
+    const StoredTensor& stored = files_.tensors().at(layout.name);
+    const Shape shape = layout.shape(model_.params().table());
+    if (const auto found = fmt::format("[{}]", fmt::join(stored.shape, ", "));
+        found != shape.str()) {
+      not_loaded(
+          "{}: {} is {}, and config.json makes it {}; use the config that came with the weights",
+          path, layout.name, found, shape.str());
+    }
+    if (!stored.type) {
+      not_loaded("{}: {} has the type {}; use weights in F32, BF16 or F16", path, layout.name,
+                 stored.type_name);
+    }
+    used_.insert(layout.name);
+    matches_.push_back({stored, std::move(layout), role});
+  }
+
+  // A tied head that the file holds again is fine if it really is the same.
+  void allow_copy_of(Param tied) {
+    const auto match = std::ranges::find(matches_, tied, [](auto& m) { return m.layout.param; });
+    for (const std::string name : {"lm_head.weight", "embed_out.weight"}) {
+      if (!has(name)) continue;
+      if (files_.tensors().at(name).bytes != match->stored.bytes) {
+        not_loaded(
+            "{}: {} differs from the embedding that config.json ties it to; set "
+            "\"tie_word_embeddings\" to false",
+            files_.path().string(), name);
+      }
+      used_.insert(name);
+    }
+  }
+
+  void upload() const {
+    for (const auto& entry : files_.tensors()) {
+      if (used_.contains(entry.first) || is_derived_buffer(entry.first)) continue;
+      not_loaded(
+          "{} holds {}, which the model in config.json has no place for; use the config "
+          "that came with the weights",
+          files_.path().string(), entry.first);
+    }
+    int64_t total = 0, done = 0;
+    for (const Match& match : matches_) total += std::ssize(match.stored.bytes);
+    Progress progress("loading", total, {.bytes = true});
+    Transfer transfer(model_.workspace());
+    for (const Match& match : matches_) {
+      transfer.upload(match.stored, match.layout,
+                      model_.params().logical(match.layout.param, match.role));
+      progress.update(done += std::ssize(match.stored.bytes));
+    }
+  }
+
+ private:
+  TensorFiles files_;
+  const Model& model_;
+  std::vector<Match> matches_;
+  std::set<std::string> used_;
+};
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, HubFiles::kModel)) {
+  if (!fs::is_directory(folder_)) {
+    if (folder_.filename() != "config.json") weights_ = folder_;
+    folder_ = fs::absolute(folder_).parent_path();
+  } else if (!fs::exists(folder_ / "config.json")) {
+    folder_ = latest_checkpoint(folder_).value_or(folder_);
+  }
+  const fs::path config = folder_ / "config.json";
+  if (!fs::exists(config)) {
+    not_loaded(
+        "--load {}: {} has no config.json and no checkpoint; name a Hugging Face model, or a "
+        "folder that --save wrote",
+        name, folder_.string());
+  }
+  config_ = parse_model_config(read_file(config), config.string());
+  manifest_ = read_manifest(folder_);
+  if (weights_.empty()) weights_ = TensorFiles::find(folder_, "model").value_or("");
+  if (weights_.empty()) {
+    not_loaded(
+        "{} has no model.safetensors and no index of shards; copy the weights there, or save "
+        "them again with transformers' save_pretrained",
+        folder_.string());
+  }
+  if (!config_.without_effect.empty()) {
+    info("no effect here, in config.json: {}", join(config_.without_effect, ", "));
+  }
+}
+
+void Checkpoint::load_weights(const Model& model) const {
+  if (manifest_) verify_files(folder_, *manifest_, "model");
+  const ParamStore& params = model.params();
+  Matcher matcher(weights_, model);
+  for (NamedTensor& tensor : name_tensors(config_.family, model.spec(), params.table())) {
+    const Role role = params.source_role(tensor.param);
+    matcher.want(std::move(tensor), role);
+  }
+  if (model.spec().tied_head) matcher.allow_copy_of(params.table().find("tokens.weight"));
+  matcher.upload();
+  params.round_masters_to_weights();
+}
+
+void Checkpoint::load_training_state(const Model& model) const {
+  const auto path = TensorFiles::find(folder_, "optimizer");
+  if (!path) {
+    not_loaded("{} has no optimizer state to resume from; add --finetune to take only its weights",
+               folder_.string());
+  }
+  verify_files(folder_, manifest_.value(), "optimizer");
+  load_weights(model);
+  Matcher matcher(*path, model);
+  const bool has_masters = matcher.has("master.tokens.weight");
+  for (const auto& [role, prefix] : kOptimizerTensors) {
+    if (role == Role::kMaster && !has_masters) continue;
+    for (NamedTensor& tensor : name_tensors("megalith", model.spec(), model.params().table())) {
+      tensor.name = fmt::format("{}.{}", prefix, tensor.name);
+      matcher.want(std::move(tensor), role);
+    }
+  }
+  matcher.upload();
+  model.params().round_masters_to_weights();
+}
+
+}  // namespace megalith

@@ -1,0 +1,161 @@
+#include "checkpoint/manifest.h"
+
+#include <xxhash.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "base/version.h"
+#include "formats/json.h"
+
+namespace megalith {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+
+[[noreturn]] void damaged(const fs::path& path, std::string_view why) {
+  throw Error(Status::kRefused, cause::kCheckpointCorrupt,
+              fmt::format("{} {}; copy it again, or give --load an earlier iter_ folder",
+                          path.string(), why));
+}
+
+XXH3_state_t* hash_state(const std::shared_ptr<void>& state) {
+  return static_cast<XXH3_state_t*>(state.get());
+}
+
+}  // namespace
+
+Digester::Digester() : state_(XXH3_createState(), XXH3_freeState) {
+  XXH3_64bits_reset(hash_state(state_));
+}
+
+void Digester::add(std::string_view bytes) {
+  XXH3_64bits_update(hash_state(state_), bytes.data(), bytes.size());
+  bytes_ += std::ssize(bytes);
+}
+
+FileDigest Digester::digest() const {
+  return {bytes_, fmt::format("{:016x}", XXH3_64bits_digest(hash_state(state_)))};
+}
+
+std::string manifest_text(const Manifest& manifest) {
+  const RunState& state = manifest.state;
+  Json json = {{"format_version", kFormatVersion},
+               {"megalith", version()},
+               {"libraries", library_versions()},
+               {"iteration", state.iteration},
+               {"consumed_samples", state.consumed_samples},
+               {"updates", state.updates},
+               {"updated_samples", state.updated_samples},
+               {"loss_scale",
+                {{"value", state.loss_scale.value},
+                 {"clean_steps", state.loss_scale.clean_steps},
+                 {"overflows", state.loss_scale.overflows}}},
+               {"settings", manifest.settings}};
+  for (const auto& [name, digest] : manifest.files) {
+    json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
+  }
+  return dump_json(json, 2) + "\n";
+}
+
+std::optional<Manifest> read_manifest(const fs::path& folder) {
+  const fs::path path = folder / kManifestName;
+  if (!fs::exists(path)) return std::nullopt;
+  const Json json = read_json(path);
+  const JsonObject top(json, path.string());
+  if (const auto format = top.get<int64_t>("format_version"); format > kFormatVersion) {
+    refuse("{} has format version {}, and this build reads up to {}; upgrade Megalith",
+           path.string(), format, kFormatVersion);
+  }
+  const auto count = [&](const JsonObject& object, const std::string& key) {
+    const auto value = object.get<int64_t>(key);
+    if (value < 0 || value > 1LL << 53) damaged(path, fmt::format("has {} as \"{}\"", value, key));
+    return value;
+  };
+  const JsonObject scale = top.object("loss_scale");
+  Manifest manifest{
+      .state = {.iteration = count(top, "iteration"),
+                .consumed_samples = count(top, "consumed_samples"),
+                .updates = count(top, "updates"),
+                .updated_samples = count(top, "updated_samples"),
+                .loss_scale = {scale.get<double>("value"), count(scale, "clean_steps"),
+                               count(scale, "overflows")}}};
+  const JsonObject settings = top.object("settings"), files = top.object("files");
+  for (const auto& item : settings.json().items()) {
+    Values& values = manifest.settings[item.key()];
+    for (const Json& value : settings.array(item.key())) {
+      if (!value.is_string()) damaged(path, "has a setting that is not text");
+      values.push_back(value);
+    }
+  }
+  for (const auto& item : files.json().items()) {
+    if (fs::path(item.key()).filename() != item.key())
+      damaged(path, "names a file in another folder");
+    const JsonObject file = files.object(item.key());
+    manifest.files[item.key()] = {count(file, "bytes"), file.get<std::string>("xxh3")};
+  }
+  return manifest;
+}
+
+void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem) {
+  constexpr size_t kPiece = 8 << 20;
+  for (const auto& [name, expected] : manifest.files) {
+    if (!name.starts_with(stem)) continue;
+    if (!fs::exists(folder / name)) damaged(folder / name, "is missing");
+    const MappedFile file(folder / name);
+    if (std::ssize(file.bytes()) != expected.bytes) {
+      damaged(file.path(),
+              fmt::format("has {} bytes and was saved with {}",
+                          human_count(std::ssize(file.bytes())), human_count(expected.bytes)));
+    }
+    Digester digester;
+    for (size_t at = 0; at < file.bytes().size(); at += kPiece) {
+      digester.add(file.bytes().substr(at, kPiece));
+      file.evict(file.bytes().substr(at, kPiece));
+    }
+    if (digester.digest() != expected) damaged(file.path(), "does not match its checksum");
+  }
+}
+
+fs::path iteration_folder(const fs::path& root, int64_t iteration) {
+  return root / fmt::format("iter_{:07}", iteration);
+}
+
+std::vector<int64_t> saved_iterations(const fs::path& root) {
+  std::vector<int64_t> iterations;
+  std::error_code missing;
+  for (const fs::path& entry : fs::directory_iterator(root, missing)) {
+    const std::string name = entry.filename();
+    const auto iteration = name.starts_with("iter_") ? parse_integer(name.substr(5)) : std::nullopt;
+    if (iteration && iteration_folder(root, *iteration) == entry &&
+        fs::exists(entry / kManifestName)) {
+      iterations.push_back(*iteration);
+    }
+  }
+  std::ranges::sort(iterations);
+  return iterations;
+}
+
+std::optional<fs::path> latest_checkpoint(const fs::path& root) {
+  const fs::path pointer = root / kLatestName;
+  if (!fs::exists(pointer)) {
+    const std::vector<int64_t> iterations = saved_iterations(root);
+    if (iterations.empty()) return std::nullopt;
+    return iteration_folder(root, iterations.back());
+  }
+  std::string text = read_file(pointer);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  std::erase_if(text, [](unsigned char c) { return std::isspace(c); });
+  const auto iteration = parse_integer(text);
+  const fs::path folder = iteration ? iteration_folder(root, *iteration) : root / "release";
+  if ((!iteration && text != "release") || !fs::is_directory(folder)) {
+    refuse(
+        "{} says '{:.40}', and there is no such checkpoint beside it; correct it, or give --load "
+        "an iter_ folder",
+        pointer.string(), text);
+  }
+  return folder;
+}
+
+}  // namespace megalith

@@ -1,0 +1,61 @@
+// megalith.json: what makes a Hugging Face folder one of our checkpoints.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "base/file.h"
+#include "config/flags.h"
+#include "optim/loss_scale.h"
+
+namespace megalith {
+
+inline constexpr std::string_view kManifestName = "megalith.json";
+inline constexpr std::string_view kLatestName = "latest_checkpointed_iteration.txt";
+
+// All that a run carries from step to step, besides its tensors.
+struct RunState {
+  int64_t iteration = 0;
+  int64_t consumed_samples = 0;
+  int64_t updates = 0;          // Iterations that were not skipped: Adam's clock.
+  int64_t updated_samples = 0;  // Their samples: the learning rate's clock.
+  LossScale loss_scale;
+};
+
+struct FileDigest {
+  int64_t bytes = 0;
+  std::string xxh3;
+
+  bool operator==(const FileDigest&) const = default;
+};
+
+class Digester {
+ public:
+  Digester();
+  void add(std::string_view bytes);
+  FileDigest digest() const;
+
+ private:
+  std::shared_ptr<void> state_;
+  int64_t bytes_ = 0;
+};
+
+struct Manifest {
+  RunState state;
+  Settings settings;                        // The run's flags, defaults included.
+  std::map<std::string, FileDigest> files;  // The tensor files.
+};
+
+std::string manifest_text(const Manifest& manifest);
+std::optional<Manifest> read_manifest(const fs::path& folder);
+
+// Refuses unless the folder's files whose names start with `stem` are as they were written.
+void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem);
+
+fs::path iteration_folder(const fs::path& root, int64_t iteration);
+// Those of our checkpoints that are in `root`, oldest first.
+std::vector<int64_t> saved_iterations(const fs::path& root);
+// The one that latest_checkpointed_iteration.txt names; without that file, the newest.
+std::optional<fs::path> latest_checkpoint(const fs::path& root);
+
+}  // namespace megalith

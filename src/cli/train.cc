@@ -1,0 +1,52 @@
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/command.h"
+#include "formats/json.h"
+#include "train/trainer.h"
+
+namespace megalith {
+namespace {
+
+class TrainCommand final : public Command {
+ public:
+  void declare(FlagTable& table) override { add_train_flags(table, config_); }
+
+  int run(const Settings& given) override {
+    const auto backend = open_backend(config_.common.device, config_.common.threads);
+    const Job job = before_start([&] { return Job(given); });
+    const Outcome outcome = train(job, *backend);
+
+    Json result = {{"iteration", outcome.iteration}};
+    std::string line = fmt::format("iteration {}", outcome.iteration);
+    const auto add_loss = [&](const std::string& key, std::string_view label, double loss) {
+      result[key] = loss;
+      line += fmt::format(", {} {:.4f}", label, loss);
+    };
+    if (outcome.loss) add_loss("loss", "loss", *outcome.loss);
+    if (outcome.validation)
+      add_loss("validation_loss", "validation loss", outcome.validation->loss);
+    if (outcome.test) add_loss("test_loss", "test loss", outcome.test->loss);
+    if (!outcome.checkpoint.empty()) {
+      result["checkpoint"] = outcome.checkpoint.string();
+      line += ", checkpoint " + outcome.checkpoint.string();
+    }
+    print_result((config_.common.json ? dump_json(result) : line) + "\n");
+
+    if (job.destination && latest_checkpoint(config_.save) &&
+        outcome.iteration < job.recipe.iterations) {
+      info("to go on: megalith train --load {0} --save {0}", shell_quoted(config_.save));
+    }
+    return outcome.signal ? 128 + outcome.signal : 0;
+  }
+
+ private:
+  RunConfig config_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_train_command() { return std::make_unique<TrainCommand>(); }
+
+}  // namespace megalith

@@ -1,0 +1,28 @@
+// Megatron's flags for a model's shape.
+#pragma once
+
+#include "config/flags.h"
+#include "model/spec.h"
+
+namespace megalith {
+
+struct ModelFlags {
+  std::optional<int64_t> layers, width, mlp_width, heads, kv_heads, head_size, max_positions, vocab;
+  std::optional<int64_t> window;
+  std::optional<NormKind> norm;
+  std::optional<Positions> positions;
+  std::optional<double> norm_epsilon, rotary_percent, rotary_base, rotary_factor, llama3_factor;
+  bool grouped_queries = false, swiglu = false, tanh_gelu = false, unfused_gelu = false;
+  bool rotary = false, llama3_scaling = false, no_biases = false, qkv_bias = false;
+  bool qk_norm = false, parallel_residual = false, untied = false;
+};
+
+void add_model_flags(FlagTable& table, ModelFlags& flags);
+
+// A new model. What the flags leave open takes Megatron's default, or ours where it has none.
+ModelSpec new_spec(const ModelFlags& flags, int64_t vocab, int64_t sequence_length);
+
+// A loaded model. Refuses any of the `given` flags that contradicts it.
+ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded);
+
+}  // namespace megalith

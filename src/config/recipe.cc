@@ -1,0 +1,169 @@
+#include "config/recipe.h"
+
+#include <numeric>
+
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+std::optional<double> in_samples(const Duration& duration, std::string_view stem, int64_t batch) {
+  if (duration.iterations && duration.samples) {
+    refuse("{0}-iters and {0}-samples both set one length; keep one", stem);
+  }
+  if (duration.iterations) return double(*duration.iterations) * double(batch);
+  return duration.samples;
+}
+
+void choose_batches(RunConfig& c, Recipe& recipe) {
+  BatchRamp& batch = recipe.batch;
+  if (!c.batch_ramp.empty()) {
+    const auto number = [&](int i) {
+      return integer_value("--rampup-batch-size", c.batch_ramp[i], kPositive);
+    };
+    if (c.batch_ramp.size() != 3 || !c.global_batch || !c.length.samples) {
+      refuse(
+          "--rampup-batch-size takes START STEP SAMPLES, and needs --global-batch-size and "
+          "--train-samples; give all of them");
+    }
+    batch = {*c.global_batch, number(0), number(1), number(2)};
+    if (batch.start > batch.full || (batch.full - batch.start) % batch.increment != 0) {
+      refuse(
+          "--rampup-batch-size cannot reach --global-batch-size {} from {} in steps of {}; change "
+          "one of the three",
+          batch.full, batch.start, batch.increment);
+    }
+  }
+  // Every batch of the run is a multiple of this.
+  const int64_t unit = std::gcd(c.global_batch.value_or(0), std::gcd(batch.start, batch.increment));
+  if (!c.micro_batch) {
+    c.micro_batch = usual_micro_batch(recipe.sequence_length);
+    while (unit % *c.micro_batch != 0) --*c.micro_batch;
+  }
+  if (unit % *c.micro_batch != 0) {
+    refuse("--micro-batch-size {} does not divide --global-batch-size {}{}; use a divisor of {}",
+           *c.micro_batch, *c.global_batch, batch.increment ? " and every step of its ramp" : "",
+           unit);
+  }
+  recipe.micro_batch = *c.micro_batch;
+  c.global_batch = batch.full = c.global_batch.value_or(recipe.micro_batch);
+  if (batch.full * recipe.sequence_length >= 1LL << 31) {
+    refuse(
+        "--global-batch-size {} at --seq-length {} is over 2^31 tokens a step; it counts samples, "
+        "not tokens",
+        batch.full, recipe.sequence_length);
+  }
+
+  if (!c.length.iterations && !c.length.samples) c.length.iterations = 1000;
+  const double samples = in_samples(c.length, "--train", batch.full).value();
+  if (samples * double(recipe.sequence_length) > 0x1p53) {
+    refuse("a run of {:.3g} samples is too long to count; lower --train-iters or --train-samples",
+           samples);
+  }
+  recipe.samples = int64_t(samples);
+  recipe.iterations = batch.steps_for(recipe.samples);
+  if (recipe.iterations == 0) {
+    refuse("--train-samples {} is less than one batch of {}; raise it", recipe.samples,
+           batch.at(0));
+  }
+}
+
+RateSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
+  const int64_t batch = recipe.batch.full;
+  RateSchedule rate{.peak = c.rate.value(), .least = c.least_rate, .start = c.warmup_start};
+  rate.end = in_samples(c.decay_length, "--lr-decay", batch).value_or(recipe.samples);
+  const auto warmup = in_samples(c.warmup, "--lr-warmup", batch);
+  if (warmup > 0 && c.warmup_fraction) {
+    refuse("--lr-warmup-fraction and --lr-warmup-iters or -samples both set the warm-up; keep one");
+  }
+  rate.warmup = c.warmup_fraction ? *c.warmup_fraction * rate.end : warmup.value_or(0);
+  if (rate.least > rate.peak)
+    refuse("--min-lr {} is above --lr {}; lower it", rate.least, rate.peak);
+  if (rate.warmup > rate.end) {
+    warn("the warm-up ({} samples) outlasts the decay ({}), so the rate never falls from --lr",
+         rate.warmup, rate.end);
+  }
+
+  const auto final_decay = in_samples(c.final_decay_length, "--lr-wsd-decay", batch);
+  if (c.decay.has_value() == final_decay.has_value()) {
+    refuse(
+        "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) go together; give both or "
+        "neither");
+  }
+  rate.decay = c.decay.value_or(c.final_decay);
+  if (final_decay) rate.stable_until = rate.end - *final_decay;
+  return rate;
+}
+
+WeightDecaySchedule weight_decay_schedule(const RunConfig& c, const Recipe& recipe) {
+  const bool moves = c.weight_decay_style != Decay::kConstant;
+  if (moves != c.start_weight_decay.has_value() || moves != c.end_weight_decay.has_value()) {
+    refuse(
+        "--weight-decay-incr-style, --start-weight-decay and --end-weight-decay go together; give "
+        "all three, or --weight-decay alone");
+  }
+  return {c.start_weight_decay.value_or(c.weight_decay),
+          c.end_weight_decay.value_or(c.weight_decay), double(recipe.samples),
+          c.weight_decay_style};
+}
+
+LossScalePolicy loss_scale_policy(RunConfig& c, DType type) {
+  if (type != DType::kF16) {
+    if (c.static_loss_scale) c.without_effect.emplace_back("--loss-scale (without --fp16)");
+    return {};
+  }
+  if (c.static_loss_scale) return {.initial = *c.static_loss_scale};
+  return {true, c.initial_loss_scale, c.least_loss_scale, c.loss_scale_window, c.hysteresis};
+}
+
+int64_t recomputed_blocks(RunConfig& c, int64_t layers) {
+  if (c.recompute && c.recompute_some) {
+    if (!c.recompute_layers)
+      refuse("--recompute-method block needs --recompute-num-layers; add it");
+    return std::min(*c.recompute_layers, layers);
+  }
+  if (c.recompute_layers > (c.recompute ? 1 : 0))
+    c.without_effect.emplace_back("--recompute-num-layers");
+  return c.recompute ? layers : 0;
+}
+
+}  // namespace
+
+int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given) {
+  if (given > spec.max_positions) {
+    refuse("--seq-length {} is past the model's context of {} positions; lower it", *given,
+           spec.max_positions);
+  }
+  return given.value_or(std::min<int64_t>(spec.max_positions, 1024));
+}
+
+int64_t usual_micro_batch(int64_t sequence_length) {
+  return std::max<int64_t>(1, 2048 / sequence_length);
+}
+
+Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* loaded) {
+  Recipe recipe{.type = c.precision.type(),
+                .sequence_length = sequence_length_for(spec, c.sequence_length),
+                .recomputed_blocks = recomputed_blocks(c, spec.layers),
+                .seed = uint32_t(c.seed),
+                .adam = c.adam};
+  c.sequence_length = recipe.sequence_length;
+  choose_batches(c, recipe);
+
+  const DropoutRates usual = loaded ? *loaded : DropoutRates{0.1, 0.1, 0.1};
+  recipe.dropout = {c.hidden_dropout.value_or(usual.embedding),
+                    c.hidden_dropout.value_or(usual.hidden),
+                    c.attention_dropout.value_or(usual.attention)};
+  // Not every config.json has a place for the hidden rate, so a new model's is stored as a flag.
+  if (!loaded) c.hidden_dropout = recipe.dropout.hidden;
+
+  c.rate = c.rate.value_or(loaded ? 2e-5 : 6e-4);
+  recipe.rate = rate_schedule(c, recipe);
+  recipe.weight_decay = weight_decay_schedule(c, recipe);
+  recipe.loss_scale = loss_scale_policy(c, recipe.type);
+  if (!c.without_effect.empty()) info("no effect here: {}", join(c.without_effect, ", "));
+  return recipe;
+}
+
+}  // namespace megalith

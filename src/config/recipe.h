@@ -1,0 +1,31 @@
+// A RunConfig with nothing left open, in the units that training uses.
+#pragma once
+
+#include "config/run_config.h"
+#include "optim/loss_scale.h"
+
+namespace megalith {
+
+struct Recipe {
+  DType type = DType::kF32;
+  int64_t sequence_length = 0, micro_batch = 0;
+  BatchRamp batch;
+  int64_t iterations = 0, samples = 0;
+  int64_t recomputed_blocks = 0;
+  uint32_t seed = 0;
+  DropoutRates dropout;
+  AdamSettings adam;
+  RateSchedule rate;
+  WeightDecaySchedule weight_decay;
+  LossScalePolicy loss_scale;
+};
+
+// `given` or the default; refuses one that is longer than the model's context.
+int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given);
+int64_t usual_micro_batch(int64_t sequence_length);
+
+// Refuses flags that contradict each other, and writes the defaults that it chose into `config`.
+// `loaded` is the dropout of the model that the run starts from, if any.
+Recipe make_recipe(RunConfig& config, const ModelSpec& spec, const DropoutRates* loaded);
+
+}  // namespace megalith

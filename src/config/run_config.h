@@ -1,0 +1,69 @@
+// Everything that `train` can be told. An empty optional was not given.
+#pragma once
+
+#include "config/common_flags.h"
+#include "config/model_flags.h"
+#include "optim/adamw.h"
+#include "optim/schedules.h"
+
+namespace megalith {
+
+// A length that Megatron takes either way.
+struct Duration {
+  std::optional<int64_t> iterations, samples;
+};
+
+struct RunConfig {
+  CommonConfig common;
+  TokenizerConfig tokenizer;
+  DataConfig data;
+  ModelFlags model;
+  Precision precision;
+
+  std::optional<int64_t> sequence_length, micro_batch, global_batch;
+  Values batch_ramp;
+  Duration length;
+  int64_t seed = 1234;
+  double init_deviation = 0.02;
+  std::optional<double> hidden_dropout, attention_dropout;
+
+  AdamSettings adam;
+  std::optional<double> rate, warmup_fraction;
+  double least_rate = 0, warmup_start = 0;
+  std::optional<Decay> decay = Decay::kLinear;  // None: warm-up, stable, decay.
+  Decay final_decay = Decay::kExponential;
+  Duration warmup, decay_length, final_decay_length;
+  double weight_decay = 0.01;
+  std::optional<double> start_weight_decay, end_weight_decay;
+  Decay weight_decay_style = Decay::kConstant;
+
+  std::optional<double> static_loss_scale;
+  double initial_loss_scale = 0x1p32, least_loss_scale = 1;
+  int64_t loss_scale_window = 1000, hysteresis = 2;
+
+  bool recompute = false, recompute_some = false;
+  std::optional<int64_t> recompute_layers;
+
+  std::string load, save;
+  bool finetune = false;
+  int64_t save_interval = 1000;
+  std::optional<int64_t> keep_last, exit_interval;
+
+  std::optional<int64_t> log_interval, eval_iterations;
+  int64_t eval_interval = 1000;
+  std::string metrics_file, tensorboard_folder;
+
+  Values without_effect;  // Flags that were given and change nothing here.
+};
+
+void add_train_flags(FlagTable& table, RunConfig& config);
+
+// The flags of a resumed run: those given, and the checkpoint's for all that they leave open.
+// Says which were taken over and which have changed.
+Settings resumed_settings(const Settings& given, const Settings& stored);
+
+// What a checkpoint keeps of a run's flags. Defaults are written out, so that a later release
+// with other defaults still continues the same run.
+Settings settings_to_store(const Settings& given, RunConfig resolved);
+
+}  // namespace megalith

@@ -1,0 +1,76 @@
+// Which of a run's flags travel with its checkpoints.
+#include <set>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "config/run_config.h"
+
+namespace megalith {
+namespace {
+
+// The model and the tokenizer travel as files, and the other groups belong to one invocation.
+bool travels(const Flag& flag) {
+  return flag.group == "Data" || flag.group == "Batches and length" || flag.group == "Optimizer" ||
+         flag.group == "Precision" || flag.group == "Recomputation" || flag.group == "Intervals";
+}
+
+bool same_values(const Values& a, const Values& b) {
+  return std::ranges::equal(a, b, [](const std::string& x, const std::string& y) {
+    return x == y || (parse_real(x) && parse_real(x) == parse_real(y));
+  });
+}
+
+}  // namespace
+
+Settings settings_to_store(const Settings& given, RunConfig resolved) {
+  FlagTable table;
+  add_train_flags(table, resolved);
+  Settings stored;
+  for (const Flag& flag : table.flags()) {
+    if (!travels(flag)) continue;
+    if (given.contains(flag.name)) {
+      stored[flag.name] = given.at(flag.name);
+    } else if (flag.current && !flag.current().empty()) {
+      stored[flag.name] = flag.current();
+    }
+  }
+  return stored;
+}
+
+Settings resumed_settings(const Settings& given, const Settings& stored) {
+  RunConfig defaults;
+  FlagTable table;
+  add_train_flags(table, defaults);
+  std::set<std::string> settled;
+  for (const Flag& flag : table.flags()) {
+    if (given.contains(flag.name)) settled.insert(flag.topic);
+  }
+
+  // --split belongs to --data-path, and goes when that is replaced by per-split paths.
+  if (settled.contains("data") && !given.contains("--data-path")) settled.insert("--split");
+
+  Settings settings = given;
+  Values taken, added, dropped;
+  for (const Flag& flag : table.flags()) {
+    if (!travels(flag)) continue;
+    const auto old = stored.find(flag.name), now = given.find(flag.name);
+    const bool had = old != stored.end(), has = now != given.end();
+    if (had && !settled.contains(flag.topic)) {
+      settings.insert(*old);
+      if (!flag.current || !same_values(flag.current(), old->second)) {
+        taken.push_back(spelt(flag.name, old->second));
+      }
+    } else if (!(had && has && same_values(old->second, now->second))) {
+      if (had) dropped.push_back(spelt(flag.name, old->second));
+      if (has) added.push_back(spelt(flag.name, now->second));
+    }
+  }
+  if (!taken.empty()) info("from the checkpoint: {}", join(taken, " "));
+  if (!added.empty()) {
+    warn("this run differs from the one that it resumes: it has {}{}", join(added, " "),
+         dropped.empty() ? "" : " in place of " + join(dropped, " "));
+  }
+  return settings;
+}
+
+}  // namespace megalith

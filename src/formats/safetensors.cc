@@ -1,0 +1,157 @@
+#include "formats/safetensors.h"
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "formats/json.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::pair<std::string_view, DType> kTypes[] = {
+    {"F32", DType::kF32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}};
+
+[[noreturn]] void damaged(const fs::path& path, const std::string& why) {
+  throw Error(Status::kRefused, cause::kCheckpointCorrupt,
+              fmt::format("{} {}; copy or download it again", path.string(), why));
+}
+
+std::vector<int64_t> sizes(const JsonObject& entry, const std::string& key, const fs::path& path) {
+  std::vector<int64_t> values;
+  for (const Json& value : entry.array(key)) {
+    if (!value.is_number_unsigned() || value.get<uint64_t>() > 1ULL << 56) {
+      damaged(path, fmt::format("has {:.40} in a tensor's {}", dump_json(value), key));
+    }
+    values.push_back(value.get<int64_t>());
+  }
+  return values;
+}
+
+// Nothing if the product overflows.
+std::optional<int64_t> byte_size(DType type, const std::vector<int64_t>& shape) {
+  int64_t bytes = size_of(type);
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) return std::nullopt;
+  }
+  return bytes;
+}
+
+std::string_view header_of(const MappedFile& file) {
+  constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+  const std::string_view bytes = file.bytes();
+  if (bytes.starts_with("version https://git-lfs")) {
+    refuse("{} is a Git LFS pointer, not the weights; run `git lfs pull`", file.path().string());
+  }
+  uint64_t length = 0;
+  if (bytes.size() > 8) std::memcpy(&length, bytes.data(), 8);
+  if (length < 2 || length > kLargestHeader || bytes[8] != '{') {
+    damaged(file.path(), "is not a safetensors file");
+  }
+  if (length > bytes.size() - 8) damaged(file.path(), "is cut short inside its header");
+  return bytes.substr(8, length);
+}
+
+}  // namespace
+
+std::optional<fs::path> TensorFiles::find(const fs::path& folder, const std::string& stem) {
+  for (const char* ending : {".safetensors", ".safetensors.index.json"}) {
+    if (fs::exists(folder / (stem + ending))) return folder / (stem + ending);
+  }
+  return std::nullopt;
+}
+
+TensorFiles::TensorFiles(const fs::path& path) : path_(path) {
+  if (path.extension() != ".json") {
+    add_file(path);
+    return;
+  }
+  const Json index = read_json(path);
+  const JsonObject shard_of = JsonObject(index, path.string()).object("weight_map");
+  std::set<std::string> shards;
+  for (const auto& entry : shard_of.json().items())
+    shards.insert(shard_of.get<std::string>(entry.key()));
+  for (const std::string& shard : shards) {
+    if (fs::path(shard).filename() != shard) {
+      damaged(path, fmt::format("names the shard '{}', which is outside its folder", shard));
+    }
+    add_file(path.parent_path() / shard);
+  }
+}
+
+void TensorFiles::add_file(const fs::path& path) {
+  const MappedFile& file = files_.emplace_back(path);
+  const std::string_view text = header_of(file), data = file.bytes().substr(8 + text.size());
+  const Json header = parse_json(text, "the header of " + path.string());
+  const JsonObject entries(header, path.string());
+  for (const auto& item : header.items()) {
+    const std::string& name = item.key();
+    if (name == "__metadata__") continue;
+    const JsonObject entry = entries.object(name);
+    StoredTensor tensor{.type_name = entry.get<std::string>("dtype"),
+                        .shape = sizes(entry, "shape", path),
+                        .file = &file};
+    for (const auto& [type_name, type] : kTypes) {
+      if (type_name == tensor.type_name) tensor.type = type;
+    }
+    const std::vector<int64_t> range = sizes(entry, "data_offsets", path);
+    if (range.size() != 2 || range[0] > range[1] ||
+        (tensor.type && byte_size(*tensor.type, tensor.shape) != range[1] - range[0])) {
+      damaged(path, fmt::format("gives {} a place that does not fit its shape", name));
+    }
+    if (range[1] > std::ssize(data)) {
+      damaged(path, fmt::format("is cut short: it has {} bytes of data, and {} ends at {}",
+                                human_count(std::ssize(data)), name, human_count(range[1])));
+    }
+    tensor.bytes = data.substr(range[0], range[1] - range[0]);
+    if (!tensors_.emplace(name, std::move(tensor)).second) {
+      damaged(path, fmt::format("holds {}, and so does another shard", name));
+    }
+  }
+}
+
+void write_tensor_files(const std::string& stem, const std::vector<TensorToWrite>& tensors,
+                        const std::function<ByteSink(const std::string&)>& open,
+                        int64_t shard_bytes) {
+  struct Shard {
+    Json header = {{"__metadata__", {{"format", "pt"}}}};
+    std::vector<const TensorToWrite*> tensors;
+    int64_t bytes = 0;
+  };
+  std::vector<Shard> shards(1);
+  for (const TensorToWrite& tensor : tensors) {
+    const int64_t bytes = byte_size(tensor.type, tensor.shape).value();
+    if (shards.back().bytes > 0 && shards.back().bytes + bytes > shard_bytes) shards.emplace_back();
+    Shard& shard = shards.back();
+    const auto* type =
+        std::ranges::find(kTypes, tensor.type, [](auto pair) { return pair.second; });
+    shard.header[tensor.name] = {{"dtype", type->first},
+                                 {"shape", tensor.shape},
+                                 {"data_offsets", {shard.bytes, shard.bytes + bytes}}};
+    shard.tensors.push_back(&tensor);
+    shard.bytes += bytes;
+  }
+
+  Json shard_of;
+  int64_t total = 0, number = 0;
+  for (const Shard& shard : shards) {
+    const auto name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, ++number, shards.size());
+    std::string header = dump_json(shard.header);
+    header.resize(round_up(std::ssize(header) + 8, 256) - 8, ' ');  // Aligns the data.
+    const uint64_t length = header.size();
+    const ByteSink sink = open(name);
+    sink(std::string(as_chars(std::span(&length, 1))) + header);
+    for (const TensorToWrite* tensor : shard.tensors) {
+      tensor->stream(sink);
+      shard_of[tensor->name] = name;
+    }
+    total += shard.bytes;
+  }
+  const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", shard_of}};
+  open(stem + ".safetensors.index.json")(dump_json(index, 2) + "\n");
+}
+
+}  // namespace megalith

@@ -1,0 +1,77 @@
+#include "train/evaluate.h"
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/progress.h"
+#include "checkpoint/transfer.h"
+#include "config/recipe.h"
+
+namespace megalith {
+
+std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_t first,
+                                   int64_t count) {
+  Progress progress("evaluating samples", count);
+  double sum = 0, tokens = 0;
+  for (int64_t done = 0; done < count; done += stepper.shape().global_batch) {
+    stepper.stage(data, first + done, std::min(stepper.shape().global_batch, count - done));
+    stepper.queue_loss();
+    const StepResult result = stepper.finish();
+    if (interrupt_signal()) return std::nullopt;
+    sum += result.loss * result.tokens;
+    tokens += result.tokens;
+    progress.update(std::min(count, done + stepper.shape().global_batch));
+  }
+  return Evaluation{sum / tokens, std::llround(tokens)};
+}
+
+Evaluation evaluate_model(EvalConfig config, Backend& backend) {
+  const Checkpoint checkpoint(config.load);
+  const ModelSpec& spec = checkpoint.config().spec;
+  const int64_t length = sequence_length_for(spec, config.sequence_length);
+  const int64_t batch = config.micro_batch.value_or(usual_micro_batch(length));
+  info("model: {}: {}", checkpoint.folder().string(), describe(spec));
+
+  // With no --split, all of --data-path counts.
+  DataConfig& data = config.data;
+  if (data.split.empty() && !data.paths.empty()) data.split = "0,1,0";
+  const bool only_test = data.valid_paths.empty() && !data.test_paths.empty();
+  const Split split = only_test ? Split::kTest : Split::kValid;
+  const auto tokenizer =
+      needs_tokenizer(data) ? open_tokenizer(config.tokenizer, checkpoint.folder()) : nullptr;
+  const Corpus corpus(data, {.sequence_length = length,
+                             .vocab_size = spec.vocab,
+                             .tokenizer = tokenizer.get(),
+                             .threads = choose_threads(config.common.threads).count});
+  const std::unique_ptr<Dataset> samples = corpus.in_order(split);
+  info("data: {}, in windows of {}", corpus.describe(split), length);
+
+  const ModelOptions options{.type = config.precision.type(), .positions = length};
+  const StepShape shape{.sequence_length = length, .micro_batch = batch, .global_batch = batch};
+  Workspace dry;
+  {
+    const Model model(spec, options, dry);
+    Stepper(model, shape).queue_loss();
+    const Transfer room_to_load(dry);
+  }
+  Workspace workspace(backend, dry.peaks(),
+                      "use --bf16, or lower --micro-batch-size or --seq-length");
+  const Model model(spec, options, workspace);
+  checkpoint.load_weights(model);
+  Stepper stepper(model, shape);
+
+  const int64_t batches =
+      std::min(ceil_div(samples->size(), batch), config.iterations.value_or(INT64_MAX));
+  const Evaluation result =
+      evaluate(stepper, *samples, 0, std::min(samples->size(), batches * batch)).value();
+  if (!std::isfinite(result.loss)) {
+    throw Error(
+        Status::kFailed, cause::kNonFiniteLoss,
+        fmt::format("the loss of {} is {}; {}", config.load, result.loss,
+                    options.type == DType::kF16 ? "fp16 may be too narrow for it, so try --bf16"
+                                                : "its weights are damaged"));
+  }
+  return result;
+}
+
+}  // namespace megalith

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "checkpoint/load.h"
+#include "config/common_flags.h"
+#include "train/stepper.h"
+
+namespace megalith {
+
+struct Evaluation {
+  double loss = 0;
+  int64_t tokens = 0;
+
+  double perplexity() const { return std::exp(loss); }
+};
+
+// The mean loss over `count` samples from `first`, without dropout. Nothing if it is interrupted.
+std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_t first,
+                                   int64_t count);
+
+struct EvalConfig {
+  std::string load;
+  CommonConfig common;
+  TokenizerConfig tokenizer;
+  DataConfig data;
+  Precision precision;
+  std::optional<int64_t> sequence_length, micro_batch, iterations;
+};
+
+// The `eval` command: every token of the data once, in order.
+Evaluation evaluate_model(EvalConfig config, Backend& backend);
+
+}  // namespace megalith

@@ -1,0 +1,131 @@
+#include "train/job.h"
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+RunConfig parse(const Settings& settings) {
+  RunConfig config;
+  FlagTable table;
+  add_train_flags(table, config);
+  table.apply(settings);
+  return config;
+}
+
+bool same_folder(const fs::path& a, const fs::path& b) {
+  return fs::weakly_canonical(fs::absolute(a) / "x") == fs::weakly_canonical(fs::absolute(b) / "x");
+}
+
+// Our own hidden files are all that a run killed before its first checkpoint leaves.
+bool holds_no_model(const fs::path& folder) {
+  std::error_code missing;
+  for (const fs::path& entry : fs::directory_iterator(folder, missing)) {
+    const std::string name = entry.filename();
+    if (name.starts_with("iter_") || name.starts_with("latest") || name == "config.json")
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Job::Job(const Settings& given) : config(parse(given)) {
+  open_source();
+  const Settings settings =
+      resumes() ? resumed_settings(given, source->manifest()->settings) : given;
+  config = parse(settings);
+
+  tokenizer = open_tokenizer(config.tokenizer, source ? source->folder() : fs::path());
+  if (!tokenizer && !source && needs_tokenizer(config.data)) {
+    info("no tokenizer was named, so the text is read as bytes; --tokenizer-model names another");
+    tokenizer = open_tokenizer({.type = "bytes"});
+  }
+  if (tokenizer) {
+    info("tokenizer: {}", tokenizer->describe());
+    side_files = tokenizer->files();
+  }
+  if (const fs::path name = "generation_config.json";
+      source && fs::exists(source->folder() / name)) {
+    side_files[name] = read_file(source->folder() / name);
+  }
+
+  choose_model(settings);
+  stored_settings = settings_to_store(settings, config);
+  if (!config.save.empty())
+    destination.emplace(config.save, resumes() ? source->folder() : fs::path());
+  open_data();
+}
+
+void Job::open_source() {
+  if (config.load.empty()) {
+    if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
+    return;
+  }
+  if (!config.save.empty() && same_folder(config.load, config.save) &&
+      holds_no_model(config.load)) {
+    info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
+    return;
+  }
+  source.emplace(config.load);
+}
+
+void Job::choose_model(const Settings& settings) {
+  if (source) {
+    model = source->config();
+    model.spec = confirmed_spec(settings, model.spec);
+    recipe = make_recipe(config, model.spec, &model.dropout);
+    return;
+  }
+  const DataConfig& data = config.data;
+  if (data.paths.empty() && data.train_paths.empty() && !data.mock) {
+    refuse("there is nothing to train on; add --data-path FILE");
+  }
+  if (!tokenizer && !config.model.vocab) {
+    refuse(
+        "the vocabulary's size is unknown; name the data's tokenizer with --tokenizer-model or "
+        "--tokenizer-type, or give --vocab-size");
+  }
+  if (tokenizer && config.model.vocab && *config.model.vocab < tokenizer->vocab_size()) {
+    refuse("--vocab-size {} is below the tokenizer's {}; leave the flag out", *config.model.vocab,
+           tokenizer->vocab_size());
+  }
+  const ModelSpec spec = new_spec(config.model, tokenizer ? tokenizer->vocab_size() : 0,
+                                  config.sequence_length.value_or(256));
+  recipe = make_recipe(config, spec, nullptr);
+  model = make_model_config(spec, recipe.dropout,
+                            tokenizer ? tokenizer->end_of_document() : std::nullopt);
+  if (model.family == "megalith" && !config.save.empty()) {
+    warn("no Hugging Face class has this architecture, so only Megalith will open its checkpoints");
+  }
+}
+
+void Job::open_data() {
+  const Corpus corpus(config.data, {.sequence_length = recipe.sequence_length,
+                                    .vocab_size = model.spec.vocab,
+                                    .seed = recipe.seed,
+                                    .tokenizer = tokenizer.get(),
+                                    .threads = choose_threads(config.common.threads).count});
+  train = corpus.shuffled(Split::kTrain, recipe.samples);
+  info("training data: {}; the run makes {:.3g} passes over it", corpus.describe(Split::kTrain),
+       double(recipe.samples) / double(train->samples_per_epoch()));
+
+  // The requests are Megatron's, because the samples' order depends on them.
+  const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {
+    const int64_t available = corpus.samples_per_epoch(split), batch = recipe.batch.full;
+    const int64_t usual = config.data.mock ? 0 : std::min(available, 100 * batch);
+    samples = config.eval_iterations ? std::min<int64_t>(*config.eval_iterations, 1 << 24) * batch
+                                     : usual;
+    if (split == Split::kValid && (samples > 0 || !config.eval_iterations) && !config.data.mock) {
+      info("validation data: {}", corpus.describe(split));
+    }
+    return available > 0 && samples > 0 ? corpus.shuffled(split, evaluations * samples) : nullptr;
+  };
+  validation = open_held_out(Split::kValid, recipe.iterations / config.eval_interval + 1,
+                             validation_samples);
+  test = open_held_out(Split::kTest, 1, test_samples);
+}
+
+}  // namespace megalith

@@ -1,0 +1,33 @@
+// A training run's flags, turned into a model, a recipe and data. No device is touched.
+#pragma once
+
+#include "checkpoint/load.h"
+#include "checkpoint/save.h"
+#include "config/recipe.h"
+
+namespace megalith {
+
+struct Job {
+  explicit Job(const Settings& given);
+
+  bool resumes() const { return source && source->manifest() && !config.finetune; }
+
+  RunConfig config;
+  Settings stored_settings;
+  std::optional<Checkpoint> source;  // --load
+  std::optional<SaveFolder> destination;
+  std::unique_ptr<Tokenizer> tokenizer;
+  std::map<std::string, std::string> side_files;  // Saved beside the weights.
+  ModelConfig model;
+  Recipe recipe;
+
+  std::unique_ptr<Dataset> train, validation, test;  // The last two may be null.
+  int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
+
+ private:
+  void open_source();
+  void choose_model(const Settings& settings);
+  void open_data();
+};
+
+}  // namespace megalith

@@ -1,0 +1,239 @@
+#include "train/trainer.h"
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "checkpoint/transfer.h"
+#include "train/reporter.h"
+
+namespace megalith {
+namespace {
+
+ModelOptions model_options(const Job& job) {
+  return {.type = job.recipe.type,
+          .positions = job.recipe.sequence_length,
+          .trainable = true,
+          .init_deviation = job.config.init_deviation};
+}
+
+StepShape step_shape(const Recipe& recipe) {
+  return {recipe.sequence_length, recipe.micro_batch, recipe.batch.full, recipe.recomputed_blocks};
+}
+
+// Does once, in a dry workspace, each thing that the run will do.
+MemoryPlan plan_memory(const Job& job) {
+  Workspace dry;
+  const Model model(job.model.spec, model_options(job), dry);
+  Stepper stepper(model, step_shape(job.recipe));
+  stepper.queue_gradients({.dropout = job.recipe.dropout});
+  stepper.queue_update({.adam = job.recipe.adam});
+  stepper.queue_loss();
+  const Transfer room_to_load_and_save(dry);
+  return dry.peaks();
+}
+
+class Trainer {
+ public:
+  Trainer(const Job& job, Workspace& workspace)
+      : job_(job),
+        config_(job.config),
+        recipe_(job.recipe),
+        model_(job.model.spec, model_options(job), workspace),
+        stepper_(model_, step_shape(recipe_)),
+        state_(start()),
+        saved_at_(state_.iteration),
+        reporter_(config_, recipe_, state_) {}
+
+  Outcome run() {
+    catch_interrupts();
+    try {
+      while (state_.iteration < recipe_.iterations && !interrupt_signal() && step()) {
+        const bool last = state_.iteration == recipe_.iterations;
+        if (last || state_.iteration % config_.eval_interval == 0) validate();
+        if (last || state_.iteration % config_.save_interval == 0) save();
+        if (config_.exit_interval && state_.iteration % *config_.exit_interval == 0) break;
+      }
+      save();
+      if (outcome_.loss && state_.iteration == recipe_.iterations) {
+        outcome_.test = evaluate_on(Split::kTest, job_.test.get(), 0, job_.test_samples);
+      }
+    } catch (const Error& error) {
+      stop_on(error);
+    }
+    outcome_.iteration = state_.iteration;
+    outcome_.signal = interrupt_signal();
+    return outcome_;
+  }
+
+ private:
+  RunState start() {
+    const int64_t parameters = model_.params().table().count();
+    info("model: {} parameters in {}; {}", human_count(parameters), name_of(recipe_.type),
+         describe(model_.spec()));
+    info(
+        "recipe: {} steps of {} x {} tokens, {} samples at a time; learning rate {}, weight decay "
+        "{}, "
+        "dropout {} (attention {})",
+        human_count(recipe_.iterations), recipe_.batch.full, recipe_.sequence_length,
+        recipe_.micro_batch, recipe_.rate.peak, recipe_.weight_decay.end, recipe_.dropout.hidden,
+        recipe_.dropout.attention);
+    if (job_.destination) {
+      job_.destination->check_room(model_);
+    } else {
+      warn("there is no --save, so the trained model will not be kept");
+    }
+
+    RunState state{.loss_scale = {.value = recipe_.loss_scale.initial}};
+    if (job_.resumes()) {
+      job_.source->load_training_state(model_);
+      const LossScale fresh = state.loss_scale;
+      state = job_.source->manifest()->state;
+      const bool was_fp16 = job_.source->manifest()->settings.contains("--fp16");
+      if (!recipe_.loss_scale.dynamic || !was_fp16) state.loss_scale = fresh;
+      outcome_.checkpoint = job_.source->folder();
+      info("resuming {} after iteration {}", outcome_.checkpoint.string(), state.iteration);
+      if (state.iteration >= recipe_.iterations) {
+        warn("that run is already finished; raise --train-iters to train on");
+      }
+    } else if (job_.source) {
+      job_.source->load_weights(model_);
+      info("starting from the weights of {}", job_.source->folder().string());
+    } else {
+      model_.params().initialise(recipe_.seed);
+    }
+    return state;
+  }
+
+  // False if an interruption cut it short, which leaves the weights and the state as they were.
+  bool step() {
+    const Stopwatch clock;
+    StepRecord record{.samples = recipe_.batch.at(state_.consumed_samples),
+                      .learning_rate = recipe_.rate.at(state_.updated_samples),
+                      .loss_scale = state_.loss_scale.value};
+    stepper_.stage(*job_.train, state_.consumed_samples, record.samples, record.loss_scale);
+    const bool whole =
+        stepper_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
+    if (whole) {
+      stepper_.queue_update({recipe_.adam, record.learning_rate,
+                             recipe_.weight_decay.at(state_.updated_samples), state_.updates + 1});
+    }
+    record.result = stepper_.finish();
+    record.seconds = clock.seconds();
+    if (!whole) return false;
+    check_finite(record);
+
+    state_.iteration += 1;
+    state_.consumed_samples += record.samples;
+    state_.updates += record.skipped() ? 0 : 1;
+    state_.updated_samples += record.skipped() ? 0 : record.samples;
+    state_.loss_scale.update(recipe_.loss_scale, record.skipped());
+    last_batch_ = state_.consumed_samples - record.samples;
+    outcome_.loss = record.result.loss;
+    reporter_.step(state_, record);
+    return true;
+  }
+
+  // In fp16 an overflowing gradient only skips the step, for as long as that can help.
+  void check_finite(const StepRecord& record) {
+    constexpr int64_t kMostStaticSkips = 20;
+    const LossScalePolicy& policy = recipe_.loss_scale;
+    const int64_t iteration = state_.iteration + 1;
+    skips_in_a_row_ = record.skipped() ? skips_in_a_row_ + 1 : 0;
+    if (!std::isfinite(record.result.loss)) {
+      diverged(fmt::format("the loss is {} at iteration {}", record.result.loss, iteration));
+    }
+    if (!record.skipped()) return;
+    if (recipe_.type != DType::kF16) {
+      diverged(fmt::format("the gradient's norm is {} at iteration {}", record.result.grad_norm,
+                           iteration));
+    }
+    if (policy.dynamic ? record.loss_scale <= policy.least : skips_in_a_row_ >= kMostStaticSkips) {
+      diverged(fmt::format("the gradients still overflow at iteration {}, with {} {}", iteration,
+                           policy.dynamic ? "--min-loss-scale" : "--loss-scale",
+                           record.loss_scale));
+    }
+  }
+
+  [[noreturn]] void diverged(const std::string& what) const {
+    throw Error(
+        Status::kFailed, cause::kNonFiniteLoss,
+        fmt::format("{}; lower --lr (now {}) or lengthen the warm-up{}", what, recipe_.rate.peak,
+                    recipe_.type == DType::kF16 ? ", or use --bf16" : ""));
+  }
+
+  std::optional<Evaluation> evaluate_on(Split split, const Dataset* data, int64_t first,
+                                        int64_t count) {
+    const auto result = data ? evaluate(stepper_, *data, first, count) : std::nullopt;
+    if (result) reporter_.evaluation(split, state_, *result);
+    return result;
+  }
+
+  // Validation moves on through its stream. Its place follows from the iteration, and needs no
+  // state.
+  void validate() {
+    const int64_t first = (state_.iteration - 1) / config_.eval_interval * job_.validation_samples;
+    outcome_.validation =
+        evaluate_on(Split::kValid, job_.validation.get(), first, job_.validation_samples);
+  }
+
+  void save() {
+    if (!job_.destination || saved_at_ == state_.iteration) return;
+    saved_at_ = state_.iteration;  // Also if it fails, so that it is not tried again.
+
+    // A step's loss says nothing of the weights that it leaves. Ruined ones must not become the
+    // latest checkpoint, or push out the last good one.
+    stepper_.stage(*job_.train, last_batch_, 1);
+    stepper_.queue_loss();
+    if (const double loss = stepper_.finish().loss; !std::isfinite(loss)) {
+      diverged(fmt::format("the loss is {} after iteration {}", loss, state_.iteration));
+    }
+
+    const Stopwatch clock;
+    outcome_.checkpoint = job_.destination->save(
+        {model_, job_.model, job_.side_files, {state_, job_.stored_settings}});
+    if (config_.keep_last) job_.destination->prune(state_.iteration, *config_.keep_last);
+    info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
+  }
+
+  // A bad sample or a full log disk leaves the model sound, so the work so far is saved.
+  [[noreturn]] void stop_on(const Error& error) {
+    try {
+      if (error.cause() != cause::kNonFiniteLoss) save();
+    } catch (const Error& second) {
+      warn("the run could not be saved: {}", second.what());
+    }
+    throw Error(Status::kFailed, error.cause(),
+                outcome_.checkpoint.empty()
+                    ? error.what()
+                    : fmt::format("{}. The last good checkpoint is {}", error.what(),
+                                  outcome_.checkpoint.string()));
+  }
+
+  const Job& job_;
+  const RunConfig& config_;
+  const Recipe& recipe_;
+  Outcome outcome_;
+  Model model_;
+  Stepper stepper_;
+  RunState state_;
+  int64_t saved_at_;
+  int64_t last_batch_ = 0, skips_in_a_row_ = 0;
+  Reporter reporter_;
+};
+
+}  // namespace
+
+Outcome train(const Job& job, Backend& backend) {
+  const MemoryPlan plan = plan_memory(job);
+  info("memory: {} ({} of model state, {} of activations)", human_bytes(plan.device()),
+       human_bytes(plan.state), human_bytes(plan.activations + plan.scratch));
+  Workspace workspace(backend, plan,
+                      "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
+                      "or choose a smaller model");
+  Outcome outcome = before_start([&] { return Trainer(job, workspace); }).run();
+  outcome.planned = plan;
+  outcome.used = workspace.peaks();
+  return outcome;
+}
+
+}  // namespace megalith

@@ -1,0 +1,20 @@
+// The training loop.
+#pragma once
+
+#include "train/evaluate.h"
+#include "train/job.h"
+
+namespace megalith {
+
+struct Outcome {
+  int64_t iteration = 0;
+  std::optional<double> loss;  // Of the last step, if this run took one.
+  std::optional<Evaluation> validation, test;
+  fs::path checkpoint;  // The latest, if there is one.
+  int signal = 0;       // If the run was interrupted.
+  MemoryPlan planned, used;
+};
+
+Outcome train(const Job& job, Backend& backend);
+
+}  // namespace megalith
