@@ -1,0 +1,84 @@
+# shellcheck shell=bash disable=SC2034
+# Sourced by the other scripts. Moves to the top of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Outside the checkout, so that a fresh clone starts warm.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/megalith
+export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
+
+build_packages=(
+  ca-certificates ccache cmake g++ git ninja-build pkg-config
+  libcli11-dev libcurl4-openssl-dev libfmt-dev libhwy-dev libpcre2-dev
+  libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
+  nlohmann-json3-dev zlib1g-dev
+)
+test_packages=(libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev python3-venv zstd)
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+fail() {
+  printf 'error: %s\n' "$1" >&2
+  exit "${2:-1}"
+}
+
+apt_get() {
+  local sudo=()
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "there is no sudo here; as root, run: apt-get $*"
+    sudo=(sudo)
+  fi
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@" >&2
+}
+
+# Installs those of the packages that are missing.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "not Debian or Ubuntu, so these or their equivalents must be installed already: $*"
+    return
+  fi
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Abbrev}' "$package" 2>/dev/null) == ?i* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  apt_get update || say "some package lists could not be updated; trying with the rest"
+  apt_get install -y --no-install-recommends "${missing[@]}"
+}
+
+# One job for each core, as far as memory allows 1.5 GiB each. A container may have less memory
+# than /proc/meminfo shows.
+job_count() {
+  local bytes file limit cores
+  bytes=$(($(awk '/^MemAvailable:/ {print $2}' /proc/meminfo) * 1024))
+  for file in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
+    limit=$(cat "$file" 2>/dev/null || true)
+    if [[ $limit =~ ^[0-9]+$ ]] && ((limit < bytes)); then bytes=$limit; fi
+  done
+  limit=$((bytes / (1536 << 20)))
+  cores=$(env -u OMP_NUM_THREADS nproc)
+  echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((limit < 1 ? 1 : limit < cores ? limit : cores))}"
+}
+
+# build PRESET TARGET...
+build() {
+  cmake --preset "$1" --log-level=WARNING ${MEGALITH_WERROR:+"-DMEGALITH_WERROR=$MEGALITH_WERROR"} \
+    >/dev/null
+  ninja -C "build/$1" -j "$(job_count)" "${@:2}" >&2
+}
+
+# Brings the environment $cache/NAME up to scripts/requirements/NAME.txt.
+python_environment() {
+  local folder=$cache/$1 wanted
+  wanted=$(cat scripts/requirements/*.txt | sha256sum)
+  if ! "$folder/bin/python" -c 'import pip' 2>/dev/null; then
+    rm -f "$folder/requirements.sha256"
+    python3 -m venv "$folder"
+  fi
+  [[ $(cat "$folder/requirements.sha256" 2>/dev/null) != "$wanted" ]] || return 0
+  say "installing scripts/requirements/$1.txt into $folder"
+  "$folder/bin/python" -m pip install --quiet --requirement "scripts/requirements/$1.txt"
+  echo "$wanted" >"$folder/requirements.sha256"
+}
