@@ -1,0 +1,49 @@
+"""A folder of src/ includes only itself and the folders in the rows above its own."""
+
+import re
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parents[2] / "src"
+ROWS = [
+    ["base"],
+    ["tensor"],
+    ["backend"],
+    ["formats"],
+    ["text", "comm"],
+    ["params"],
+    ["model", "optim", "data"],
+    ["config", "shard"],
+    ["checkpoint"],
+    ["infer", "train"],
+    ["guard"],
+    ["launch", "trace"],
+    ["cli"],
+]
+ROW_OF = {folder: row for row, folders in enumerate(ROWS) for folder in folders}
+INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^/">]+)/', re.MULTILINE)
+
+
+def forbidden(folder, text):
+    barred = {other for other, row in ROW_OF.items() if row >= ROW_OF[folder]} - {folder}
+    return [other for other in INCLUDE.findall(text) if other in barred or other == ".."]
+
+
+def test_every_folder_has_a_row():
+    assert {path.name for path in SOURCE.iterdir() if path.is_dir()} <= set(ROW_OF)
+
+
+def test_includes_point_to_rows_above():
+    files = [path for path in SOURCE.glob("*/**/*") if path.is_file()]
+    assert files
+    found = [
+        f"{path.relative_to(SOURCE)} includes {other}/"
+        for path in files
+        for other in forbidden(path.relative_to(SOURCE).parts[0], path.read_text())
+    ]
+    assert found == []
+
+
+def test_the_check_sees_siblings_lower_rows_and_relative_paths():
+    names = ["base/log.h", "model/spec.h", "optim/adamw.h", "cli/command.h", "../train/job.h"]
+    text = "".join(f'#include "{name}"\n' for name in names)
+    assert forbidden("model", text) == ["optim", "cli", ".."]
