@@ -41,18 +41,20 @@ struct Stats {
   float mean, inverse_deviation;
 };
 
-// Two passes, since the mean of squares less the squared mean cancels badly.
+// Two passes, since the mean of squares less the squared mean cancels badly. The second also finds
+// the first one's rounding error.
 Stats measure(NormKind kind, Row x, int64_t width, float epsilon) {
-  Vec sum = splat(0), squares = splat(0);
-  if (kind == NormKind::kLayer) {
-    for (const Part p : Parts{width}) sum = sum + x[p];
-  }
+  const bool centres = kind == NormKind::kLayer;
+  Vec sum = splat(0), error = splat(0), squares = splat(0);
+  for (const Part p : Parts{centres ? width : 0}) sum = sum + x[p];
   const float mean = sum_of(sum) / float(width);
   for (const Part p : Parts{width}) {
     const Vec centred = p.else_fill(x[p] - splat(mean), 0);
+    error = error + centred;
     squares = hn::MulAdd(centred, centred, squares);
   }
-  return {mean, 1 / std::sqrt(sum_of(squares) / float(width) + epsilon)};
+  return {centres ? mean + sum_of(error) / float(width) : 0,
+          1 / std::sqrt(sum_of(squares) / float(width) + epsilon)};
 }
 
 HWY_INLINE Vec normalised(Vec x, Stats stats) {

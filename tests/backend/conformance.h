@@ -1,0 +1,61 @@
+// The fixture of the conformance suite: one test body for every back end and every type.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "backend/backend.h"
+#include "backend/reference.h"
+
+namespace megalith {
+
+using reference::Matrix;
+
+struct Subject {
+  std::string name;
+  std::function<std::unique_ptr<Backend>()> open;
+};
+
+// The back ends that this test program tries.
+std::vector<Subject> subjects();
+
+// A device tensor with its exact values.
+struct Operand : Matrix {
+  Tensor tensor;
+};
+
+class Conformance : public testing::TestWithParam<std::tuple<Subject, DType>> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  static DType type() { return std::get<DType>(GetParam()); }
+  // Half a unit in the last place, relative to the value.
+  static double rounding(DType type);
+
+  // Each tensor is its own allocation, so that a sanitizer sees any overrun.
+  Operand put(const Matrix& values, DType type = Conformance::type());
+  Operand random(Shape shape, double deviation = 1, DType type = Conformance::type());
+  Tensor blank(Shape shape, DType type = Conformance::type());  // Full of NaNs.
+  Tensor put_ids(const std::vector<int32_t>& ids);
+  std::vector<int32_t> random_ids(int64_t count, int32_t limit);
+  Matrix get(ConstTensor tensor);
+
+  void run(const Op& op) { queue_->run(op); }
+
+  // Allows the rounding of the tensor's type, and `slack` times (1 + the value's size) for the
+  // fp32 arithmetic before it.
+  testing::AssertionResult near(ConstTensor actual, const Matrix& expected, double slack = 2e-6);
+
+  std::unique_ptr<Backend> backend_;
+  std::vector<Buffer> buffers_;
+  std::unique_ptr<Queue> queue_;
+
+ private:
+  Tensor upload(const void* data, DType type, Shape shape);
+
+  std::mt19937 generator_{1};
+};
+
+}  // namespace megalith

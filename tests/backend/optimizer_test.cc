@@ -1,0 +1,76 @@
+// Conformance of the gradient norm and the update.
+#include "backend/conformance.h"
+
+namespace megalith {
+namespace {
+
+using enum DType;
+
+TEST_P(Conformance, Sum) {
+  for (const int64_t size : {1, 37, 100'003}) {
+    const Operand values = put(Matrix(size, 0.5) + random(size), kF32);
+    for (const bool squares : {false, true}) {
+      Matrix want(1, 2);
+      const Tensor total = put(want, kF32).tensor;
+      for (const double value : values.values) want(0) += squares ? value * value : value;
+      run(op::Sum{values.tensor, total, squares});
+      EXPECT_TRUE(near(total, want));
+    }
+  }
+}
+
+TEST_P(Conformance, ClipFactor) {
+  const auto factor = [&](double squares, float max_norm) {
+    const Tensor norm = blank(1, kF32), out = blank(1, kF32);
+    run(op::ClipFactor{put(Matrix(1, squares), kF32).tensor, put(Matrix(1, 4), kF32).tensor,
+                       max_norm, norm, out});
+    EXPECT_TRUE(std::isfinite(squares) ? get(norm)(0) == std::sqrt(squares) / 4
+                                       : !std::isfinite(get(norm)(0)));
+    return get(out)(0);
+  };
+  EXPECT_EQ(factor(400, 0), 0.25);
+  EXPECT_EQ(factor(400, 6), 0.25);
+  EXPECT_NEAR(factor(400, 1), 0.25 / 5, 1e-7);
+  EXPECT_EQ(factor(INFINITY, 1), 0);
+  EXPECT_EQ(factor(NAN, 0), 0);
+}
+
+TEST_P(Conformance, AdamW) {
+  for (const int64_t size : {37, 40'000}) {
+    for (const double factor : {0.5, 0.0}) {
+      const Operand gradient = random(size, 1, kF32), master = random(size, 1, kF32);
+      const Operand mean = random(size, 1, kF32), weight = put(master);
+      const Operand variance = put(Matrix(size, 2) + random(size), kF32);
+      Matrix want_master = master, want_mean = mean, want_variance = variance;
+      for (int64_t i = 0; factor != 0 && i < size; ++i) {
+        const double g = gradient(i) * factor;
+        const double m = want_mean(i) = 0.9 * mean(i) + 0.1 * g;
+        const double v = want_variance(i) = 0.999 * variance(i) + 0.001 * g * g;
+        const double step =
+            m / (1 - std::pow(0.9, 7)) / (std::sqrt(v / (1 - std::pow(0.999, 7))) + 1e-3);
+        want_master(i) -= 0.5 * (step + 0.1 * master(i));
+      }
+      run(op::AdamW{.gradient = gradient.tensor,
+                    .master = master.tensor,
+                    .mean = mean.tensor,
+                    .variance = variance.tensor,
+                    .weight = type() == kF32 ? Tensor() : weight.tensor,
+                    .factor = put(Matrix(1, factor), kF32).tensor,
+                    .learning_rate = 0.5,
+                    .beta1 = 0.9,
+                    .beta2 = 0.999,
+                    .epsilon = 1e-3,
+                    .weight_decay = 0.1,
+                    .step = 7});
+      EXPECT_TRUE(near(master.tensor, want_master, 3e-7));
+      EXPECT_TRUE(near(mean.tensor, want_mean, 3e-7));
+      EXPECT_TRUE(near(variance.tensor, want_variance, 3e-7));
+      EXPECT_TRUE(near(gradient.tensor, Matrix(size), 0));
+      if (type() == kF32) continue;
+      EXPECT_EQ(get(weight.tensor).values, reference::rounded(get(master.tensor), type()).values);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace megalith

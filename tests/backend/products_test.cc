@@ -1,0 +1,105 @@
+// Conformance of matrix products and attention.
+#include "backend/conformance.h"
+
+namespace megalith {
+namespace {
+
+using enum DType;
+using namespace reference;
+
+TEST_P(Conformance, MatMul) {
+  struct Size {
+    int64_t m, n, k;
+  };
+  // Each of the last three passes one of the CPU's blocking limits.
+  const Size sizes[] = {{1, 1, 1},    {3, 37, 29},  {23, 71, 45},  {64, 128, 64},
+                        {1100, 9, 7}, {7, 3100, 5}, {11, 35, 1100}};
+  for (const auto [m, n, k] : sizes) {
+    const Operand a = random({m, k}, 1 / std::sqrt(k)), b = random({k, n}), bias = random(n);
+    const Tensor as[] = {a.tensor, put(transposed(a)).tensor},
+                 bs[] = {b.tensor, put(transposed(b)).tensor};
+    const Matrix want = product(a, b);
+    for (const int form : {0, 1, 2, 3}) {
+      SCOPED_TRACE(fmt::format("{}x{}x{}, form {}", m, n, k, form));
+      const auto multiply = [&](Tensor c, ConstTensor added, bool accumulate) {
+        run(op::MatMul{as[form / 2], bs[form % 2], added, c, form / 2 == 1, form % 2 == 1,
+                       accumulate});
+        return c;
+      };
+      EXPECT_TRUE(near(multiply(blank({m, n}), bias.tensor, false), want + bias, 4e-6));
+      for (const DType out : {type(), kF32}) {
+        const Operand old = random({m, n}, 1, out);
+        EXPECT_TRUE(near(multiply(blank({m, n}, out), {}, false), want, 4e-6));
+        EXPECT_TRUE(near(multiply(old.tensor, {}, true), want + old, 4e-6));
+      }
+    }
+  }
+}
+
+TEST_P(Conformance, AttentionAndItsGradient) {
+  struct Case {
+    Heads heads;
+    int64_t sequences, length, window = 0, document = 0;
+    float dropout = 0;
+  };
+  const Case cases[] = {{.heads = {1, 1, 1}, .sequences = 1, .length = 1},
+                        {.heads = {4, 2, 13}, .sequences = 2, .length = 21},
+                        {.heads = {2, 1, 8}, .sequences = 1, .length = 203},
+                        {.heads = {2, 2, 64}, .sequences = 2, .length = 64},
+                        {.heads = {1, 1, 136}, .sequences = 1, .length = 35},
+                        {.heads = {2, 1, 16}, .sequences = 1, .length = 150, .window = 37},
+                        {.heads = {2, 1, 16}, .sequences = 2, .length = 131, .document = 50},
+                        {.heads = {3, 1, 10},
+                         .sequences = 2,
+                         .length = 99,
+                         .window = 60,
+                         .document = 71,
+                         .dropout = 0.3F}};
+  for (const Case& c : cases) {
+    SCOPED_TRACE(fmt::format("case {}", &c - cases));
+    const int64_t tokens = c.sequences * c.length;
+    const Operand qkv = random({tokens, c.heads.qkv_width()});
+    const Operand d_out = random({tokens, c.heads.query_width()});
+    std::vector<int32_t> first_key;
+    for (int64_t t = 0; c.document && t < tokens; ++t) {
+      first_key.push_back(int32_t(std::max<int64_t>(0, t % c.length - t % c.document)));
+    }
+    const op::Attention forward{c.heads,
+                                {c.length, c.document ? put_ids(first_key) : Tensor(), c.window},
+                                {c.dropout, {1, 2, 3}, 500},
+                                qkv.tensor,
+                                blank(d_out.shape),
+                                blank({c.sequences * c.heads.query, c.length}, kF32)};
+    const Tensor d_qkv = blank(qkv.shape), again = blank(qkv.shape);
+    run(forward);
+    run(op::AttentionBackward{forward, d_out.tensor, d_qkv});
+    run(op::AttentionBackward{forward, d_out.tensor, again});
+
+    // The backward pass reads the rounded output, and tensor cores round the probabilities too.
+    const AttentionResult want = attention(forward, qkv, first_key, d_out);
+    EXPECT_TRUE(near(forward.log_sums, want.log_sums, 1e-5));
+    EXPECT_TRUE(near(forward.out, want.out, 4e-6 + rounding(type())));
+    EXPECT_TRUE(near(d_qkv, want.d_qkv, 1e-5 + 3 * rounding(type())));
+    EXPECT_EQ(get(d_qkv).values, get(again).values);
+  }
+}
+
+TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
+  for (const auto& [heads, window] :
+       {std::pair(Heads{4, 2, 13}, 0), std::pair(Heads{2, 1, 72}, 9)}) {
+    const Operand qkv = random({45, heads.qkv_width()});
+    const Tensor out = blank({45, heads.query_width()}), cache = blank({50, 2 * heads.kv_width()});
+    int64_t past = 0;
+    for (const int64_t count : {40, 1, 4}) {
+      run(op::CachedAttention{heads, window, past, qkv.tensor.slice(past, count), cache,
+                              out.slice(past, count)});
+      past += count;
+    }
+    const op::Attention whole{.heads = heads,
+                              .visibility = {.sequence_length = 45, .window = window}};
+    EXPECT_TRUE(near(out, attention(whole, qkv, {}, Matrix(out.shape())).out));
+  }
+}
+
+}  // namespace
+}  // namespace megalith

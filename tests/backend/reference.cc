@@ -1,0 +1,142 @@
+#include "backend/reference.h"
+
+#include <cmath>
+
+namespace megalith::reference {
+
+Matrix operator+(Matrix a, const Matrix& b) {
+  for (size_t i = 0; i < a.values.size(); ++i) a.values[i] += b.values[i % b.values.size()];
+  return a;
+}
+
+Matrix transposed(const Matrix& a) {
+  Matrix t(Shape(a.columns(), a.rows()));
+  for (int64_t i = 0; i < a.rows(); ++i) {
+    for (int64_t j = 0; j < a.columns(); ++j) t(j, i) = a(i, j);
+  }
+  return t;
+}
+
+Matrix product(const Matrix& a, const Matrix& b) {
+  Matrix c(Shape(a.rows(), b.columns()));
+  for (int64_t i = 0; i < a.rows(); ++i) {
+    for (int64_t k = 0; k < a.columns(); ++k) {
+      const double left = a(i, k), *right = &b.values[k * b.columns()];
+      double* out = &c(i);
+      for (int64_t j = 0, n = b.columns(); j < n; ++j) out[j] += left * right[j];
+    }
+  }
+  return c;
+}
+
+Matrix column_sums(const Matrix& a) {
+  Matrix sums(a.columns());
+  for (int64_t i = 0; i < a.rows(); ++i) {
+    for (int64_t j = 0; j < a.columns(); ++j) sums(j) += a(i, j);
+  }
+  return sums;
+}
+
+Matrix rounded(Matrix a, DType type) {
+  for (double& value : a.values) {
+    const auto single = float(value);
+    value = type == DType::kBF16  ? from_bf16(to_bf16(single))
+            : type == DType::kF16 ? from_f16(to_f16(single))
+                                  : single;
+  }
+  return a;
+}
+
+double dropout_factor(const Dropout& dropout, int64_t row, int64_t column, int64_t head) {
+  if (!dropout) return 1;
+  const uint32_t word =
+      draw(dropout.key, column / 8, dropout.first_token + row, head)[column % 8 / 2];
+  const uint32_t number = column % 2 ? word >> 16 : word & 0xFFFF;
+  return number < dropout.threshold() ? 0 : dropout.scale();
+}
+
+Matrix dropped(Matrix a, const Dropout& dropout) {
+  for (int64_t i = 0; i < a.rows(); ++i) {
+    for (int64_t j = 0; j < a.columns(); ++j) a(i, j) *= dropout_factor(dropout, i, j);
+  }
+  return a;
+}
+
+NormResult norm(NormKind kind, double epsilon, const Matrix& x, const Matrix& gain,
+                const Matrix& dy) {
+  NormResult r{Matrix(x.shape), Matrix(x.shape), Matrix(gain.shape)};
+  const int64_t width = x.columns();
+  const double centring = kind == NormKind::kLayer ? 1.0 / double(width) : 0;
+  for (int64_t t = 0; t < x.rows(); ++t) {
+    double mean = 0, variance = epsilon, d_mean = 0, d_variance = 0;
+    for (int64_t j = 0; j < width; ++j) mean += x(t, j) * centring;
+    for (int64_t j = 0; j < width; ++j) variance += std::pow(x(t, j) - mean, 2) / double(width);
+    const double deviation = std::sqrt(variance);
+    for (int64_t j = 0; j < width; ++j) {
+      const double normalised = (x(t, j) - mean) / deviation, d_normalised = dy(t, j) * gain(j);
+      r.y(t, j) = normalised * gain(j);
+      r.d_gain(j) += normalised * dy(t, j);
+      d_mean -= d_normalised / deviation;
+      d_variance -= d_normalised * normalised / (2 * variance);
+    }
+    for (int64_t j = 0; j < width; ++j) {
+      r.dx(t, j) = dy(t, j) * gain(j) / deviation + d_mean * centring +
+                   d_variance * 2 * (x(t, j) - mean) / double(width);
+    }
+  }
+  return r;
+}
+
+double activation(ActivationKind kind, double x) {
+  if (kind == ActivationKind::kSwiglu) return x / (1 + std::exp(-x));
+  if (kind == ActivationKind::kGeluErf) return x * (1 + std::erf(x / std::sqrt(2))) / 2;
+  return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+AttentionResult attention(const op::Attention& op, const Matrix& qkv,
+                          const std::vector<int32_t>& first_key, const Matrix& d_out) {
+  const Heads heads = op.heads;
+  const int64_t length = op.visibility.sequence_length, window = op.visibility.window;
+  const double scale = 1 / std::sqrt(heads.size);
+  AttentionResult r{Matrix(d_out.shape), Matrix(Shape(qkv.rows() / length * heads.query, length)),
+                    Matrix(qkv.shape)};
+  std::vector<double> p(length), d_p(length);
+  for (int64_t row = 0; row < qkv.rows(); ++row) {
+    const int64_t t = row % length, start = row - t;
+    int64_t first = first_key.empty() ? 0 : first_key[row];
+    if (window > 0) first = std::max(first, t - window + 1);
+    for (int64_t head = 0; head < heads.query; ++head) {
+      const int64_t q = head * heads.size,
+                    k = heads.query_width() + head / heads.group() * heads.size;
+      const int64_t v = k + heads.kv_width();
+      double total = 0, along = 0;
+      for (int64_t s = first; s <= t; ++s) {
+        double score = 0;
+        for (int64_t c = 0; c < heads.size; ++c) score += qkv(row, q + c) * qkv(start + s, k + c);
+        total += p[s] = std::exp(score * scale);
+      }
+      r.log_sums(row / length * heads.query + head, t) = std::log(total);
+      for (int64_t s = first; s <= t; ++s) {
+        const double kept = dropout_factor(op.dropout, row, s, head);
+        p[s] /= total;
+        d_p[s] = 0;
+        for (int64_t c = 0; c < heads.size; ++c) {
+          r.out(row, q + c) += p[s] * kept * qkv(start + s, v + c);
+          r.d_qkv(start + s, v + c) += p[s] * kept * d_out(row, q + c);
+          d_p[s] += kept * d_out(row, q + c) * qkv(start + s, v + c);
+        }
+        along += p[s] * d_p[s];
+      }
+      for (int64_t s = first; s <= t; ++s) {
+        const double d_score = p[s] * (d_p[s] - along) * scale;
+        for (int64_t c = 0; c < heads.size; ++c) {
+          r.d_qkv(row, q + c) += d_score * qkv(start + s, k + c);
+          r.d_qkv(start + s, k + c) += d_score * qkv(row, q + c);
+        }
+      }
+    }
+  }
+  return r;
+}
+
+}  // namespace megalith::reference

@@ -1,0 +1,47 @@
+// The operations as plain loops in double precision, written from their definitions.
+#pragma once
+
+#include <vector>
+
+#include "backend/ops.h"
+
+namespace megalith::reference {
+
+struct Matrix {
+  Matrix() = default;
+  explicit Matrix(Shape shape, double value = 0) : shape(shape), values(shape.size(), value) {}
+
+  int64_t rows() const { return shape.rows(); }
+  int64_t columns() const { return shape.columns(); }
+  double& operator()(int64_t i, int64_t j = 0) { return values[i * columns() + j]; }
+  double operator()(int64_t i, int64_t j = 0) const { return values[i * columns() + j]; }
+
+  Shape shape;
+  std::vector<double> values;
+};
+
+Matrix operator+(Matrix a, const Matrix& b);  // A vector b is added to each row.
+Matrix transposed(const Matrix& a);
+Matrix product(const Matrix& a, const Matrix& b);
+Matrix column_sums(const Matrix& a);
+Matrix rounded(Matrix a, DType type);
+
+double dropout_factor(const Dropout& dropout, int64_t row, int64_t column, int64_t head = 0);
+Matrix dropped(Matrix a, const Dropout& dropout);
+
+struct NormResult {
+  Matrix y, dx, d_gain;
+};
+NormResult norm(NormKind kind, double epsilon, const Matrix& x, const Matrix& gain,
+                const Matrix& dy);
+
+double activation(ActivationKind kind, double x);
+
+struct AttentionResult {
+  Matrix out, log_sums, d_qkv;
+};
+// Of `op`, only the heads, the sequence length, the window and the dropout are used.
+AttentionResult attention(const op::Attention& op, const Matrix& qkv,
+                          const std::vector<int32_t>& first_key, const Matrix& d_out);
+
+}  // namespace megalith::reference

@@ -1,0 +1,256 @@
+// Conformance of the operations that work row by row. Odd sizes reach the vectors' tails, and
+// multiples of 8 the paths that need alignment.
+#include "backend/conformance.h"
+
+namespace megalith {
+namespace {
+
+using enum DType;
+using namespace reference;
+
+constexpr Dropout kDropout{.rate = 0.25F, .key = {7, 3, 11}, .first_token = 1000};
+const Shape kShapes[] = {{1, 1}, {5, 37}, {70, 136}, {3, 2312}};
+
+TEST_P(Conformance, EventsOrderTwoQueues) {
+  const Operand x = random({9, 33});
+  const Tensor middle = blank(x.shape), last = blank(x.shape);
+  const std::unique_ptr<Queue> other = backend_->make_queue();
+  other->run(op::Copy{x.tensor, middle});
+  queue_->wait_for(other->record());
+  run(op::Copy{middle, last});
+  EXPECT_TRUE(near(last, x, 0));
+}
+
+TEST_P(Conformance, CastRoundsToNearestEvenAndKeepsSpecials) {
+  Matrix values = random(70'001, 100, kF32);
+  const double specials[] = {1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 1 + 0x3p-11, 65519, 65520,
+                             -1e30,      0x1p-24,    0x1p-25,     0x3p-25,     -0.0,  INFINITY};
+  std::ranges::copy(specials, values.values.begin());
+  const Tensor narrow = blank(values.shape), wide = blank(values.shape, kF32);
+  run(op::Cast{put(values, kF32).tensor, narrow});
+  run(op::Cast{narrow, wide});
+  EXPECT_EQ(get(narrow).values, rounded(values, type()).values);
+  EXPECT_EQ(get(wide).values, rounded(values, type()).values);
+
+  run(op::Cast{blank(values.shape, kF32), narrow});
+  EXPECT_TRUE(std::isnan(get(narrow)(0)));
+}
+
+TEST_P(Conformance, Fill) {
+  for (const float value : {0.0F, 1.5F}) {
+    const Tensor out = blank(40'003);
+    run(op::Fill{out, value});
+    EXPECT_TRUE(near(out, Matrix(out.shape(), value), 0));
+  }
+}
+
+TEST_P(Conformance, FillNormal) {
+  const RandomKey key{5, 6, 7};
+  Matrix expected(Shape(13, 139));
+  for (int64_t i = 0; i < expected.rows(); ++i) {
+    for (int64_t j = 0; j < expected.columns(); ++j) {
+      const auto words = draw(key, j / 4, i, 0);
+      const double radius = 0.5 * std::sqrt(-2 * std::log(double(uniform(words[j & 2]))));
+      const double angle = 2 * M_PI * uniform(words[(j & 2) + 1]);
+      expected(i, j) = radius * (j % 2 ? std::sin(angle) : std::cos(angle));
+    }
+  }
+  const Tensor out = blank(expected.shape, kF32);
+  run(op::FillNormal{out, 0.5F, key});
+  EXPECT_TRUE(near(out, expected));
+}
+
+TEST_P(Conformance, GatherAndScatterAdd) {
+  for (const Shape shape : {Shape(5, 37), Shape(700, 136)}) {
+    const std::vector<int32_t> ids = random_ids(shape.rows(), 11);
+    const Operand table = random({12, shape.columns()}), rows = random(shape);
+    const Operand sums = random(table.shape, 1, kF32);
+    Matrix gathered(shape), scattered = sums;
+    for (int64_t t = 0; t < shape.rows(); ++t) {
+      for (int64_t j = 0; j < shape.columns(); ++j) {
+        gathered(t, j) = table(ids[t], j);
+        scattered(ids[t], j) += rows(t, j);
+      }
+    }
+    const Tensor out = blank(shape), on_device = put_ids(ids);
+    run(op::ScatterAdd{rows.tensor, on_device, sums.tensor});
+    run(op::Gather{table.tensor, on_device, out});
+    run(op::Gather{table.tensor, on_device, rows.tensor, /*accumulate=*/true});
+    EXPECT_TRUE(near(sums.tensor, scattered, 1e-5));
+    EXPECT_TRUE(near(out, gathered, 0));
+    EXPECT_TRUE(near(rows.tensor, gathered + rows));
+  }
+}
+
+TEST_P(Conformance, ColumnSum) {
+  for (const Shape shape : {Shape(1, 1), Shape(70, 136), Shape(4500, 19)}) {
+    const Operand x = random(shape), sums = random(shape.columns(), 1, kF32);
+    run(op::ColumnSum{x.tensor, sums.tensor});
+    EXPECT_TRUE(near(sums.tensor, column_sums(x) + sums, 1e-5));
+  }
+}
+
+TEST_P(Conformance, DropoutAdd) {
+  for (const Shape shape : kShapes) {
+    for (const Dropout dropout : {Dropout(), kDropout}) {
+      const Operand branch = random(shape), residual = random(shape);
+      const Tensor out = blank(shape);
+      run(op::DropoutAdd{branch.tensor, dropout, residual.tensor, out});
+      run(op::DropoutAdd{.branch = branch.tensor, .dropout = dropout, .out = branch.tensor});
+      EXPECT_TRUE(near(out, dropped(branch, dropout) + residual));
+      EXPECT_TRUE(near(branch.tensor, dropped(branch, dropout)));
+    }
+  }
+}
+
+TEST_P(Conformance, NormAndItsGradient) {
+  for (const Shape shape : kShapes) {
+    for (const NormKind kind : {NormKind::kLayer, NormKind::kRms}) {
+      const bool full = kind == NormKind::kLayer;  // With every optional tensor.
+      const int64_t width = shape.columns();
+      const Operand x = put(Matrix(shape, 3) + random(shape)), branch = random(shape);
+      const Operand gain = random(width), bias = random(width), dy = random(shape);
+      const Operand d_residual = random(shape);
+      const Operand d_gain = random(width, 1, kF32), d_bias = random(width, 1, kF32);
+      const Tensor sum = blank(shape), y = blank(shape), dx = blank(shape);
+      const Tensor stats = blank({shape.rows(), 2}, kF32);
+      const auto if_full = [&](Tensor tensor) { return full ? tensor : Tensor(); };
+
+      run(op::Norm{kind, 1e-2F, x.tensor, if_full(branch.tensor), kDropout, if_full(sum),
+                   gain.tensor, if_full(bias.tensor), y, stats});
+      const Tensor input = full ? sum : x.tensor;
+      run(op::NormBackward{kind, input, gain.tensor, stats, dy.tensor, if_full(d_residual.tensor),
+                           dx, d_gain.tensor, if_full(d_bias.tensor)});
+
+      const NormResult want = norm(kind, 1e-2, get(input), gain, dy);
+      EXPECT_TRUE(near(input, full ? dropped(branch, kDropout) + x : Matrix(x)));
+      EXPECT_TRUE(near(y, full ? want.y + bias : want.y));
+      EXPECT_TRUE(near(dx, full ? want.dx + d_residual : want.dx));
+      EXPECT_TRUE(near(d_gain.tensor, want.d_gain + d_gain, 1e-5));
+      EXPECT_TRUE(near(d_bias.tensor, full ? column_sums(dy) + d_bias : Matrix(d_bias), 1e-5));
+    }
+  }
+}
+
+TEST_P(Conformance, HeadNormAndItsGradient) {
+  for (const Heads heads : {Heads{4, 2, 13}, Heads{1, 1, 72}}) {
+    const Shape shape(45, heads.qkv_width());
+    const Operand x = random(shape), dy = random(shape);
+    const Operand gains[] = {random(heads.size), random(heads.size)};
+    const Operand d_gains[] = {random(heads.size, 1, kF32), random(heads.size, 1, kF32)};
+    Matrix want_y = x, want_dx = dy, want_d_gains[] = {d_gains[0], d_gains[1]};
+    for (int64_t head = 0; head < heads.query + heads.kv; ++head) {
+      const int which = head >= heads.query;
+      Matrix x_head(Shape(shape.rows(), heads.size)), dy_head(x_head.shape);
+      const auto for_each = [&](const auto& visit) {
+        for (int64_t t = 0; t < shape.rows(); ++t) {
+          for (int64_t c = 0; c < heads.size; ++c) visit(t, c, head * heads.size + c);
+        }
+      };
+      for_each([&](auto t, auto c, auto j) { x_head(t, c) = x(t, j), dy_head(t, c) = dy(t, j); });
+      const NormResult r = norm(NormKind::kRms, 1e-2, x_head, gains[which], dy_head);
+      for_each(
+          [&](auto t, auto c, auto j) { want_y(t, j) = r.y(t, c), want_dx(t, j) = r.dx(t, c); });
+      want_d_gains[which] = want_d_gains[which] + r.d_gain;
+    }
+    const Tensor y = blank(shape);
+    run(op::HeadNorm{heads, 1e-2F, x.tensor, gains[0].tensor, gains[1].tensor, y});
+    run(op::HeadNormBackward{heads, 1e-2F, x.tensor, gains[0].tensor, gains[1].tensor, dy.tensor,
+                             d_gains[0].tensor, d_gains[1].tensor});
+    EXPECT_TRUE(near(y, want_y));
+    EXPECT_TRUE(near(dy.tensor, want_dx));
+    for (const int i : {0, 1}) EXPECT_TRUE(near(d_gains[i].tensor, want_d_gains[i], 1e-5));
+  }
+}
+
+TEST_P(Conformance, Rotary) {
+  for (const auto& [heads, pairs] :
+       {std::pair(Heads{4, 2, 27}, 5), std::pair(Heads{2, 1, 64}, 32)}) {
+    for (const bool inverse : {false, true}) {
+      const Operand qkv = random({19, heads.qkv_width()}),
+                    table = random({30, 2 * pairs}, 0.5, kF32);
+      const std::vector<int32_t> positions = random_ids(qkv.rows(), 30);
+      Matrix want = qkv;
+      for (int64_t t = 0; t < qkv.rows(); ++t) {
+        for (int64_t at = 0; at < heads.query_width() + heads.kv_width(); at += heads.size) {
+          for (int64_t i = 0; i < pairs; ++i) {
+            const double cos = table(positions[t], i), a = qkv(t, at + i),
+                         b = qkv(t, at + pairs + i);
+            const double sin = table(positions[t], pairs + i) * (inverse ? -1 : 1);
+            want(t, at + i) = a * cos - b * sin;
+            want(t, at + pairs + i) = b * cos + a * sin;
+          }
+        }
+      }
+      run(op::Rotary{heads, qkv.tensor, put_ids(positions), table.tensor, inverse});
+      EXPECT_TRUE(near(qkv.tensor, want));
+    }
+  }
+}
+
+TEST_P(Conformance, ActivationsAndTheirGradients) {
+  using enum ActivationKind;
+  for (const ActivationKind kind : {kGeluTanh, kGeluErf, kSwiglu}) {
+    for (const auto& [width, deviation] :
+         {std::pair(37, 2.0), std::pair(136, 2.0), std::pair(8, 90.0)}) {
+      const bool gated = kind == kSwiglu;
+      const Operand x = random({21, gated ? 2 * width : width}, deviation),
+                    dy = random({21, width});
+      Matrix want_y(dy.shape), want_dx(x.shape);
+      for (int64_t t = 0; t < x.rows(); ++t) {
+        for (int64_t j = 0; j < width; ++j) {
+          const auto f = [&](double step) { return activation(kind, x(t, j) + step); };
+          const double up = gated ? x(t, width + j) : 1;
+          want_y(t, j) = f(0) * up;
+          want_dx(t, j) = dy(t, j) * up * (f(1e-4) - f(-1e-4)) / 2e-4;
+          if (gated) want_dx(t, width + j) = dy(t, j) * f(0);
+        }
+      }
+      const Tensor y = blank(dy.shape), dx = gated ? blank(x.shape) : dy.tensor;
+      run(op::Activation{kind, x.tensor, y});
+      run(op::ActivationBackward{kind, x.tensor, dy.tensor, dx});
+      EXPECT_TRUE(near(y, want_y));
+      EXPECT_TRUE(near(dx, want_dx));
+    }
+  }
+}
+
+TEST_P(Conformance, CrossEntropy) {
+  for (const auto& [vocab, columns] : {std::pair(1, 1), {37, 37}, {101, 128}, {9001, 9024}}) {
+    const Operand logits = random({6, columns}, 5), weights = random(6, 1, kF32);
+    const std::vector<int32_t> labels = random_ids(6, vocab);
+    Matrix want_losses(6), want_gradient(logits.shape);
+    for (int64_t t = 0; t < 6; ++t) {
+      double total = 0;
+      for (int64_t j = 0; j < vocab; ++j) total += std::exp(logits(t, j));
+      want_losses(t) = weights(t) * (std::log(total) - logits(t, labels[t]));
+      for (int64_t j = 0; j < vocab; ++j) {
+        want_gradient(t, j) = 8 * weights(t) * (std::exp(logits(t, j)) / total - (j == labels[t]));
+      }
+    }
+    op::CrossEntropy loss{logits.tensor, vocab, put_ids(labels), weights.tensor, blank(6, kF32)};
+    run(loss);
+    EXPECT_TRUE(near(loss.losses, want_losses));
+    EXPECT_TRUE(near(logits.tensor, logits, 0));
+
+    loss.losses = blank(6, kF32);
+    loss.loss_scale = put(Matrix(1, 8), kF32).tensor;
+    run(loss);
+    EXPECT_TRUE(near(loss.losses, want_losses));
+    EXPECT_TRUE(near(logits.tensor, want_gradient));
+  }
+}
+
+TEST_P(Conformance, ABadLogitIsNeverHiddenFromTheLoss) {
+  for (const double bad : {NAN, INFINITY}) {
+    Matrix logits(Shape(1, 40));
+    logits(0, 17) = bad;
+    const Tensor losses = blank(1, kF32);
+    run(op::CrossEntropy{put(logits).tensor, 40, put_ids({3}), put(Matrix(1, 1), kF32).tensor,
+                         losses});
+    EXPECT_FALSE(std::isfinite(get(losses)(0)));
+  }
+}
+
+}  // namespace
+}  // namespace megalith
