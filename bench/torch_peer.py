@@ -1,0 +1,54 @@
+"""The peer: transformers with SDPA and fused AdamW, doing the same work as a Megalith step.
+
+Writes each step's seconds as JSON Lines, as `megalith train --metrics-file` does.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from shapes import SHAPES, WARM_UP_STEPS
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--metrics-file", type=Path, required=True)
+    args = parser.parse_args()
+    shape = SHAPES[args.shape]
+    torch.set_num_threads(args.threads)
+
+    settings: dict[str, Any] = shape.transformers_config()
+    factory: Any = AutoModelForCausalLM
+    with torch.device(args.device):
+        model = factory.from_config(AutoConfig.for_model(**settings), attn_implementation="sdpa")
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
+
+    def loss_of(tokens: torch.Tensor) -> Any:
+        with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
+            return model(input_ids=tokens, labels=tokens).loss / shape.passes
+
+    forward = torch.compile(loss_of) if args.compile else loss_of
+    size = (shape.passes, shape.batch, shape.length)
+    with args.metrics_file.open("w") as metrics:
+        for _ in range(WARM_UP_STEPS + shape.steps):
+            start = time.perf_counter()
+            for tokens in torch.randint(shape.vocab, size, device=args.device):
+                forward(tokens.clone()).backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            row = {"grad_norm": norm.item(), "seconds": time.perf_counter() - start}
+            print(json.dumps(row), file=metrics)
+
+
+if __name__ == "__main__":
+    main()
