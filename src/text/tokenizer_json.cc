@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "text/bpe.h"
 #include "text/decoder.h"
 #include "text/normalizer.h"
@@ -183,7 +184,13 @@ class JsonTokenizer final : public Tokenizer {
 std::unique_ptr<Tokenizer> make_json_tokenizer(const JsonObject& file, Files sources,
                                                const SideFiles& side) {
   allow_keys(file, {"version", "added_tokens", "normalizer", "pre_tokenizer", "model",
-                    "post_processor", "decoder"});
+                    "post_processor", "decoder", "truncation", "padding"});
+  // Fine-tuning scripts leave these behind, and transformers resets them on every call.
+  std::vector<std::string> unused;
+  for (const std::string key : {"truncation", "padding"}) {
+    if (file.has(key)) unused.push_back(key);
+  }
+  if (!unused.empty()) info("no effect here, in {}: {}", file.origin(), join(unused, ", "));
   if (file.get<std::string>("version", "1.0") != "1.0") refuse_setting(file, "version", "1.0");
   return std::make_unique<JsonTokenizer>(file, std::move(sources), side);
 }

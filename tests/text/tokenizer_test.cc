@@ -133,7 +133,7 @@ TEST_F(TokenizerFiles, WhatIsNotImplementedIsRefusedByName) {
            regex + "\"}}";
   };
   const std::pair<std::string, std::string> cases[] = {
-      {R"("truncation": {"max_length": 8})", "\"truncation\""},
+      {R"("stride": 8)", "\"stride\""},
       {R"("normalizer": {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]})",
        "Lowercase"},
       {R"("normalizer": {"type": "NFC", "strength": 2})", "\"strength\""},
