@@ -23,9 +23,46 @@ CLI::Option* declare(CLI::App& app, const Flag& flag) {
   return option->description(flag.help)->group(flag.help.empty() ? "" : flag.group)->take_all();
 }
 
+bool is_free_text(const Flag& flag) { return flag.value_name == "TEXT"; }
+
+// CLI11 reads "[a,b]" as two values, and gives `--flag=` the next word. The first is prevented by
+// a final NUL, which no word of a command line can hold.
+Values literal_words(const FlagTable& table, const Values& words) {
+  const auto takes_text = [&](const std::string& word) {
+    return std::ranges::any_of(
+        table.flags(), [&](const Flag& flag) { return flag.name == word && is_free_text(flag); });
+  };
+  Values literal;
+  for (const std::string& word : words) {
+    const bool is_text = !literal.empty() && takes_text(literal.back());
+    if (!is_text && word.starts_with("--") && word.find('=') == word.size() - 1) {
+      literal.insert(literal.end(), {word.substr(0, word.size() - 1), ""});
+    } else {
+      literal.push_back(word.ends_with(']') ? word + '\0' : word);
+    }
+  }
+  return literal;
+}
+
+Values as_typed(Values words) {
+  for (std::string& word : words) std::erase(word, '\0');
+  return words;
+}
+
+Values values_of(const Flag& flag, const CLI::Option& option) {
+  if (flag.arity == Flag::Arity::kSwitch) return {};
+  Values values = as_typed(option.results());
+  // `--save $UNSET --fp16` must not train in fp32 into a folder named --fp16.
+  if (!is_free_text(flag) && values[0].starts_with("--")) {
+    refuse("{} needs a value and is followed by {}; is a shell variable unset?", flag.name,
+           values[0]);
+  }
+  return values;
+}
+
 [[noreturn]] void refuse_unknown(const CommandEntry& entry, const FlagTable& table,
                                  const std::string& word) {
-  if (!word.starts_with('-')) {
+  if (!word.starts_with('-') || word == "-" || word == "--") {
     refuse("'{}' belongs to no flag; quote a value with spaces, or see `megalith {} --help`", word,
            entry.name);
   }
@@ -55,7 +92,7 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   for (const Flag& flag : table.flags()) {
     CLI::Option* option = declare(app, flag);
     option->each([&settings, &flag, option](const std::string&) {
-      const Values values = flag.arity == Flag::Arity::kSwitch ? Values{} : option->results();
+      const Values values = values_of(flag, *option);
       Values& kept = settings.try_emplace(flag.name, values).first->second;
       if (kept == values) return;
       warn("{} replaces the earlier {}", spelt(flag.name, values), spelt(flag.name, kept));
@@ -64,14 +101,15 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
     option->trigger_on_parse();
   }
   try {
-    app.parse(Values(words.rbegin(), words.rend()));
+    const Values literal = literal_words(table, words);
+    app.parse(Values(literal.rbegin(), literal.rend()));
   } catch (const CLI::CallForHelp&) {
     print_result(app.help());
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     refuse("{}; see `megalith {} --help`", error.what(), entry.name);
   }
-  for (const std::string& word : app.remaining()) refuse_unknown(entry, table, word);
+  for (const std::string& word : as_typed(app.remaining())) refuse_unknown(entry, table, word);
   return settings;
 }
 
