@@ -4,20 +4,33 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdint>
+#include <ctime>
 #include <string_view>
 
 namespace megalith {
 namespace {
 
 std::atomic<int> received{0};
+std::atomic<int64_t> received_at{0};
 
-// Schedulers and wrappers repeat SIGTERM, so only a person's second Ctrl-C means "now".
+int64_t milliseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+// Only a person's second Ctrl-C means "now". Schedulers repeat SIGTERM, and wrappers such as
+// `timeout` pass on a SIGINT that the whole process group has just had.
 void note(int signal) {
+  constexpr int64_t kEchoMilliseconds = 1000;
+  int64_t never = 0;
+  received_at.compare_exchange_strong(never, milliseconds());
   int none = 0;
   if (received.compare_exchange_strong(none, signal)) {
     constexpr std::string_view kMessage = "\nstopping; a second Ctrl-C ends the run unsaved\n";
     [[maybe_unused]] const auto written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
-  } else if (signal == SIGINT) {
+  } else if (signal == SIGINT && milliseconds() - received_at > kEchoMilliseconds) {
     _exit(128 + signal);
   }
 }

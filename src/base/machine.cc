@@ -7,10 +7,12 @@
 #include <cstdlib>
 #include <fstream>
 #include <limits>
+#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "base/file.h"
+#include "base/log.h"
 #include "base/strings.h"
 
 namespace megalith {
@@ -43,15 +45,17 @@ std::vector<fs::path> cgroups(const std::string& controller) {
   return folders;
 }
 
-}  // namespace
-
-ThreadCount choose_threads(std::optional<int64_t> requested) {
+std::optional<ThreadCount> requested_threads(std::optional<int64_t> requested) {
   constexpr int64_t kMostThreads = 4096;
-  if (requested) return {int(std::min(*requested, kMostThreads)), "--threads"};
+  if (requested) return ThreadCount{int(std::min(*requested, kMostThreads)), "--threads"};
   if (const char* variable = std::getenv("OMP_NUM_THREADS")) {
     const int64_t count = parse_integer(split(variable, ',')[0]).value_or(0);
-    if (count > 0) return {int(std::min(count, kMostThreads)), "OMP_NUM_THREADS"};
+    if (count > 0) return ThreadCount{int(std::min(count, kMostThreads)), "OMP_NUM_THREADS"};
   }
+  return std::nullopt;
+}
+
+ThreadCount granted_threads() {
   cpu_set_t allowed;
   ThreadCount threads{sched_getaffinity(0, sizeof allowed, &allowed) == 0
                           ? CPU_COUNT(&allowed)
@@ -67,6 +71,20 @@ ThreadCount choose_threads(std::optional<int64_t> requested) {
     if (quota > 0 && period > 0 && *quota / *period < threads.count) {
       threads = {int(std::max<int64_t>(1, *quota / *period)), "the cgroup's CPU quota"};
     }
+  }
+  return threads;
+}
+
+}  // namespace
+
+ThreadCount choose_threads(std::optional<int64_t> requested) {
+  const ThreadCount granted = granted_threads();
+  ThreadCount threads = requested_threads(requested).value_or(granted);
+  if (static std::once_flag said; threads.count > granted.count) {
+    std::call_once(said, [&] {
+      warn("{} asks for {} threads, and the granted cores run {}; more than that is slower",
+           threads.source, threads.count, granted.count);
+    });
   }
   return threads;
 }

@@ -84,6 +84,11 @@ int main(int argc, char** argv) {
     return dispatch(Values(argv + 1, argv + argc));
   } catch (const Error& error) {
     return report(error.status(), error.cause(), error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    // Running work reports its own failures, so this is a path that could not be looked at.
+    return report(Status::kRefused, cause::kNone,
+                  fmt::format("cannot use {}: {}; check the path and its permissions",
+                              error.path1().string(), error.code().message()));
   } catch (const std::bad_alloc&) {
     return report(Status::kFailed, cause::kHostOom, "out of memory; free some, or shrink the job");
   } catch (const std::exception& error) {
