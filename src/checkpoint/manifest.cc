@@ -52,6 +52,8 @@ std::string manifest_text(const Manifest& manifest) {
                 {{"value", state.loss_scale.value},
                  {"clean_steps", state.loss_scale.clean_steps},
                  {"overflows", state.loss_scale.overflows}}},
+               {"owes_validation", state.owes_validation},
+               {"data", manifest.data},
                {"settings", manifest.settings}};
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
@@ -80,7 +82,12 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
                 .updates = count(top, "updates"),
                 .updated_samples = count(top, "updated_samples"),
                 .loss_scale = {scale.get<double>("value"), count(scale, "clean_steps"),
-                               count(scale, "overflows")}}};
+                               count(scale, "overflows")},
+                .owes_validation = top.get("owes_validation", false)},
+      .data = top.get<std::string>("data", "")};
+  if (const double value = manifest.state.loss_scale.value; value <= 0) {
+    damaged(path, fmt::format("has a loss scale of {}", value));
+  }
   const JsonObject settings = top.object("settings"), files = top.object("files");
   for (const auto& item : settings.json().items()) {
     Values& values = manifest.settings[item.key()];
@@ -122,18 +129,25 @@ fs::path iteration_folder(const fs::path& root, int64_t iteration) {
   return root / fmt::format("iter_{:07}", iteration);
 }
 
-std::vector<int64_t> saved_iterations(const fs::path& root) {
+std::vector<int64_t> iteration_folders(const fs::path& root) {
   std::vector<int64_t> iterations;
   std::error_code missing;
   for (const fs::path& entry : fs::directory_iterator(root, missing)) {
     const std::string name = entry.filename();
     const auto iteration = name.starts_with("iter_") ? parse_integer(name.substr(5)) : std::nullopt;
-    if (iteration && iteration_folder(root, *iteration) == entry &&
-        fs::exists(entry / kManifestName)) {
+    if (iteration && iteration_folder(root, *iteration) == entry) {
       iterations.push_back(*iteration);
     }
   }
   std::ranges::sort(iterations);
+  return iterations;
+}
+
+std::vector<int64_t> saved_iterations(const fs::path& root) {
+  std::vector<int64_t> iterations = iteration_folders(root);
+  std::erase_if(iterations, [&](int64_t iteration) {
+    return !fs::exists(iteration_folder(root, iteration) / kManifestName);
+  });
   return iterations;
 }
 

@@ -20,6 +20,7 @@ struct RunState {
   int64_t updates = 0;          // Iterations that were not skipped: Adam's clock.
   int64_t updated_samples = 0;  // Their samples: the learning rate's clock.
   LossScale loss_scale;
+  bool owes_validation = false;  // An interruption cut this iteration's short.
 };
 
 struct FileDigest {
@@ -42,7 +43,8 @@ class Digester {
 
 struct Manifest {
   RunState state;
-  Settings settings;                        // The run's flags, defaults included.
+  Settings settings;  // The run's flags, defaults included.
+  std::string data;   // The training data's size, in words, to notice a change.
   std::map<std::string, FileDigest> files;  // The tensor files.
 };
 
@@ -53,6 +55,8 @@ std::optional<Manifest> read_manifest(const fs::path& folder);
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem);
 
 fs::path iteration_folder(const fs::path& root, int64_t iteration);
+// The iterations of all the iter_ folders in `root`, ours or not, oldest first.
+std::vector<int64_t> iteration_folders(const fs::path& root);
 // Those of our checkpoints that are in `root`, oldest first.
 std::vector<int64_t> saved_iterations(const fs::path& root);
 // The one that latest_checkpointed_iteration.txt names; without that file, the newest.

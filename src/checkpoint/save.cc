@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <list>
 
+#include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
 #include "checkpoint/load.h"
@@ -102,16 +103,18 @@ void write_checkpoint(const fs::path& folder, SaveFolder::Contents& contents) {
 
 }  // namespace
 
-SaveFolder::SaveFolder(fs::path root, const fs::path& resumed) : root_(std::move(root)) {
+SaveFolder::SaveFolder(fs::path root) : root_(std::move(root)) {
+  if (fs::exists(root_ / "config.json")) {
+    refuse("--save {} is a model's own folder; choose a new folder for this run", root_.string());
+  }
   make_folders(root_);
   auto lock = try_lock(root_ / ".megalith-lock");
   if (!lock)
     refuse("another run is saving to {}; stop it, or choose another --save", root_.string());
   lock_ = std::move(*lock);
+}
 
-  if (fs::exists(root_ / "config.json")) {
-    refuse("--save {} is a model's own folder; choose a new folder for this run", root_.string());
-  }
+void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   const bool continues = !resumed.empty() && fs::equivalent(resumed / "..", root_);
   if (!continues && latest_checkpoint(root_)) {
     refuse(
@@ -119,8 +122,25 @@ SaveFolder::SaveFolder(fs::path root, const fs::path& resumed) : root_(std::move
         "that run, or choose another folder",
         shell_quoted(root_.string()));
   }
-  fs::remove_all(root_ / kSaving);
-  fs::remove_all(root_ / kDeleting);
+  Values later;
+  for (const int64_t other : iteration_folders(root_)) {
+    if (other <= iteration) continue;
+    const fs::path folder = iteration_folder(root_, other);
+    if (!fs::exists(folder / kManifestName)) {
+      refuse("{} is in this run's way and has no {}; move it, or choose another --save",
+             folder.string(), kManifestName);
+    }
+    later.push_back(folder.filename());
+  }
+  if (!later.empty()) {
+    warn("{} holds later checkpoints, which a save at the same iteration replaces: {}",
+         root_.string(), join(later, ", "));
+  }
+  for (const fs::path& entry : fs::directory_iterator(root_)) {
+    const std::string name = entry.filename();
+    const bool half_pointer = name.starts_with(kLatestName) && name.ends_with(".partial");
+    if (name == kSaving || name == kDeleting || half_pointer) fs::remove_all(entry);
+  }
 }
 
 void SaveFolder::check_room(const Model& model) const {

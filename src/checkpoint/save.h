@@ -11,9 +11,11 @@ namespace megalith {
 // The folder of --save, locked against other runs for as long as this lives.
 class SaveFolder {
  public:
-  // Refuses a folder that holds another run's checkpoints. `resumed` is the one that this run
-  // continues, if any.
-  SaveFolder(fs::path root, const fs::path& resumed);
+  explicit SaveFolder(fs::path root);
+
+  // Refuses a folder that holds another run's checkpoints, and clears what a killed run left.
+  // `resumed` is the checkpoint that this run continues, if any, and `iteration` its iteration.
+  void claim(const fs::path& resumed, int64_t iteration) const;
 
   // Refuses now what would otherwise fail at the first save.
   void check_room(const Model& model) const;

@@ -32,16 +32,30 @@ class TrainCommand final : public Command {
       result["checkpoint"] = outcome.checkpoint.string();
       line += ", checkpoint " + outcome.checkpoint.string();
     }
-    print_result((config_.common.json ? dump_json(result) : line) + "\n");
+    try {
+      print_result((config_.common.json ? dump_json(result) : line) + "\n");
+    } catch (const Error&) {
+      if (!outcome.signal) throw;  // Ctrl-C also ends the `tee` that was reading.
+    }
 
     if (job.destination && latest_checkpoint(config_.save) &&
         outcome.iteration < job.recipe.iterations) {
-      info("to go on: megalith train --load {0} --save {0}", shell_quoted(config_.save));
+      info("to go on: {}", command_to_resume(given));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
   }
 
  private:
+  // A checkpoint never chooses which files a run writes, so those flags are repeated.
+  std::string command_to_resume(const Settings& given) const {
+    std::string line =
+        fmt::format("megalith train --load {0} --save {0}", shell_quoted(config_.save));
+    for (const std::string flag : {"--metrics-file", "--tensorboard-dir"}) {
+      if (given.contains(flag)) line += " " + spelt(flag, given.at(flag));
+    }
+    return line;
+  }
+
   RunConfig config_;
 };
 

@@ -135,6 +135,23 @@ void add_inert_flags(FlagTable& table, RunConfig& c) {
 
 }  // namespace
 
+void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) {
+  const auto unused = [&](std::string_view why, const Values& flags) {
+    for (const std::string& flag : flags) {
+      if (given.contains(flag)) c.without_effect.push_back(fmt::format("{} ({})", flag, why));
+    }
+  };
+  if (!c.precision.fp16 || c.static_loss_scale) {
+    unused(c.precision.fp16 ? "with --loss-scale" : "without --fp16",
+           {"--initial-loss-scale", "--min-loss-scale", "--loss-scale-window", "--hysteresis"});
+  }
+  if (c.decay) unused("without WSD", {"--lr-wsd-decay-style"});
+  if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
+  if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
+  if (c.save.empty()) unused("without --save", {"--save-interval", "--keep-last"});
+  if (loads_weights) unused("with loaded weights", {"--init-method-std"});
+}
+
 void add_train_flags(FlagTable& table, RunConfig& config) {
   add_data_flags(table, config.data);
   add_tokenizer_flags(table, config.tokenizer);

@@ -58,6 +58,9 @@ struct RunConfig {
 
 void add_train_flags(FlagTable& table, RunConfig& config);
 
+// Adds to `config.without_effect` the given flags that the other settings leave nothing to do.
+void list_unused_flags(const Settings& given, RunConfig& config, bool loads_weights);
+
 // The flags of a resumed run: those given, and the checkpoint's for all that they leave open.
 // Says which were taken over and which have changed.
 Settings resumed_settings(const Settings& given, const Settings& stored);

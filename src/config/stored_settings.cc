@@ -1,4 +1,5 @@
 // Which of a run's flags travel with its checkpoints.
+#include <filesystem>
 #include <set>
 
 #include "base/log.h"
@@ -20,6 +21,16 @@ bool same_values(const Values& a, const Values& b) {
   });
 }
 
+// A run may be resumed from another folder, where a relative path is another file or none.
+Values anchored(const Flag& flag, Values values) {
+  if (flag.topic != "data" && flag.name != "--data-cache-path") return values;
+  for (std::string& value : values) {
+    const bool weight = flag.topic == "data" && values.size() > 1 && parse_real(value);
+    if (!weight && !value.empty()) value = std::filesystem::absolute(value);
+  }
+  return values;
+}
+
 }  // namespace
 
 Settings settings_to_store(const Settings& given, RunConfig resolved) {
@@ -29,7 +40,7 @@ Settings settings_to_store(const Settings& given, RunConfig resolved) {
   for (const Flag& flag : table.flags()) {
     if (!travels(flag)) continue;
     if (given.contains(flag.name)) {
-      stored[flag.name] = given.at(flag.name);
+      stored[flag.name] = anchored(flag, given.at(flag.name));
     } else if (flag.current && !flag.current().empty()) {
       stored[flag.name] = flag.current();
     }
@@ -46,6 +57,14 @@ Settings resumed_settings(const Settings& given, const Settings& stored) {
     if (given.contains(flag.name)) settled.insert(flag.topic);
   }
 
+  for (const auto& entry : stored) {
+    if (std::ranges::count(table.flags(), entry.first, &Flag::name) > 0) continue;
+    refuse(
+        "the checkpoint was trained with {}, which this build does not know; upgrade Megalith, or "
+        "add --finetune to take only its weights",
+        spelt(entry.first, entry.second));
+  }
+
   // --split belongs to --data-path, and goes when that is replaced by per-split paths.
   if (settled.contains("data") && !given.contains("--data-path")) settled.insert("--split");
 
@@ -60,7 +79,7 @@ Settings resumed_settings(const Settings& given, const Settings& stored) {
       if (!flag.current || !same_values(flag.current(), old->second)) {
         taken.push_back(spelt(flag.name, old->second));
       }
-    } else if (!(had && has && same_values(old->second, now->second))) {
+    } else if (!(had && has && same_values(old->second, anchored(flag, now->second)))) {
       if (had) dropped.push_back(spelt(flag.name, old->second));
       if (has) added.push_back(spelt(flag.name, now->second));
     }

@@ -21,11 +21,12 @@ constexpr std::string_view kTokenizerJson = R"({{
 )";
 constexpr std::string_view kByteLevel =
     R"({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false})";
+// In the order that a resumed run writes it again, so that the two checkpoints are the same.
 constexpr std::string_view kTokenizerConfig = R"({
-  "tokenizer_class": "PreTrainedTokenizerFast",
+  "clean_up_tokenization_spaces": false,
   "eos_token": "<|endoftext|>",
   "split_special_tokens": true,
-  "clean_up_tokenization_spaces": false
+  "tokenizer_class": "PreTrainedTokenizerFast"
 }
 )";
 

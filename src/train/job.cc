@@ -19,13 +19,18 @@ bool same_folder(const fs::path& a, const fs::path& b) {
   return fs::weakly_canonical(fs::absolute(a) / "x") == fs::weakly_canonical(fs::absolute(b) / "x");
 }
 
-// Our own hidden files are all that a run killed before its first checkpoint leaves.
+// Logs and data may lie in the folder of a run that has not saved yet; nothing like weights may.
 bool holds_no_model(const fs::path& folder) {
   std::error_code missing;
   for (const fs::path& entry : fs::directory_iterator(folder, missing)) {
     const std::string name = entry.filename();
-    if (name.starts_with("iter_") || name.starts_with("latest") || name == "config.json")
-      return false;
+    for (const char* start : {"iter_", "latest", "release", "global_step", "checkpoint-",
+                              "pytorch_model", "config.json"}) {
+      if (name.starts_with(start)) return false;
+    }
+    for (const char* end : {".safetensors", ".pt", ".pth", ".gguf"}) {
+      if (name.ends_with(end)) return false;
+    }
   }
   return true;
 }
@@ -33,10 +38,13 @@ bool holds_no_model(const fs::path& folder) {
 }  // namespace
 
 Job::Job(const Settings& given) : config(parse(given)) {
+  // A run that is still saving there would change the folder while we read it.
+  if (!config.save.empty() && fs::is_directory(config.save)) destination.emplace(config.save);
   open_source();
   const Settings settings =
       resumes() ? resumed_settings(given, source->manifest()->settings) : given;
   config = parse(settings);
+  list_unused_flags(given, config, source.has_value());
 
   tokenizer = open_tokenizer(config.tokenizer, source ? source->folder() : fs::path());
   if (!tokenizer && !source && needs_tokenizer(config.data)) {
@@ -54,8 +62,7 @@ Job::Job(const Settings& given) : config(parse(given)) {
 
   choose_model(settings);
   stored_settings = settings_to_store(settings, config);
-  if (!config.save.empty())
-    destination.emplace(config.save, resumes() ? source->folder() : fs::path());
+  if (!config.save.empty()) open_destination();
   open_data();
 }
 
@@ -64,12 +71,24 @@ void Job::open_source() {
     if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
     return;
   }
-  if (!config.save.empty() && same_folder(config.load, config.save) &&
+  if (!config.finetune && !config.save.empty() && same_folder(config.load, config.save) &&
       holds_no_model(config.load)) {
     info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
     return;
   }
   source.emplace(config.load);
+}
+
+void Job::open_destination() {
+  const int64_t iteration = resumes() ? source->manifest()->state.iteration : 0;
+  if (iteration >= recipe.iterations && !same_folder(source->folder() / "..", config.save)) {
+    refuse(
+        "--load {} is at iteration {} of {}, so nothing would reach --save {}; add --finetune to "
+        "start a new run from its weights, or raise --train-iters",
+        config.load, iteration, recipe.iterations, config.save);
+  }
+  if (!destination) destination.emplace(config.save);
+  destination->claim(resumes() ? source->folder() : fs::path(), iteration);
 }
 
 void Job::choose_model(const Settings& settings) {
@@ -84,6 +103,8 @@ void Job::choose_model(const Settings& settings) {
     refuse("there is nothing to train on; add --data-path FILE");
   }
   if (!tokenizer && !config.model.vocab) {
+    // A mistyped path also ends up here, and then that is the fault to name.
+    const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
     refuse(
         "the vocabulary's size is unknown; name the data's tokenizer with --tokenizer-model or "
         "--tokenizer-type, or give --vocab-size");
@@ -109,8 +130,13 @@ void Job::open_data() {
                                     .tokenizer = tokenizer.get(),
                                     .threads = choose_threads(config.common.threads).count});
   train = corpus.shuffled(Split::kTrain, recipe.samples);
-  info("training data: {}; the run makes {:.3g} passes over it", corpus.describe(Split::kTrain),
+  train_size = corpus.describe(Split::kTrain);
+  info("training data: {}; the run makes {:.3g} passes over it", train_size,
        double(recipe.samples) / double(train->samples_per_epoch()));
+  if (const std::string was = resumes() ? source->manifest()->data : "";
+      !was.empty() && was != train_size) {
+    warn("the training data has changed since the checkpoint, when it was {}", was);
+  }
 
   // The requests are Megatron's, because the samples' order depends on them.
   const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {

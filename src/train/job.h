@@ -22,10 +22,12 @@ struct Job {
   Recipe recipe;
 
   std::unique_ptr<Dataset> train, validation, test;  // The last two may be null.
+  std::string train_size;                            // In words.
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
 
  private:
   void open_source();
+  void open_destination();
   void choose_model(const Settings& settings);
   void open_data();
 };

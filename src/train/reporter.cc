@@ -14,15 +14,29 @@ namespace {
 
 using Row = nlohmann::ordered_json;
 
-// Cuts the file after its last whole row of `iteration` or before.
-FileWriter open_metrics(const fs::path& path, int64_t iteration) {
+// Cuts the file before the first row that the run will write again.
+FileWriter open_metrics(const fs::path& path, const RunState& start) {
   make_folders(path.parent_path());
-  if (iteration == 0 || !fs::is_regular_file(path)) return FileWriter(path);
+  // A link such as /dev/stdout may lead to a log that others write too.
+  if (!fs::is_regular_file(path) || path.string().starts_with("/dev/std")) {
+    return FileWriter(path, FileWriter::Mode::kAppend);
+  }
+  constexpr std::string_view kRowStart = "{\"iteration\":";
   std::ifstream file(path);
   uintmax_t kept = 0;
-  for (std::string line; std::getline(file, line) && !file.eof(); kept += line.size() + 1) {
+  for (std::string line; std::getline(file, line); kept += line.size() + 1) {
+    if (kept == 0 && !line.starts_with(kRowStart) && !(file.eof() && kRowStart.starts_with(line))) {
+      refuse("--metrics-file {} holds something other than metrics; name a new file",
+             path.string());
+    }
+    if (file.eof()) break;  // Half a row.
     const Row row = Row::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (row.contains("iteration") && row["iteration"] > iteration) break;
+    const bool owed = start.owes_validation && row.contains("validation_loss");
+    if (row.contains("iteration") && row["iteration"] > start.iteration - owed) {
+      info("{}: the rows from iteration {} on are replaced", path.string(),
+           row["iteration"].dump());
+      break;
+    }
   }
   fs::resize_file(path, kept);
   return FileWriter(path, FileWriter::Mode::kAppend);
@@ -42,7 +56,7 @@ Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState
       log_interval_(config.log_interval),
       first_iteration_(start.iteration + 1),
       progress_("training", recipe.iterations, {.terminal_only = true, .start = start.iteration}) {
-  if (!config.metrics_file.empty()) metrics_ = open_metrics(config.metrics_file, start.iteration);
+  if (!config.metrics_file.empty()) metrics_ = open_metrics(config.metrics_file, start);
   if (!config.tensorboard_folder.empty())
     events_.emplace(config.tensorboard_folder, first_iteration_);
 }
@@ -91,10 +105,9 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
       state.iteration < recipe_.iterations ? double(recipe_.samples - state.consumed_samples) : 0;
   info(
       " [{:%F %T}] iteration {:8}/{:8} | consumed samples: {:12} | elapsed time per iteration "
-      "(ms): "
-      "{:.1f} | learning rate: {:.6E} | global batch size: {:5} | lm loss: {:.6E} | loss scale: "
-      "{:.1f} |{} number of skipped iterations: {:3} | number of nan iterations:   0 | tokens per "
-      "second: {:.0f} | time left: {} |",
+      "(ms): {:.1f} | learning rate: {:.6E} | global batch size: {:5} | lm loss: {:.6E} | loss "
+      "scale: {:.1f} |{} number of skipped iterations: {:3} | number of nan iterations:   0 | "
+      "tokens per second: {:.0f} | time left: {} |",
       local_time(), state.iteration, recipe_.iterations, state.consumed_samples,
       1000 * done.seconds / double(done.steps), recipe_.rate.at(state.updated_samples),
       last.samples, done.loss / double(done.steps), state.loss_scale.value,

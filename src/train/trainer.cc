@@ -47,6 +47,7 @@ class Trainer {
   Outcome run() {
     catch_interrupts();
     try {
+      if (state_.owes_validation) validate();
       while (state_.iteration < recipe_.iterations && !interrupt_signal() && step()) {
         const bool last = state_.iteration == recipe_.iterations;
         if (last || state_.iteration % config_.eval_interval == 0) validate();
@@ -59,6 +60,10 @@ class Trainer {
       }
     } catch (const Error& error) {
       stop_on(error);
+    } catch (const fs::filesystem_error& error) {
+      stop_on(
+          Error(Status::kFailed, cause::kNone,
+                fmt::format("cannot use {}: {}", error.path1().string(), error.code().message())));
     }
     outcome_.iteration = state_.iteration;
     outcome_.signal = interrupt_signal();
@@ -72,8 +77,7 @@ class Trainer {
          describe(model_.spec()));
     info(
         "recipe: {} steps of {} x {} tokens, {} samples at a time; learning rate {}, weight decay "
-        "{}, "
-        "dropout {} (attention {})",
+        "{}, dropout {} (attention {})",
         human_count(recipe_.iterations), recipe_.batch.full, recipe_.sequence_length,
         recipe_.micro_batch, recipe_.rate.peak, recipe_.weight_decay.end, recipe_.dropout.hidden,
         recipe_.dropout.attention);
@@ -148,9 +152,11 @@ class Trainer {
                            iteration));
     }
     if (policy.dynamic ? record.loss_scale <= policy.least : skips_in_a_row_ >= kMostStaticSkips) {
-      diverged(fmt::format("the gradients still overflow at iteration {}, with {} {}", iteration,
-                           policy.dynamic ? "--min-loss-scale" : "--loss-scale",
-                           record.loss_scale));
+      throw Error(Status::kFailed, cause::kNonFiniteLoss,
+                  fmt::format("the gradients still overflow at iteration {}, with {} {}; lower it "
+                              "or --lr (now {}), or use --bf16",
+                              iteration, policy.dynamic ? "--min-loss-scale" : "--loss-scale",
+                              record.loss_scale, recipe_.rate.peak));
     }
   }
 
@@ -174,6 +180,7 @@ class Trainer {
     const int64_t first = (state_.iteration - 1) / config_.eval_interval * job_.validation_samples;
     outcome_.validation =
         evaluate_on(Split::kValid, job_.validation.get(), first, job_.validation_samples);
+    state_.owes_validation = job_.validation && !outcome_.validation;
   }
 
   void save() {
@@ -190,7 +197,7 @@ class Trainer {
 
     const Stopwatch clock;
     outcome_.checkpoint = job_.destination->save(
-        {model_, job_.model, job_.side_files, {state_, job_.stored_settings}});
+        {model_, job_.model, job_.side_files, {state_, job_.stored_settings, job_.train_size}});
     if (config_.keep_last) job_.destination->prune(state_.iteration, *config_.keep_last);
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
   }
