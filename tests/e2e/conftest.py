@@ -1,0 +1,29 @@
+"""Fixtures for the tests that need nothing but the program."""
+
+import pytest
+from support.runs import TEXT, tiny
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch, tmp_path_factory):
+    # A missing path may look like a model's name, and must never reach the hub.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "huggingface"))
+    # Tiny models gain nothing from threads, and spinning ones crawl on a busy machine.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture
+def text(tmp_path):
+    """The file that `tiny` trains on."""
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT)
+    return path
+
+
+@pytest.fixture
+def checkpoint(megalith, text):
+    """The folder of iteration 4 of 8, under `run`."""
+    megalith(*tiny(save="run", exit_interval=4))
+    return text.parent / "run/iter_0000004"

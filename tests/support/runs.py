@@ -1,0 +1,93 @@
+"""Tiny training runs, and what they leave behind."""
+
+import contextlib
+import json
+import random
+import subprocess
+
+SENTENCES = [
+    "The mill stands by the river. ",
+    "A heron waits under the bridge. ",
+    "Nobody has wound the clock. ",
+    "Rain is expected before evening.\n",
+]
+TEXT = "".join(random.Random(0).choices(SENTENCES, k=600))
+
+TINY = {
+    "data_path": "text.txt",
+    "num_layers": 2,
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "seq_length": 32,
+    "micro_batch_size": 2,
+    "train_iters": 8,
+}
+
+
+def tiny(**changes):
+    """A `train` command. True gives a switch, a list several values, and None drops a flag."""
+    words = ["train"]
+    for name, value in {**TINY, **changes}.items():
+        if value is not None:
+            words.append("--" + name.replace("_", "-"))
+            words += [] if value is True else value if isinstance(value, list) else [value]
+    return words
+
+
+def resume(folder="run"):
+    return ["train", "--load", folder, "--save", folder]
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def steps(path):
+    return [row for row in rows(path) if "loss" in row]
+
+
+def untimed_rows(path):
+    timed = {"seconds", "tokens_per_second"}
+    return [{key: row[key] for key in row.keys() - timed} for row in rows(path)]
+
+
+def latest(root):
+    return root / f"iter_{int((root / 'latest_checkpointed_iteration.txt').read_text()):07}"
+
+
+def saved(root):
+    return sorted(int(path.name[5:]) for path in root.glob("iter_*"))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+@contextlib.contextmanager
+def running(megalith, *words):
+    """A run in the background. It stalls when its log is not read, so it cannot get far ahead."""
+    with subprocess.Popen(
+        megalith.command(*words, "--log-interval", 1),
+        cwd=megalith.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def await_steps(process, count):
+    log = ""
+    while log.count("| lm loss:") < count:
+        line = process.stderr.readline()
+        assert line, log
+        log += line
