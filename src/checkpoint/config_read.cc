@@ -44,7 +44,7 @@ class Keys {
 
  private:
   JsonObject object_;
-  // These describe the file, and set nothing.
+  // These describe the file, and set nothing unless a family's reader asks for them.
   std::set<std::string> used_{
       "_name_or_path",    "architectures", "bos_token_id",         "dtype",
       "pad_token_id",     "torch_dtype",   "transformers_version", "use_cache",
@@ -93,6 +93,7 @@ void read_rotary(Keys& keys, double base, double share, ModelSpec& spec) {
 }
 
 void read_sizes(Keys& keys, ModelSpec& spec) {
+  spec.vocab = keys.size("vocab_size");
   spec.width = keys.size("hidden_size");
   spec.layers = keys.size("num_hidden_layers");
   spec.mlp_width = keys.size("intermediate_size");
@@ -126,6 +127,7 @@ void read_windows(Keys& keys, bool enabled, int64_t first_windowed, ModelSpec& s
 
 void read_gpt2(Keys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
+  spec.vocab = keys.size("vocab_size");
   spec.width = keys.size("n_embd");
   spec.layers = keys.size("n_layer");
   spec.mlp_width = keys.size("n_inner", 4 * std::clamp<int64_t>(spec.width, 0, 1 << 24));
@@ -152,6 +154,16 @@ void read_neox(Keys& keys, ModelConfig& config) {
   config.dropout = {hidden, hidden, keys.rate("attention_dropout", 0)};
 }
 
+// A negative id counts from the end, as in PyTorch; early Llama conversions have -1.
+void read_padding_token(Keys& keys, ModelSpec& spec) {
+  if (!keys.use("pad_token_id").has("pad_token_id")) return;
+  const int64_t id = keys.size("pad_token_id");
+  if (id >= spec.vocab || id + std::max<int64_t>(spec.vocab, 0) < 0) {
+    keys.unsupported("pad_token_id", "use an id inside the vocabulary, or null");
+  }
+  spec.padding_token = id < 0 ? id + spec.vocab : id;
+}
+
 void read_llama_kin(Keys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   const std::string& family = config.family;
@@ -174,6 +186,7 @@ void read_llama_kin(Keys& keys, ModelConfig& config) {
   spec.qkv_bias = family == "qwen2" || spec.attention_out_bias;
   spec.mlp_bias = family == "llama" && keys.flag("mlp_bias", false);
   spec.qk_norm = family == "qwen3";
+  read_padding_token(keys, spec);
   if (family == "mistral") read_windows(keys, true, 0, spec);
   if (family.starts_with("qwen")) {
     read_windows(keys, keys.flag("use_sliding_window", false), keys.size("max_window_layers", 28),
@@ -238,7 +251,6 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
     keys.unsupported("model_type", "the types are gpt2, gpt_neox, llama, mistral, qwen2 and qwen3");
   }
   refuse_other_maths(keys);
-  config.spec.vocab = keys.size("vocab_size");
   validate(config.spec, origin);
 
   if (keys.use("eos_token_id").has("eos_token_id")) {

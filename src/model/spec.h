@@ -1,6 +1,7 @@
 // One transformer. GPT-2, GPT-NeoX, Llama and their kin are values of this struct.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,8 @@ struct ModelSpec {
   bool qk_norm = false;
   bool parallel_residual = false;  // x + attention(x) + mlp(x)
   bool tied_head = true;
+  // PyTorch's padding_idx: looking this token up sends no gradient to its embedding.
+  std::optional<int64_t> padding_token;
 
   bool gated() const { return activation == ActivationKind::kSwiglu; }
   int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }

@@ -32,7 +32,8 @@ std::string in_block(int64_t layer, std::string_view name) {
 }  // namespace
 
 Embedding::Embedding(ParamTable& table, const ModelSpec& spec, Init init)
-    : tokens_(add_vocabulary(table, "tokens.weight", spec, init)) {
+    : tokens_(add_vocabulary(table, "tokens.weight", spec, init)),
+      padding_token_(spec.padding_token) {
   if (spec.positions != Positions::kLearned) return;
   positions_ = table.add({.name = "positions.weight",
                           .shape = {spec.max_positions, spec.width},
@@ -56,7 +57,15 @@ void Embedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) 
       through(pass, pass.dropout(batch.dropout.embedding, kEmbeddingSite), dy);
   if (positions_)
     pass.run(op::ScatterAdd{d_sum, batch.positions, pass.params.gradient(positions_)});
-  pass.run(op::ScatterAdd{d_sum, batch.tokens, pass.params.gradient(tokens_)});
+
+  const Tensor d_tokens = pass.params.gradient(tokens_);
+  const op::ScatterAdd scatter{d_sum, batch.tokens, d_tokens};
+  if (!padding_token_) return pass.run(scatter);
+  // The padding's row is put back, not cleared: a tied head has added its own gradient there.
+  const Tensor row = d_tokens.slice(*padding_token_, 1), before = pass.scratch.take_like(row);
+  pass.run(op::Copy{row, before});
+  pass.run(scatter);
+  pass.run(op::Copy{before, row});
 }
 
 Block::Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer)

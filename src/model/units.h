@@ -16,6 +16,7 @@ class Embedding final : public Unit {
 
  private:
   Param tokens_, positions_;
+  std::optional<int64_t> padding_token_;
 };
 
 class Block final : public Unit {
