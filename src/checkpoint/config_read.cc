@@ -16,8 +16,14 @@ class Keys {
     used_.insert(key);
     return object_;
   }
+  // Whether the key is there, and is neither null nor an empty list or object.
+  bool holds(const std::string& key) { return use(key).has(key) && !object_.at(key).empty(); }
   int64_t size(const std::string& key) { return use(key).get<int64_t>(key); }
   int64_t size(const std::string& key, int64_t usual) { return use(key).get(key, usual); }
+  // For the few keys where null does not mean the class's default.
+  int64_t size(const std::string& key, int64_t usual, int64_t if_null) {
+    return size(key, object_.json().contains(key) ? if_null : usual);
+  }
   double real(const std::string& key, double usual) { return use(key).get(key, usual); }
   bool flag(const std::string& key, bool usual) { return use(key).get(key, usual); }
   std::string word(const std::string& key, std::string usual) {
@@ -67,37 +73,46 @@ int64_t even_head_size(Keys& keys, const std::string& key, const ModelSpec& spec
   return spec.width / spec.heads.query;
 }
 
-// Transformers 4 has these at the top level and in rope_scaling; 5 has them in rope_parameters.
+void read_rotary_scaling(Keys& keys, const std::string& key, RotarySpec& rotary) {
+  const JsonObject rope = keys.use(key).object(key);
+  const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
+  if (type == "default") return;
+  if (type != "linear" && type != "llama3") {
+    keys.unsupported(key, "the rotary types are default, linear and llama3");
+  }
+  rotary.factor = rope.get<double>("factor");
+  if (type == "linear") return;
+  rotary.original_positions = rope.get<int64_t>("original_max_position_embeddings");
+  rotary.low_turns = rope.get<double>("low_freq_factor");
+  rotary.high_turns = rope.get<double>("high_freq_factor");
+  if (rotary.original_positions < 1) {
+    keys.unsupported(key, "its original_max_position_embeddings must be positive");
+  }
+}
+
+// Transformers 4 has these at the top level and in rope_scaling; 5 has them in rope_parameters,
+// which a rope_scaling replaces whole.
 void read_rotary(Keys& keys, double base, double share, ModelSpec& spec) {
   spec.positions = Positions::kRotary;
   base = keys.real("rope_theta", base);
   share = keys.real("partial_rotary_factor", share);
-  for (const std::string key : {"rope_parameters", "rope_scaling"}) {
-    if (!keys.use(key).has(key)) continue;
+  const std::string key = keys.holds("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  if (keys.holds(key)) {
     const JsonObject rope = keys.use(key).object(key);
     base = rope.get("rope_theta", base);
     share = rope.get("partial_rotary_factor", share);
-    const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
-    if (type == "default") continue;
-    if (type != "linear" && type != "llama3") {
-      keys.unsupported(key, "the rotary types are default, linear and llama3");
-    }
-    spec.rotary.factor = rope.get<double>("factor");
-    if (type == "linear") continue;
-    spec.rotary.original_positions = rope.get<int64_t>("original_max_position_embeddings");
-    spec.rotary.low_turns = rope.get<double>("low_freq_factor");
-    spec.rotary.high_turns = rope.get<double>("high_freq_factor");
+    read_rotary_scaling(keys, key, spec.rotary);
   }
   spec.rotary.base = base;
   spec.rotary.channels = int64_t(std::clamp(double(spec.heads.size) * share, -1e9, 1e9));
 }
 
-void read_sizes(Keys& keys, ModelSpec& spec) {
+void read_sizes(Keys& keys, ModelSpec& spec, int64_t usual_positions = 2048) {
   spec.vocab = keys.size("vocab_size");
   spec.width = keys.size("hidden_size");
   spec.layers = keys.size("num_hidden_layers");
   spec.mlp_width = keys.size("intermediate_size");
-  spec.max_positions = keys.size("max_position_embeddings", 2048);
+  spec.max_positions = keys.size("max_position_embeddings", usual_positions);
   spec.heads.query = spec.heads.kv = keys.size("num_attention_heads");
   spec.tied_head = keys.flag("tie_word_embeddings", false);
 }
@@ -105,9 +120,7 @@ void read_sizes(Keys& keys, ModelSpec& spec) {
 // A layer is windowed if layer_types says so, or else if it is `first_windowed` or later.
 void read_windows(Keys& keys, bool enabled, int64_t first_windowed, ModelSpec& spec) {
   const JsonObject& object = keys.use("layer_types");
-  // Here alone null and absent differ: null is no window, and absent is the class's default.
-  const int64_t window =
-      keys.size("sliding_window", object.json().contains("sliding_window") ? 0 : 4096);
+  const int64_t window = keys.size("sliding_window", 4096, /*if_null=*/0);
   if (!enabled || window == 0) return;
   if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
   if (object.has("layer_types")) {
@@ -156,7 +169,7 @@ void read_neox(Keys& keys, ModelConfig& config) {
 
 // A negative id counts from the end, as in PyTorch; early Llama conversions have -1.
 void read_padding_token(Keys& keys, ModelSpec& spec) {
-  if (!keys.use("pad_token_id").has("pad_token_id")) return;
+  if (!keys.holds("pad_token_id")) return;
   const int64_t id = keys.size("pad_token_id");
   if (id >= spec.vocab || id + std::max<int64_t>(spec.vocab, 0) < 0) {
     keys.unsupported("pad_token_id", "use an id inside the vocabulary, or null");
@@ -167,8 +180,10 @@ void read_padding_token(Keys& keys, ModelSpec& spec) {
 void read_llama_kin(Keys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   const std::string& family = config.family;
-  read_sizes(keys, spec);
-  spec.heads.kv = keys.size("num_key_value_heads", family == "mistral" ? 8 : spec.heads.query);
+  const bool mistral = family == "mistral", qwen = family.starts_with("qwen");
+  read_sizes(keys, spec, mistral ? 131072 : qwen ? 32768 : 2048);
+  const int64_t usual_kv = mistral ? 8 : qwen ? 32 : spec.heads.query;
+  spec.heads.kv = keys.size("num_key_value_heads", usual_kv, /*if_null=*/spec.heads.query);
   spec.heads.size = keys.size("head_dim", family == "qwen3" ? 128 : 0);
   if (spec.heads.size == 0) spec.heads.size = even_head_size(keys, "num_attention_heads", spec);
   spec.norm = NormKind::kRms;
@@ -187,8 +202,8 @@ void read_llama_kin(Keys& keys, ModelConfig& config) {
   spec.mlp_bias = family == "llama" && keys.flag("mlp_bias", false);
   spec.qk_norm = family == "qwen3";
   read_padding_token(keys, spec);
-  if (family == "mistral") read_windows(keys, true, 0, spec);
-  if (family.starts_with("qwen")) {
+  if (mistral) read_windows(keys, true, 0, spec);
+  if (qwen) {
     read_windows(keys, keys.flag("use_sliding_window", false), keys.size("max_window_layers", 28),
                  spec);
   }
@@ -206,7 +221,11 @@ void read_own(Keys& keys, ModelConfig& config) {
                                                           : gelu_kind(keys, "hidden_act", "gelu");
   const std::string positions = keys.word("position_embedding_type", "none");
   spec.positions = positions == "learned_absolute" ? Positions::kLearned : Positions::kNone;
-  if (positions == "rope") read_rotary(keys, 10000, 1, spec);
+  if (positions == "rope") {
+    read_rotary(keys, 10000, 1, spec);
+  } else if (positions != "learned_absolute" && positions != "none") {
+    keys.unsupported("position_embedding_type", "the types are learned_absolute, rope and none");
+  }
   read_windows(keys, true, 0, spec);
   spec.qkv_bias = keys.flag("qkv_bias", false);
   spec.attention_out_bias = keys.flag("attention_out_bias", false);
@@ -226,9 +245,7 @@ void refuse_other_maths(Keys& keys) {
     keys.unsupported("scale_attn_weights", "use a model with scaled attention");
   }
   for (const std::string key : {"quantization_config", "pruned_heads"}) {
-    if (keys.use(key).has(key) && !keys.use(key).at(key).empty()) {
-      keys.unsupported(key, "load the original model");
-    }
+    if (keys.holds(key)) keys.unsupported(key, "load the original model");
   }
 }
 
