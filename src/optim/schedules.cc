@@ -30,7 +30,7 @@ double RateSchedule::at(int64_t samples) const {
   if (decay == Decay::kInverseSquareRoot) {
     return std::max(least, peak * std::sqrt(std::max(warmup, 1.0) / std::max(n, 1.0)));
   }
-  const double begin = stable_until > 0 ? stable_until : warmup;
+  const double begin = stable_until.value_or(warmup);
   return n <= begin ? peak : least + (peak - least) * remaining(decay, (n - begin) / (end - begin));
 }
 

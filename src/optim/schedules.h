@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace megalith {
 
@@ -13,7 +14,8 @@ struct RateSchedule {
   double warmup = 0;
   double end = 0;  // Of the decay; the warm-up is included.
   Decay decay = Decay::kLinear;
-  double stable_until = 0;  // Warm-up, stable, decay: the peak holds this long.
+  // Warm-up, stable, decay: where the decay begins, which may be before the run does.
+  std::optional<double> stable_until;
 
   double at(int64_t samples) const;
 };
