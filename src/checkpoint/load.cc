@@ -19,6 +19,8 @@ template <typename... Args>
               fmt::make_format_args(args...));
 }
 
+constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight"};
+
 struct Match {
   const StoredTensor& stored;
   NamedTensor layout;
@@ -28,13 +30,18 @@ struct Match {
 // Pairs our tensors with a file's, so that every fault is found before any byte is copied.
 class Matcher {
  public:
-  Matcher(const fs::path& path, const Model& model) : files_(path), model_(model) {}
+  // `tied` is the parameter that the file may hold as the head, if any.
+  Matcher(const fs::path& path, const Model& model, Param tied = {})
+      : files_(path), model_(model), tied_(tied) {}
 
   bool has(const std::string& name) const { return files_.tensors().contains(name); }
 
   void want(NamedTensor layout, Role role) {
     const std::string path = files_.path().string();
-    for (const std::string& other : other_spellings(layout.name)) {
+    std::vector<std::string> others = other_spellings(layout.name);
+    // Writers that drop the duplicates of a shared tensor may keep it under the head's name.
+    if (layout.param == tied_) others.insert(others.end(), kHeadNames.begin(), kHeadNames.end());
+    for (const std::string& other : others) {
       if (!has(layout.name) && has(other)) layout.name = other;
     }
     if (!has(layout.name)) {
@@ -58,9 +65,9 @@ class Matcher {
   }
 
   // A tied head that the file holds again is fine if it really is the same.
-  void allow_copy_of(Param tied) {
-    const auto match = std::ranges::find(matches_, tied, [](auto& m) { return m.layout.param; });
-    for (const std::string name : {"lm_head.weight", "embed_out.weight"}) {
+  void allow_copy_of_tied() {
+    const auto match = std::ranges::find(matches_, tied_, [](auto& m) { return m.layout.param; });
+    for (const std::string name : kHeadNames) {
       if (!has(name)) continue;
       if (files_.tensors().at(name).bytes != match->stored.bytes) {
         not_loaded(
@@ -94,6 +101,7 @@ class Matcher {
  private:
   TensorFiles files_;
   const Model& model_;
+  Param tied_;
   std::vector<Match> matches_;
   std::set<std::string> used_;
 };
@@ -131,12 +139,13 @@ Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, Hub
 void Checkpoint::load_weights(const Model& model) const {
   if (manifest_) verify_files(folder_, *manifest_, "model");
   const ParamStore& params = model.params();
-  Matcher matcher(weights_, model);
+  const Param tied = model.spec().tied_head ? params.table().find("tokens.weight") : Param();
+  Matcher matcher(weights_, model, tied);
   for (NamedTensor& tensor : name_tensors(config_.family, model.spec(), params.table())) {
     const Role role = params.source_role(tensor.param);
     matcher.want(std::move(tensor), role);
   }
-  if (model.spec().tied_head) matcher.allow_copy_of(params.table().find("tokens.weight"));
+  if (tied) matcher.allow_copy_of_tied();
   matcher.upload();
   params.round_masters_to_weights();
 }
