@@ -11,6 +11,8 @@ target_link_libraries(unit_tests PRIVATE megalith_core GTest::gmock GTest::gtest
 # Test bodies are quick to run and slow to optimise.
 file(GLOB_RECURSE bodies CONFIGURE_DEPENDS *_test.cc)
 set_source_files_properties(${bodies} PROPERTIES COMPILE_OPTIONS -O0)
+# The tests find the goldens beside themselves.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/goldens ${PROJECT_BINARY_DIR}/goldens SYMBOLIC)
 
 # Small programs through which the Python tests reach what no command prints.
 file(GLOB tools CONFIGURE_DEPENDS tools/*.cc)

@@ -1,0 +1,217 @@
+#!/usr/bin/env python3
+"""Records what PyTorch and transformers compute, for tests/train/parity_test.cc to reproduce.
+
+Each variant gets a Hugging Face folder of random weights. Beside them lie:
+
+    run.json               the token ids, AdamW's settings, and each step's loss and gradient norm
+    logits.safetensors     of the first batch
+    gradients.safetensors  of the first batch's mean loss, named and laid out like the weights
+    final.safetensors      the weights after the last step
+"""
+
+import argparse
+import copy
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+STEPS = 10
+SAMPLES = 3  # In a step.
+LEARNING_RATE = 3e-3
+WEIGHT_DECAY = 0.1
+BETAS = (0.9, 0.95)
+# Adam scales any gradient up to a full step, even one that is only rounding error, as that of a
+# key's bias is. An epsilon far above rounding keeps such weights comparable.
+EPSILON = 1e-4
+
+
+@dataclass(frozen=True)
+class Sizes:
+    head: int  # The width is three of these.
+    mlp: int
+    vocab: int
+    length: int
+    window: int
+
+
+# None is a multiple of a vector's width. The large ones span several attention tiles, and several
+# of the chunks in which the output head and the decoder work.
+SIZES = {
+    "small": Sizes(head=6, mlp=11, vocab=29, length=13, window=5),
+    "large": Sizes(head=22, mlp=101, vocab=331, length=301, window=83),
+}
+
+
+def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
+    """The config of each variant. Epsilons and rotary bases differ from the classes' defaults."""
+    width = 3 * sizes.head
+    shared = {
+        "hidden_size": width,
+        "intermediate_size": sizes.mlp,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 4 * sizes.length,
+    }
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    neox = shared | {"model_type": "gpt_neox", "num_attention_heads": 2, "layer_norm_eps": 1e-3}
+    kin = shared | {
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "rms_norm_eps": 1e-3,
+        "rope_parameters": rope,
+        "tie_word_embeddings": True,
+    }
+    llama3 = {  # One frequency is spared, one is slowed, and those between are blended.
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "original_max_position_embeddings": 32,
+        "low_freq_factor": 0.5,
+        "high_freq_factor": 4.0,
+    }
+    return {
+        "gpt2": {
+            "model_type": "gpt2",
+            "n_embd": width,
+            "n_inner": sizes.mlp,
+            "n_layer": 2,
+            "n_head": 2,
+            "n_positions": sizes.length + 2,
+            "layer_norm_epsilon": 1e-3,
+            "embd_pdrop": 0.0,
+            "resid_pdrop": 0.0,
+            "attn_pdrop": 0.0,
+        },
+        "neox_parallel": neox | {"rope_parameters": rope | {"partial_rotary_factor": 0.5}},
+        "neox_sequential": neox
+        | {
+            "use_parallel_residual": False,
+            "attention_bias": False,
+            "hidden_act": "gelu_fast",
+            "rope_parameters": rope | {"partial_rotary_factor": 0.75},
+        },
+        "llama3": kin
+        | {
+            "model_type": "llama",
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "head_dim": sizes.head,
+            "rope_parameters": rope | llama3,
+            "tie_word_embeddings": False,
+        },
+        "llama_biased": kin
+        | {
+            "model_type": "llama",
+            "attention_bias": True,
+            "mlp_bias": True,
+            "pad_token_id": 2,
+            "rope_parameters": rope | {"rope_type": "linear", "factor": 2.5},
+        },
+        "mistral": kin | {"model_type": "mistral", "sliding_window": sizes.window},
+        "qwen2": kin
+        | {
+            "model_type": "qwen2",
+            "use_sliding_window": True,
+            "sliding_window": sizes.window,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        "qwen3": kin
+        | {"model_type": "qwen3", "num_attention_heads": 2, "head_dim": sizes.head + 4},
+    }
+
+
+def random_model(config: dict[str, Any]) -> Any:
+    """Gains of 1, biases of 0 and tiny matrices would hide most mistakes, so none is left so."""
+    auto: Any = transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(**config))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 2:
+                weight.normal_(0, model.config.hidden_size**-0.5)
+            else:
+                weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+    return model.train()
+
+
+def save_like_weights(model: Any, tensors: list[torch.Tensor], path: Path) -> None:
+    """Goes through save_pretrained, because the names in a file are not always those in memory."""
+    twin = copy.deepcopy(model)
+    for weight, tensor in zip(twin.parameters(), tensors, strict=True):
+        weight.data = tensor.detach()
+    with tempfile.TemporaryDirectory() as scratch:
+        twin.save_pretrained(scratch)
+        path.write_bytes((Path(scratch) / "model.safetensors").read_bytes())
+
+
+def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path) -> None:
+    torch.manual_seed(0)
+    model = random_model({"vocab_size": sizes.vocab, "bos_token_id": 0, "eos_token_id": 1} | config)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": [w for w in weights if w.ndim == 2], "weight_decay": WEIGHT_DECAY},
+            {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0},
+        ],
+        lr=LEARNING_RATE,
+        betas=BETAS,
+        eps=EPSILON,
+    )
+    ids = torch.randint(sizes.vocab, (STEPS, SAMPLES, sizes.length + 1))
+    losses: list[float] = []
+    norms: list[float] = []
+    max_norm = 0.0
+    for step, batch in enumerate(ids):
+        logits = model(batch[:, :-1]).logits.flatten(0, 1)
+        loss: Any = torch.nn.functional.cross_entropy(logits, batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        if step == 0:
+            gradients = [w.grad for w in weights]
+            save_file({"logits": logits.detach()}, folder / "logits.safetensors")
+            save_like_weights(model, gradients, folder / "gradients.safetensors")
+            # Close to a usual norm, so that some steps are clipped and some are not.
+            max_norm = round(0.9 * torch.nn.utils.get_total_norm(gradients).item(), 3)
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights, max_norm).item())
+        optimizer.step()
+    save_like_weights(model, weights, folder / "final.safetensors")
+
+    run = {
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "learning_rate": LEARNING_RATE,
+        "weight_decay": WEIGHT_DECAY,
+        "betas": BETAS,
+        "epsilon": EPSILON,
+        "max_norm": max_norm,
+        "losses": losses,
+        "grad_norms": norms,
+        "samples_per_step": SAMPLES,
+        "samples": ids.flatten(0, 1).tolist(),
+    }
+    (folder / "run.json").write_text(json.dumps(run, separators=(",", ":")) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    committed = Path(__file__).resolve().parent.parent / "tests/goldens"
+    parser.add_argument("folder", nargs="?", type=Path, default=committed)
+    parser.add_argument("--sizes", choices=SIZES, default="small")
+    arguments = parser.parse_args()
+    logging: Any = transformers.logging
+    logging.disable_progress_bar()
+    sizes = SIZES[arguments.sizes]
+    for name, config in variants(sizes).items():
+        write_golden(config, sizes, arguments.folder / name)
+
+
+if __name__ == "__main__":
+    main()
