@@ -1,0 +1,157 @@
+"""Small models, live against PyTorch, transformers and TensorBoard."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.pytorch import PROSE, both_losses, open_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoTokenizer
+
+ROOT = Path(__file__).resolve().parents[2]
+ROUNDING = 1e-5  # Some tens of fp32 steps, at a loss of 4 to 8.
+
+SHAPE = "--num-layers 2 --hidden-size 42 --num-attention-heads 3 --ffn-hidden-size 53"
+# Large weights and steps, so that every gain and bias has moved far enough to matter.
+RECIPE = "--seq-length 37 --global-batch-size 3 --train-iters 6 --lr 0.02 --eval-iters 0"
+NEW_RUN = f"{SHAPE} {RECIPE} --init-method-std 0.2 --data-path prose.txt --split 1,0,0".split()
+LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
+UNTIED = "--untie-embeddings-and-output-weights"
+
+
+@pytest.fixture(scope="module")
+def goldens(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("goldens")
+    script = ROOT / "scripts/make_goldens.py"
+    subprocess.run([sys.executable, script, folder, "--sizes", "large"], check=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def prose(megalith):
+    (megalith.folder / "prose.txt").write_text(PROSE, encoding="utf-8")
+
+
+def beside(megalith, name):
+    return Path(megalith.program).with_name(name)
+
+
+def steps(megalith):
+    rows = map(json.loads, (megalith.folder / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if "loss" in row]
+
+
+def open_and_compare(megalith, checkpoint):
+    folder = megalith.folder / checkpoint
+    model, tokenizer = open_model(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = both_losses(megalith, folder, model, tokenizer, length=37)
+    assert ours["loss"] == pytest.approx(theirs, abs=ROUNDING)
+    return model
+
+
+def test_unit_parity_holds_at_larger_shapes(megalith, goldens):
+    report = megalith.folder / "report.json"
+    flags = ["--gtest_filter=Goldens/Parity.*", "--gtest_brief=1", f"--gtest_output=json:{report}"]
+    environment = {**os.environ, "MEGALITH_GOLDENS": str(goldens)}
+    subprocess.run([beside(megalith, "unit_tests"), *flags], env=environment, check=True)
+    (suite,) = json.loads(report.read_text())["testsuites"]
+    variants = {test["name"].split("/")[1].rsplit("_", 1)[0] for test in suite["testsuite"]}
+    assert variants == {folder.name for folder in goldens.iterdir()}
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "neox_parallel", "llama_biased", "qwen3"])
+def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
+    megalith("preprocess", "--input", "prose.txt", "--output-prefix", "p", "--tokenizer-type=bytes")
+    data = ["--data-path", "p_text_document", "--split", "1,0,0"]
+    recipe = (
+        "--seq-length 37 --global-batch-size 6 --micro-batch-size 2 --train-iters 10 --seed 5 "
+        "--lr 3e-3 --min-lr 1e-3 --lr-warmup-iters 2 --lr-decay-style cosine --clip-grad 1.5 "
+        "--weight-decay 0.2 --adam-beta1 0.8 --adam-beta2 0.9 --adam-eps 1e-4 "
+        "--metrics-file metrics.jsonl --save out"
+    )
+    result = megalith.json("train", "--load", goldens / variant, *data, *recipe.split())
+    printed = subprocess.check_output(
+        [beside(megalith, "print_samples"), "37", "5", "0", "60", *data], cwd=megalith.folder
+    )
+    samples = torch.tensor([list(map(int, line.split())) for line in printed.splitlines()])
+
+    model = open_model(goldens / variant).train()
+    groups = [
+        {"params": [w for w in model.parameters() if w.ndim == rank], "weight_decay": decay}
+        for rank, decay in [(1, 0), (2, 0.2)]
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)
+    for step, (ours, batch) in enumerate(zip(steps(megalith), samples[:60].split(6), strict=True)):
+        cosine = (1 + math.cos(math.pi * (step - 2) / 8)) / 2
+        rate = 3e-3 * step / 2 if step <= 2 else 1e-3 + 2e-3 * cosine
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        logits = model(batch[:, :-1]).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.5)
+        optimizer.step()
+        assert ours["learning_rate"] == pytest.approx(rate)
+        assert ours["loss"] == pytest.approx(loss.item(), abs=ROUNDING)
+        assert ours["grad_norm"] == pytest.approx(norm.item(), rel=ROUNDING)
+    saved = open_model(megalith.folder / result["checkpoint"])
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gpt2", ""),
+        ("gpt2", f"--no-bias-gelu-fusion {UNTIED} --fp16 --loss-scale 128"),
+        ("gpt_neox", "--position-embedding-type rope --rotary-base 50"),
+        (
+            "gpt_neox",
+            f"--position-embedding-type rope --rotary-percent 0.3 --parallel-residual {UNTIED}",
+        ),
+        ("llama", f"{LLAMA} --num-query-groups 1 --use-rope-scaling {UNTIED}"),
+        ("llama", f"{LLAMA} --rotary-seq-len-interpolation-factor 2 --rotary-base 50 --bf16"),
+        ("mistral", f"{LLAMA} --window-size 8,0"),
+        ("qwen2", f"{LLAMA} --add-qkv-bias --window-size 8,0"),
+        ("qwen3", f"{LLAMA} --qk-layernorm --kv-channels 10 --norm-epsilon 0.01"),
+    ],
+)
+def test_new_model_opens_in_transformers(megalith, family, flags):
+    result = megalith.json("train", *NEW_RUN, *flags.split(), "--save", "out")
+    assert open_and_compare(megalith, result["checkpoint"]).config.model_type == family
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [("--fp32", "float32"), ("--bf16", "bfloat16")])
+def test_fine_tuned_model_opens_in_transformers(megalith, goldens, flag, dtype):
+    first = megalith.json("train", *NEW_RUN, "--save", "first")
+    shutil.copytree(goldens / "qwen2", megalith.folder / "base")
+    tokenizer = AutoTokenizer.from_pretrained(megalith.folder / first["checkpoint"])
+    tokenizer.chat_template = "{{ messages[0].content }}!"
+    tokenizer.save_pretrained(megalith.folder / "base")
+
+    data = ["--data-path", "prose.txt", "--split", "1,0,0"]
+    result = megalith.json("train", "--load", "base", *data, *RECIPE.split(), flag, "--save", "out")
+    model = open_and_compare(megalith, result["checkpoint"])
+    folder = megalith.folder / result["checkpoint"]
+    assert not torch.equal(model.lm_head.weight, open_model(goldens / "qwen2").lm_head.weight)
+    assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
+    assert AutoTokenizer.from_pretrained(folder).chat_template == tokenizer.chat_template
+
+
+def test_tensorboard_reads_the_events(megalith):
+    flags = "--tensorboard-dir board --metrics-file metrics.jsonl --save out"
+    megalith("train", *NEW_RUN, *flags.split(), "--exit-interval", 4)
+    megalith("train", "--load", "out", *flags.split())
+    events = EventAccumulator(str(megalith.folder / "board")).Reload()
+    tags = {"lm loss": "loss", "grad-norm": "grad_norm", "learning-rate": "learning_rate"}
+    for tag, field in tags.items():
+        scalars = events.Scalars(tag)
+        assert [scalar.step for scalar in scalars] == [1, 2, 3, 4, 5, 6]
+        expected = [row[field] for row in steps(megalith)]
+        assert [scalar.value for scalar in scalars] == pytest.approx(expected)

@@ -1,0 +1,53 @@
+"""Published models give the same text and perplexity here as in transformers, in fp32."""
+
+import math
+import shutil
+
+import pytest
+from support.pytorch import PROSE, both_losses, mean_loss, open_model
+from transformers import AutoTokenizer
+
+GPT2 = "openai-community/gpt2"
+PROMPT = "The capital of France is"
+# Real logits reach the hundreds or more, where one fp32 step is already 1e-5.
+ROUNDING = 1e-4
+
+
+def open_published(name):
+    try:
+        return open_model(name), AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        if name == GPT2:
+            raise
+        pytest.skip(f"{name} does not download: {error}")
+
+
+@pytest.mark.parametrize(
+    "name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+)
+def test_same_greedy_text_and_perplexity(megalith, name):
+    model, tokenizer = open_published(name)
+    flags = ["--prompt", PROMPT, "--temperature", 0, "--max-new-tokens", 24]
+    ours = megalith.json("generate", "--load", name, *flags)
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    (ids,) = model.generate(**prompt, do_sample=False, max_new_tokens=24)
+    assert ours["tokens"] == ids[prompt.input_ids.shape[1] :].tolist()
+    assert PROMPT + ours["text"] == tokenizer.decode(ids, skip_special_tokens=True)
+
+    ours, loss = both_losses(megalith, name, model, tokenizer, length=101)
+    assert ours["perplexity"] == pytest.approx(math.exp(loss), rel=ROUNDING)
+
+
+def test_fine_tuned_gpt2_opens_in_transformers(megalith):
+    (megalith.folder / "prose.txt").write_text(PROSE, encoding="utf-8")
+    flags = (
+        "--data-path prose.txt --split 1,0,0 --seq-length 64 --global-batch-size 1 "
+        "--train-iters 2 --lr 1e-4 --save out"
+    )
+    folder = megalith.folder / megalith.json("train", "--load", GPT2, *flags.split())["checkpoint"]
+    model, tokenizer = open_model(folder), AutoTokenizer.from_pretrained(folder)
+    ours, loss = both_losses(megalith, folder, model, tokenizer, length=101)
+    assert ours["loss"] == pytest.approx(loss, abs=ROUNDING)
+    ids = [*tokenizer(PROSE).input_ids, tokenizer.eos_token_id]
+    assert loss < mean_loss(open_model(GPT2), ids, length=101) - 0.1
+    shutil.rmtree(folder)  # pytest keeps its folders, and this one takes 1.5 GB.
