@@ -39,13 +39,14 @@ double real_value(const std::string& flag, const std::string& text, Range range)
 
 Flag& FlagTable::add_custom(std::string name, Flag::Arity arity, std::string value_name,
                             std::string help, std::function<void(const Values&)> apply) {
-  return flags_.emplace_back(Flag{.name = name,
+  std::string topic = name;
+  return flags_.emplace_back(Flag{.name = std::move(name),
                                   .group = group_,
                                   .value_name = std::move(value_name),
                                   .help = std::move(help),
                                   .arity = arity,
                                   .apply = std::move(apply),
-                                  .topic = std::move(name)});
+                                  .topic = std::move(topic)});
 }
 
 Flag& FlagTable::add(std::string name, bool& target, std::string help) {
@@ -70,7 +71,7 @@ Flag& FlagTable::add(std::string name, std::string value_name, Values& target, s
 }
 
 template <typename Target>
-Flag& FlagTable::add(std::string name, Target& target, Range range, std::string help) {
+Flag& FlagTable::add(const std::string& name, Target& target, Range range, std::string help) {
   constexpr bool kInteger =
       std::is_same_v<Target, int64_t> || std::is_same_v<Target, std::optional<int64_t>>;
   if constexpr (std::is_arithmetic_v<Target>) help += fmt::format(" (default {})", target);
@@ -81,8 +82,7 @@ Flag& FlagTable::add(std::string name, Target& target, Range range, std::string 
       target = real_value(name, values[0], range);
     }
   };
-  Flag& flag =
-      add_custom(std::move(name), Flag::Arity::kOne, kInteger ? "N" : "X", std::move(help), store);
+  Flag& flag = add_custom(name, Flag::Arity::kOne, kInteger ? "N" : "X", std::move(help), store);
   flag.current = [&target] {
     const std::optional value = target;
     return value ? Values{fmt::format("{}", *value)} : Values();
@@ -90,10 +90,10 @@ Flag& FlagTable::add(std::string name, Target& target, Range range, std::string 
   return flag;
 }
 
-template Flag& FlagTable::add(std::string, int64_t&, Range, std::string);
-template Flag& FlagTable::add(std::string, double&, Range, std::string);
-template Flag& FlagTable::add(std::string, std::optional<int64_t>&, Range, std::string);
-template Flag& FlagTable::add(std::string, std::optional<double>&, Range, std::string);
+template Flag& FlagTable::add(const std::string&, int64_t&, Range, std::string);
+template Flag& FlagTable::add(const std::string&, double&, Range, std::string);
+template Flag& FlagTable::add(const std::string&, std::optional<int64_t>&, Range, std::string);
+template Flag& FlagTable::add(const std::string&, std::optional<double>&, Range, std::string);
 
 Flag& FlagTable::add_words(std::string name, const Values& words, std::string help,
                            std::function<void(size_t)> choose) {

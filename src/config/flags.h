@@ -54,7 +54,7 @@ class FlagTable {
   Flag& add(std::string name, std::string value_name, Values& target, std::string help);
   // Target is int64_t or double, or an optional of one.
   template <typename Target>
-  Flag& add(std::string name, Target& target, Range range, std::string help);
+  Flag& add(const std::string& name, Target& target, Range range, std::string help);
 
   // One of a few words, in any case.
   template <typename Target, typename Value>
