@@ -11,6 +11,7 @@ import subprocess
 import pytest
 from support.runs import contents, edit_json, latest, resume, rows, saved, steps, tiny
 
+GREEDY = ("--temperature", 0)
 NUMBER = r"\d\.\d{6}E[-+]\d\d"
 MEGATRON_LINE = re.compile(
     r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\] iteration +(\d+)/ +8 \| consumed samples: +(\d+) \|"
@@ -42,7 +43,7 @@ def test_a_model_learns_its_text(megalith, text, precision):
     megalith(*tiny(save="run", train_iters=300, **shape, **recipe))
     model = ("--load", "run", f"--{precision}")
     assert megalith.json("eval", *model, "--data-path", text)["loss"] < 0.3
-    done = megalith("generate", *model, "--prompt", "A heron", "--max-new-tokens", 24)
+    done = megalith("generate", *model, *GREEDY, "--prompt", "A heron", "--max-new-tokens", 24)
     assert done.stdout == "A heron waits under the bridge.\n"
 
 
@@ -72,7 +73,9 @@ def test_the_fields_for_scripts(megalith, text, tmp_path):
     assert measured["tokens"] == text.stat().st_size
     assert measured["perplexity"] == pytest.approx(math.exp(measured["loss"]))
 
-    made = megalith.json("generate", "--load", "run", "--prompt", "The", "--max-new-tokens", 5)
+    made = megalith.json(
+        "generate", "--load", "run", *GREEDY, "--prompt", "The", "--max-new-tokens", 5
+    )
     assert made["text"].encode() == bytes(made["tokens"]) and len(made["tokens"]) == 5
     assert made["tokens_per_second"] > 0 and made["cache_compression"] == 1
 
