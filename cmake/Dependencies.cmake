@@ -1,4 +1,3 @@
-find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)

@@ -4,7 +4,7 @@ add_library(megalith_core STATIC ${sources})
 target_include_directories(megalith_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(megalith_core
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE OpenMP::OpenMP_CXX PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
+  PRIVATE PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
           PkgConfig::libpcre2-8 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
           PkgConfig::libzstd PkgConfig::libcurl ${CMAKE_DL_LIBS})
 

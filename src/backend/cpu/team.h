@@ -15,7 +15,8 @@ void* allocate_pages(int64_t bytes);
 
 class Team {
  public:
-  explicit Team(int threads) : threads_(threads) {}
+  explicit Team(int threads);
+  ~Team();
 
   int size() const { return threads_; }
 
@@ -54,6 +55,7 @@ class Team {
   void run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const;
 
   int threads_;
+  std::unique_ptr<class ThreadPool> pool_;
   std::unique_ptr<void, void (*)(void*)> scratch_{nullptr, std::free};
   int64_t scratch_floats_ = 0;
 };
