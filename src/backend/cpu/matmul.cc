@@ -1,7 +1,7 @@
-// Matrix products. Both operands are copied, widened to fp32, into the order in which the tile
+// Matrix products. The operands are copied, widened to fp32, into the order in which the tile
 // kernel reads them:
 //
-//   a slab of a    is packed by all threads together, and then streams from the shared cache;
+//   a slab of a    is packed, if need be, by all threads, and streams from the shared cache;
 //   a block of b   is packed by the one thread that uses it, and stays in that core's L2;
 //   a panel of a   (six rows of the slab) stays in L1 while it meets every column of the block.
 //
@@ -18,9 +18,9 @@ HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kDepth = 256;                               // Of a panel and a block.
-constexpr int64_t kBlockColumns = 192;                        // A block is 192 KiB.
-constexpr int64_t kSlabRows = 1056, kSlabDepth = 4 * kDepth;  // A slab is 4 MiB.
+constexpr int64_t kDepth = 384;                                 // Of a panel and a block.
+constexpr int64_t kBlockColumns = round_up(144, kTileColumns);  // About half of an L2 cache.
+constexpr int64_t kSlabRows = 1056, kSlabDepth = 2 * kDepth;    // A slab is 3 MiB.
 constexpr int64_t kPackRows = 16 * kTileRows;
 // A 16-bit c has its sums in an fp32 buffer, which this bounds.
 constexpr int64_t kSumColumns = 16 * kBlockColumns;
@@ -37,17 +37,31 @@ struct Span {
   int64_t pieces(int64_t size) const { return ceil_div(count, size); }
 };
 
+// Packing reads short runs from far-apart rows, which no hardware prefetcher follows.
+HWY_INLINE void prefetch_later_run(ConstTensor matrix, int64_t row, Span columns) {
+  constexpr int64_t kAhead = 8;
+  if (row + kAhead >= matrix.rows()) return;
+  const auto* run = static_cast<const char*>((Row(matrix, row + kAhead) + columns.first).data());
+  const int64_t bytes = columns.count * size_of(matrix.type());
+  for (int64_t at = 0; at < bytes; at += 64) hwy::Prefetch(run + at);
+}
+
+// Plain fp32 rows are panels as they lie.
+bool packs_a(const op::MatMul& op) { return op.transpose_a || op.a.type() != DType::kF32; }
+
 // Rows of a, as panels of kTileRows · depth.count floats. A panel keeps the order that a has in
 // memory, [row][k] or [k][row], so packing never transposes.
 void pack_panels(const op::MatMul& op, Span rows, Span depth, float* panels) {
   if (!op.transpose_a) {
     for (int64_t i = 0; i < rows.count; ++i) {
+      prefetch_later_run(op.a, rows.first + i, depth);
       copy_row(Row(op.a, rows.first + i) + depth.first, depth.count, Row(panels + i * depth.count));
     }
     return;
   }
   float line[kPackRows] = {};
   for (int64_t k = 0; k < depth.count; ++k) {
+    prefetch_later_run(op.a, depth.first + k, rows);
     copy_row(Row(op.a, depth.first + k) + rows.first, rows.count, Row(line));
     for (int64_t i = 0; i < rows.count; i += kTileRows) {
       std::memcpy(panels + i * depth.count + k * kTileRows, line + i, sizeof(float) * kTileRows);
@@ -62,6 +76,7 @@ void pack_block(const op::MatMul& op, Span columns, Span depth, float* block) {
   }
   if (!op.transpose_b) {
     for (int64_t k = 0; k < depth.count; ++k) {
+      prefetch_later_run(op.b, depth.first + k, columns);
       const Row from = Row(op.b, depth.first + k) + columns.first;
       for (const Part p : Parts{columns.count}) {
         const int64_t within = p.at % kTileColumns;
@@ -74,6 +89,7 @@ void pack_block(const op::MatMul& op, Span columns, Span depth, float* block) {
   for (int64_t j = 0; j < columns.count; j += 4) {
     const int64_t count = std::min<int64_t>(4, columns.count - j);
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_later_run(op.b, columns.first + j + i, depth);
       copy_row(Row(op.b, columns.first + j + i) + depth.first, depth.count,
                Row(widened + i * kDepth));
     }
@@ -85,14 +101,13 @@ void pack_block(const op::MatMul& op, Span columns, Span depth, float* block) {
   }
 }
 
-// One panel against one block: c = a·b + addend over `columns` columns.
-void multiply_panel(TileProduct t, int64_t rows, int64_t columns, const float* next_panel) {
-  const int64_t panel_floats = kTileRows * t.depth;
-  const int64_t share = round_up(ceil_div(panel_floats, ceil_div(columns, kTileColumns)), 16);
+// One panel against one block: c = a·b + addend over `columns` columns. Meanwhile the next
+// panel is fetched, a share with each tile.
+void multiply_panel(TileProduct t, int64_t rows, int64_t columns, Dense next) {
+  const int64_t share = round_up(ceil_div(t.depth, ceil_div(columns, kTileColumns)), 16);
   for (int64_t fetched = 0; columns >= kTileColumns; columns -= kTileColumns) {
-    for (const int64_t end = std::min(fetched + share, panel_floats); fetched < end;
-         fetched += 16) {
-      hwy::Prefetch(next_panel + fetched);
+    for (const int64_t end = std::min(fetched + share, t.depth); fetched < end; fetched += 16) {
+      for (int i = 0; i < kTileRows; ++i) hwy::Prefetch(next[i] + fetched);
     }
     multiply_tile(t, rows);
     t.b = t.b.at(t.depth, 0);
@@ -135,16 +150,18 @@ void multiply_block(const op::MatMul& op, const Slab& slab, Span rows, Span colu
 
     for (int64_t index = 0; index < rows.pieces(kTileRows); ++index) {
       const Span mine = rows.piece(index, kTileRows);
-      const float* panel = slab.panel(level, mine.first);
+      const Dense panel = packs_a(op)
+                              ? Dense{slab.panel(level, mine.first), depth.count}
+                              : Dense{const_cast<float*>(op.a.data<float>()), op.depth()}.at(
+                                    mine.first, depth.first);
       const Dense c =
           slab.sums.at(mine.first - slab.rows.first, columns.first - slab.columns.first);
-      multiply_panel(
-          {.a = op.transpose_a ? Strided{panel, 1, kTileRows} : Strided{panel, depth.count, 1},
-           .b = {block, kTileColumns},
-           .addend = fresh ? Dense{op.bias ? bias : nullptr, 0} : c,
-           .c = c,
-           .depth = depth.count},
-          mine.count, columns.count, panel + kTileRows * depth.count);
+      multiply_panel({.a = op.transpose_a ? Strided{panel.data, 1, kTileRows} : panel.plain(),
+                      .b = {block, kTileColumns},
+                      .addend = fresh ? Dense{op.bias ? bias : nullptr, 0} : c,
+                      .c = c,
+                      .depth = depth.count},
+                     mine.count, columns.count, panel.at(kTileRows, 0));
       for (int64_t i = 0; narrows && last && i < mine.count; ++i) {
         (op.accumulate ? add_row : copy_row)(Row(c[i]), columns.count,
                                              Row(op.c, mine.first + i) + columns.first);
@@ -154,7 +171,7 @@ void multiply_block(const op::MatMul& op, const Slab& slab, Span rows, Span colu
 }
 
 void multiply_slab(const op::MatMul& op, const Slab& slab, float* blocks, Team& team) {
-  const int64_t bands = slab.rows.pieces(kPackRows);
+  const int64_t bands = packs_a(op) ? slab.rows.pieces(kPackRows) : 0;
   team.for_each(slab.depth.pieces(slab.step) * bands, [&](int64_t task, int) HWY_ATTR {
     const Span rows = slab.rows.piece(task % bands, kPackRows);
     pack_panels(op, rows, slab.depth.piece(task / bands, slab.step),
