@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "formats/json.h"
 #include "model/spec.h"
 
 namespace megalith {
@@ -18,6 +19,9 @@ struct ModelConfig {
 
 // Refuses by name any setting that would change the maths in a way that we do not implement.
 ModelConfig parse_model_config(std::string text, const std::string& origin);
+
+// The ids that a config.json or a generation_config.json gives as "eos_token_id".
+std::vector<int32_t> end_tokens_of(const Json& config);
 
 // The config of the first Hugging Face class that expresses `spec` exactly, or else our own.
 ModelConfig make_model_config(const ModelSpec& spec, const DropoutRates& dropout,

@@ -251,6 +251,15 @@ void refuse_other_maths(Keys& keys) {
 
 }  // namespace
 
+std::vector<int32_t> end_tokens_of(const Json& config) {
+  std::vector<int32_t> ids;
+  if (!config.contains("eos_token_id")) return ids;
+  for (const Json& id : config["eos_token_id"]) {  // A lone number is a list of one.
+    if (id.is_number_integer()) ids.push_back(id.get<int32_t>());
+  }
+  return ids;
+}
+
 ModelConfig parse_model_config(std::string text, const std::string& origin) {
   const Json json = parse_json(text, origin);
   Keys keys(JsonObject(json, origin));
@@ -270,11 +279,7 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
   refuse_other_maths(keys);
   validate(config.spec, origin);
 
-  if (keys.use("eos_token_id").has("eos_token_id")) {
-    for (const Json& id : json["eos_token_id"]) {  // A lone number is a list of one.
-      if (id.is_number_integer()) config.end_tokens.push_back(id.get<int32_t>());
-    }
-  }
+  config.end_tokens = end_tokens_of(keys.use("eos_token_id").json());
   config.without_effect = keys.unused();
   return config;
 }

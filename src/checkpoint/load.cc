@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/log.h"
@@ -123,6 +124,10 @@ Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, Hub
         name, folder_.string());
   }
   config_ = parse_model_config(read_file(config), config.string());
+  // A chat model's end of turn is often listed only here.
+  if (const fs::path path = folder_ / "generation_config.json"; fs::exists(path)) {
+    for (const int32_t id : end_tokens_of(read_json(path))) config_.end_tokens.push_back(id);
+  }
   manifest_ = read_manifest(folder_);
   if (weights_.empty()) weights_ = TensorFiles::find(folder_, "model").value_or("");
   if (weights_.empty()) {

@@ -143,7 +143,10 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
     // Only a learned table fixes the context.
     if (one.max_positions && spec.positions != Positions::kLearned)
       spec.max_positions = *one.max_positions;
-    if (overlay(one, spec) != spec) {
+    const bool wrong_gelu = one.unfused_gelu && spec.activation == ActivationKind::kGeluTanh &&
+                            !given.contains("--openai-gelu");
+    if (one.grouped_queries && !given.contains("--num-query-groups")) one.kv_heads = 1;
+    if (wrong_gelu || overlay(one, spec) != spec) {
       refuse("{} contradicts the loaded model ({}); leave the flag out", spelt(name, values),
              describe(loaded));
     }

@@ -46,7 +46,10 @@ TEST(ModelFlags, MustAgreeWithALoadedModel) {
   EXPECT_TRUE(confirmed_spec(settings_of(flags), loaded) == loaded);
   EXPECT_EQ(confirmed_spec(longer, loaded).max_positions, 128);
   EXPECT_THAT(error_of([&] { confirmed_spec(longer, spec_of("")); }), HasSubstr("contradicts"));
-  for (const std::string flag : {"--num-layers 4", "--rotary-base 500", "--parallel-residual"}) {
+  EXPECT_THAT(error_of([&] { confirmed_spec(settings_of("--no-bias-gelu-fusion"), spec_of("")); }),
+              HasSubstr("contradicts"));
+  for (const std::string flag :
+       {"--num-layers 4", "--rotary-base 500", "--parallel-residual", "--group-query-attention"}) {
     EXPECT_THAT(error_of([&] { confirmed_spec(settings_of(flag), loaded); }),
                 HasSubstr(flag + " contradicts"));
   }
