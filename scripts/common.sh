@@ -13,6 +13,8 @@ build_packages=(
   libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
   nlohmann-json3-dev zlib1g-dev
 )
+# Where there is nvcc, the CUDA module is built too, and pip fetches cuDNN's front end for it.
+if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null; then build_packages+=(python3-pip); fi
 test_packages=(libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev python3-venv zstd)
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -64,8 +66,13 @@ job_count() {
 
 # build PRESET TARGET...
 build() {
-  cmake --preset "$1" --log-level=WARNING ${MEGALITH_WERROR:+"-DMEGALITH_WERROR=$MEGALITH_WERROR"} \
-    >/dev/null
+  # The CUDA options are always passed, so that one run's choice does not stay in CMake's cache.
+  local options=(
+    "-DMEGALITH_CUDA=${MEGALITH_CUDA:-ON}"
+    "-DMEGALITH_CUDA_ARCHITECTURES=${MEGALITH_CUDA_ARCHITECTURES:-80;89;90;100;120}"
+    ${MEGALITH_WERROR:+"-DMEGALITH_WERROR=$MEGALITH_WERROR"}
+  )
+  cmake --preset "$1" --log-level=WARNING "${options[@]}" >/dev/null
   ninja -C "build/$1" -j "$(job_count)" "${@:2}" >&2
 }
 

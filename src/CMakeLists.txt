@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/src/cli/")
+list(FILTER sources EXCLUDE REGEX "/src/(cli|backend/cuda)/")
 add_library(megalith_core STATIC ${sources})
 target_include_directories(megalith_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(megalith_core
@@ -23,4 +23,8 @@ set_source_files_properties(base/version.cc PROPERTIES
 
 file(GLOB commands CONFIGURE_DEPENDS cli/*.cc)
 add_executable(megalith ${commands})
+# The CUDA module calls back into the program, for its errors and its log.
+set_target_properties(megalith PROPERTIES ENABLE_EXPORTS ON)
 target_link_libraries(megalith PRIVATE megalith_core CLI11::CLI11)
+
+add_subdirectory(backend/cuda)

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backend/ops.h"
 
@@ -48,6 +49,9 @@ class Queue {
   // The host, until all that was queued is done.
   void wait() { record()->wait(); }
 
+  // Gets ready for `op` without running it: builds its plan, takes its working memory, or refuses.
+  virtual void rehearse(const Op&) {}
+
  private:
   virtual void submit(const Op& op) = 0;
 };
@@ -58,15 +62,16 @@ class Backend {
 
   virtual std::string describe() const = 0;  // For the log.
   virtual int64_t free_bytes() const = 0;    // Of device memory.
-  virtual std::string_view out_of_memory_cause() const { return cause::kHostOom; }
+  virtual bool is_gpu() const { return false; }
+  virtual double peak_flops(DType) const { return 0; }  // The maker's figure; 0 if unknown.
 
   // Undefined contents, aligned to 256 bytes. Host memory from here is the kind that copies fast.
   virtual Buffer allocate(int64_t bytes, Memory memory) = 0;
   virtual std::unique_ptr<Queue> make_queue() = 0;
 };
 
-// Checks each operation and runs none. Planning drives the real model code through one.
-class DryQueue : public Queue {
+// A queue that is done with each operation once it is submitted, so that every event is past.
+class ImmediateQueue : public Queue {
  public:
   std::shared_ptr<Event> record() override { return std::make_shared<Past>(); }
   void wait_for(const std::shared_ptr<Event>&) override {}
@@ -75,7 +80,6 @@ class DryQueue : public Queue {
   struct Past : Event {
     void wait() override {}
   };
-  void submit(const Op&) override {}
 };
 
 }  // namespace megalith

@@ -1,15 +1,21 @@
 #include "backend/devices.h"
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/gpu_loader.h"
 #include "base/log.h"
 
 namespace megalith {
 
-std::unique_ptr<Backend> open_backend(Device device, std::optional<int64_t> threads) {
-  if (device == Device::kCuda)
-    refuse("--device cuda: this build has no GPU back end; use --device cpu");
-  std::unique_ptr<Backend> backend = make_cpu_backend(choose_threads(threads));
-  info("device: {}", backend->describe());
+std::unique_ptr<Backend> open_backend(Device device, std::optional<int64_t> threads,
+                                      const GpuOptions& gpu) {
+  const std::optional<std::string> absence = device == Device::kCpu ? std::nullopt : gpu_absence();
+  if (absence && device == Device::kCuda) refuse("--device cuda: {}; use --device cpu", *absence);
+  const bool on_cpu = absence || device == Device::kCpu;
+  std::unique_ptr<Backend> backend =
+      on_cpu ? make_cpu_backend(choose_threads(threads)) : open_gpu(gpu);
+  info("device: {}{}", backend->describe(), absence ? ", because " + *absence : "");
+  if (on_cpu && gpu != GpuOptions())
+    info("no effect on a CPU: --attention-backend, --allow-nondeterministic");
   return backend;
 }
 

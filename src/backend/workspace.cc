@@ -3,14 +3,29 @@
 #include "base/strings.h"
 
 namespace megalith {
+namespace {
 
-Workspace::Workspace() : queue_(std::make_unique<DryQueue>()) {}
+class DryQueue final : public ImmediateQueue {
+ public:
+  explicit DryQueue(std::vector<Op>& noted) : noted_(noted) {}
 
-Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice)
+ private:
+  void submit(const Op& op) override { noted_.push_back(op); }
+
+  std::vector<Op>& noted_;
+};
+
+}  // namespace
+
+Workspace::Workspace() : queue_(std::make_unique<DryQueue>(noted_)) {}
+
+Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
+                     std::span<const Op> operations)
     : queue_(backend.make_queue()) {
+  for (const Op& op : operations) queue_->rehearse(op);
   if (const int64_t free = backend.free_bytes(); plan.device() > free) {
     throw Error(
-        Status::kRefused, backend.out_of_memory_cause(),
+        Status::kRefused, backend.is_gpu() ? cause::kGpuOom : cause::kHostOom,
         fmt::format("this job needs {} ({} of model state, {} of activations) and only {} "
                     "is free; {}",
                     human_bytes(plan.device()), human_bytes(plan.state),

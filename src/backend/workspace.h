@@ -21,8 +21,12 @@ struct MemoryPlan {
 class Workspace {
  public:
   Workspace();  // Dry.
-  // Refuses a plan that does not fit, and ends the message with `advice`.
-  Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice);
+  // Refuses a plan that does not fit, and ends the message with `advice`. The operations are
+  // rehearsed first, so that what they need is counted and the first step builds nothing.
+  Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
+            std::span<const Op> operations = {});
+  Workspace(Backend& backend, const Workspace& dry, std::string_view advice)
+      : Workspace(backend, dry.peaks(), advice, dry.noted_) {}
   ~Workspace();
 
   Queue& queue() const { return *queue_; }
@@ -36,6 +40,7 @@ class Workspace {
   Arena host = Arena::counting(Memory::kHost);           // Both ends of copies.
 
  private:
+  std::vector<Op> noted_;  // What a dry workspace was asked to run.
   std::array<Buffer, 4> buffers_;
   std::unique_ptr<Queue> queue_;
 };

@@ -23,11 +23,12 @@ class EvalCommand final : public Command {
     add_tokenizer_flags(table, config_.tokenizer);
     add_precision_flags(table, config_.precision);
     add_common_flags(table, config_.common);
+    add_gpu_flags(table, config_.common.gpu);
   }
 
   int run(const Settings&) override {
     if (config_.load.empty()) refuse("there is no model to evaluate; add --load MODEL");
-    const auto backend = open_backend(config_.common.device, config_.common.threads);
+    const auto backend = config_.common.open();
     const Evaluation result = evaluate_model(config_, *backend);
     if (config_.common.json) {
       print_result(dump_json({{"loss", result.loss},

@@ -33,7 +33,7 @@ class GenerateCommand final : public Command {
       refuse("give one of --prompt TEXT and --prompt-tokens 1,2,3");
     }
     const bool json = config_.common.json;
-    const auto backend = open_backend(config_.common.device, config_.common.threads);
+    const auto backend = config_.common.open();
     const Generation result = generate(config_, *backend, [json](std::string_view text) {
       if (!json) print_result(text);
     });

@@ -14,7 +14,7 @@ class TrainCommand final : public Command {
   void declare(FlagTable& table) override { add_train_flags(table, config_); }
 
   int run(const Settings& given) override {
-    const auto backend = open_backend(config_.common.device, config_.common.threads);
+    const auto backend = config_.common.open();
     const Job job = before_start([&] { return Job(given); });
     const Outcome outcome = train(job, *backend);
 

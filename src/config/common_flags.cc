@@ -41,6 +41,17 @@ void add_common_flags(FlagTable& table, CommonConfig& config) {
   table.add("--json", config.json, "Print the result as JSON");
 }
 
+void add_gpu_flags(FlagTable& table, GpuOptions& options) {
+  using enum AttentionChoice;
+  table.begin_group("GPU");
+  table.add_choice<AttentionChoice, AttentionChoice>(
+      "--attention-backend", options.attention,
+      {{"auto", kAuto}, {"fused", kFused}, {"unfused", kUnfused}},
+      "cuDNN's attention, or our slower kernel (default auto: cuDNN wherever it can)");
+  table.add("--allow-nondeterministic", options.allow_nondeterministic,
+            "Let cuDNN sum attention's gradients in any order");
+}
+
 void add_tokenizer_flags(FlagTable& table, TokenizerConfig& config) {
   table.begin_group("Tokenizer");
   table.add("--tokenizer-type", "TYPE", config.type,

@@ -11,7 +11,10 @@ namespace megalith {
 struct CommonConfig {
   Device device = Device::kAuto;
   std::optional<int64_t> threads;
+  GpuOptions gpu;
   bool json = false;
+
+  std::unique_ptr<Backend> open() const { return open_backend(device, threads, gpu); }
 };
 
 struct Precision {
@@ -23,6 +26,7 @@ struct Precision {
 void add_precision_flags(FlagTable& table, Precision& precision);
 void add_data_flags(FlagTable& table, DataConfig& config);
 void add_common_flags(FlagTable& table, CommonConfig& config);
+void add_gpu_flags(FlagTable& table, GpuOptions& options);
 void add_tokenizer_flags(FlagTable& table, TokenizerConfig& config);
 
 }  // namespace megalith

@@ -161,6 +161,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_memory_flags(table, config);
   add_output_flags(table, config);
   add_common_flags(table, config.common);
+  add_gpu_flags(table, config.common.gpu);
   add_inert_flags(table, config);
 }
 

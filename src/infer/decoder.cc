@@ -23,13 +23,11 @@ Decoder::Decoder(const Model& model, int64_t capacity) : model_(model) {
   logits_ = workspace.host.take(DType::kF32, model.head().columns());
 }
 
-MemoryPlan Decoder::plan(const ModelSpec& spec, const ModelOptions& options) {
-  Workspace dry;
+void Decoder::rehearse(const ModelSpec& spec, const ModelOptions& options, Workspace& dry) {
   const Model model(spec, options, dry);
   Decoder decoder(model, options.positions);
   decoder.queue_chunk(decoder.tokens_.size());
   const Transfer room_to_load(dry);
-  return dry.peaks();
 }
 
 void Decoder::queue_chunk(int64_t count) {

@@ -15,8 +15,8 @@ class Decoder {
   // Appends `tokens`, and returns the logits of what follows them. Valid until the next call.
   std::span<const float> feed(std::span<const int32_t> tokens);
 
-  // The memory that a decoder needs, with its model and the loading of it.
-  static MemoryPlan plan(const ModelSpec& spec, const ModelOptions& options);
+  // Does in a dry workspace what decoding will do, the loading of the model included.
+  static void rehearse(const ModelSpec& spec, const ModelOptions& options, Workspace& dry);
 
  private:
   void queue_chunk(int64_t count);

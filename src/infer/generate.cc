@@ -2,10 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "base/progress.h"
 #include "base/strings.h"
 #include "checkpoint/load.h"
 #include "infer/decoder.h"
+#include "model/self_check.h"
 
 namespace megalith {
 namespace {
@@ -68,8 +71,16 @@ Generation generate(const GenerateConfig& config, Backend& backend,
   const int64_t most = std::min(config.max_new_tokens, spec.max_positions - std::ssize(ids) + 1);
   const ModelOptions options{.type = config.precision.type(),
                              .positions = std::ssize(ids) + most - 1};
-  Workspace workspace(backend, Decoder::plan(spec, options),
-                      "use --bf16, or lower --max-new-tokens");
+  check_device(backend, spec, options.type, [](const Model& model) {
+    std::vector<int32_t> tokens(kMiniatureLength - 1);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    Decoder decoder(model, kMiniatureLength);
+    decoder.feed(tokens);
+    decoder.feed(std::span(tokens).first(1));
+  });
+  Workspace dry;
+  Decoder::rehearse(spec, options, dry);
+  Workspace workspace(backend, dry, "use --bf16, or lower --max-new-tokens");
   const Model model(spec, options, workspace);
   checkpoint.load_weights(model);
   Decoder decoder(model, options.positions);

@@ -22,10 +22,10 @@ class Shape {
   Shape(int64_t size) : sizes_{size, 1}, rank_(1) {}
   Shape(int64_t rows, int64_t columns) : sizes_{rows, columns}, rank_(2) {}
 
-  int rank() const { return rank_; }
-  int64_t rows() const { return sizes_[0]; }     // A vector's size.
-  int64_t columns() const { return sizes_[1]; }  // 1 for a vector.
-  int64_t size() const { return sizes_[0] * sizes_[1]; }
+  constexpr int rank() const { return rank_; }
+  constexpr int64_t rows() const { return sizes_[0]; }     // A vector's size.
+  constexpr int64_t columns() const { return sizes_[1]; }  // 1 for a vector.
+  constexpr int64_t size() const { return sizes_[0] * sizes_[1]; }
   Shape with_rows(int64_t rows) const { return rank_ == 1 ? Shape(rows) : Shape(rows, columns()); }
 
   std::string str() const {
@@ -39,6 +39,7 @@ class Shape {
 };
 
 // A default-constructed view is absent, which is how an operation is told to leave something out.
+// What is constexpr can be called in CUDA kernels, which take operations by value.
 template <bool kWritable>
 class TensorView {
   template <typename T>
@@ -46,24 +47,24 @@ class TensorView {
 
  public:
   TensorView() = default;
-  TensorView(uintptr_t address, DType type, Shape shape, Memory memory)
+  constexpr TensorView(uintptr_t address, DType type, Shape shape, Memory memory)
       : address_(address), shape_(shape), type_(type), memory_(memory) {}
   template <bool kOther>
-  TensorView(const TensorView<kOther>& other) requires(kOther && !kWritable)
+  constexpr TensorView(const TensorView<kOther>& other) requires(kOther && !kWritable)
       : TensorView(other.address(), other.type(), other.shape(), other.memory()) {}
 
   static TensorView on_host(Element<void>* data, DType type, Shape shape) {
     return {reinterpret_cast<uintptr_t>(data), type, shape, Memory::kHost};
   }
 
-  explicit operator bool() const { return shape_.rank() != 0; }
-  uintptr_t address() const { return address_; }
-  DType type() const { return type_; }
-  Memory memory() const { return memory_; }
-  const Shape& shape() const { return shape_; }
-  int64_t rows() const { return shape_.rows(); }
-  int64_t columns() const { return shape_.columns(); }
-  int64_t size() const { return shape_.size(); }
+  constexpr explicit operator bool() const { return shape_.rank() != 0; }
+  constexpr uintptr_t address() const { return address_; }
+  constexpr DType type() const { return type_; }
+  constexpr Memory memory() const { return memory_; }
+  constexpr const Shape& shape() const { return shape_; }
+  constexpr int64_t rows() const { return shape_.rows(); }
+  constexpr int64_t columns() const { return shape_.columns(); }
+  constexpr int64_t size() const { return shape_.size(); }
   int64_t bytes() const { return size() * size_of(type_); }
 
   // `count` rows from `first`; of a vector, that many elements. An absent view stays absent.

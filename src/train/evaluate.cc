@@ -6,6 +6,7 @@
 #include "base/progress.h"
 #include "checkpoint/transfer.h"
 #include "config/recipe.h"
+#include "model/self_check.h"
 
 namespace megalith {
 
@@ -23,6 +24,16 @@ std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_
     progress.update(std::min(count, done + stepper.shape().global_batch));
   }
   return Evaluation{sum / tokens, std::llround(tokens)};
+}
+
+Stepper staged_miniature(const Model& model) {
+  constexpr int64_t kSamples = 2;
+  const Corpus mock({.mock = true},
+                    {.sequence_length = kMiniatureLength, .vocab_size = model.spec().vocab});
+  Stepper stepper(model, {kMiniatureLength, kSamples, kSamples});
+  // The scale keeps fp16 gradients clear of the subnormals.
+  stepper.stage(*mock.shuffled(Split::kTrain, kSamples), 0, kSamples, /*loss_scale=*/256);
+  return stepper;
 }
 
 Evaluation evaluate_model(EvalConfig config, Backend& backend) {
@@ -54,8 +65,9 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
     Stepper(model, shape).queue_loss();
     const Transfer room_to_load(dry);
   }
-  Workspace workspace(backend, dry.peaks(),
-                      "use --bf16, or lower --micro-batch-size or --seq-length");
+  check_device(backend, spec, options.type,
+               [](const Model& model) { staged_miniature(model).queue_loss(); });
+  Workspace workspace(backend, dry, "use --bf16, or lower --micro-batch-size or --seq-length");
   const Model model(spec, options, workspace);
   checkpoint.load_weights(model);
   Stepper stepper(model, shape);

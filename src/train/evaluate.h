@@ -17,6 +17,9 @@ struct Evaluation {
 std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_t first,
                                    int64_t count);
 
+// A stepper for the start-up check's miniature, with made-up tokens staged.
+Stepper staged_miniature(const Model& model);
+
 struct EvalConfig {
   std::string load;
   CommonConfig common;

@@ -51,8 +51,10 @@ std::tm local_time() {
 
 }  // namespace
 
-Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start)
+Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start,
+                   Flops flops)
     : recipe_(recipe),
+      flops_(flops),
       log_interval_(config.log_interval),
       first_iteration_(start.iteration + 1),
       progress_("training", recipe.iterations, {.terminal_only = true, .start = start.iteration}) {
@@ -101,18 +103,21 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
 void Reporter::log_interval(const RunState& state, const StepRecord& last) {
   const Interval done = std::exchange(interval_, {});
   const double samples_per_second = double(done.samples) / done.seconds;
+  const double speed = samples_per_second * double(recipe_.sequence_length);
+  const double flops = speed * flops_.per_token;
   const double left =
       state.iteration < recipe_.iterations ? double(recipe_.samples - state.consumed_samples) : 0;
   info(
       " [{:%F %T}] iteration {:8}/{:8} | consumed samples: {:12} | elapsed time per iteration "
       "(ms): {:.1f} | learning rate: {:.6E} | global batch size: {:5} | lm loss: {:.6E} | loss "
       "scale: {:.1f} |{} number of skipped iterations: {:3} | number of nan iterations:   0 | "
-      "tokens per second: {:.0f} | time left: {} |",
+      "tokens per second: {:.0f} | TFLOP/s: {:.3f} |{} time left: {} |",
       local_time(), state.iteration, recipe_.iterations, state.consumed_samples,
       1000 * done.seconds / double(done.steps), recipe_.rate.at(state.updated_samples),
       last.samples, done.loss / double(done.steps), state.loss_scale.value,
       last.skipped() ? "" : fmt::format(" grad norm: {:.3f} |", last.result.grad_norm),
-      done.skipped, samples_per_second * double(recipe_.sequence_length),
+      done.skipped, speed, flops / 1e12,
+      flops_.peak > 0 ? fmt::format(" MFU: {:.1f}% |", 100 * flops / flops_.peak) : "",
       human_seconds(left / samples_per_second));
 }
 

@@ -18,10 +18,15 @@ struct StepRecord {
   bool skipped() const { return !std::isfinite(result.grad_norm); }
 };
 
+struct Flops {
+  double per_token = 0;
+  double peak = 0;  // The device's, in a second; 0 if unknown.
+};
+
 class Reporter {
  public:
   // A resumed run keeps the rows up to `start` that the metrics file has, and replaces the rest.
-  Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start);
+  Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start, Flops flops);
 
   // `state` is the one after the step.
   void step(const RunState& state, const StepRecord& record);
@@ -35,6 +40,7 @@ class Reporter {
   void log_interval(const RunState& state, const StepRecord& last);
 
   const Recipe& recipe_;
+  Flops flops_;
   std::optional<int64_t> log_interval_;
   int64_t first_iteration_;
   std::optional<FileWriter> metrics_;

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/transfer.h"
+#include "model/self_check.h"
 #include "train/reporter.h"
 
 namespace megalith {
@@ -21,20 +22,28 @@ StepShape step_shape(const Recipe& recipe) {
 }
 
 // Does once, in a dry workspace, each thing that the run will do.
-MemoryPlan plan_memory(const Job& job) {
-  Workspace dry;
+void rehearse(const Job& job, Workspace& dry) {
   const Model model(job.model.spec, model_options(job), dry);
   Stepper stepper(model, step_shape(job.recipe));
   stepper.queue_gradients({.dropout = job.recipe.dropout});
   stepper.queue_update({.adam = job.recipe.adam});
   stepper.queue_loss();
   const Transfer room_to_load_and_save(dry);
-  return dry.peaks();
+}
+
+// cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
+void check_training(Backend& backend, const Recipe& recipe, const ModelSpec& spec) {
+  check_device(backend, spec, recipe.type, [&](const Model& model) {
+    Stepper stepper = staged_miniature(model);
+    stepper.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
+    stepper.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
+    stepper.finish();
+  });
 }
 
 class Trainer {
  public:
-  Trainer(const Job& job, Workspace& workspace)
+  Trainer(const Job& job, Workspace& workspace, double peak_flops)
       : job_(job),
         config_(job.config),
         recipe_(job.recipe),
@@ -42,7 +51,8 @@ class Trainer {
         stepper_(model_, step_shape(recipe_)),
         state_(start()),
         saved_at_(state_.iteration),
-        reporter_(config_, recipe_, state_) {}
+        reporter_(config_, recipe_, state_,
+                  {training_flops_per_token(model_.spec(), recipe_.sequence_length), peak_flops}) {}
 
   Outcome run() {
     catch_interrupts();
@@ -231,13 +241,18 @@ class Trainer {
 }  // namespace
 
 Outcome train(const Job& job, Backend& backend) {
-  const MemoryPlan plan = plan_memory(job);
+  Workspace dry;
+  rehearse(job, dry);
+  const MemoryPlan plan = dry.peaks();
   info("memory: {} ({} of model state, {} of activations)", human_bytes(plan.device()),
        human_bytes(plan.state), human_bytes(plan.activations + plan.scratch));
-  Workspace workspace(backend, plan,
+  check_training(backend, job.recipe, job.model.spec);
+  Workspace workspace(backend, dry,
                       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
                       "or choose a smaller model");
-  Outcome outcome = before_start([&] { return Trainer(job, workspace); }).run();
+  Outcome outcome = before_start([&] {
+                      return Trainer(job, workspace, backend.peak_flops(job.recipe.type));
+                    }).run();
   outcome.planned = plan;
   outcome.used = workspace.peaks();
   return outcome;

@@ -84,6 +84,32 @@ TEST_P(Conformance, AttentionAndItsGradient) {
   }
 }
 
+// A library may draw its own mask. Whatever it is, out = M·V and dV = Mᵀ·d_out for one matrix M, so
+// the two passes agree on it only if Σ d_out∘out = Σ dV∘V.
+TEST_P(Conformance, AttentionDropoutIsTheSameInBothPasses) {
+  const Heads heads{2, 1, 64};
+  const Operand qkv = random({64, heads.qkv_width()});
+  op::Attention forward{
+      heads, {64}, {}, qkv.tensor, blank({64, heads.query_width()}), blank({2, 64}, kF32)};
+  run(forward);
+  const Matrix undropped = get(forward.out);
+  forward.dropout = {0.3F, {1, 2, 3}};
+  run(forward);
+  const Operand out = put(get(forward.out));  // As d_out, so that the sum cannot cancel.
+  const Tensor d_qkv = blank(qkv.shape);
+  run(op::AttentionBackward{forward, out.tensor, d_qkv});
+
+  const Matrix gradient = get(d_qkv);
+  double through_out = 0, through_values = 0;
+  for (const double value : out.values) through_out += value * value;
+  for (int64_t t = 0; t < qkv.rows(); ++t) {
+    for (int64_t j = qkv.columns() - heads.kv_width(); j < qkv.columns(); ++j)
+      through_values += gradient(t, j) * qkv(t, j);
+  }
+  EXPECT_NEAR(through_values / through_out, 1, 1e-5 + rounding(type()));
+  EXPECT_NE(out.values, undropped.values);
+}
+
 TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
   for (const auto& [heads, window] :
        {std::pair(Heads{4, 2, 13}, 0), std::pair(Heads{2, 1, 72}, 9)}) {

@@ -1,4 +1,6 @@
 #include "backend/conformance.h"
+#include "backend/cuda/cuda_backend.h"
+#include "backend/gpu_loader.h"
 #include "support/strict_backend.h"
 
 namespace megalith {
@@ -11,6 +13,8 @@ std::vector<Subject> subjects() {
                      return make_cpu_backend({3, "test"});  // So that work divides unevenly.
                    }});
   }
+  all.push_back({"emulated_gpu", [] { return cuda::make_backend({}); }});
+  if (!gpu_absence()) all.push_back({"gpu", [] { return open_gpu({}); }});
   return all;
 }
 

@@ -18,7 +18,7 @@ MEGATRON_LINE = re.compile(
     rf" elapsed time per iteration \(ms\): [\d.]+ \| learning rate: {NUMBER} \|"
     rf" global batch size: +2 \| lm loss: ({NUMBER}) \| loss scale: 1\.0 \| grad norm: [\d.]+ \|"
     r" number of skipped iterations: +0 \| number of nan iterations: +0 \|"
-    r" tokens per second: \d+ \| time left: \w+ \|\n"
+    r" tokens per second: \d+ \| TFLOP/s: [\d.]+ \| time left: \w+ \|\n"
 )
 
 
@@ -158,6 +158,15 @@ def test_a_prompt_is_taken_as_typed(megalith, checkpoint):
         assert megalith.json(*command, "--prompt", prompt)["tokens"] == expected, prompt
         assert megalith.json(*command, f"--prompt={prompt}")["tokens"] == expected, prompt
         assert megalith(*command, "--prompt", prompt).stdout.startswith(prompt)
+
+
+def test_generation_ends_at_a_token_that_only_generation_config_lists(megalith, checkpoint):
+    command = ("generate", "--load", "run", "--prompt", "a", "--temperature", 0)
+    tokens = megalith.json(*command, "--max-new-tokens", 4)["tokens"]
+    assert len(tokens) == 4
+    for folder in (megalith.folder / "run").glob("iter_*"):
+        (folder / "generation_config.json").write_text(f'{{"eos_token_id": [256, {tokens[0]}]}}')
+    assert megalith.json(*command)["tokens"] == tokens[:1]
 
 
 def test_a_terminal_is_shown_escape_codes_and_does_not_obey_them(megalith, checkpoint):

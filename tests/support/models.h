@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "backend/cuda/cuda_backend.h"
 #include "base/strings.h"
 #include "checkpoint/transfer.h"
 #include "config/flags.h"
@@ -15,6 +16,7 @@ namespace megalith {
 inline auto test_backends() { return testing::Values(std::string("cpu"), std::string("strict")); }
 
 inline std::unique_ptr<Backend> make_test_backend(const std::string& name) {
+  if (name == "emulated_gpu") return cuda::make_backend({});
   return name == "strict" ? std::make_unique<StrictBackend>() : make_cpu_backend({2, "test"});
 }
 

@@ -163,7 +163,8 @@ INSTANTIATE_TEST_SUITE_P(
     Goldens, Parity,
     testing::Combine(testing::Values("gpt2", "neox_parallel", "neox_sequential", "llama3",
                                      "llama_biased", "mistral", "qwen2", "qwen3"),
-                     test_backends()),
+                     testing::Values(std::string("cpu"), std::string("strict"),
+                                     std::string("emulated_gpu"))),
     [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 }  // namespace

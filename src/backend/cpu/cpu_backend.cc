@@ -16,8 +16,7 @@ const std::vector<int64_t>& targets() {
   return supported;
 }
 
-// Runs each operation as it is queued, so every event is already past.
-class CpuQueue final : public DryQueue {
+class CpuQueue final : public ImmediateQueue {
  public:
   explicit CpuQueue(int threads) : team_(threads) {}
 

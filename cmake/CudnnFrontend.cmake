@@ -1,0 +1,28 @@
+# Sets CUDNN_FRONTEND to the headers of cuDNN's front end, which no toolkit includes. They come from
+# NVIDIA's wheel, pinned by version and hash. Any platform's wheel holds the same headers.
+set(version 1.23.0)
+set(hash 7bdae232a3071501012611fab14aae34dd16983205e56d3c1641317910fdd385)
+
+if(CUDNN_FRONTEND)
+  return()
+elseif(DEFINED ENV{XDG_CACHE_HOME})
+  set(folder $ENV{XDG_CACHE_HOME}/megalith/cudnn-frontend-${version})
+else()
+  set(folder $ENV{HOME}/.cache/megalith/cudnn-frontend-${version})
+endif()
+
+if(NOT EXISTS ${folder}/complete)
+  file(WRITE ${folder}/wanted.txt "nvidia-cudnn-frontend==${version} --hash=sha256:${hash}\n")
+  execute_process(
+    COMMAND python3 -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.11
+            --platform manylinux_2_28_x86_64 --dest ${folder} --requirement ${folder}/wanted.txt
+    RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "pip could not fetch nvidia-cudnn-frontend ${version}. Set CUDNN_FRONTEND to a "
+                        "folder with its headers, or build for the CPU alone with MEGALITH_CUDA=OFF.")
+  endif()
+  file(GLOB wheel ${folder}/*.whl)
+  file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${folder} PATTERNS include/*)
+  file(TOUCH ${folder}/complete)
+endif()
+set(CUDNN_FRONTEND ${folder}/include)

@@ -1,0 +1,137 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include "backend/cuda/attention_router.h"
+#include "backend/cuda/kernels.h"
+#include "base/strings.h"
+
+namespace megalith::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(const Stream& stream) {
+    check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming), "making an event");
+    check(cudaEventRecord(handle_, stream.handle()), "recording an event");
+  }
+  CudaEvent(const CudaEvent&) = delete;
+  ~CudaEvent() override { cudaEventDestroy(handle_); }
+
+  void wait() override { check(cudaEventSynchronize(handle_), "running queued work"); }
+  cudaEvent_t handle() const { return handle_; }
+
+ private:
+  cudaEvent_t handle_ = nullptr;
+};
+
+class CudaQueue final : public Queue {
+ public:
+  explicit CudaQueue(const GpuOptions& options) : attention_(options) {}
+
+  std::shared_ptr<Event> record() override { return std::make_shared<CudaEvent>(stream_); }
+
+  void wait_for(const std::shared_ptr<Event>& event) override {
+    check(cudaStreamWaitEvent(stream_.handle(), static_cast<CudaEvent&>(*event).handle(), 0),
+          "joining two streams");
+  }
+
+  void rehearse(const Op& op) override { perform(op, /*rehearsing=*/true); }
+
+ private:
+  void submit(const Op& op) override { perform(op, /*rehearsing=*/false); }
+
+  void perform(const Op& op, bool rehearsing) {
+    stream_.rehearsing = rehearsing;
+    std::visit([this](const auto& o) { route(o); }, op);
+  }
+  void route(const op::MatMul& op) { cublaslt_->run(describe_gemm(op), stream_); }
+  void route(const op::Attention& op) { attention_.run(op, stream_); }
+  void route(const op::AttentionBackward& op) { attention_.run(op, stream_); }
+  void route(const auto& op) { execute(op, stream_); }
+
+  Stream stream_;
+  std::unique_ptr<GemmLibrary> cublaslt_ = open_cublaslt();
+  AttentionRouter attention_;
+};
+
+// NVIDIA's dense figures in TFLOP/s. The first name that the card's contains is taken.
+struct Peak {
+  std::string_view name;
+  double halves, singles;
+};
+constexpr Peak kPeaks[] = {{"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60},  {"H200 NVL", 835, 60},
+                           {"H100", 989, 67},      {"H200", 989, 67},      {"A100", 312, 19.5},
+                           {"L40S", 362, 91.6},    {"RTX 4090", 165, 82.6}};
+
+std::string dotted(int cuda_version) {
+  return fmt::format("{}.{}", cuda_version / 1000, cuda_version % 1000 / 10);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const GpuOptions& options) : options_(options) {
+    check(cudaDriverGetVersion(&driver_), "asking for the driver's version");
+    if (driver_ / 1000 < CUDART_VERSION / 1000) {
+      throw Error(
+          Status::kRefused, cause::kDriverTooOld,
+          fmt::format("its driver is for CUDA {}, and this build needs {}; update the driver",
+                      dotted(driver_), CUDART_VERSION / 1000));
+    }
+    check(cudaSetDevice(0), "opening the GPU");
+    check(cudaGetDeviceProperties(&card_, 0), "asking what the GPU is");
+    if (const cudaError_t status = probe_kernels(); status != cudaSuccess) {
+      refuse(
+          "this build has no code that the {0} (sm_{1}{2}) can run ({3}); it takes sm_80 or later, "
+          "and a "
+          "build with MEGALITH_CUDA_ARCHITECTURES={1}{2}",
+          card_.name, card_.major, card_.minor, cudaGetErrorString(status));
+    }
+  }
+
+  std::string describe() const override {
+    return fmt::format("{} (sm_{}{}, {}), driver for CUDA {}, {}", card_.name, card_.major,
+                       card_.minor, human_bytes(int64_t(card_.totalGlobalMem)), dotted(driver_),
+                       library_versions());
+  }
+
+  bool is_gpu() const override { return true; }
+
+  double peak_flops(DType type) const override {
+    const std::string_view name = card_.name;
+    for (const Peak& peak : kPeaks) {
+      if (name.find(peak.name) == name.npos || name.find("MIG") != name.npos) continue;
+      return 1e12 * (type == DType::kF32 ? peak.singles : peak.halves);
+    }
+    return 0;
+  }
+
+  // The libraries load each kernel when it first runs, and that takes memory too.
+  int64_t free_bytes() const override {
+    constexpr int64_t kReserve = 256 << 20;
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    return std::max<int64_t>(0, int64_t(free) - kReserve);
+  }
+
+  Buffer allocate(int64_t bytes, Memory memory) override {
+    if (memory == Memory::kDevice) return {allocate_on_device(bytes), bytes, memory, cudaFree};
+    void* pinned = nullptr;
+    check(cudaHostAlloc(&pinned, std::max<int64_t>(bytes, 1), cudaHostAllocDefault),
+          "pinning host memory");
+    return {pinned, bytes, memory, cudaFreeHost};
+  }
+
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<CudaQueue>(options_); }
+
+ private:
+  GpuOptions options_;
+  int driver_ = 0;
+  cudaDeviceProp card_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const GpuOptions& options) {
+  return std::make_unique<CudaBackend>(options);
+}
+
+}  // namespace megalith::cuda

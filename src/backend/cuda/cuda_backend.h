@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/gpu_options.h"
+
+namespace megalith::cuda {
+
+// The first visible GPU. Throws, with the reason alone, if it cannot be used.
+std::unique_ptr<Backend> make_backend(const GpuOptions& options);
+
+}  // namespace megalith::cuda

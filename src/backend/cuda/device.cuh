@@ -1,0 +1,223 @@
+// The vocabulary of the CUDA kernels. A thread works on eight neighbours of a row at a time: one
+// 128-bit access in a 16-bit type, two in fp32, and one Philox call for their dropout.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "backend/cuda/kernels.h"
+#include "base/arithmetic.h"
+
+namespace megalith::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+inline constexpr int kBlock = 256;  // Threads, unless a kernel says otherwise.
+inline constexpr int kBlockWarps = kBlock / kWarp;
+
+struct Eight {
+  float values[8];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+// The eight values f(0) to f(7). Constant indices keep them in registers.
+template <typename F>
+__device__ __forceinline__ Eight eight(const F& f) {
+  return {{f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)}};
+}
+__device__ inline Eight operator+(Eight a, Eight b) {
+  return eight([&](int i) { return a[i] + b[i]; });
+}
+__device__ inline Eight operator*(Eight a, Eight b) {
+  return eight([&](int i) { return a[i] * b[i]; });
+}
+__device__ inline Eight operator*(Eight a, float b) {
+  return eight([&](int i) { return a[i] * b; });
+}
+__device__ inline float sum_of(Eight a) {
+  return ((a[0] + a[1]) + (a[2] + a[3])) + ((a[4] + a[5]) + (a[6] + a[7]));
+}
+
+// Eight columns of a row; fewer at its end.
+struct Part {
+  int64_t at;
+  int count;
+};
+
+// for (const Part p : Parts{width, first, every}) visits every `every`th part from the `first`.
+struct Parts {
+  int64_t width, index = 0, every = 1;
+
+  __device__ Parts begin() const { return *this; }
+  __device__ int64_t end() const { return width; }
+  __device__ bool operator!=(int64_t end) const { return 8 * index < end; }
+  __device__ void operator++() { index += every; }
+  __device__ Part operator*() const {
+    return {8 * index, width - 8 * index < 8 ? int(width - 8 * index) : 8};
+  }
+};
+
+__device__ inline float widen(float value) { return value; }
+__device__ inline float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+__device__ inline float widen(__half value) { return __half2float(value); }
+__device__ inline void narrow(float value, float& to) { to = value; }
+__device__ inline void narrow(float value, __nv_bfloat16& to) { to = __float2bfloat16_rn(value); }
+__device__ inline void narrow(float value, __half& to) { to = __float2half_rn(value); }
+
+// Elements of type T, seen as fp32. If kAligned, every part is whole and on a 16-byte boundary.
+template <typename T, bool kAligned>
+class RowOf {
+ public:
+  using Floats = RowOf<float, kAligned>;
+
+  __device__ explicit RowOf(T* data) : data_(data) {}
+  __device__ explicit RowOf(ConstTensor tensor, int64_t row = 0)
+      : data_(reinterpret_cast<T*>(tensor.address()) + row * tensor.columns()) {}
+
+  __device__ RowOf operator+(int64_t offset) const { return RowOf(data_ + offset); }
+  __device__ float at(int64_t column) const { return widen(data_[column]); }
+  __device__ void set_at(int64_t column, float value) const { narrow(value, data_[column]); }
+
+  // Values past the part's count are 0.
+  __device__ Eight operator[](Part p) const {
+    if constexpr (kAligned) {
+      const Packed packed = *reinterpret_cast<const Packed*>(data_ + p.at);
+      return eight([&](int i) { return widen(packed.elements[i]); });
+    } else {
+      return eight([&](int i) { return i < p.count ? at(p.at + i) : 0.0F; });
+    }
+  }
+
+  __device__ void set(Part p, Eight values) const {
+    if constexpr (kAligned) {
+      Packed packed;
+      for (int i = 0; i < 8; ++i) narrow(values[i], packed.elements[i]);
+      *reinterpret_cast<Packed*>(data_ + p.at) = packed;
+    } else {
+      for (int i = 0; i < 8; ++i) {
+        if (i < p.count) set_at(p.at + i, values[i]);
+      }
+    }
+  }
+
+ private:
+  struct alignas(16) Packed {
+    T elements[8];
+  };
+  T* data_;
+};
+
+__device__ inline int32_t id_at(ConstTensor ids, int64_t index) {
+  return reinterpret_cast<const int32_t*>(ids.address())[index];
+}
+__device__ inline float& float_at(ConstTensor floats, int64_t index = 0) {
+  return reinterpret_cast<float*>(floats.address())[index];
+}
+
+__device__ inline int lane() { return int(threadIdx.x) % kWarp; }
+__device__ inline int warp_in_block() { return int(threadIdx.x) / kWarp; }
+__device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t global_warp() { return global_thread() / kWarp; }
+
+// The part of [rows, width] that is this thread's, in a grid from grid_for_parts().
+struct Place {
+  int64_t row;
+  Part part;
+};
+__device__ inline Place place_in(int64_t width) {
+  const int64_t parts = ceil_div(width, 8), row = global_thread() / parts;
+  return {row, *Parts{width, global_thread() - row * parts}};
+}
+
+// All lanes take part, and all get the result. The order is fixed.
+__device__ inline float warp_sum(float value) {
+  for (int step = kWarp / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+__device__ inline float warp_max(float value) {
+  for (int step = kWarp / 2; step > 0; step /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+}
+
+// The same over a whole block. `neutral` changes no result of `over_warp`.
+template <typename OverWarp>
+__device__ float over_block(float value, float neutral, const OverWarp& over_warp) {
+  __shared__ float of_warps[kWarp];
+  value = over_warp(value);
+  __syncthreads();  // An earlier call may still be reading.
+  if (lane() == 0) of_warps[warp_in_block()] = value;
+  __syncthreads();
+  return over_warp(lane() < int(blockDim.x) / kWarp ? of_warps[lane()] : neutral);
+}
+__device__ inline float block_sum(float value) {
+  return over_block(value, 0, [](float v) { return warp_sum(v); });
+}
+__device__ inline float block_max(float value) {
+  return over_block(value, -INFINITY, [](float v) { return warp_max(v); });
+}
+
+// What dropout multiplies columns 8·block to 8·block + 7 of a row by.
+__device__ inline Eight dropout_factors(const Dropout& dropout, int64_t row, int64_t block,
+                                        int64_t head = 0) {
+  const auto words = draw(dropout.key, block, dropout.first_token + row, head);
+  return eight([&](int i) {
+    return (words[i / 2] >> (i % 2 * 16) & 0xFFFF) < dropout.threshold() ? 0.0F : dropout.scale();
+  });
+}
+
+// One part of op::DropoutAdd.
+template <typename Row>
+__device__ void dropout_add_part(const op::DropoutAdd& op, int64_t row, Part p) {
+  Eight value = Row(op.branch, row)[p];
+  if (op.dropout) value = value * dropout_factors(op.dropout, row, p.at / 8);
+  Row(op.out, row).set(p, op.residual ? Row(op.residual, row)[p] + value : value);
+}
+
+// The rest is for the host.
+
+// Whether each size is a multiple of 8, and each tensor starts on a 16-byte boundary.
+inline bool aligned(std::initializer_list<int64_t> sizes,
+                    std::initializer_list<ConstTensor> tensors) {
+  uintptr_t stray = 0;
+  for (const int64_t size : sizes) stray |= size % 8;
+  for (const ConstTensor& tensor : tensors) stray |= tensor.address() % 16;
+  return stray == 0;
+}
+
+// visit<Row>() with the RowOf that fits.
+template <typename Visit>
+void with_rows(DType type, bool is_aligned, const Visit& visit) {
+  const auto of = [&]<typename T>(T) {
+    if (is_aligned) return visit.template operator()<RowOf<T, true>>();
+    visit.template operator()<RowOf<T, false>>();
+  };
+  if (type == DType::kBF16) return of(__nv_bfloat16());
+  if (type == DType::kF16) return of(__half());
+  of(float());
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads = kBlock;
+};
+inline Grid grid_for_parts(int64_t rows, int64_t width) {
+  return {ceil_div(rows * ceil_div(width, 8), kBlock)};
+}
+inline Grid grid_for_warps(int64_t warps) { return {ceil_div(warps, kBlockWarps)}; }
+
+template <typename... Parameters, typename... Arguments>
+void launch(Stream& stream, void (*kernel)(Parameters...), Grid grid,
+            const Arguments&... arguments) {
+  MEGALITH_CHECK(grid.blocks <= INT32_MAX);
+  if (stream.rehearsing || grid.blocks == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(unsigned(grid.blocks));
+  config.blockDim = dim3(unsigned(grid.threads));
+  config.stream = stream.handle();
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace megalith::cuda

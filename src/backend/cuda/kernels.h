@@ -1,0 +1,40 @@
+// Our own kernels. Each call queues work on the stream and returns.
+#pragma once
+
+#include "backend/cuda/stream.h"
+#include "backend/ops.h"
+
+namespace megalith::cuda {
+
+void execute(const op::Copy& op, Stream& stream);
+void execute(const op::Cast& op, Stream& stream);
+void execute(const op::Fill& op, Stream& stream);
+void execute(const op::FillNormal& op, Stream& stream);
+void execute(const op::Gather& op, Stream& stream);
+void execute(const op::ScatterAdd& op, Stream& stream);
+void execute(const op::ColumnSum& op, Stream& stream);
+void execute(const op::DropoutAdd& op, Stream& stream);
+void execute(const op::Norm& op, Stream& stream);
+void execute(const op::NormBackward& op, Stream& stream);
+void execute(const op::HeadNorm& op, Stream& stream);
+void execute(const op::HeadNormBackward& op, Stream& stream);
+void execute(const op::Rotary& op, Stream& stream);
+void execute(const op::Activation& op, Stream& stream);
+void execute(const op::ActivationBackward& op, Stream& stream);
+void execute(const op::Attention& op, Stream& stream);
+void execute(const op::AttentionBackward& op, Stream& stream);
+void execute(const op::CachedAttention& op, Stream& stream);
+void execute(const op::CrossEntropy& op, Stream& stream);
+void execute(const op::Sum& op, Stream& stream);
+void execute(const op::ClipFactor& op, Stream& stream);
+void execute(const op::AdamW& op, Stream& stream);
+
+// cuDNN reads its dropout's seed and offset from device memory, each on a 16-byte boundary.
+// to[0] = seed, and to[kOffsetIndex] = 0.
+inline constexpr int kOffsetIndex = 2;
+void write_seed(int64_t seed, int64_t* to, Stream& stream);
+
+// Whether this build holds code that the current device can run.
+cudaError_t probe_kernels();
+
+}  // namespace megalith::cuda

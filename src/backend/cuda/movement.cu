@@ -1,0 +1,143 @@
+// Operations that fill, move or add rows.
+#include <algorithm>
+
+#include "backend/cuda/device.cuh"
+
+namespace megalith::cuda {
+namespace {
+
+template <typename From, typename To>
+__global__ void cast(const op::Cast op) {
+  const Parts mine{op.to.size(), global_thread()};
+  if (mine != mine.end()) To(op.to).set(*mine, From(op.from)[*mine]);
+}
+
+template <typename Row>
+__global__ void fill(const op::Fill op) {
+  const Parts mine{op.out.size(), global_thread()};
+  if (mine != mine.end()) Row(op.out).set(*mine, eight([&](int) { return op.value; }));
+}
+
+__global__ void fill_normal(const op::FillNormal op) {
+  const auto [row, p] = place_in(op.out.columns());
+  if (row >= op.out.rows()) return;
+  Eight values;
+  for (int i = 0; i < 8; i += 2) {
+    const auto words = draw(op.key, (p.at + i) / 4, row, 0);
+    const float radius = sqrtf(-2 * logf(uniform(words[i % 4]))) * op.deviation;
+    const float angle = uniform(words[i % 4 + 1]) * float(2 * M_PI);
+    values[i] = radius * cosf(angle);
+    values[i + 1] = radius * sinf(angle);
+  }
+  RowOf<float, false>(op.out, row).set(p, values);
+}
+
+template <typename Row>
+__global__ void gather(const op::Gather op) {
+  const auto [t, p] = place_in(op.out.columns());
+  if (t >= op.out.rows()) return;
+  const Row out(op.out, t), entry(op.table, id_at(op.ids, t));
+  out.set(p, op.accumulate ? out[p] + entry[p] : entry[p]);
+}
+
+// No atomics and no sort. Each entry of the table has one owner, a warp for each 256 columns, which
+// reads through all the ids and adds its own rows in order. A run of one id, as a common token
+// gives, is summed in registers.
+template <typename Row>
+__global__ void scatter_add(const op::ScatterAdd op, int owners) {
+  const int64_t tokens = op.rows.rows(), width = op.rows.columns();
+  const int owner = int(global_warp() % owners);
+  const Parts mine{width, global_warp() / owners * kWarp + lane()};
+  const bool active = mine != mine.end();
+  int32_t entry = -1;
+  Eight sum{};
+  const auto flush = [&] {
+    if (entry < 0 || !active) return;
+    const typename Row::Floats to(op.table, entry);
+    to.set(*mine, to[*mine] + sum);
+  };
+  for (int64_t first = 0; first < tokens; first += kWarp) {
+    const bool owned = first + lane() < tokens && id_at(op.ids, first + lane()) % owners == owner;
+    for (unsigned hits = __ballot_sync(kAllLanes, owned); hits != 0; hits &= hits - 1) {
+      const int64_t t = first + __ffs(int(hits)) - 1;
+      if (id_at(op.ids, t) != entry) {
+        flush();
+        entry = id_at(op.ids, t);
+        sum = {};
+      }
+      if (active) sum = sum + Row(op.rows, t)[*mine];
+    }
+  }
+  flush();
+}
+
+template <typename Row>
+__global__ void dropout_add(const op::DropoutAdd op) {
+  const auto [row, p] = place_in(op.out.columns());
+  if (row < op.out.rows()) dropout_add_part<Row>(op, row, p);
+}
+
+__global__ void store_seed(int64_t seed, int64_t* to) {
+  to[threadIdx.x] = threadIdx.x == 0 ? seed : 0;
+}
+
+}  // namespace
+
+void execute(const op::Copy& op, Stream& stream) {
+  if (stream.rehearsing) return;
+  check(cudaMemcpyAsync(op.to.data<void>(), op.from.data<void>(), op.to.bytes(), cudaMemcpyDefault,
+                        stream.handle()),
+        "copying");
+}
+
+void execute(const op::Cast& op, Stream& stream) {
+  const bool whole = aligned({op.to.size()}, {op.from, op.to});
+  with_rows(op.from.type(), whole, [&]<typename From>() {
+    with_rows(op.to.type(), whole, [&]<typename To>() {
+      launch(stream, cast<From, To>, grid_for_parts(1, op.to.size()), op);
+    });
+  });
+}
+
+void execute(const op::Fill& op, Stream& stream) {
+  with_rows(op.out.type(), aligned({op.out.size()}, {op.out}), [&]<typename Row>() {
+    launch(stream, fill<Row>, grid_for_parts(1, op.out.size()), op);
+  });
+}
+
+void execute(const op::FillNormal& op, Stream& stream) {
+  launch(stream, fill_normal, grid_for_parts(op.out.rows(), op.out.columns()), op);
+}
+
+void execute(const op::Gather& op, Stream& stream) {
+  with_rows(op.out.type(), aligned({op.out.columns()}, {op.table, op.out}), [&]<typename Row>() {
+    launch(stream, gather<Row>, grid_for_parts(op.out.rows(), op.out.columns()), op);
+  });
+}
+
+void execute(const op::ScatterAdd& op, Stream& stream) {
+  constexpr int64_t kWarps = 8192;  // About what a large GPU runs at once.
+  const int64_t tiles = ceil_div(op.rows.columns(), 8 * kWarp);
+  const int owners = int(std::min({op.table.rows(), op.rows.rows(), ceil_div(kWarps, tiles)}));
+  with_rows(op.rows.type(), aligned({op.rows.columns()}, {op.rows, op.table}), [&]<typename Row>() {
+    launch(stream, scatter_add<Row>, grid_for_warps(owners * tiles), op, owners);
+  });
+}
+
+void execute(const op::DropoutAdd& op, Stream& stream) {
+  const bool whole = aligned({op.out.columns()}, {op.branch, op.residual, op.out});
+  with_rows(op.out.type(), whole, [&]<typename Row>() {
+    launch(stream, dropout_add<Row>, grid_for_parts(op.out.rows(), op.out.columns()), op);
+  });
+}
+
+void write_seed(int64_t seed, int64_t* to, Stream& stream) {
+  launch(stream, store_seed, {.blocks = 1, .threads = kOffsetIndex + 1}, seed, to);
+}
+
+cudaError_t probe_kernels() {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, store_seed);
+}
+
+}  // namespace megalith::cuda

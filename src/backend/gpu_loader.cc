@@ -1,0 +1,106 @@
+#include "backend/gpu_loader.h"
+
+#include <dlfcn.h>
+
+#include "base/file.h"
+#include "base/version.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::string_view kModuleName = "libmegalith_cuda.so";
+
+// From cuda.h. The driver's interface never changes.
+constexpr int kSuccess = 0, kStubLibrary = 34, kNoDevice = 100;
+
+template <typename Function>
+Function* symbol(void* library, const char* name) {
+  void* address = dlsym(library, name);
+  if (!address) refuse("{}", dlerror());
+  return reinterpret_cast<Function*>(address);
+}
+
+// Libraries are never closed: CUDA's cannot be unloaded safely.
+void* driver() { return dlopen("libcuda.so.1", RTLD_NOW); }
+int start_driver() { return symbol<int(unsigned)>(driver(), "cuInit")(0); }
+
+// /dev/nvidia0 and so on: the kernel's driver has a card for us.
+bool has_device_files() {
+  std::error_code unreadable;
+  for (const fs::path& path : fs::directory_iterator("/dev", unreadable)) {
+    const std::string name = path.filename();
+    if (name.starts_with("nvidia") && std::isdigit(static_cast<unsigned char>(name[6])))
+      return true;
+  }
+  return false;
+}
+
+// Beside the program, or in ../lib.
+fs::path find_module() {
+  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
+  for (const fs::path& path : {folder / kModuleName, folder.parent_path() / "lib" / kModuleName}) {
+    if (fs::exists(path)) return path;
+  }
+  refuse("there is no {} in {}; build again where nvcc (CUDA 13) and cuDNN 9 are installed",
+         kModuleName, folder.string());
+}
+
+std::unique_ptr<Backend> load(const GpuOptions& options) {
+  if (!driver())
+    refuse(
+        "its driver's library does not load ({}); install the driver, or mount it into the "
+        "container",
+        dlerror());
+  if (const int status = start_driver(); status != kSuccess) {
+    const char* text = nullptr;
+    symbol<int(int, const char**)>(driver(), "cuGetErrorString")(status, &text);
+    refuse("its driver does not start ({}, error {}); see whether `nvidia-smi` works",
+           text ? text : "no reason", status);
+  }
+  int driver_version = 0;
+  symbol<int(int*)>(driver(), "cuDriverGetVersion")(&driver_version);
+  if (driver_version < 13000) {
+    throw Error(
+        Status::kRefused, cause::kDriverTooOld,
+        fmt::format("its driver is for CUDA {}.{} and we need 13; install driver 580 or later",
+                    driver_version / 1000, driver_version % 1000 / 10));
+  }
+
+  const fs::path path = find_module();
+  void* module = dlopen(path.c_str(), RTLD_NOW);
+  if (!module) {
+    refuse("{} does not load ({}); put cuBLAS 13, NVRTC 13 and cuDNN 9 on LD_LIBRARY_PATH",
+           path.string(), dlerror());
+  }
+  // The two share C++ classes, so they must come from one build.
+  const std::string commit = symbol<const char*()>(module, "megalith_cuda_commit")();
+  if (!version().ends_with(commit + ")")) {
+    refuse("{} is from commit {} and the program is {}; build both together", path.string(), commit,
+           version());
+  }
+  return std::unique_ptr<Backend>(
+      symbol<Backend*(const GpuOptions*)>(module, "megalith_cuda_open")(&options));
+}
+
+}  // namespace
+
+std::optional<std::string> gpu_absence() {
+  const int status = driver() ? start_driver() : kStubLibrary;
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (status == kNoDevice && visible)
+    return fmt::format("CUDA_VISIBLE_DEVICES='{}' leaves no GPU", visible);
+  if ((status != kNoDevice && status != kStubLibrary) || has_device_files()) return std::nullopt;
+  return status == kNoDevice ? "the NVIDIA driver finds no GPU" : "there is no NVIDIA driver";
+}
+
+std::unique_ptr<Backend> open_gpu(const GpuOptions& options) {
+  try {
+    return load(options);
+  } catch (const Error& error) {
+    throw Error(Status::kRefused, error.cause(),
+                fmt::format("the GPU cannot be used: {}. To run without it, add --device cpu",
+                            error.what()));
+  }
+}
+
+}  // namespace megalith

@@ -1,0 +1,18 @@
+// Finds a GPU and loads the CUDA module. The program itself links to nothing of NVIDIA's, so that
+// one build runs with a driver or without.
+#pragma once
+
+#include <optional>
+
+#include "backend/backend.h"
+#include "backend/gpu_options.h"
+
+namespace megalith {
+
+// Why there is no GPU here; nothing if there is one, usable or not.
+std::optional<std::string> gpu_absence();
+
+// Refuses, with the reason, a GPU that cannot be used.
+std::unique_ptr<Backend> open_gpu(const GpuOptions& options);
+
+}  // namespace megalith

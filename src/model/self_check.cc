@@ -1,0 +1,43 @@
+#include "model/self_check.h"
+
+#include "backend/cross_check.h"
+#include "base/log.h"
+#include "base/progress.h"
+
+namespace megalith {
+namespace {
+
+ModelSpec miniature(ModelSpec spec) {
+  spec.vocab = 250;
+  spec.layers = 1;
+  if (spec.padding_token) spec.padding_token = 0;
+  spec.max_positions = kMiniatureLength;
+  // Sizes that are no multiple of 8 take other kernels, so that property is kept.
+  spec.width = 64 + spec.width % 8;
+  spec.mlp_width = 128 + spec.mlp_width % 8;
+  spec.heads = {2, spec.heads.group() > 1 ? 1 : 2, spec.heads.size};
+  if (!spec.windows.empty()) spec.windows = {kMiniatureLength / 4};
+  return spec;
+}
+
+}  // namespace
+
+void check_device(Backend& backend, const ModelSpec& spec, DType type,
+                  const std::function<void(const Model&)>& use) {
+  if (!backend.is_gpu()) return;
+  const Stopwatch clock;
+  cross_check(backend, type, [&](Backend& subject) {
+    constexpr int64_t kAmple = 16 << 20;  // For the largest head size.
+    Workspace workspace(subject, {kAmple, kAmple, kAmple, kAmple}, "stop the other jobs on it");
+    // Large weights, so that attention is far from uniform and its faults show.
+    const Model model(
+        miniature(spec),
+        {.type = type, .positions = kMiniatureLength, .trainable = true, .init_deviation = 0.12},
+        workspace);
+    model.params().initialise(1);
+    use(model);
+  });
+  info("the GPU agrees with the CPU on this run's operations ({:.1f} s)", clock.seconds());
+}
+
+}  // namespace megalith

@@ -1,0 +1,16 @@
+// The start-up check of a GPU.
+#pragma once
+
+#include "model/model.h"
+
+namespace megalith {
+
+inline constexpr int64_t kMiniatureLength = 64;
+
+// Makes a miniature of the model, with the same kinds of layer and the same head size, and has
+// `use` do with it what the run will do. Every operation is compared with the CPU's. Does nothing
+// unless the back end is a GPU.
+void check_device(Backend& backend, const ModelSpec& spec, DType type,
+                  const std::function<void(const Model&)>& use);
+
+}  // namespace megalith

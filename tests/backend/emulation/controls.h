@@ -1,0 +1,19 @@
+// What a test can make the emulated GPU be.
+#pragma once
+
+#include <cstddef>
+
+namespace emulation {
+
+struct Controls {
+  int driver_version = 13000;
+  size_t free_bytes = size_t{1} << 30;
+  bool cudnn_has_backward = true;
+  bool cudnn_is_repeatable = true;
+  float product_error = 0;  // Added to one element of every product, as a faulty card might.
+  int fused_attention_calls = 0;
+};
+
+extern Controls controls;
+
+}  // namespace emulation
