@@ -63,8 +63,12 @@ class Shape:
 
 
 SHAPES = {
-    "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 3),
-    "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 3),
-    "small": Shape("Llama, 4 layers, 256 wide", "llama", 4, 256, 4, 4, 688, 4096, 8, 256, 20),
+    "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 2),
+    "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 2),
+    "small": Shape("Llama, 4 layers, 256 wide", "llama", 4, 256, 4, 4, 688, 4096, 8, 256, 12),
+    # 524,288 tokens a step, for one large GPU.
+    "gpt2-gpu": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 32, 1024, 5, 16),
+    "qwen-gpu": Shape("Qwen2.5-1.5B shape", "qwen2", 28, 1536, 12, 2, 8960, 151936, 8, 1024, 2, 64),
+    "tiny": Shape("A tiny Qwen2", "qwen2", 1, 32, 2, 1, 64, 128, 2, 32, 2, 2),
 }
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 1

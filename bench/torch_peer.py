@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from shapes import SHAPES, WARM_UP_STEPS
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
@@ -28,8 +28,14 @@ def main() -> None:
 
     settings: dict[str, Any] = shape.transformers_config()
     factory: Any = AutoModelForCausalLM
+    # While compiling, transformers builds a dense mask for "sdpa", which rules out the flash kernel.
+    # Under a name of its own the same function gets no mask, and is causal.
+    attention = "sdpa"
+    if args.compile:
+        interface: Any = AttentionInterface
+        interface.register(attention := "causal", interface()["sdpa"])
     with torch.device(args.device):
-        model = factory.from_config(AutoConfig.for_model(**settings), attn_implementation="sdpa")
+        model = factory.from_config(AutoConfig.for_model(**settings), attn_implementation=attention)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
 
     def loss_of(tokens: torch.Tensor) -> Any:
@@ -41,13 +47,16 @@ def main() -> None:
     with args.metrics_file.open("w") as metrics:
         for _ in range(WARM_UP_STEPS + shape.steps):
             start = time.perf_counter()
+            total = torch.zeros((), device=args.device)
             for tokens in torch.randint(shape.vocab, size, device=args.device):
-                forward(tokens.clone()).backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                loss = forward(tokens.clone())
+                loss.backward()
+                total += loss.detach()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            row = {"grad_norm": norm.item(), "seconds": time.perf_counter() - start}
-            print(json.dumps(row), file=metrics)
+            row = {"loss": total.item(), "seconds": time.perf_counter() - start}
+            print(json.dumps(row), file=metrics, flush=True)
 
 
 if __name__ == "__main__":

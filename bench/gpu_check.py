@@ -1,0 +1,176 @@
+"""Tests and measures Megalith on this machine's GPU, from the archive of scripts/gpu-check."""
+
+import argparse
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from runs import TIMED_OUT, OutOfTime, Run, RunFailed, measure, megalith_command, peer_command
+from shapes import SHAPES
+
+TOP = Path(__file__).resolve().parent.parent
+SECONDS = 460  # For everything. A step that would pass this is cut short.
+CURVE = """train --mock-data --vocab-size 1000 --num-layers 2 --hidden-size 128 --seq-length 128
+    --micro-batch-size 2 --global-batch-size 4 --train-iters 20 --lr 1e-3 --attention-dropout 0
+    --initial-loss-scale 1024"""
+MODELS = {
+    "GPT-2": "",
+    "Qwen3": """--swiglu --normalization RMSNorm --position-embedding-type rope --qk-layernorm
+        --disable-bias-linear --num-query-groups 1 --window-size 47,0""",
+}
+
+
+class Skipped(Exception):
+    pass
+
+
+def pip_libraries(folder: Path | None) -> list[Path]:
+    """The lib folders of NVIDIA's wheels: under `folder`, or else in this Python's packages."""
+    found = importlib.util.find_spec("nvidia")
+    roots = [folder] if folder else list(found.submodule_search_locations or []) if found else []
+    names = ("libcublasLt.so.13", "libcudnn.so.9", "libnvrtc.so.13")
+    return sorted({path.parent for root in roots for n in names for path in Path(root).rglob(n)})
+
+
+class Check:
+    def __init__(self, rehearse: bool, nvidia: list[Path]) -> None:
+        self.rehearse = rehearse
+        self.device = "cpu" if rehearse else "cuda"
+        self.subject = "emulated_gpu" if rehearse else "gpu"
+        self.deadline = time.monotonic() + SECONDS
+        self.seconds: dict[str, float] = {}  # Our step, by benchmark.
+        # For our programs only: PyTorch must keep its own C++ and OpenMP libraries.
+        folders = [TOP / "lib", *nvidia, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+        self.libraries = ["env", "LD_LIBRARY_PATH=" + ":".join(str(f) for f in folders if f)]
+
+    def within(self, seconds: float) -> list[str]:
+        left = self.deadline - time.monotonic()
+        if left < 5:
+            raise OutOfTime
+        return ["timeout", "--verbose", "--kill-after=3", str(int(min(seconds, left)))]
+
+    def ours(self, seconds: float, *wrapper: str) -> list[str]:
+        return [*self.within(seconds), *self.libraries, *wrapper]
+
+    def unit_tests(self, pattern: str, *wrapper: str) -> str:
+        command = [
+            *self.ours(45 if wrapper else 120, *wrapper),
+            str(TOP / "bin/unit_tests"),
+            "--gtest_brief=1",
+        ]
+        done = subprocess.run(
+            [*command, f"--gtest_filter={pattern}"], capture_output=True, text=True
+        )
+        if done.returncode in TIMED_OUT:
+            raise OutOfTime
+        passed = re.search(r"PASSED +\] ([1-9]\d*) tests", done.stdout)
+        if done.returncode != 0 or not passed:
+            raise RunFailed(
+                (done.stdout[:4000] + done.stderr[-2000:]) + "\nfailed, or found no GPU"
+            )
+        return f"{passed[1]} tests"
+
+    def conformance(self) -> str:
+        return self.unit_tests(f"Every/Conformance.*/{self.subject}_*")
+
+    def sanitizer(self, tool: str) -> str:
+        program = shutil.which("compute-sanitizer")
+        if self.rehearse or not program:
+            raise Skipped("needs a GPU and compute-sanitizer")
+        wrapper = [program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=megalith"]
+        # NVIDIA's libraries probe for functions that a driver may lack. We check our own calls.
+        wrapper += ["--report-api-errors=no", "--show-backtrace=device"]
+        return self.unit_tests("Every/Conformance.*/gpu_bf16", *wrapper)
+
+    def train(self, flags: str, device: str) -> Run:
+        program = [*self.ours(40), str(TOP / "bin/megalith")]
+        return measure([*program, *f"{CURVE} {flags} --device {device}".split()])
+
+    def curves(self, precision: str, tolerance: float) -> str:
+        worst = 0.0
+        for flags in MODELS.values():
+            cpu, gpu = (self.train(f"{flags} --{precision}", d) for d in ("cpu", self.device))
+            worst = max(
+                worst, *(abs(b / a - 1) for a, b in zip(cpu.losses, gpu.losses, strict=True))
+            )
+        if not worst <= tolerance:
+            raise RunFailed(f"the losses differ by {worst:.1e}, over {tolerance:.0e}")
+        return f"within {worst:.1e} of the CPU's"
+
+    def repeats(self) -> str:
+        first, second = (
+            self.train("--bf16 --attention-dropout 0.1", self.device) for _ in range(2)
+        )
+        if first.losses != second.losses:
+            raise RunFailed("two runs gave different losses")
+        check = re.search(r"agrees with the CPU.*\((.*)\)", first.log)
+        return "the same bits twice" + (f"; start-up check {check[1]}" if check else "")
+
+    def benchmark(self, name: str) -> str:
+        command = [*self.ours(60), *megalith_command(TOP / "bin", name)]
+        run = measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
+        self.seconds[name] = run.seconds
+        mfu = re.findall(r"MFU: (\S+)", run.log)
+        return f"{SHAPES[name].tokens / run.seconds:,.0f} tokens/s" + (
+            f", MFU {mfu[-1]}" if mfu else ""
+        )
+
+    def peer(self, name: str) -> str:
+        if not importlib.util.find_spec("transformers"):
+            raise Skipped("this Python has no transformers")
+        command = [*self.within(240), *peer_command(name), "--compile"]
+        run = measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
+        ratio = f"; ours is {run.seconds / self.seconds[name]:.2f}×" if name in self.seconds else ""
+        return f"{SHAPES[name].tokens / run.seconds:,.0f} tokens/s{ratio}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at a tiny size")
+    parser.add_argument("--nvidia-libs", type=Path, help="where pip put NVIDIA's libraries")
+    args = parser.parse_args()
+    nvidia = pip_libraries(args.nvidia_libs)
+    if args.nvidia_libs and not nvidia:
+        parser.error(f"{args.nvidia_libs} holds no cuBLAS 13 or cuDNN 9; name site-packages/nvidia")
+    check = Check(args.rehearse, nvidia)
+
+    shapes = ["tiny"] if args.rehearse else ["gpt2-gpu", "qwen-gpu"]
+    steps: dict[str, Callable[[], str]] = {
+        "Conformance": check.conformance,
+        "Loss curves, fp32": partial(check.curves, "fp32", 1e-4),
+        "Loss curves, bf16": partial(check.curves, "bf16", 2e-2),
+        "Loss curves, fp16": partial(check.curves, "fp16", 2e-2),
+        "Repeatability": check.repeats,
+        **{SHAPES[name].title: partial(check.benchmark, name) for name in shapes},
+        "memcheck": partial(check.sanitizer, "memcheck"),
+        "racecheck": partial(check.sanitizer, "racecheck"),
+        # Last, since compiling takes whatever time is left.
+        **{f"{SHAPES[name].title}, torch.compile": partial(check.peer, name) for name in shapes},
+    }
+    print("Rehearsal on the CPU, with no GPU figure" if args.rehearse else "On the GPU", flush=True)
+    failures = []
+    for title, step in steps.items():
+        try:
+            result = f"ok       {step()}"
+        except Skipped as reason:
+            result = f"skipped  {reason}"
+        except OutOfTime:
+            result = "UNKNOWN  out of time"
+            failures.append(f"{title} ran out of time")
+        except RunFailed as error:
+            result = f"FAILED   {str(error).strip().splitlines()[-1][:100]}"
+            failures.append(f"{title}: {error}")
+        print(f"{title:<36}{result}", flush=True)
+    print(*failures, sep="\n\n", end="\n" * bool(failures), file=sys.stderr)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

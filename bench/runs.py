@@ -1,0 +1,63 @@
+"""Starts either trainer, and reads back what it did."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from shapes import SHAPES, WARM_UP_STEPS
+
+
+class RunFailed(Exception):
+    pass
+
+
+class OutOfTime(RunFailed):
+    """The command ran under `timeout`, which ended it."""
+
+
+TIMED_OUT = (124, 137)
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float  # The median step, after the warm-up.
+    peak_bytes: int  # Resident.
+    losses: list[float]
+    log: str
+
+
+def megalith_command(folder: Path, name: str) -> list[str]:
+    steps = str(WARM_UP_STEPS + SHAPES[name].steps)
+    flags = [*SHAPES[name].megalith_flags(), "--train-iters", steps, "--log-interval", "1"]
+    return [str(folder / "megalith"), "train", *flags]
+
+
+def peer_command(name: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("torch_peer.py")), name]
+
+
+def measure(command: list[str], may_be_cut: bool = False) -> Run:
+    """With `may_be_cut`, a run that is out of time counts if it got past the warm-up."""
+    # These pin OpenBLAS to an old kernel on some machines, which would be unfair to the peer.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    with tempfile.TemporaryDirectory() as folder:
+        metrics, log = Path(folder, "metrics.jsonl"), Path(folder, "log")
+        with log.open("w") as output:
+            full = [*command, "--metrics-file", str(metrics)]
+            process = subprocess.Popen(full, stdout=output, stderr=output, env=environment)
+            _, status, usage = os.wait4(process.pid, 0)
+        text = log.read_text(errors="replace")
+        lines = metrics.read_text().splitlines() if metrics.exists() else []
+    if os.waitstatus_to_exitcode(status) in TIMED_OUT:
+        if not may_be_cut or len(lines) <= WARM_UP_STEPS:
+            raise OutOfTime
+    elif status != 0:
+        raise RunFailed(f"{' '.join(command)} failed:\n{text[-3000:]}")
+    rows = [json.loads(line) for line in lines]
+    seconds = median(row["seconds"] for row in rows[WARM_UP_STEPS:])
+    return Run(seconds, usage.ru_maxrss * 1024, [row["loss"] for row in rows], text)
