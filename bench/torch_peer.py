@@ -28,7 +28,7 @@ def main() -> None:
 
     settings: dict[str, Any] = shape.transformers_config()
     factory: Any = AutoModelForCausalLM
-    # While compiling, transformers builds a dense mask for "sdpa", which rules out the flash kernel.
+    # While compiling, transformers gives "sdpa" a dense mask, which rules out the flash kernel.
     # Under a name of its own the same function gets no mask, and is causal.
     attention = "sdpa"
     if args.compile:

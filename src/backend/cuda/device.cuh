@@ -50,6 +50,7 @@ struct Part {
 struct Parts {
   int64_t width, index = 0, every = 1;
 
+  __device__ bool empty() const { return 8 * index >= width; }
   __device__ Parts begin() const { return *this; }
   __device__ int64_t end() const { return width; }
   __device__ bool operator!=(int64_t end) const { return 8 * index < end; }

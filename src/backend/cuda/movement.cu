@@ -9,13 +9,13 @@ namespace {
 template <typename From, typename To>
 __global__ void cast(const op::Cast op) {
   const Parts mine{op.to.size(), global_thread()};
-  if (mine != mine.end()) To(op.to).set(*mine, From(op.from)[*mine]);
+  if (!mine.empty()) To(op.to).set(*mine, From(op.from)[*mine]);
 }
 
 template <typename Row>
 __global__ void fill(const op::Fill op) {
   const Parts mine{op.out.size(), global_thread()};
-  if (mine != mine.end()) Row(op.out).set(*mine, eight([&](int) { return op.value; }));
+  if (!mine.empty()) Row(op.out).set(*mine, eight([&](int) { return op.value; }));
 }
 
 __global__ void fill_normal(const op::FillNormal op) {
@@ -48,7 +48,7 @@ __global__ void scatter_add(const op::ScatterAdd op, int owners) {
   const int64_t tokens = op.rows.rows(), width = op.rows.columns();
   const int owner = int(global_warp() % owners);
   const Parts mine{width, global_warp() / owners * kWarp + lane()};
-  const bool active = mine != mine.end();
+  const bool active = !mine.empty();
   int32_t entry = -1;
   Eight sum{};
   const auto flush = [&] {

@@ -133,7 +133,7 @@ __global__ void sum_bands(const Columns c, float* partials) {
   const int64_t tile = blockIdx.x % c.tiles(), band = blockIdx.x / c.tiles();
   const Parts mine{c.width, tile * kWarp + lane()};
   Eight weighted{}, plain{};
-  for (int64_t i = band * kBlockWarps + warp_in_block(); i < c.rows() && mine != mine.end();
+  for (int64_t i = band * kBlockWarps + warp_in_block(); i < c.rows() && !mine.empty();
        i += c.bands() * kBlockWarps) {
     const int64_t row = c.per_token == 1 ? i : i / c.count * c.per_token + c.first + i % c.count;
     const Eight dy = (Row(c.dy) + row * c.width)[*mine];

@@ -39,7 +39,7 @@ template <typename Row>
 __global__ void adamw(const op::AdamW op, const Coefficients c) {
   using Floats = typename Row::Floats;
   const Parts mine{op.master.size(), global_thread()};
-  if (!(mine != mine.end())) return;
+  if (mine.empty()) return;
   const Part p = *mine;
   if (const float factor = float_at(op.factor); factor != 0) {
     const Eight g = Floats(op.gradient)[p] * factor, old = Floats(op.master)[p];
