@@ -7,6 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/megalith
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
 
+export RC_PARAMS=${RC_PARAMS:-seed=1}  # The property tests give the same cases each time.
+
 build_packages=(
   ca-certificates ccache cmake g++ git ninja-build pkg-config
   libcli11-dev libcurl4-openssl-dev libfmt-dev libhwy-dev libpcre2-dev
