@@ -9,7 +9,7 @@ def environment(monkeypatch, tmp_path_factory):
     # A missing path may look like a model's name, and must never reach the hub.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "huggingface"))
-    # Tiny models gain nothing from threads, and spinning ones crawl on a busy machine.
+    # Tiny models gain nothing from threads.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

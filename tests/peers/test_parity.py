@@ -59,7 +59,7 @@ def test_unit_parity_holds_at_larger_shapes(megalith, goldens):
     report = megalith.folder / "report.json"
     # The emulated GPU would take many minutes at these sizes.
     chosen = "Goldens/Parity.*-*_emulated_gpu"
-    flags = [f"--gtest_filter={chosen}",  "--gtest_brief=1", f"--gtest_output=json:{report}"]
+    flags = [f"--gtest_filter={chosen}", "--gtest_brief=1", f"--gtest_output=json:{report}"]
     environment = {**os.environ, "MEGALITH_GOLDENS": str(goldens)}
     subprocess.run([beside(megalith, "unit_tests"), *flags], env=environment, check=True)
     (suite,) = json.loads(report.read_text())["testsuites"]
