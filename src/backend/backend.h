@@ -44,7 +44,8 @@ class Queue {
   }
 
   virtual std::shared_ptr<Event> record() = 0;
-  // Work queued from now on starts after `event`, which is another queue's on the same device.
+  // Work queued from now on starts after `event`, which is another queue's on the same device, or
+  // a collective's.
   virtual void wait_for(const std::shared_ptr<Event>& event) = 0;
   // The host, until all that was queued is done.
   void wait() { record()->wait(); }
@@ -70,11 +71,11 @@ class Backend {
   virtual std::unique_ptr<Queue> make_queue() = 0;
 };
 
-// A queue that is done with each operation once it is submitted, so that every event is past.
+// A queue that is done with each operation once it is submitted, so that its events are past.
 class ImmediateQueue : public Queue {
  public:
   std::shared_ptr<Event> record() override { return std::make_shared<Past>(); }
-  void wait_for(const std::shared_ptr<Event>&) override {}
+  void wait_for(const std::shared_ptr<Event>& event) override { event->wait(); }
 
  private:
   struct Past : Event {

@@ -31,11 +31,13 @@ struct Heads {
 };
 
 // Column c of a row (in attention, key c of its sequence) is dropped when the 16-bit number c % 8
-// of draw(key, c / 8, first_token + row, head) is below threshold(). The rest are scaled up.
+// of draw(key, c / 8, first_token + row, first_head + head) is below threshold(). The rest are
+// scaled up.
 struct Dropout {
   float rate = 0;
   RandomKey key;
   int64_t first_token = 0;  // Row 0's place in the global batch.
+  int64_t first_head = 0;   // In attention, head 0's place among the whole model's query heads.
 
   constexpr explicit operator bool() const { return rate > 0; }
   constexpr uint32_t threshold() const { return uint32_t(rate * 65536); }
@@ -68,26 +70,30 @@ struct Fill {
   float value = 0;
 };
 
-// Columns 4b to 4b + 3 of a row are two Box-Muller pairs (cosine first) from draw(key, b, row, 0).
+// A tile of a matrix in which columns 4b to 4b + 3 of a row are two Box-Muller pairs (cosine first)
+// from draw(key, b, row, 0).
 struct FillNormal {
   Tensor out;  // [rows, columns] fp32
   float deviation = 1;
   RandomKey key;
+  int64_t first_row = 0, first_column = 0;
 };
 
-// out[t] = table[ids[t]]
+// out[t] = table[ids[t] - first_id], or zeros if the table has no such row.
 struct Gather {
   ConstTensor table;  // [entries, width]
   ConstTensor ids;    // [tokens] int32
   Tensor out;         // [tokens, width]
   bool accumulate = false;
+  int64_t first_id = 0;
 };
 
-// table[ids[t]] += rows[t], in the order of t.
+// table[ids[t] - first_id] += rows[t], in the order of t, where the table has such a row.
 struct ScatterAdd {
   ConstTensor rows;  // [tokens, width]
   ConstTensor ids;   // [tokens] int32
   Tensor table;      // [entries, width] fp32
+  int64_t first_id = 0;
 };
 
 // c = a·b + bias, or c += a·b.
@@ -224,6 +230,18 @@ struct CrossEntropy {
   Tensor losses;        // [tokens] fp32
   // [1] fp32. If given, the logits are replaced by the gradient of loss_scale · the losses' sum.
   ConstTensor loss_scale;
+  // For one part of a split vocabulary: the id of column 0, and each part's LogitSummary in turn.
+  int64_t first_id = 0;
+  ConstTensor summaries;  // [parts · tokens, 2] fp32. Optional.
+};
+
+// What the other parts of a split vocabulary need to know of this one.
+struct LogitSummary {
+  ConstTensor logits;  // [tokens, columns]
+  int64_t vocab = 0;   // As in CrossEntropy: how many of these columns take part.
+  ConstTensor labels;
+  int64_t first_id = 0;
+  Tensor out;  // [tokens, 2] fp32: the log-sum-exp, and the label's logit if it is here, else 0.
 };
 
 // total += the sum of the values, or of their squares

@@ -13,4 +13,12 @@ constexpr int64_t even_piece(int64_t total, int64_t most, int64_t multiple = 1) 
   return round_up(ceil_div(total, ceil_div(total, most)), multiple);
 }
 
+// One of `count` parts, which are as equal as can be.
+struct Share {
+  int index = 0, count = 1;
+
+  constexpr int64_t first(int64_t total) const { return total * index / count; }
+  constexpr int64_t size(int64_t total) const { return total * (index + 1) / count - first(total); }
+};
+
 }  // namespace megalith

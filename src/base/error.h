@@ -39,6 +39,12 @@ class Error : public std::runtime_error {
   std::string_view cause_;
 };
 
+// One that every rank of a job throws at the same point, so that none is left waiting.
+class SharedError : public Error {
+ public:
+  explicit SharedError(const Error& error) : Error(error) {}
+};
+
 [[noreturn]] void throw_error(Status status, std::string_view cause, fmt::string_view format,
                               fmt::format_args args);
 

@@ -160,6 +160,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_optimizer_flags(table, config);
   add_memory_flags(table, config);
   add_output_flags(table, config);
+  add_launch_flags(table, config.launch);
   add_common_flags(table, config.common);
   add_gpu_flags(table, config.common.gpu);
   add_inert_flags(table, config);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/common_flags.h"
+#include "config/launch_flags.h"
 #include "config/model_flags.h"
 #include "optim/adamw.h"
 #include "optim/schedules.h"
@@ -15,6 +16,7 @@ struct Duration {
 
 struct RunConfig {
   CommonConfig common;
+  LaunchConfig launch;
   TokenizerConfig tokenizer;
   DataConfig data;
   ModelFlags model;

@@ -7,6 +7,7 @@
 #include <string>
 #include <type_traits>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "tensor/dtype.h"
 
@@ -73,6 +74,8 @@ class TensorView {
     MEGALITH_CHECK(first >= 0 && count >= 0 && first + count <= rows());
     return {address_ + first * columns() * size_of(type_), type_, shape_.with_rows(count), memory_};
   }
+
+  TensorView part(Share share) const { return slice(share.first(rows()), share.size(rows())); }
 
   // The leading bytes, seen as another type and shape.
   TensorView as(DType type, Shape shape) const {

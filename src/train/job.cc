@@ -37,7 +37,7 @@ bool holds_no_model(const fs::path& folder) {
 
 }  // namespace
 
-Job::Job(const Settings& given) : config(parse(given)) {
+Job::Job(const Settings& given, World& world) : world(world), config(parse(given)) {
   // A run that is still saving there would change the folder while we read it.
   if (!config.save.empty() && fs::is_directory(config.save)) destination.emplace(config.save);
   open_source();

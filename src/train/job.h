@@ -3,15 +3,18 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
+#include "comm/world.h"
 #include "config/recipe.h"
 
 namespace megalith {
 
 struct Job {
-  explicit Job(const Settings& given);
+  Job(const Settings& given, World& world);
+  explicit Job(const Settings& given) : Job(given, alone()) {}
 
   bool resumes() const { return source && source->manifest() && !config.finetune; }
 
+  World& world;
   RunConfig config;
   Settings stored_settings;
   std::optional<Checkpoint> source;  // --load

@@ -1,0 +1,41 @@
+// What ranks do together, as plain values. All work in place, on equal shapes and types.
+#pragma once
+
+#include <variant>
+
+#include "tensor/tensor.h"
+
+namespace megalith {
+namespace collective {
+
+// Every rank ends with the same bits: the sum. fp32, bf16 or fp16.
+struct AllReduce {
+  Tensor values;
+};
+
+// The rows are cut into one equal part for each rank. A rank's own part becomes the sum of that
+// part over the ranks, and its other parts become undefined.
+struct ReduceScatter {
+  Tensor whole;
+};
+
+// Cut the same way. Each rank brings its own part and receives the others. Any type.
+struct AllGather {
+  Tensor whole;
+};
+
+// Between two or three ranks only: sends and receives at once. Either tensor may be absent. A send
+// may not end until the peer has started the matching receive. Any type.
+struct Exchange {
+  ConstTensor out;
+  int to = 0;
+  Tensor in;
+  int from = 0;
+};
+
+}  // namespace collective
+
+using Collective = std::variant<collective::AllReduce, collective::ReduceScatter,
+                                collective::AllGather, collective::Exchange>;
+
+}  // namespace megalith

@@ -1,0 +1,68 @@
+// Ranks that communicate. One rank alone is a group of size one, which does nothing.
+#pragma once
+
+#include <utility>
+
+#include "backend/backend.h"
+#include "backend/collectives.h"
+
+namespace megalith {
+
+// A collective under way. Until it is joined, nothing else may write what it reads, or touch what
+// it writes.
+class Pending {
+ public:
+  Pending() = default;
+  explicit Pending(std::shared_ptr<Event> end) : end_(std::move(end)) {}
+
+  // What `queue` is given from now on starts after the collective.
+  void join(Queue& queue) {
+    if (end_) queue.wait_for(std::exchange(end_, nullptr));
+  }
+
+ private:
+  std::shared_ptr<Event> end_;
+};
+
+class Group {
+ public:
+  explicit Group(Share place) : place_(place) {}
+  Group(const Group&) = delete;
+  virtual ~Group() = default;
+
+  Share place() const { return place_; }
+  int rank() const { return place_.index; }
+  int size() const { return place_.count; }
+
+  // Starts after all that `queue` has been given, and runs beside what it is given next. A group's
+  // collectives run one at a time, in order. The call may also block until this one is over, so the
+  // ranks must agree on one order across all their groups.
+  [[nodiscard]] Pending start(const Collective& collective, Queue& queue) {
+    return size() == 1 ? Pending() : Pending(submit(collective, queue));
+  }
+  void run(const Collective& collective, Queue& queue) { start(collective, queue).join(queue); }
+  // For a group over host memory: returns when it is over.
+  void run(const Collective& collective);
+
+ private:
+  // The event, which may be null if all is over, must be one that `queue` can wait for.
+  virtual std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) = 0;
+
+  Share place_;
+};
+
+// A group with a shape and no peers, for a rank alone and for planning. It moves nothing.
+class DryGroup final : public Group {
+ public:
+  using Group::Group;
+
+  // What this rank would have sent, by a ring's algorithm.
+  int64_t bytes_sent() const { return bytes_sent_; }
+
+ private:
+  std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) override;
+
+  int64_t bytes_sent_ = 0;
+};
+
+}  // namespace megalith
