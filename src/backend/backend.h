@@ -10,6 +10,8 @@
 
 namespace megalith {
 
+class Communicator;
+
 // Owns a block of memory. No queued operation may outlive a block that it uses.
 class Buffer {
  public:
@@ -64,11 +66,18 @@ class Backend {
   virtual std::string describe() const = 0;  // For the log.
   virtual int64_t free_bytes() const = 0;    // Of device memory.
   virtual bool is_gpu() const { return false; }
+  // Whether the host may touch device memory, once the queues that use it have been waited for.
+  virtual bool shares_host_memory() const { return false; }
   virtual double peak_flops(DType) const { return 0; }  // The maker's figure; 0 if unknown.
 
   // Undefined contents, aligned to 256 bytes. Host memory from here is the kind that copies fast.
   virtual Buffer allocate(int64_t bytes, Memory memory) = 0;
   virtual std::unique_ptr<Queue> make_queue() = 0;
+
+  // One rank makes an id, which is raw bytes and serves once, and sends it to the others. Each then
+  // connects, and returns when all have. A device with no collectives of its own refuses both.
+  virtual std::string new_communicator_id();
+  virtual std::unique_ptr<Communicator> connect(const std::string& id, Share place);
 };
 
 // A queue that is done with each operation once it is submitted, so that its events are past.

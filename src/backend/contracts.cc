@@ -30,7 +30,9 @@ void check(const op::Cast& o) {
 
 void check(const op::Fill& o) { MEGALITH_CHECK(real(o.out)); }
 
-void check(const op::FillNormal& o) { MEGALITH_CHECK(matrix(o.out) && o.out.type() == kF32); }
+void check(const op::FillNormal& o) {
+  MEGALITH_CHECK(matrix(o.out) && o.out.type() == kF32 && o.first_row >= 0 && o.first_column >= 0);
+}
 
 void check(const op::Gather& o) {
   MEGALITH_CHECK(matrix(o.table) && is(o.ids, kI32, o.out.rows()));
@@ -117,9 +119,17 @@ void check(const op::CachedAttention& o) {
 }
 
 void check(const op::CrossEntropy& o) {
-  MEGALITH_CHECK(matrix(o.logits) && o.vocab > 0 && o.vocab <= o.logits.columns());
+  MEGALITH_CHECK(matrix(o.logits) && o.vocab >= 0 && o.vocab <= o.logits.columns());
   MEGALITH_CHECK(is(o.labels, kI32, o.logits.rows()) && is(o.weights, kF32, o.logits.rows()));
   MEGALITH_CHECK(like(o.losses, o.weights) && (!o.loss_scale || scalar(o.loss_scale)));
+  if (!o.summaries) return MEGALITH_CHECK(o.vocab > 0 && o.first_id == 0);
+  const int64_t parts = o.summaries.rows() / o.logits.rows();
+  MEGALITH_CHECK(parts > 0 && is(o.summaries, kF32, {parts * o.logits.rows(), 2}));
+}
+
+void check(const op::LogitSummary& o) {
+  MEGALITH_CHECK(matrix(o.logits) && o.vocab >= 0 && o.vocab <= o.logits.columns());
+  MEGALITH_CHECK(is(o.labels, kI32, o.logits.rows()) && is(o.out, kF32, {o.logits.rows(), 2}));
 }
 
 void check(const op::Sum& o) {

@@ -37,6 +37,7 @@ Outputs outputs_of(const op::Attention& o) { return {"Attention", {o.out, o.log_
 Outputs outputs_of(const op::AttentionBackward& o) { return {"AttentionBackward", {o.d_qkv}}; }
 Outputs outputs_of(const op::CachedAttention& o) { return {"CachedAttention", {o.out}}; }
 Outputs outputs_of(const op::CrossEntropy& o) { return {"CrossEntropy", {o.losses, o.logits}}; }
+Outputs outputs_of(const op::LogitSummary& o) { return {"LogitSummary", {o.out}}; }
 Outputs outputs_of(const op::Sum& o) { return {"Sum", {o.total}}; }
 Outputs outputs_of(const op::ClipFactor& o) { return {"ClipFactor", {o.norm, o.factor}}; }
 Outputs outputs_of(const op::AdamW& o) {
@@ -117,9 +118,11 @@ void cross_check(Backend& device, DType type, const std::function<void(Backend&)
     MEGALITH_CHECK(!expected.empty() && expected.front().size() == bytes.size());
     const std::vector<float> got = widened(stored, bytes), want = widened(stored, expected.front());
     float largest = 0;
-    for (const float value : want) largest = std::max(largest, std::abs(value));
+    for (const float value : want) {
+      if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+    }
     for (size_t i = 0; i < got.size(); ++i) {
-      if (std::abs(got[i] - want[i]) <= tolerance * largest) continue;
+      if (got[i] == want[i] || std::abs(got[i] - want[i]) <= tolerance * largest) continue;
       throw Error(
           Status::kRefused, cause::kGpuHardwareFault,
           fmt::format(

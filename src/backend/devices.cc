@@ -14,7 +14,7 @@ std::unique_ptr<Backend> open_backend(Device device, std::optional<int64_t> thre
   std::unique_ptr<Backend> backend =
       on_cpu ? make_cpu_backend(choose_threads(threads)) : open_gpu(gpu);
   info("device: {}{}", backend->describe(), absence ? ", because " + *absence : "");
-  if (on_cpu && gpu != GpuOptions())
+  if (on_cpu && gpu != GpuOptions{.ordinal = gpu.ordinal})
     info("no effect on a CPU: --attention-backend, --allow-nondeterministic");
   return backend;
 }

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <csignal>
+
 #include "base/file.h"
 #include "base/version.h"
 
@@ -22,7 +24,17 @@ Function* symbol(void* library, const char* name) {
 
 // Libraries are never closed: CUDA's cannot be unloaded safely.
 void* driver() { return dlopen("libcuda.so.1", RTLD_NOW); }
-int start_driver() { return symbol<int(unsigned)>(driver(), "cuInit")(0); }
+
+// The driver starts threads. They inherit this mask, and so never take a signal meant for ours.
+int start_driver() {
+  auto* const start = symbol<int(unsigned)>(driver(), "cuInit");
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const int status = start(0);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return status;
+}
 
 // /dev/nvidia0 and so on: the kernel's driver has a card for us.
 bool has_device_files() {
@@ -91,6 +103,12 @@ std::optional<std::string> gpu_absence() {
     return fmt::format("CUDA_VISIBLE_DEVICES='{}' leaves no GPU", visible);
   if ((status != kNoDevice && status != kStubLibrary) || has_device_files()) return std::nullopt;
   return status == kNoDevice ? "the NVIDIA driver finds no GPU" : "there is no NVIDIA driver";
+}
+
+int gpu_count() {
+  if (!driver() || start_driver() != kSuccess) return 0;
+  int count = 0;
+  return symbol<int(int*)>(driver(), "cuDeviceGetCount")(&count) == kSuccess ? count : 0;
 }
 
 std::unique_ptr<Backend> open_gpu(const GpuOptions& options) {

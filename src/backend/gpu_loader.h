@@ -12,6 +12,10 @@ namespace megalith {
 // Why there is no GPU here; nothing if there is one, usable or not.
 std::optional<std::string> gpu_absence();
 
+// The visible cards; 0 if there is no driver, or it does not start. It takes no GPU memory, and a
+// child may use a GPU afterwards once it has called exec.
+int gpu_count();
+
 // Refuses, with the reason, a GPU that cannot be used.
 std::unique_ptr<Backend> open_gpu(const GpuOptions& options);
 

@@ -7,6 +7,7 @@ enum class AttentionChoice { kAuto, kFused, kUnfused };
 struct GpuOptions {
   AttentionChoice attention = AttentionChoice::kAuto;
   bool allow_nondeterministic = false;
+  int ordinal = 0;  // Which of the visible cards.
 
   bool operator==(const GpuOptions&) const = default;
 };

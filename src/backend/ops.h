@@ -51,6 +51,11 @@ struct Visibility {
   int64_t window = 0;           // The most keys that a token sees, itself included. 0: no limit.
 };
 
+// Where `id` lies among the `count` ids from `first_id`, or -1 if it is not one of them.
+constexpr int32_t place_of(int32_t id, int64_t first_id, int64_t count) {
+  return id >= first_id && id < first_id + count ? int32_t(id - first_id) : -1;
+}
+
 namespace op {
 
 // Equal types and sizes. Either side may be host memory, which must stay as it is until a wait.
@@ -231,6 +236,7 @@ struct CrossEntropy {
   // [1] fp32. If given, the logits are replaced by the gradient of loss_scale · the losses' sum.
   ConstTensor loss_scale;
   // For one part of a split vocabulary: the id of column 0, and each part's LogitSummary in turn.
+  // Labels are ids of the whole, every part writes the same losses, and `vocab` may be 0.
   int64_t first_id = 0;
   ConstTensor summaries;  // [parts · tokens, 2] fp32. Optional.
 };
@@ -241,7 +247,9 @@ struct LogitSummary {
   int64_t vocab = 0;   // As in CrossEntropy: how many of these columns take part.
   ConstTensor labels;
   int64_t first_id = 0;
-  Tensor out;  // [tokens, 2] fp32: the log-sum-exp, and the label's logit if it is here, else 0.
+  // [tokens, 2] fp32: the log-sum-exp (-inf of no columns), and the label's logit if it is here,
+  // else 0.
+  Tensor out;
 };
 
 // total += the sum of the values, or of their squares
@@ -280,11 +288,12 @@ struct AdamW {
 
 }  // namespace op
 
-using Op = std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather, op::ScatterAdd,
-                        op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
-                        op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
-                        op::ActivationBackward, op::Attention, op::AttentionBackward,
-                        op::CachedAttention, op::CrossEntropy, op::Sum, op::ClipFactor, op::AdamW>;
+using Op =
+    std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather, op::ScatterAdd,
+                 op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
+                 op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
+                 op::ActivationBackward, op::Attention, op::AttentionBackward, op::CachedAttention,
+                 op::CrossEntropy, op::LogitSummary, op::Sum, op::ClipFactor, op::AdamW>;
 
 // Fails unless the tensors have the memory, types and shapes given above.
 void check_contract(const Op& op);

@@ -66,7 +66,7 @@ TEST_P(Conformance, AttentionAndItsGradient) {
     }
     const op::Attention forward{c.heads,
                                 {c.length, c.document ? put_ids(first_key) : Tensor(), c.window},
-                                {c.dropout, {1, 2, 3}, 500},
+                                {c.dropout, {1, 2, 3}, 500, 6},
                                 qkv.tensor,
                                 blank(d_out.shape),
                                 blank({c.sequences * c.heads.query, c.length}, kF32)};

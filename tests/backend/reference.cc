@@ -47,6 +47,14 @@ Matrix rounded(Matrix a, DType type) {
   return a;
 }
 
+Matrix columns_of(const Matrix& a, int64_t first, int64_t count) {
+  Matrix part(Shape(a.rows(), count));
+  for (int64_t i = 0; i < a.rows(); ++i) {
+    for (int64_t j = 0; j < count; ++j) part(i, j) = a(i, first + j);
+  }
+  return part;
+}
+
 double dropout_factor(const Dropout& dropout, int64_t row, int64_t column, int64_t head) {
   if (!dropout) return 1;
   const uint32_t word =
@@ -93,6 +101,21 @@ double activation(ActivationKind kind, double x) {
   return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
 }
 
+LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<int32_t>& labels,
+                         const Matrix& weights, double loss_scale) {
+  LossResult r{Matrix(logits.rows()), Matrix(logits.shape)};
+  for (int64_t t = 0; t < logits.rows(); ++t) {
+    double total = 0;
+    for (int64_t j = 0; j < vocab; ++j) total += std::exp(logits(t, j));
+    r.losses(t) = weights(t) * (std::log(total) - logits(t, labels[t]));
+    for (int64_t j = 0; j < vocab; ++j) {
+      r.d_logits(t, j) =
+          loss_scale * weights(t) * (std::exp(logits(t, j)) / total - (j == labels[t]));
+    }
+  }
+  return r;
+}
+
 AttentionResult attention(const op::Attention& op, const Matrix& qkv,
                           const std::vector<int32_t>& first_key, const Matrix& d_out) {
   const Heads heads = op.heads;
@@ -117,7 +140,7 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
       }
       r.log_sums(row / length * heads.query + head, t) = std::log(total);
       for (int64_t s = first; s <= t; ++s) {
-        const double kept = dropout_factor(op.dropout, row, s, head);
+        const double kept = dropout_factor(op.dropout, row, s, op.dropout.first_head + head);
         p[s] /= total;
         d_p[s] = 0;
         for (int64_t c = 0; c < heads.size; ++c) {

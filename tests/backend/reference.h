@@ -25,6 +25,7 @@ Matrix transposed(const Matrix& a);
 Matrix product(const Matrix& a, const Matrix& b);
 Matrix column_sums(const Matrix& a);
 Matrix rounded(Matrix a, DType type);
+Matrix columns_of(const Matrix& a, int64_t first, int64_t count);
 
 double dropout_factor(const Dropout& dropout, int64_t row, int64_t column, int64_t head = 0);
 Matrix dropped(Matrix a, const Dropout& dropout);
@@ -36,6 +37,12 @@ NormResult norm(NormKind kind, double epsilon, const Matrix& x, const Matrix& ga
                 const Matrix& dy);
 
 double activation(ActivationKind kind, double x);
+
+struct LossResult {
+  Matrix losses, d_logits;
+};
+LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<int32_t>& labels,
+                         const Matrix& weights, double loss_scale);
 
 struct AttentionResult {
   Matrix out, log_sums, d_qkv;

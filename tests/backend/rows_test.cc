@@ -219,15 +219,7 @@ TEST_P(Conformance, CrossEntropy) {
   for (const auto& [vocab, columns] : {std::pair(1, 1), {37, 37}, {101, 128}, {9001, 9024}}) {
     const Operand logits = random({6, columns}, 5), weights = random(6, 1, kF32);
     const std::vector<int32_t> labels = random_ids(6, vocab);
-    Matrix want_losses(6), want_gradient(logits.shape);
-    for (int64_t t = 0; t < 6; ++t) {
-      double total = 0;
-      for (int64_t j = 0; j < vocab; ++j) total += std::exp(logits(t, j));
-      want_losses(t) = weights(t) * (std::log(total) - logits(t, labels[t]));
-      for (int64_t j = 0; j < vocab; ++j) {
-        want_gradient(t, j) = 8 * weights(t) * (std::exp(logits(t, j)) / total - (j == labels[t]));
-      }
-    }
+    const auto [want_losses, want_gradient] = cross_entropy(logits, vocab, labels, weights, 8);
     op::CrossEntropy loss{logits.tensor, vocab, put_ids(labels), weights.tensor, blank(6, kF32)};
     run(loss);
     EXPECT_TRUE(near(loss.losses, want_losses));

@@ -176,8 +176,9 @@ class BlockScores {
     const float kept_scale = dropout.scale();
     for (int64_t eight = tile.first / 8; eight * 8 < tile.first + tile.count; ++eight) {
       for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes) {
-        const auto [words] = draw_lanes(dropout.key, splat_word(eight),
-                                        hn::Iota(Words(), first_row + i), block.head);
+        const auto [words] =
+            draw_lanes(dropout.key, splat_word(eight), hn::Iota(Words(), first_row + i),
+                       dropout.first_head + block.head);
 #pragma GCC unroll 8
         for (int n = 0; n < 8; ++n) {
           const int64_t j = eight * 8 + n - tile.first;

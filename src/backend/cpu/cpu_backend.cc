@@ -39,6 +39,7 @@ class CpuBackend final : public Backend {
   }
 
   int64_t free_bytes() const override { return available_memory(); }
+  bool shares_host_memory() const override { return true; }
 
   Buffer allocate(int64_t bytes, Memory memory) override {
     return {cpu::allocate_pages(bytes), bytes, memory, std::free};

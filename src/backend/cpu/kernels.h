@@ -37,6 +37,7 @@ void execute(const op::Attention& op, Team& team);
 void execute(const op::AttentionBackward& op, Team& team);
 void execute(const op::CachedAttention& op, Team& team);
 void execute(const op::CrossEntropy& op, Team& team);
+void execute(const op::LogitSummary& op, Team& team);
 void execute(const op::Sum& op, Team& team);
 void execute(const op::ClipFactor& op, Team& team);
 void execute(const op::AdamW& op, Team& team);

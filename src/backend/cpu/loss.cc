@@ -10,41 +10,86 @@ HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
+float largest_of(Row logits, int64_t vocab) {
+  Vec largest = splat(-kInfinity);
+  for (const Part p : Parts{vocab}) largest = hn::Max(largest, p.else_fill(logits[p], -kInfinity));
+  return max_of(largest);
+}
+
+// odds = e^(logits - shift). Returns their sum.
+double exponentiate(Row logits, int64_t vocab, float shift, float* odds) {
+  // Short runs are summed in fp32 and their totals in fp64, so a long tail is not rounded away.
+  constexpr int64_t kRun = 64 * kLanes;
+  double total = 0;
+  for (int64_t first = 0; first < vocab; first += kRun) {
+    Vec sum = splat(0);
+    for (const Part p : Parts{std::min(vocab, first + kRun), first}) {
+      const Vec value = p.else_fill(exponential(logits[p] - splat(shift)), 0);
+      store(value, odds + p.at);
+      sum = sum + value;
+    }
+    total += sum_of(sum);
+  }
+  return total;
+}
+
+// A logit's probability is e^(logit - shift) / total.
+struct Softmax {
+  float shift = -kInfinity;
+  double total = 0;
+  float chosen = 0;  // The label's logit.
+};
+
+// Leaves the row's odds behind. A label of -1 is another part's.
+Softmax softmax_of_row(Row logits, int64_t vocab, int32_t label, float* odds) {
+  const float shift = largest_of(logits, vocab);
+  return {shift, exponentiate(logits, vocab, shift, odds),
+          label < 0 ? 0 : hn::GetLane(logits[{label, 1}])};
+}
+
+Softmax softmax_of_parts(ConstTensor summaries, int64_t tokens, int64_t row) {
+  const float* pairs = summaries.data<float>();
+  Softmax all;
+  for (int64_t i = row; i < summaries.rows(); i += tokens)
+    all.shift = std::max(all.shift, pairs[2 * i]);
+  for (int64_t i = row; i < summaries.rows(); i += tokens) {
+    all.total += std::exp(double(pairs[2 * i]) - all.shift);
+    all.chosen += pairs[2 * i + 1];
+  }
+  return all;
+}
+
 void cross_entropy(const op::CrossEntropy& op, Team& team) {
   const int64_t vocab = op.vocab, columns = op.logits.columns(), stride = round_up(columns, 16);
   float* scratch = team.scratch(team.size() * stride);
   team.for_each(op.logits.rows(), [&](int64_t row, int thread) HWY_ATTR {
     const Row logits(op.logits, row);
     float* odds = scratch + thread * stride;
-
-    Vec largest = splat(-kInfinity);
-    for (const Part p : Parts{vocab})
-      largest = hn::Max(largest, p.else_fill(logits[p], -kInfinity));
-    const float shift = max_of(largest);
-
-    // Short runs are summed in fp32 and their totals in fp64, so a long tail is not rounded away.
-    constexpr int64_t kRun = 64 * kLanes;
-    double total = 0;
-    for (int64_t first = 0; first < vocab; first += kRun) {
-      Vec sum = splat(0);
-      for (const Part p : Parts{std::min(vocab, first + kRun), first}) {
-        const Vec value = p.else_fill(exponential(logits[p] - splat(shift)), 0);
-        store(value, odds + p.at);
-        sum = sum + value;
-      }
-      total += sum_of(sum);
-    }
-
-    const int32_t label = op.labels.data<int32_t>()[row];
+    const int32_t label = place_of(op.labels.data<int32_t>()[row], op.first_id, vocab);
     const float weight = op.weights.data<float>()[row];
-    const float chosen = hn::GetLane(logits[{label, 1}]);
+    const auto [shift, total, chosen] = op.summaries
+                                            ? softmax_of_parts(op.summaries, op.logits.rows(), row)
+                                            : softmax_of_row(logits, vocab, label, odds);
     op.losses.data<float>()[row] = weight * float(std::log(total) + shift - chosen);
     if (!op.loss_scale) return;
 
-    odds[label] = float(odds[label] - total);
+    if (op.summaries) exponentiate(logits, vocab, shift, odds);
+    if (label >= 0) odds[label] = float(odds[label] - total);
     std::fill(odds + vocab, odds + stride, 0.0F);
     const Vec scale = splat(float(weight * *op.loss_scale.data<float>() / total));
     for (const Part p : Parts{columns}) logits.set(p, load(odds + p.at) * scale);
+  });
+}
+
+void logit_summary(const op::LogitSummary& op, Team& team) {
+  const int64_t stride = round_up(op.logits.columns(), 16);
+  float* scratch = team.scratch(team.size() * stride);
+  team.for_each(op.logits.rows(), [&](int64_t row, int thread) HWY_ATTR {
+    const int32_t label = place_of(op.labels.data<int32_t>()[row], op.first_id, op.vocab);
+    const Softmax part =
+        softmax_of_row(Row(op.logits, row), op.vocab, label, scratch + thread * stride);
+    op.out.data<float>()[2 * row] = float(std::log(part.total) + part.shift);
+    op.out.data<float>()[2 * row + 1] = part.chosen;
   });
 }
 
@@ -55,5 +100,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace megalith::cpu {
 MEGALITH_DISPATCH(op::CrossEntropy, cross_entropy)
+MEGALITH_DISPATCH(op::LogitSummary, logit_summary)
 }  // namespace megalith::cpu
 #endif

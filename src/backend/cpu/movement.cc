@@ -39,8 +39,10 @@ HWY_INLINE Vec uniform_lanes(WordVec words) {
 void fill_normal(const op::FillNormal& op, Team& team) {
   const int64_t width = op.out.columns();
   team.for_each_row(op.out.rows(), width, [&](int64_t row) HWY_ATTR {
-    for (int64_t at = 0; at < width; at += 4 * kLanes) {
-      const auto [words] = draw_lanes(op.key, hn::Iota(Words(), at / 4), splat_word(row), 0);
+    // A draw gives four columns, and the tile may begin inside one.
+    for (int64_t at = -(op.first_column % 4); at < width; at += 4 * kLanes) {
+      const auto [words] = draw_lanes(op.key, hn::Iota(Words(), (op.first_column + at) / 4),
+                                      splat_word(op.first_row + row), 0);
       Vec normal[4];
       for (int i = 0; i < 4; i += 2) {
         const Vec logarithm = hn::Log(Floats(), uniform_lanes(words[i]));
@@ -51,15 +53,21 @@ void fill_normal(const op::FillNormal& op, Team& team) {
       }
       float values[4 * kLanes];
       hn::StoreInterleaved4(normal[0], normal[1], normal[2], normal[3], Floats(), values);
-      copy_row(Row(values), std::min(4 * kLanes, width - at), Row(op.out, row) + at);
+      const int64_t first = std::max<int64_t>(at, 0), end = std::min(at + 4 * kLanes, width);
+      copy_row(Row(values + (first - at)), end - first, Row(op.out, row) + first);
     }
   });
 }
 
 void gather(const op::Gather& op, Team& team) {
   team.for_each_row(op.out.rows(), op.out.columns(), [&](int64_t t) HWY_ATTR {
-    (op.accumulate ? add_row : copy_row)(Row(op.table, op.ids.data<int32_t>()[t]), op.out.columns(),
-                                         Row(op.out, t));
+    const Row out(op.out, t);
+    const int32_t entry = place_of(op.ids.data<int32_t>()[t], op.first_id, op.table.rows());
+    if (entry >= 0) {
+      (op.accumulate ? add_row : copy_row)(Row(op.table, entry), op.out.columns(), out);
+    } else if (!op.accumulate) {
+      std::memset(out.data(), 0, op.out.columns() * size_of(op.out.type()));
+    }
   });
 }
 
@@ -67,8 +75,9 @@ void gather(const op::Gather& op, Team& team) {
 void scatter_add(const op::ScatterAdd& op, Team& team) {
   team.for_each(team.size(), [&](int64_t task, int) HWY_ATTR {
     for (int64_t t = 0; t < op.rows.rows(); ++t) {
-      const int32_t id = op.ids.data<int32_t>()[t];
-      if (id % team.size() == task) add_row(Row(op.rows, t), op.rows.columns(), Row(op.table, id));
+      const int32_t entry = place_of(op.ids.data<int32_t>()[t], op.first_id, op.table.rows());
+      if (entry >= 0 && entry % team.size() == task)
+        add_row(Row(op.rows, t), op.rows.columns(), Row(op.table, entry));
     }
   });
 }

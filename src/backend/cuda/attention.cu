@@ -115,7 +115,8 @@ struct Head {
 
   __device__ float kept(int64_t t, int64_t s) const {
     if (!op.dropout) return 1;
-    const Eight factors = dropout_factors(op.dropout, start() + t, s / 8, head);
+    const Eight factors =
+        dropout_factors(op.dropout, start() + t, s / 8, op.dropout.first_head + head);
     return sum_of(eight([&](int i) { return i == s % 8 ? factors[i] : 0.0F; }));
   }
 };

@@ -76,8 +76,8 @@ class CudaBackend final : public Backend {
           fmt::format("its driver is for CUDA {}, and this build needs {}; update the driver",
                       dotted(driver_), CUDART_VERSION / 1000));
     }
-    check(cudaSetDevice(0), "opening the GPU");
-    check(cudaGetDeviceProperties(&card_, 0), "asking what the GPU is");
+    check(cudaSetDevice(options.ordinal), "opening the GPU");
+    check(cudaGetDeviceProperties(&card_, options.ordinal), "asking what the GPU is");
     if (const cudaError_t status = probe_kernels(); status != cudaSuccess) {
       refuse(
           "this build has no code that the {0} (sm_{1}{2}) can run ({3}); it takes sm_80 or later, "

@@ -5,7 +5,7 @@
 
 namespace megalith::cuda {
 
-// The first visible GPU. Throws, with the reason alone, if it cannot be used.
+// The visible GPU of that ordinal. Throws, with the reason alone, if it cannot be used.
 std::unique_ptr<Backend> make_backend(const GpuOptions& options);
 
 }  // namespace megalith::cuda

@@ -44,7 +44,7 @@ Sdpa describe_sdpa(const op::Attention& op) {
                         {length * width, heads.size, width, 1}};
   };
   const auto [queries, keys, values] = parts_of(op.qkv, heads);
-  const auto words = draw(op.dropout.key, 0, op.dropout.first_token, ~0U);
+  const auto words = draw(op.dropout.key, op.dropout.first_head, op.dropout.first_token, ~0U);
   return {.layout = {.type = op.qkv.type(),
                      .queries = in_rows_of(heads.qkv_width(), heads.query),
                      .keys = in_rows_of(heads.qkv_width(), heads.kv),

@@ -7,50 +7,97 @@ namespace {
 // Few rows are then in flight at once, so that the second pass finds its row in the L2 cache.
 constexpr int kLossBlock = 1024;
 
-template <typename Row>
-__global__ void __launch_bounds__(kLossBlock) cross_entropy(const op::CrossEntropy op) {
-  const int64_t row = blockIdx.x;
-  const Row logits(op.logits, row);
-  const Parts mine{op.logits.columns(), threadIdx.x, blockDim.x};
-  const auto masked = [&](Part p) {
-    const Eight values = logits[p];
-    return eight([&](int i) { return p.at + i < op.vocab ? values[i] : -INFINITY; });
-  };
-  // Read before the barriers below, since another thread overwrites it after them.
-  const int32_t label = id_at(op.labels, row);
-  const float chosen = logits.at(label), weight = float_at(op.weights, row);
+// A logit's probability is e^(logit - shift) / total.
+struct Softmax {
+  float shift, total;
+  float chosen;  // The label's logit.
+};
 
+template <typename Row>
+__device__ Eight masked(Row logits, int64_t vocab, Part p) {
+  const Eight values = logits[p];
+  return eight([&](int i) { return p.at + i < vocab ? values[i] : -INFINITY; });
+}
+
+// The whole block takes part. A label of -1 is another part's.
+template <typename Row>
+__device__ Softmax softmax_of_row(Row logits, int64_t vocab, int32_t label, Parts mine) {
+  // Read before the barriers below, since another thread may overwrite it after them.
+  const float chosen = label < 0 ? 0 : logits.at(label);
   // A running softmax. The start is finite, so that a thread with no logits adds 0 and not NaN.
   float largest = -1e30F, total = 0;
   for (const Part p : mine) {
-    const Eight x = masked(p);
+    const Eight x = masked(logits, vocab, p);
     const float before = largest;
     for (int i = 0; i < 8; ++i) largest = fmaxf(largest, x[i]);
     total = total * __expf(before - largest) +
             sum_of(eight([&](int i) { return __expf(x[i] - largest); }));
   }
   const float shift = block_max(largest);
-  total = block_sum(total * __expf(largest - shift));
-  if (threadIdx.x == 0) float_at(op.losses, row) = weight * (logf(total) + (shift - chosen));
+  return {shift, block_sum(total * __expf(largest - shift)), chosen};
+}
+
+__device__ Softmax softmax_of_parts(ConstTensor summaries, int64_t tokens, int64_t row) {
+  Softmax all{-INFINITY, 0, 0};
+  for (int64_t i = row; i < summaries.rows(); i += tokens)
+    all.shift = fmaxf(all.shift, float_at(summaries, 2 * i));
+  for (int64_t i = row; i < summaries.rows(); i += tokens) {
+    all.total += __expf(float_at(summaries, 2 * i) - all.shift);
+    all.chosen += float_at(summaries, 2 * i + 1);
+  }
+  return all;
+}
+
+template <typename Row>
+__global__ void __launch_bounds__(kLossBlock) cross_entropy(const op::CrossEntropy op) {
+  const int64_t row = blockIdx.x;
+  const Row logits(op.logits, row);
+  const Parts mine{op.logits.columns(), threadIdx.x, blockDim.x};
+  const int32_t label = place_of(id_at(op.labels, row), op.first_id, op.vocab);
+  const float weight = float_at(op.weights, row);
+  const Softmax all = op.summaries ? softmax_of_parts(op.summaries, op.logits.rows(), row)
+                                   : softmax_of_row(logits, op.vocab, label, mine);
+  if (threadIdx.x == 0)
+    float_at(op.losses, row) = weight * (logf(all.total) + (all.shift - all.chosen));
   if (!op.loss_scale) return;
 
-  const float scale = weight * float_at(op.loss_scale), inverse = 1 / total;
+  const float scale = weight * float_at(op.loss_scale), inverse = 1 / all.total;
   for (const Part p : mine) {
-    const Eight x = masked(p);
+    const Eight x = masked(logits, op.vocab, p);
     logits.set(p, eight([&](int i) {
-                 return (__expf(x[i] - shift) * inverse - (p.at + i == label ? 1.0F : 0.0F)) *
+                 return (__expf(x[i] - all.shift) * inverse - (p.at + i == label ? 1.0F : 0.0F)) *
                         scale;
                }));
   }
 }
 
+template <typename Row>
+__global__ void __launch_bounds__(kLossBlock) logit_summary(const op::LogitSummary op) {
+  const int64_t row = blockIdx.x;
+  const int32_t label = place_of(id_at(op.labels, row), op.first_id, op.vocab);
+  const Softmax part = softmax_of_row(Row(op.logits, row), op.vocab, label,
+                                      {op.logits.columns(), threadIdx.x, blockDim.x});
+  if (threadIdx.x != 0) return;
+  float_at(op.out, 2 * row) = logf(part.total) + part.shift;
+  float_at(op.out, 2 * row + 1) = part.chosen;
+}
+
+Grid grid_for_rows(ConstTensor logits) {
+  const int64_t threads = round_up(ceil_div(logits.columns(), 8), kWarp);
+  return {logits.rows(), int(std::min<int64_t>(kLossBlock, threads))};
+}
+
 }  // namespace
 
 void execute(const op::CrossEntropy& op, Stream& stream) {
-  const int64_t columns = op.logits.columns();
-  const int threads = int(std::min<int64_t>(kLossBlock, round_up(ceil_div(columns, 8), kWarp)));
-  with_rows(op.logits.type(), aligned({columns}, {op.logits}), [&]<typename Row>() {
-    launch(stream, cross_entropy<Row>, {op.logits.rows(), threads}, op);
+  with_rows(op.logits.type(), aligned({op.logits.columns()}, {op.logits}), [&]<typename Row>() {
+    launch(stream, cross_entropy<Row>, grid_for_rows(op.logits), op);
+  });
+}
+
+void execute(const op::LogitSummary& op, Stream& stream) {
+  with_rows(op.logits.type(), aligned({op.logits.columns()}, {op.logits}), [&]<typename Row>() {
+    launch(stream, logit_summary<Row>, grid_for_rows(op.logits), op);
   });
 }
 

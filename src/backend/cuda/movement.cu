@@ -18,26 +18,34 @@ __global__ void fill(const op::Fill op) {
   if (!mine.empty()) Row(op.out).set(*mine, eight([&](int) { return op.value; }));
 }
 
+// A tile that begins at an odd column, in the middle of a pair, is taken as one column wider.
+constexpr int64_t paired_width(const op::FillNormal& op) {
+  return op.first_column % 2 + op.out.columns();
+}
+
 __global__ void fill_normal(const op::FillNormal op) {
-  const auto [row, p] = place_in(op.out.columns());
+  const auto [row, p] = place_in(paired_width(op));
   if (row >= op.out.rows()) return;
-  Eight values;
-  for (int i = 0; i < 8; i += 2) {
-    const auto words = draw(op.key, (p.at + i) / 4, row, 0);
-    const float radius = sqrtf(-2 * logf(uniform(words[i % 4]))) * op.deviation;
-    const float angle = uniform(words[i % 4 + 1]) * float(2 * M_PI);
-    values[i] = radius * cosf(angle);
-    values[i + 1] = radius * sinf(angle);
+  const RowOf<float, false> out(op.out, row);
+  for (int i = 0; i < p.count; i += 2) {
+    const int64_t at = p.at + i - op.first_column % 2, column = op.first_column + at;
+    const auto words = draw(op.key, column / 4, op.first_row + row, 0);
+    const bool second = column % 4 != 0;
+    const float radius = sqrtf(-2 * logf(uniform(second ? words[2] : words[0]))) * op.deviation;
+    const float angle = uniform(second ? words[3] : words[1]) * float(2 * M_PI);
+    if (at >= 0) out.set_at(at, radius * cosf(angle));
+    if (at + 1 < op.out.columns()) out.set_at(at + 1, radius * sinf(angle));
   }
-  RowOf<float, false>(op.out, row).set(p, values);
 }
 
 template <typename Row>
 __global__ void gather(const op::Gather op) {
   const auto [t, p] = place_in(op.out.columns());
   if (t >= op.out.rows()) return;
-  const Row out(op.out, t), entry(op.table, id_at(op.ids, t));
-  out.set(p, op.accumulate ? out[p] + entry[p] : entry[p]);
+  const Row out(op.out, t);
+  const int32_t entry = place_of(id_at(op.ids, t), op.first_id, op.table.rows());
+  const Eight values = entry < 0 ? Eight{} : Row(op.table, entry)[p];
+  out.set(p, op.accumulate ? out[p] + values : values);
 }
 
 // No atomics and no sort. Each entry of the table has one owner, a warp for each 256 columns, which
@@ -49,6 +57,9 @@ __global__ void scatter_add(const op::ScatterAdd op, int owners) {
   const int owner = int(global_warp() % owners);
   const Parts mine{width, global_warp() / owners * kWarp + lane()};
   const bool active = !mine.empty();
+  const auto entry_of = [&](int64_t t) {
+    return t < tokens ? place_of(id_at(op.ids, t), op.first_id, op.table.rows()) : -1;
+  };
   int32_t entry = -1;
   Eight sum{};
   const auto flush = [&] {
@@ -57,12 +68,13 @@ __global__ void scatter_add(const op::ScatterAdd op, int owners) {
     to.set(*mine, to[*mine] + sum);
   };
   for (int64_t first = 0; first < tokens; first += kWarp) {
-    const bool owned = first + lane() < tokens && id_at(op.ids, first + lane()) % owners == owner;
+    const int32_t seen = entry_of(first + lane());
+    const bool owned = seen >= 0 && seen % owners == owner;
     for (unsigned hits = __ballot_sync(kAllLanes, owned); hits != 0; hits &= hits - 1) {
       const int64_t t = first + __ffs(int(hits)) - 1;
-      if (id_at(op.ids, t) != entry) {
+      if (entry_of(t) != entry) {
         flush();
-        entry = id_at(op.ids, t);
+        entry = entry_of(t);
         sum = {};
       }
       if (active) sum = sum + Row(op.rows, t)[*mine];
@@ -106,7 +118,7 @@ void execute(const op::Fill& op, Stream& stream) {
 }
 
 void execute(const op::FillNormal& op, Stream& stream) {
-  launch(stream, fill_normal, grid_for_parts(op.out.rows(), op.out.columns()), op);
+  launch(stream, fill_normal, grid_for_parts(op.out.rows(), paired_width(op)), op);
 }
 
 void execute(const op::Gather& op, Stream& stream) {

@@ -1,0 +1,30 @@
+// Ranks whose devices reach each other's memory with no copy through the host.
+#pragma once
+
+#include <optional>
+
+#include "backend/backend.h"
+#include "backend/collectives.h"
+
+namespace megalith {
+
+// Destroy it on every rank at the same point, before its back end, or abort it first.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // Starts after all that `queue` has been given, and runs beside what it is given next; `queue`
+  // can wait for the event. Collectives run one at a time, in order. The call may block until the
+  // peers make theirs, so the ranks must agree on one order across all their communicators.
+  virtual std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) = 0;
+
+  // What has gone wrong in the background, if anything. A failed collective may never end, so some
+  // thread must poll this. Any thread may.
+  virtual std::optional<std::string> failure() = 0;
+
+  // Ends the collectives under way with undefined results, which frees whoever waits for them.
+  // Every later submit() fails. From any thread.
+  virtual void abort() = 0;
+};
+
+}  // namespace megalith
