@@ -35,7 +35,7 @@ def pip_libraries(folder: Path | None) -> list[Path]:
     """The lib folders of NVIDIA's wheels: under `folder`, or else in this Python's packages."""
     found = importlib.util.find_spec("nvidia")
     roots = [folder] if folder else list(found.submodule_search_locations or []) if found else []
-    names = ("libcublasLt.so.13", "libcudnn.so.9", "libnvrtc.so.13")
+    names = ("libcublasLt.so.13", "libcudnn.so.9", "libnvrtc.so.13", "libnccl.so.2")
     return sorted({path.parent for root in roots for n in names for path in Path(root).rglob(n)})
 
 
@@ -79,6 +79,14 @@ class Check:
 
     def conformance(self) -> str:
         return self.unit_tests(f"Every/Conformance.*/{self.subject}_*")
+
+    def nccl_alone(self) -> str:
+        try:
+            return self.unit_tests(f"Every/Nccl.*/{self.subject}_1")
+        except RunFailed as error:
+            if "several GPUs need NCCL" in str(error):
+                raise Skipped("needs libnccl.so.2, and a build that found nccl.h") from error
+            raise
 
     def sanitizer(self, tool: str) -> str:
         program = shutil.which("compute-sanitizer")
@@ -148,6 +156,7 @@ def main() -> int:
         "Loss curves, bf16": partial(check.curves, "bf16", 2e-2),
         "Loss curves, fp16": partial(check.curves, "fp16", 2e-2),
         "Repeatability": check.repeats,
+        "NCCL, a world of one": check.nccl_alone,
         **{SHAPES[name].title: partial(check.benchmark, name) for name in shapes},
         "memcheck": partial(check.sanitizer, "memcheck"),
         "racecheck": partial(check.sanitizer, "racecheck"),

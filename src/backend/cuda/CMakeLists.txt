@@ -46,7 +46,17 @@ foreach(kernel ${kernels})
   list(APPEND objects ${object})
 endforeach()
 
+# Only NCCL's header is needed here. Its library is loaded when ranks first connect.
+find_path(NCCL_INCLUDE nccl.h HINTS ${NCCL_ROOT} $ENV{NCCL_ROOT} ${toolkit} PATH_SUFFIXES include)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+if(NCCL_INCLUDE)
+  list(FILTER sources EXCLUDE REGEX "/no_nccl\\.cc$")
+  include_directories(SYSTEM ${NCCL_INCLUDE})
+else()
+  message(WARNING "There is no nccl.h, so this build's GPUs can talk only through the host. "
+                  "Install NCCL, or set NCCL_ROOT.")
+  list(FILTER sources EXCLUDE REGEX "/nccl_[a-z]+\\.cc$")
+endif()
 add_library(megalith_cuda MODULE ${sources} ${objects})
 set_target_properties(megalith_cuda PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} CXX_VISIBILITY_PRESET hidden)

@@ -1,5 +1,6 @@
 #include "backend/cuda/attention_router.h"
 
+#include <mutex>
 #include <set>
 
 #include "backend/cuda/kernels.h"
@@ -39,7 +40,8 @@ bool AttentionRouter::fuses(const op::Attention& op, bool backward) {
         *reason);
   }
   static std::set<std::string> announced;  // Once for the process, whichever queue asks.
-  if (announced.insert(*reason).second) {
+  static std::mutex mutex;
+  if (const std::lock_guard lock(mutex); announced.insert(*reason).second) {
     warn("attention uses our slower kernel and not cuDNN, because {}", *reason);
   }
   return false;

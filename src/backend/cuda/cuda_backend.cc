@@ -2,37 +2,19 @@
 
 #include "backend/cuda/attention_router.h"
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/nccl_communicator.h"
 #include "base/strings.h"
 
 namespace megalith::cuda {
 namespace {
 
-class CudaEvent final : public Event {
- public:
-  explicit CudaEvent(const Stream& stream) {
-    check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming), "making an event");
-    check(cudaEventRecord(handle_, stream.handle()), "recording an event");
-  }
-  CudaEvent(const CudaEvent&) = delete;
-  ~CudaEvent() override { cudaEventDestroy(handle_); }
-
-  void wait() override { check(cudaEventSynchronize(handle_), "running queued work"); }
-  cudaEvent_t handle() const { return handle_; }
-
- private:
-  cudaEvent_t handle_ = nullptr;
-};
-
 class CudaQueue final : public Queue {
  public:
-  explicit CudaQueue(const GpuOptions& options) : attention_(options) {}
+  explicit CudaQueue(const GpuOptions& options) : stream_(options.ordinal), attention_(options) {}
+  ~CudaQueue() override { cudaSetDevice(stream_.card()); }  // For the libraries' handles.
 
-  std::shared_ptr<Event> record() override { return std::make_shared<CudaEvent>(stream_); }
-
-  void wait_for(const std::shared_ptr<Event>& event) override {
-    check(cudaStreamWaitEvent(stream_.handle(), static_cast<CudaEvent&>(*event).handle(), 0),
-          "joining two streams");
-  }
+  std::shared_ptr<Event> record() override { return stream_.record(); }
+  void wait_for(const std::shared_ptr<Event>& event) override { stream_.wait_for(*event); }
 
   void rehearse(const Op& op) override { perform(op, /*rehearsing=*/true); }
 
@@ -40,6 +22,7 @@ class CudaQueue final : public Queue {
   void submit(const Op& op) override { perform(op, /*rehearsing=*/false); }
 
   void perform(const Op& op, bool rehearsing) {
+    use_card(stream_.card());
     stream_.rehearsing = rehearsing;
     std::visit([this](const auto& o) { route(o); }, op);
   }
@@ -76,7 +59,15 @@ class CudaBackend final : public Backend {
           fmt::format("its driver is for CUDA {}, and this build needs {}; update the driver",
                       dotted(driver_), CUDART_VERSION / 1000));
     }
-    check(cudaSetDevice(options.ordinal), "opening the GPU");
+    int cards = 0;
+    check(cudaGetDeviceCount(&cards), "counting the GPUs");
+    if (options.ordinal >= cards) {
+      refuse(
+          "this rank is to use GPU {} (from 0), and sees {}; lower --nproc-per-node, or widen "
+          "CUDA_VISIBLE_DEVICES",
+          options.ordinal, cards);
+    }
+    use_card(options.ordinal);
     check(cudaGetDeviceProperties(&card_, options.ordinal), "asking what the GPU is");
     if (const cudaError_t status = probe_kernels(); status != cudaSuccess) {
       refuse(
@@ -107,20 +98,34 @@ class CudaBackend final : public Backend {
   // The libraries load each kernel when it first runs, and that takes memory too.
   int64_t free_bytes() const override {
     constexpr int64_t kReserve = 256 << 20;
+    use_card(options_.ordinal);
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "asking for the free memory");
     return std::max<int64_t>(0, int64_t(free) - kReserve);
   }
 
   Buffer allocate(int64_t bytes, Memory memory) override {
-    if (memory == Memory::kDevice) return {allocate_on_device(bytes), bytes, memory, cudaFree};
+    use_card(options_.ordinal);
+    const auto free = [card = options_.ordinal, memory](void* data) {
+      cudaSetDevice(card);
+      memory == Memory::kDevice ? cudaFree(data) : cudaFreeHost(data);
+    };
+    if (memory == Memory::kDevice) return {allocate_on_device(bytes), bytes, memory, free};
     void* pinned = nullptr;
     check(cudaHostAlloc(&pinned, std::max<int64_t>(bytes, 1), cudaHostAllocDefault),
           "pinning host memory");
-    return {pinned, bytes, memory, cudaFreeHost};
+    return {pinned, bytes, memory, free};
   }
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<CudaQueue>(options_); }
+
+  std::string new_communicator_id() override {
+    use_card(options_.ordinal);
+    return new_nccl_id();
+  }
+  std::unique_ptr<Communicator> connect(const std::string& id, Share place) override {
+    return connect_nccl(id, place, options_.ordinal);
+  }
 
  private:
   GpuOptions options_;

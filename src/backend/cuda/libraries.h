@@ -1,4 +1,4 @@
-// The two of NVIDIA's libraries that we call, each behind the least interface that serves.
+// NVIDIA's two libraries of arithmetic, each behind the least interface that serves.
 #pragma once
 
 #include <memory>

@@ -4,6 +4,33 @@
 #include "base/strings.h"
 
 namespace megalith::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(const Stream& stream) : card_(stream.card()) {
+    use_card(card_);
+    check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming), "making an event");
+    check(cudaEventRecord(handle_, stream.handle()), "recording an event");
+  }
+  CudaEvent(const CudaEvent&) = delete;
+  ~CudaEvent() override {
+    cudaSetDevice(card_);
+    cudaEventDestroy(handle_);
+  }
+
+  void wait() override {
+    use_card(card_);
+    check(cudaEventSynchronize(handle_), "running queued work");
+  }
+  cudaEvent_t handle() const { return handle_; }
+
+ private:
+  int card_;
+  cudaEvent_t handle_ = nullptr;
+};
+
+}  // namespace
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -31,14 +58,29 @@ void* allocate_on_device(int64_t bytes) {
   return data;
 }
 
-Stream::Stream() {
-  check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "making a stream");
+void use_card(int card) { check(cudaSetDevice(card), "opening the GPU"); }
+
+Stream::Stream(int card, Priority priority) : card_(card) {
+  use_card(card);
+  const int level = priority == Priority::kHigh ? -1 : 0;  // Lower goes first.
+  check(cudaStreamCreateWithPriority(&handle_, cudaStreamNonBlocking, level), "making a stream");
 }
 
 // A destructor can do nothing about a failure, and the wait before it has reported any.
 Stream::~Stream() {
+  cudaSetDevice(card_);
   cudaFree(scratch_);
   cudaStreamDestroy(handle_);
+}
+
+std::shared_ptr<Event> Stream::record() { return std::make_shared<CudaEvent>(*this); }
+
+// A collective that goes through the host may bring an event of its own, which the host waits for.
+void Stream::wait_for(Event& event) {
+  const auto* ours = dynamic_cast<CudaEvent*>(&event);
+  if (!ours) return event.wait();
+  use_card(card_);
+  check(cudaStreamWaitEvent(handle_, ours->handle(), 0), "joining two streams");
 }
 
 void* Stream::scratch(int64_t bytes) {

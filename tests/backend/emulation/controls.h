@@ -12,8 +12,15 @@ struct Controls {
   bool cudnn_is_repeatable = true;
   float product_error = 0;  // Added to one element of every product, as a faulty card might.
   int fused_attention_calls = 0;
+  int cards = 8;
+  int nccl_version = 22809;
+  bool nccl_peer_is_gone = false;
+  int nccl_clean_ends = 0, nccl_aborts = 0;
 };
 
 extern Controls controls;
+
+// How often this thread has queued work that no stream or event puts after its work before.
+int overlaps();
 
 }  // namespace emulation

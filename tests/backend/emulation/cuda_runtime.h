@@ -1,5 +1,6 @@
 // Enough of CUDA, on the CPU, to run the back end's own sources unchanged. Blocks run one after
-// another. A block's threads are fibers, each running until it meets a barrier or a shuffle.
+// another. A block's threads are fibers, each running until it meets a barrier or a shuffle. Host
+// threads may each use a card, and their kernels take turns.
 #pragma once
 
 #include <math.h>  // NOLINT: device code calls expf and its kin unqualified.
@@ -52,7 +53,8 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorMemoryAllocation,
   cudaErrorECCUncorrectable,
-  cudaErrorInvalidConfiguration
+  cudaErrorInvalidConfiguration,
+  cudaErrorInvalidResourceHandle
 };
 enum { cudaMemcpyDefault, cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault };
 using cudaStream_t = struct EmulatedStream*;
@@ -68,6 +70,12 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+namespace emulation {
+inline thread_local int current_card = 0;
+// Work is done as it is queued. This keeps its place in the streams' order, and checks the card.
+cudaError_t note_work(cudaStream_t stream);
+}  // namespace emulation
+
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
@@ -77,7 +85,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
     return cudaErrorInvalidConfiguration;
   }
   emulation::run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
-  return cudaSuccess;
+  return emulation::note_work(config->stream);
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes);
@@ -90,15 +98,16 @@ inline cudaError_t cudaHostAlloc(void** data, size_t bytes, int) { return cudaMa
 inline cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
 inline const char* cudaGetErrorString(cudaError_t) { return "emulated error"; }
 inline const char* cudaGetErrorName(cudaError_t) { return "cudaErrorEmulated"; }
-
-// Work is done as it is queued, so these have nothing to do. The strict back end tests the waits.
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, auto) { return cudaSuccess; }
-inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, int) { return cudaSuccess; }
-inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+
+cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaSetDevice(int card);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, int flags, int priority);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+// There is never anything to wait for. The strict back end tests the host's waits.
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, int) { return cudaSuccess; }
-inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, int) { return cudaSuccess; }
-inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
-inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }

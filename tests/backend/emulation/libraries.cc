@@ -2,6 +2,7 @@
 // of our tensors, and go only by the layouts that those libraries would be given.
 #include "backend/cuda/libraries.h"
 
+#include <atomic>
 #include <map>
 #include <vector>
 
@@ -87,7 +88,7 @@ class StridedAttention final : public SdpaLibrary {
 
   void run(const Sdpa& sdpa, SdpaPass pass, Stream& stream) override {
     if (stream.rehearsing) return;
-    ++controls.fused_attention_calls;
+    ++std::atomic_ref(controls.fused_attention_calls);
     for (const void* data :
          {sdpa.queries, sdpa.keys, sdpa.values, sdpa.out, sdpa.d_keys, sdpa.d_values}) {
       MEGALITH_CHECK(is_aligned(data, 16));
