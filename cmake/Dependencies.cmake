@@ -2,6 +2,7 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(Gloo REQUIRED)
 
 find_package(PkgConfig REQUIRED)
 foreach(module libhwy libxxhash sentencepiece libpcre2-8 libutf8proc simdjson zlib libzstd libcurl)

@@ -11,13 +11,15 @@ export RC_PARAMS=${RC_PARAMS:-seed=1}  # The property tests give the same cases 
 
 build_packages=(
   ca-certificates ccache cmake g++ git ninja-build pkg-config
-  libcli11-dev libcurl4-openssl-dev libfmt-dev libhwy-dev libpcre2-dev
+  libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev
   libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
   nlohmann-json3-dev zlib1g-dev
 )
 # Where there is nvcc, the CUDA module is built too, and pip fetches cuDNN's front end for it.
 if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null; then build_packages+=(python3-pip); fi
-test_packages=(libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev python3-venv zstd)
+test_packages=(
+  iproute2 libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev openmpi-bin python3-venv zstd
+)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

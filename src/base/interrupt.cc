@@ -8,6 +8,8 @@
 #include <ctime>
 #include <string_view>
 
+#include "base/log.h"
+
 namespace megalith {
 namespace {
 
@@ -28,6 +30,7 @@ void note(int signal) {
   received_at.compare_exchange_strong(never, milliseconds());
   int none = 0;
   if (received.compare_exchange_strong(none, signal)) {
+    if (log_is_quiet()) return;
     constexpr std::string_view kMessage = "\nstopping; a second Ctrl-C ends the run unsaved\n";
     [[maybe_unused]] const auto written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
   } else if (signal == SIGINT && milliseconds() - received_at > kEchoMilliseconds) {

@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -18,11 +19,17 @@ constexpr std::string_view kEraseLine = "\r\x1b[K";
 
 std::mutex log_mutex;
 std::string status_line;
+std::atomic<bool> keeps_quiet;
 
 // A log that cannot be written is no reason to lose a run, so errors are ignored here.
 void write_above_status(std::string_view text) {
   const std::string out = fmt::format("{}{}", text, status_line);
   std::fwrite(out.data(), 1, out.size(), stderr);
+}
+
+void write_line(std::string_view line) {
+  const std::lock_guard lock(log_mutex);
+  write_above_status(fmt::format("{}{}\n", status_line.empty() ? "" : kEraseLine, printable(line)));
 }
 
 size_t terminal_columns() {
@@ -38,12 +45,19 @@ bool log_is_terminal() {
 }
 
 void log_line(std::string_view line) {
-  const std::lock_guard lock(log_mutex);
-  write_above_status(fmt::format("{}{}\n", status_line.empty() ? "" : kEraseLine, printable(line)));
+  if (!keeps_quiet) write_line(line);
+}
+
+void set_log_quiet(bool quiet) { keeps_quiet = quiet; }
+bool log_is_quiet() { return keeps_quiet; }
+
+void log_error(std::string_view cause, std::string_view message) {
+  set_status_line("");
+  write_line(fmt::format("error{}: {}", cause.empty() ? "" : fmt::format(" [{}]", cause), message));
 }
 
 void set_status_line(std::string line) {
-  if (!log_is_terminal()) return;
+  if (!log_is_terminal() || keeps_quiet) return;
   line = printable(line).substr(0, terminal_columns() - 1);  // A wrapped line cannot be redrawn.
   line.resize(whole_characters(line));
   const std::lock_guard lock(log_mutex);
@@ -53,6 +67,7 @@ void set_status_line(std::string line) {
 }
 
 void print_result(std::string_view text) {
+  if (keeps_quiet) return;
   static const bool terminal = isatty(STDOUT_FILENO) == 1;
   const std::string out = terminal ? printable(text) : std::string(text);
   if (terminal) set_status_line("");

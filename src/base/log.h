@@ -11,6 +11,12 @@ namespace megalith {
 // One line on standard error, above the status line. Control characters are made printable.
 void log_line(std::string_view line);
 
+// The ranks of a job say the same things, so all but one keep quiet: they drop lines, the status
+// line and results, and print only errors.
+void set_log_quiet(bool quiet);
+bool log_is_quiet();  // Safe in a signal handler.
+void log_error(std::string_view cause, std::string_view message);
+
 // The line that a terminal shows last and redraws in place. Empty removes it.
 void set_status_line(std::string line);
 bool log_is_terminal();

@@ -18,6 +18,8 @@
 namespace megalith {
 namespace {
 
+int ranks_on_cores = 1, ranks_in_cgroup = 1;
+
 // The `index`th word of a file under /proc or /sys, counted from `key` if one is given.
 std::optional<int64_t> read_number(const fs::path& path, std::string_view key = {}, int index = 0) {
   std::ifstream file(path);
@@ -50,17 +52,25 @@ std::optional<ThreadCount> requested_threads(std::optional<int64_t> requested) {
   if (requested) return ThreadCount{int(std::min(*requested, kMostThreads)), "--threads"};
   if (const char* variable = std::getenv("OMP_NUM_THREADS")) {
     const int64_t count = parse_integer(split(variable, ',')[0]).value_or(0);
-    if (count > 0) return ThreadCount{int(std::min(count, kMostThreads)), "OMP_NUM_THREADS"};
+    const bool by_torchrun = count == 1 && std::getenv("TORCHELASTIC_RUN_ID");
+    const char* source = by_torchrun ? "OMP_NUM_THREADS, which torchrun sets to 1 if it is unset"
+                                     : "OMP_NUM_THREADS";
+    if (count > 0) return ThreadCount{int(std::min(count, kMostThreads)), source};
   }
   return std::nullopt;
 }
 
+ThreadCount share_of(int64_t cores, int ranks, const std::string& source) {
+  return {int(std::max<int64_t>(1, cores / ranks)),
+          ranks == 1 ? source : fmt::format("{}, shared by {} ranks", source, ranks)};
+}
+
 ThreadCount granted_threads() {
   cpu_set_t allowed;
-  ThreadCount threads{sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                          ? CPU_COUNT(&allowed)
-                          : int(std::max(1U, std::thread::hardware_concurrency())),
-                      "all granted cores"};
+  ThreadCount threads = share_of(sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                                     ? CPU_COUNT(&allowed)
+                                     : int(std::thread::hardware_concurrency()),
+                                 ranks_on_cores, "all granted cores");
   for (const fs::path& group : cgroups("cpu")) {
     auto quota = read_number(group / "cpu.max");
     auto period = read_number(group / "cpu.max", {}, 1);
@@ -68,8 +78,8 @@ ThreadCount granted_threads() {
       quota = read_number(group / "cpu.cfs_quota_us");
       period = read_number(group / "cpu.cfs_period_us");
     }
-    if (quota > 0 && period > 0 && *quota / *period < threads.count) {
-      threads = {int(std::max<int64_t>(1, *quota / *period)), "the cgroup's CPU quota"};
+    if (quota > 0 && period > 0 && *quota / *period / ranks_in_cgroup < threads.count) {
+      threads = share_of(*quota / *period, ranks_in_cgroup, "the cgroup's CPU quota");
     }
   }
   return threads;
@@ -87,6 +97,22 @@ ThreadCount choose_threads(std::optional<int64_t> requested) {
     });
   }
   return threads;
+}
+
+std::string affinity_key() {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  return std::to_string(std::hash<std::string_view>()(as_chars(std::span(&allowed, 1))));
+}
+
+std::string cgroup_key() {
+  const std::vector<fs::path> folders = cgroups("cpu");
+  return folders.empty() ? "" : std::to_string(fs::hash_value(folders.back()));
+}
+
+void share_cores(int same_affinity, int same_cgroup) {
+  ranks_on_cores = same_affinity;
+  ranks_in_cgroup = same_cgroup;
 }
 
 int64_t available_memory() {

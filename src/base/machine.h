@@ -12,8 +12,16 @@ struct ThreadCount {
   std::string source;  // Where the number came from, for the log.
 };
 
-// `requested` (--threads), else OMP_NUM_THREADS, else the cores that affinity and cgroups grant.
+// `requested` (--threads), else OMP_NUM_THREADS, else this process's share of the cores that
+// affinity and cgroups grant.
 ThreadCount choose_threads(std::optional<int64_t> requested);
+
+// Equal on a host for processes that may run on the same cores, or are in the same cgroup.
+std::string affinity_key();
+std::string cgroup_key();
+
+// How many ranks, this one included, have the same keys. Until it is called, one.
+void share_cores(int same_affinity, int same_cgroup);
 
 // Bytes that can be taken without swapping or crossing a cgroup's limit.
 int64_t available_memory();

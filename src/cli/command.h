@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 
+#include "base/error.h"
 #include "config/flags.h"
 
 namespace megalith {
@@ -14,6 +15,8 @@ class Command {
   virtual void declare(FlagTable& table) = 0;
   // Called with the flags applied; `given` is what the command line said. Returns the exit status.
   virtual int run(const Settings& given) = 0;
+  // Called in its place if the flags are refused, before that is reported.
+  virtual void on_bad_flags(const Error&) {}
 };
 
 struct CommandEntry {

@@ -1,9 +1,7 @@
 #include <csignal>
-#include <filesystem>
-#include <new>
 
 #include "backend/cpu/cpu_backend.h"
-#include "base/error.h"
+#include "base/caught.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/version.h"
@@ -43,7 +41,27 @@ std::string build_report() {
   return text;
 }
 
-int dispatch(const Values& words) {
+// Nothing if the flags ask for --help.
+std::optional<Settings> read_flags(const CommandEntry& entry, Command& command,
+                                   const Values& words) {
+  FlagTable table;
+  command.declare(table);
+  try {
+    auto given = parse_arguments(entry, table, words);
+    if (given) table.apply(*given);
+    return given;
+  } catch (const Error& error) {
+    command.on_bad_flags(error);
+    throw;
+  }
+}
+
+int dispatch(Values words) {
+  // The deepspeed launcher puts this flag first.
+  if (words.size() > 1 &&
+      (words[0].starts_with("--local_rank=") || words[0].starts_with("--local-rank="))) {
+    std::swap(words[0], words[1]);
+  }
   if (words.empty()) refuse("no command was given\n\n{}", usage());
   if (words[0] == "--help" || words[0] == "-h" || words[0] == "help" || words[0] == "--version") {
     print_result(words[0] == "--version" ? build_report() : usage());
@@ -54,22 +72,13 @@ int dispatch(const Values& words) {
     names.emplace_back(entry.name);
     if (entry.name != words[0]) continue;
     const std::unique_ptr<Command> command = entry.make();
-    FlagTable table;
-    command->declare(table);
-    const auto given = parse_arguments(entry, table, Values(words.begin() + 1, words.end()));
-    if (!given) return 0;
-    table.apply(*given);
-    return command->run(*given);
+    const auto given = read_flags(entry, *command, Values(words.begin() + 1, words.end()));
+    return given ? command->run(*given) : 0;
   }
   if (const auto meant = closest(words[0], names)) {
     refuse("unknown command '{}'; did you mean {}?", words[0], *meant);
   }
   refuse("unknown command '{}'; the commands are {}", words[0], join(names, ", "));
-}
-
-int report(Status status, std::string_view cause, std::string_view message) {
-  info("error{}: {}", cause.empty() ? "" : fmt::format(" [{}]", cause), message);
-  return static_cast<int>(status);
 }
 
 }  // namespace
@@ -82,16 +91,9 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     return dispatch(Values(argv + 1, argv + argc));
-  } catch (const Error& error) {
-    return report(error.status(), error.cause(), error.what());
-  } catch (const std::filesystem::filesystem_error& error) {
-    // Running work reports its own failures, so this is a path that could not be looked at.
-    return report(Status::kRefused, cause::kNone,
-                  fmt::format("cannot use {}: {}; check the path and its permissions",
-                              error.path1().string(), error.code().message()));
-  } catch (const std::bad_alloc&) {
-    return report(Status::kFailed, cause::kHostOom, "out of memory; free some, or shrink the job");
-  } catch (const std::exception& error) {
-    return report(Status::kFailed, cause::kNone, error.what());
+  } catch (...) {
+    const Error error = caught_error();
+    log_error(error.cause(), error.what());
+    return static_cast<int>(error.status());
   }
 }

@@ -4,6 +4,7 @@
 #include "base/strings.h"
 #include "cli/command.h"
 #include "formats/json.h"
+#include "launch/ranks.h"
 #include "train/trainer.h"
 
 namespace megalith {
@@ -11,12 +12,23 @@ namespace {
 
 class TrainCommand final : public Command {
  public:
-  void declare(FlagTable& table) override { add_train_flags(table, config_); }
+  void declare(FlagTable& table) override {
+    quieten_other_ranks();
+    add_train_flags(table, config_);
+  }
+
+  void on_bad_flags(const Error& error) override { refuse_together(error); }
 
   int run(const Settings& given) override {
-    const auto backend = config_.common.open();
-    const Job job = before_start([&] { return Job(given); });
-    const Outcome outcome = train(job, *backend);
+    return launch_ranks(config_.launch, config_.common, [&](World& world, Backend& backend) {
+      return run_rank(given, world, backend);
+    });
+  }
+
+ private:
+  int run_rank(const Settings& given, World& world, Backend& backend) const {
+    const Job job = before_start([&] { return Job(given, world); });
+    const Outcome outcome = train(job, backend);
 
     Json result = {{"iteration", outcome.iteration}};
     std::string line = fmt::format("iteration {}", outcome.iteration);
@@ -45,7 +57,6 @@ class TrainCommand final : public Command {
     return outcome.signal ? 128 + outcome.signal : 0;
   }
 
- private:
   // A checkpoint never chooses which files a run writes, so those flags are repeated.
   std::string command_to_resume(const Settings& given) const {
     std::string line =

@@ -6,7 +6,10 @@
 namespace megalith {
 
 struct LaunchConfig {
-  std::optional<int64_t> ranks_per_node;
+  std::optional<int64_t> ranks_per_node, nodes, node_rank, local_rank, master_port;
+  std::string master_address, hostfile;
+  std::optional<bool> nccl;  // By default, on GPUs.
+  double timeout_minutes = 10;
 };
 
 // Adds the group "Launch", whose flags may differ between ranks.

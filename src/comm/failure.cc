@@ -1,0 +1,110 @@
+#include "comm/failure.h"
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+#include <map>
+
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::string_view kWhoKills =
+    "the kernel does that when memory runs out (see dmesg), and so do schedulers";
+
+std::string in_step(int64_t step) { return step < 0 ? "" : fmt::format(" in step {}", step); }
+
+}  // namespace
+
+Failure Failure::of(const Error& error) {
+  constexpr size_t kLongest = 1 << 15;  // It must fit in a message.
+  return {.status = error.status(),
+          .cause = std::string(error.cause()),
+          .what = std::string(error.what()).substr(0, kLongest)};
+}
+
+Failure Failure::from(const Message& m) {
+  const Status status = m.number(0) == int(Status::kRefused) ? Status::kRefused : Status::kFailed;
+  return {status, m.text(1), m.text(2), m.text(3), m.text(4), int(m.number(5))};
+}
+
+Message Failure::as(Say kind) const {
+  return Message(kind, int(status), cause, who, what, others, lost);
+}
+
+std::string Failure::text() const {
+  return (who.empty() ? "" : who + ": ") + what + (others.empty() ? "" : ". Meanwhile " + others);
+}
+
+std::string name_ranks(const std::vector<int>& ascending) {
+  constexpr size_t kMostRuns = 12;
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
+    if (runs.size() == kMostRuns) {
+      runs.push_back(fmt::format("and {} more", ascending.size() - first));
+      break;
+    }
+    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
+    runs.push_back(std::to_string(ascending[first]) +
+                   (last > first ? fmt::format("-{}", ascending[last]) : ""));
+  }
+  return (ascending.size() == 1 ? "rank " : "ranks ") + join(runs, ", ");
+}
+
+std::string name_rank(int rank, const RankState& state) {
+  const std::string process = state.process > 0 ? fmt::format(", pid {}", state.process) : "";
+  return fmt::format("rank {} ({}{}){}", rank, state.host, process, in_step(state.step));
+}
+
+std::string name_signal(int signal) {
+  const char* name = sigabbrev_np(signal);
+  return name ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
+}
+
+std::string name_seconds(double seconds) {
+  return seconds < 60 ? fmt::format("{:.2g} s", seconds) : human_seconds(seconds);
+}
+
+std::string describe_ranks(const std::vector<std::pair<int, RankState>>& ranks) {
+  constexpr size_t kMostKinds = 8;
+  std::map<std::string, std::vector<int>> by_doing;
+  for (const auto& [rank, state] : ranks) {
+    const std::string doing = state.failed             ? "failed too"
+                              : state.waits_in.empty() ? "worked"
+                                                       : "waited in " + state.waits_in;
+    by_doing[doing + in_step(state.step)].push_back(rank);
+  }
+  // The few that differ from the rest say the most.
+  std::vector<std::pair<std::string, std::vector<int>>> kinds(by_doing.begin(), by_doing.end());
+  std::ranges::sort(kinds, {},
+                    [](const auto& k) { return std::pair(k.second.size(), k.second[0]); });
+  std::vector<std::string> parts;
+  for (const auto& [doing, who] : kinds) parts.push_back(name_ranks(who) + " " + doing);
+  if (parts.size() > kMostKinds) {
+    parts.resize(kMostKinds);
+    parts.emplace_back("and so on");
+  }
+  return join(parts, "; ");
+}
+
+std::string killed_by(int signal) {
+  return signal == SIGKILL
+             ? fmt::format("killed by SIGKILL; {}", kWhoKills)
+             : fmt::format("killed by {} ({})", name_signal(signal), strsignal(signal));
+}
+
+std::string connection_lost(const std::string& how) {
+  // The kernel closes or resets the sockets of a process that ends. Other errors are the network's.
+  if (how != Channel::kClosed && how != std::strerror(ECONNRESET)) {
+    return fmt::format("its connection broke ({}); its host is down, or the link is cut", how);
+  }
+  return fmt::format("ended without a word, likely killed by SIGKILL; {}", kWhoKills);
+}
+
+std::string silent_for(double seconds) {
+  return fmt::format("no heartbeat for {}; it is stopped, its host is down, or the link is cut",
+                     name_seconds(seconds));
+}
+
+}  // namespace megalith

@@ -1,0 +1,210 @@
+#include "comm/lifeline.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <future>
+
+namespace megalith {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr double kTick = 0.1;
+constexpr double kCoordinatorFirst = 2;  // Its deadline passes before ours, as it knows more.
+
+[[noreturn]] void sleep_for_ever() {
+  while (true) pause();
+}
+
+// What a signal handler needs, made ready beforehand.
+struct {
+  std::atomic<int> socket = -1;
+  std::array<std::string, NSIG> frames;
+  std::atomic<bool> spoken = false;
+} last_words;
+
+void speak_and_die(int signal) {
+  if (const int socket = last_words.socket; socket >= 0) {
+    last_words.spoken = true;
+    const std::string& frame = last_words.frames[signal];
+    send(socket, frame.data(), frame.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    poll(nullptr, 0, 600);  // The coordinator, or the rank that reports, may be in this process.
+  }
+  std::signal(signal, SIG_DFL);
+  raise(signal);
+}
+
+}  // namespace
+
+Lifeline::Lifeline(const Meeting& meeting, Channel coordinator)
+    : meeting_(meeting), channel_(std::move(coordinator)), coordinator_{.host = meeting.host} {
+  address_ = near_end(channel_.socket()).address;
+  channel_.send(Message(Say::kHello, meeting.job, meeting.place.count, rank(), meeting.version,
+                        host_name(), getpid()));
+  thread_ = std::thread(&Lifeline::serve, this);
+  const Waiting waiting(*this, "the rendezvous");
+  std::unique_lock lock(mutex_);
+  news_.wait(lock, [&] { return welcome_; });
+}
+
+Lifeline::~Lifeline() {
+  const Waiting waiting(*this, "the last barrier");
+  {
+    const std::lock_guard lock(mutex_);
+    channel_.send(Message(Say::kLeaving));
+  }
+  thread_.join();
+  if (last_words.socket == channel_.socket().get()) last_words.socket = -1;
+}
+
+void Lifeline::post(int to, const std::string& key, std::string_view contents) {
+  const std::lock_guard lock(mutex_);
+  channel_.send(Message(Say::kLetter, to, key, contents));
+}
+
+std::string Lifeline::collect(const std::string& key) {
+  std::unique_lock lock(mutex_);
+  news_.wait(lock, [&] { return letters_.contains(key); });
+  return std::move(letters_.extract(key).mapped());
+}
+
+// Told at once, so that a rank that dies between two pings is known to have got this far.
+void Lifeline::note_step(int64_t step) {
+  constexpr double kLeastGap = 0.01;
+  const std::lock_guard lock(mutex_);
+  step_ = step;
+  if (clock_.now() - status_at_ > kLeastGap) send_status();
+}
+
+Lifeline::Waiting::Waiting(Lifeline& lifeline, std::string what) : lifeline_(lifeline) {
+  const std::lock_guard lock(lifeline.mutex_);
+  entry_ = lifeline.waits_.emplace(lifeline.waits_.end(), std::move(what), lifeline.clock_.now());
+}
+
+Lifeline::Waiting::~Waiting() {
+  const std::lock_guard lock(lifeline_.mutex_);
+  lifeline_.waits_.erase(entry_);
+}
+
+void Lifeline::watch(Watched& watched) {
+  const std::lock_guard lock(mutex_);
+  watched_.push_back(&watched);
+}
+
+void Lifeline::unwatch(Watched& watched) {
+  const std::lock_guard lock(mutex_);
+  watched_.remove(&watched);
+}
+
+void Lifeline::abandon(const Error& error) { send_last(Failure::of(error).as(Say::kAbandon)); }
+
+void Lifeline::report_broken_link(const std::string& what) {
+  send_last(Message(Say::kBrokenLink, what));
+}
+
+void Lifeline::send_last(const Message& message) {
+  {
+    const std::lock_guard lock(mutex_);
+    send_status();
+    channel_.send(message);
+  }
+  sleep_for_ever();
+}
+
+void Lifeline::announce_fatal_signals() {
+  last_words.socket = channel_.socket().get();
+  for (const int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGXCPU, SIGQUIT, SIGTERM,
+                           SIGINT, SIGHUP, SIGUSR1, SIGUSR2}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler != SIG_DFL) continue;
+    last_words.frames[signal] = Message(Say::kDying, signal).encoded();
+    action.sa_handler = speak_and_die;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+void Lifeline::serve() {
+  std::unique_lock lock(mutex_);
+  while (!dismissed_) {
+    pollfd interest = channel_.interest();
+    lock.unlock();
+    await_any({&interest, 1}, kTick);
+    lock.lock();
+    // The lock stays held, so the rank can start nothing new.
+    if (const auto failure = attend()) end_process(*failure);
+  }
+}
+
+std::optional<Failure> Lifeline::attend() {
+  while (const auto message = channel_.receive()) {
+    heard_at_ = clock_.now();
+    if (auto failure = obey(*message); failure || dismissed_) return failure;
+  }
+  if (!channel_.ended().empty()) return coordinator_lost(connection_lost(channel_.ended()));
+  const double silence = clock_.now() - heard_at_;
+  if (silence > meeting_.timeout + kCoordinatorFirst) return coordinator_lost(silent_for(silence));
+  return std::nullopt;
+}
+
+std::optional<Failure> Lifeline::obey(const Message& message) {
+  if (message.kind == Say::kStop) return Failure::from(message);
+  if (message.kind == Say::kPing) {
+    send_status();
+    for (Watched* watched : watched_) {
+      if (const auto what = watched->failure()) channel_.send(Message(Say::kBrokenLink, *what));
+    }
+  } else if (message.kind == Say::kWelcome) {
+    // Rank 0's host name often resolves to loopback on that host, where no other node can call.
+    if (is_loopback(address_) && !message.text(0).empty()) address_ = message.text(0);
+    coordinator_ = {.host = message.text(1), .process = message.number(2)};
+    welcome_ = true;
+  } else if (message.kind == Say::kLetter) {
+    letters_[message.text(1)] = message.text(2);
+  } else if (message.kind == Say::kDismissed) {
+    dismissed_ = true;
+  }
+  news_.notify_all();
+  return std::nullopt;
+}
+
+// Nobody is left to ask the others, so this rank can only speak for itself.
+Failure Lifeline::coordinator_lost(std::string what) {
+  coordinator_.step = step_;
+  return {.who = name_rank(0, coordinator_),
+          .what = std::move(what),
+          .others = describe_ranks({{rank(), state()}}),
+          .lost = 0};
+}
+
+RankState Lifeline::state() {
+  if (waits_.empty()) return {.step = step_};
+  const auto& [what, since] = waits_.front();
+  return {.step = step_, .waits_in = what, .waited = clock_.now() - since};
+}
+
+void Lifeline::send_status() {
+  const RankState now = state();
+  channel_.send(Message(Say::kStatus, now.step, now.waits_in, int64_t(now.waited * 1000)));
+  status_at_ = clock_.now();
+}
+
+// Nothing unwinds: other threads are blocked in collectives, or still writing to the rank's memory.
+void Lifeline::end_process(const Failure& failure) {
+  // Reporting can block on a full pipe, and aborting on a broken device.
+  const auto tidying = std::async(std::launch::async, [&] {
+    meeting_.report(failure);
+    for (Watched* watched : watched_) watched->abort();
+  });
+  // A launcher kills the rest when it sees one exit, and the rank that reports may be another.
+  std::this_thread::sleep_for(100ms);
+  tidying.wait_for(3s);
+  if (last_words.spoken) std::this_thread::sleep_for(1s);  // The signal will do it.
+  _exit(int(failure.status));
+}
+
+}  // namespace megalith

@@ -1,0 +1,85 @@
+#include "comm/tcp_world.h"
+
+#include <numeric>
+
+#include "comm/groups.h"
+
+namespace megalith {
+namespace {
+
+std::unique_ptr<Coordinator> coordinate(const Meeting& meeting) {
+  raise_open_files_limit();
+  return meeting.place.index == 0 ? std::make_unique<Coordinator>(meeting) : nullptr;
+}
+
+// Rank 0 calls itself by loopback, since a host cannot always reach the name that others use.
+Channel call_coordinator(Meeting meeting, const Coordinator* ours) {
+  if (ours) {
+    meeting.host = "127.0.0.1";
+    meeting.ports = {ours->port()};
+  }
+  return find_coordinator(meeting);
+}
+
+}  // namespace
+
+TcpWorld::TcpWorld(Meeting meeting)
+    : meeting_(std::move(meeting)),
+      coordinator_(coordinate(meeting_)),
+      lifeline_(meeting_, call_coordinator(meeting_, coordinator_.get())) {
+  std::vector<int> everyone(meeting_.place.count);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  try {
+    network_.emplace(lifeline_.address(), /*may_choose=*/meeting_.reach == Reach::kEverywhere);
+    const Lifeline::Waiting waiting(lifeline_, "the rendezvous");
+    host_ = make_host_group(link(enrol("host", everyone)), lifeline_);
+  } catch (const Error& error) {
+    lifeline_.abandon(error);
+  }
+}
+
+std::unique_ptr<Group> TcpWorld::make_group(std::string_view name, const std::vector<int>& members,
+                                            Backend& device) {
+  Party party = enrol(name, members);
+  if (members.size() == 1) return std::make_unique<DryGroup>(party.place);
+  const Lifeline::Waiting waiting(lifeline_, fmt::format("the making of the {} group", name));
+  if (transport_ == Transport::kNccl) return make_nccl_group(std::move(party), lifeline_, device);
+  Links& links = link(std::move(party));
+  return device.shares_host_memory() ? make_threaded_group(links, lifeline_)
+                                     : make_staged_group(links, lifeline_, device);
+}
+
+std::vector<std::string> TcpWorld::gather(const std::string& text) {
+  const auto all_gather = [&](auto& parts) {
+    const auto bytes = int64_t(std::span(parts).size_bytes());
+    host_->run(collective::AllGather{Tensor::on_host(parts.data(), DType::kU8, bytes)});
+  };
+  std::vector<size_t> sizes(size(), text.size());
+  all_gather(sizes);
+  const size_t longest = std::ranges::max(sizes);
+  std::string padded(longest * size(), '\0');
+  padded.replace(longest * rank(), text.size(), text);
+  all_gather(padded);
+
+  std::vector<std::string> texts;
+  texts.reserve(sizes.size());
+  for (const size_t size : sizes) texts.push_back(padded.substr(longest * texts.size(), size));
+  return texts;
+}
+
+Party TcpWorld::enrol(std::string_view name, const std::vector<int>& members) {
+  const auto self = std::ranges::find(members, meeting_.place.index);
+  MEGALITH_CHECK(self != members.end());
+  uint64_t digest = 0;
+  for (const int member : members) digest = digest * 1'000'003 + member + 1;
+  return {.name = std::string(name),
+          .key = fmt::format("{:x}.{}", digest, groups_made_[members]++),
+          .members = members,
+          .place = {int(self - members.begin()), int(members.size())}};
+}
+
+Links& TcpWorld::link(Party party) {
+  return links_.emplace_back(std::move(party), *network_, lifeline_);
+}
+
+}  // namespace megalith

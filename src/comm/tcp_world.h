@@ -1,0 +1,46 @@
+// The world of a job whose ranks meet over TCP.
+#pragma once
+
+#include "comm/coordinator.h"
+#include "comm/links.h"
+#include "comm/world.h"
+
+namespace megalith {
+
+enum class Transport { kGloo, kNccl };
+
+// Is made when all ranks have met, and ends when all are ending. If the job fails in between, the
+// process ends with one report.
+class TcpWorld final : public World {
+ public:
+  explicit TcpWorld(Meeting meeting);
+
+  // For groups over a device. The host group is always Gloo's.
+  void use(Transport transport) { transport_ = transport; }
+
+  Group& host() override { return *host_; }
+  std::unique_ptr<Group> make_group(std::string_view name, const std::vector<int>& members,
+                                    Backend& device) override;
+  std::vector<std::string> gather(const std::string& text) override;
+  void note_step(int64_t step) override { lifeline_.note_step(step); }
+  [[noreturn]] void abandon(const Error& error) override { lifeline_.abandon(error); }
+
+  void announce_fatal_signals() { lifeline_.announce_fatal_signals(); }
+  const std::string& network_name() const { return network_->name; }
+
+ private:
+  Party enrol(std::string_view name, const std::vector<int>& members);
+  Links& link(Party party);
+
+  Meeting meeting_;
+  Transport transport_ = Transport::kGloo;
+  std::map<std::vector<int>, int> groups_made_;  // By their members.
+  // These outlive the lifeline's last barrier, so that no peer sees a connection close early.
+  std::optional<Network> network_;
+  std::list<Links> links_;
+  std::unique_ptr<Coordinator> coordinator_;  // Rank 0's.
+  Lifeline lifeline_;
+  std::unique_ptr<Group> host_;
+};
+
+}  // namespace megalith

@@ -1,0 +1,168 @@
+#include "launch/launchers.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "launch/hosts.h"
+
+namespace megalith {
+namespace {
+
+std::string text_of(const Environment& env, const std::string& name) {
+  return text_variable(env, name).value_or("");
+}
+
+std::optional<Share> share(const Environment& env, const std::string& index_name,
+                           const std::string& count_name) {
+  const auto count = integer_variable(env, count_name, 1);
+  if (!count) return std::nullopt;
+  const auto index = integer_variable(env, index_name, 0, *count - 1);
+  return index ? std::optional(Share{*index, *count}) : std::nullopt;
+}
+
+std::vector<std::string> slurm_nodes(const Environment& env, const std::string& name) {
+  const auto list = text_variable(env, name);
+  if (!list) return {};
+  const auto nodes = expand_node_list(*list);
+  if (!nodes) refuse("{}={:.200} is not a list of nodes, such as n[01-04,07]", name, *list);
+  return *nodes;
+}
+
+// Kubeflow sets torchrun's PET_ variables, and a RANK that counts pods.
+std::optional<Launcher> kubeflow(const Environment& env) {
+  if (env.contains("LOCAL_RANK")) return std::nullopt;  // Something in the pod has started ranks.
+  const auto nodes = parse_integer(text_of(env, "PET_NNODES"));  // An elastic job has a range.
+  const auto place = nodes ? share(env, "PET_NODE_RANK", "PET_NNODES") : std::nullopt;
+  if (!place) return std::nullopt;
+  Launcher launcher{.name = "Kubeflow", .place = *place, .local_size = 1, .starts_nodes = true};
+  if (parse_integer(text_of(env, "PET_NPROC_PER_NODE"))) {  // Or "auto", "gpu", "cpu".
+    launcher.ranks_per_node = integer_variable(env, "PET_NPROC_PER_NODE", 1, 1024);
+  }
+  return launcher;
+}
+
+// torchrun, deepspeed, Ray Train, our own supervisor, and people.
+std::optional<Launcher> torch_style(const Environment& env) {
+  const auto place = share(env, "RANK", "WORLD_SIZE");
+  if (!place) return std::nullopt;
+  Launcher launcher{.name = "RANK and WORLD_SIZE",
+                    .place = *place,
+                    .local_rank = integer_variable(env, "LOCAL_RANK", 0),
+                    .local_size = integer_variable(env, "LOCAL_WORLD_SIZE", 1)};
+  if (env.contains(kReportVariable)) {
+    launcher.name = "megalith";
+    launcher.job = text_of(env, kJobVariable);
+  } else if (env.contains("TORCHELASTIC_RUN_ID")) {
+    launcher.name = "torchrun";
+    launcher.job = text_of(env, "TORCHELASTIC_RUN_ID");
+    launcher.holds_port = text_of(env, "TORCHELASTIC_USE_AGENT_STORE") == "True";
+  } else if (env.contains("CROSS_SIZE")) {
+    launcher.name = "deepspeed";
+    launcher.local_size = integer_variable(env, "LOCAL_SIZE", 1);
+  }
+  return launcher;
+}
+
+std::optional<Launcher> open_mpi(const Environment& env) {
+  const auto place = share(env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  if (!place) return std::nullopt;
+  return Launcher{.name = "mpirun",
+                  .place = *place,
+                  .local_rank = integer_variable(env, "OMPI_COMM_WORLD_LOCAL_RANK", 0),
+                  .local_size = integer_variable(env, "OMPI_COMM_WORLD_LOCAL_SIZE", 1),
+                  .job = text_of(env, "PMIX_NAMESPACE"),
+                  .node_names = slurm_nodes(env, "SLURM_JOB_NODELIST"),
+                  .merges_logs = true};
+}
+
+std::optional<Launcher> pmi(const Environment& env) {
+  const auto place = share(env, "PMI_RANK", "PMI_SIZE");
+  if (!place) return std::nullopt;
+  return Launcher{.name = "mpiexec",
+                  .place = *place,
+                  .local_rank = integer_variable(env, "MPI_LOCALRANKID", 0),
+                  .local_size = integer_variable(env, "MPI_LOCALNRANKS", 1),
+                  .node_names = slurm_nodes(env, "SLURM_JOB_NODELIST"),
+                  .merges_logs = true};
+}
+
+// srun sets PMI_RANK too, and MPICH's mpiexec may itself be started by srun.
+std::optional<Launcher> hydra(const Environment& env) {
+  return env.contains("MPI_LOCALRANKID") ? pmi(env) : std::nullopt;
+}
+
+// A batch script and salloc's shell have SLURM_PROCID and SLURM_NTASKS too, but are one process.
+// The first has no step number, and the second one of the reserved ones at the top of 32 bits.
+std::optional<Launcher> slurm(const Environment& env) {
+  const std::string step =
+      text_variable(env, "SLURM_STEP_ID").value_or(text_of(env, "SLURM_STEPID"));
+  if (const int64_t number = parse_integer(step).value_or(-1); number < 0 || number >= 0xFFFFFFF0) {
+    return std::nullopt;
+  }
+  const auto of_step = [&](const char* name, const char* otherwise) {
+    return env.contains(name) ? name : otherwise;
+  };
+  const auto place = share(env, "SLURM_PROCID", of_step("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"));
+  if (!place) return std::nullopt;
+  Launcher launcher{
+      .name = "srun",
+      .place = *place,
+      .local_rank = integer_variable(env, "SLURM_LOCALID", 0),
+      .job = text_of(env, "SLURM_JOB_ID") + "." + step,
+      .node_names = slurm_nodes(env, of_step("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")),
+      .merges_logs = true};
+  const std::vector<int> counts = expand_task_counts(
+      text_of(env, of_step("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")));
+  const size_t node = integer_variable(env, "SLURM_NODEID", 0).value_or(0);
+  if (node < counts.size()) launcher.local_size = counts[node];
+  if (launcher.node_names.size() == 1) launcher.local_size = place->count;
+  return launcher;
+}
+
+}  // namespace
+
+Environment current_environment() {
+  Environment environment;
+  for (char** entry = environ; *entry; ++entry) {
+    const std::string_view text = *entry;
+    if (const size_t equals = text.find('='); equals != std::string_view::npos) {
+      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return environment;
+}
+
+std::optional<std::string> text_variable(const Environment& environment, const std::string& name) {
+  const auto found = environment.find(name);
+  if (found == environment.end() || found->second.empty()) return std::nullopt;
+  return found->second;
+}
+
+std::optional<int> integer_variable(const Environment& environment, const std::string& name,
+                                    int least, int most) {
+  const auto text = text_variable(environment, name);
+  if (!text) return std::nullopt;
+  const auto value = parse_integer(*text);
+  if (!value || *value < least || *value > most) {
+    refuse(
+        "the variable {} is '{:.80}', and must be a whole number from {} to {}; correct or unset "
+        "it",
+        name, *text, least, most);
+  }
+  return int(*value);
+}
+
+std::optional<Launcher> find_launcher(const Environment& environment) {
+  for (const auto read : {kubeflow, torch_style, open_mpi, hydra, slurm, pmi}) {
+    if (auto launcher = read(environment)) return launcher;
+  }
+  // Going on alone would have every process train the whole job, into the same folder.
+  if (integer_variable(environment, "WORLD_SIZE", 0) > 1 && !environment.contains("SLURM_JOB_ID")) {
+    refuse("WORLD_SIZE is {} and RANK is not set; set both, or unset WORLD_SIZE",
+           environment.at("WORLD_SIZE"));
+  }
+  return std::nullopt;
+}
+
+}  // namespace megalith

@@ -1,0 +1,168 @@
+#include "launch/ranks.h"
+
+#include <unistd.h>
+
+#include "backend/gpu_loader.h"
+#include "base/caught.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "comm/tcp_world.h"
+#include "launch/supervisor.h"
+
+namespace megalith {
+namespace {
+
+// Our supervisor prints the report for its node. Without one it is the first rank left on each
+// node, or in the whole job if the nodes share a log and the coordinator has lived to say so.
+bool speaks(const Launcher& launcher, const Failure& failure) {
+  const int rank = launcher.place.index;
+  const bool one_log = launcher.merges_logs && failure.lost != 0;
+  const int position = one_log ? rank : launcher.local_rank.value_or(rank);
+  return position == 0 ? failure.lost != rank : position == 1 && failure.lost == rank - 1;
+}
+
+bool tell_supervisor(const Failure& failure) {
+  const auto socket = integer_variable(current_environment(), kReportVariable, 0);
+  const std::string frame = failure.as(Say::kStop).encoded();
+  return socket && write(*socket, frame.data(), frame.size()) > 0;
+}
+
+void report(const Launcher& launcher, const Failure& failure) {
+  if (tell_supervisor(failure)) return;
+  const bool turned_away = failure.cause == cause::kPortInUse;  // Maybe this rank alone.
+  if (turned_away || speaks(launcher, failure)) log_error(failure.cause, failure.text());
+}
+
+void check_cards(int ranks, int cards) {
+  if (ranks <= cards) return;
+  throw Error(
+      Status::kRefused, cause::kDuplicateGpu,
+      fmt::format("{} ranks on {} see {} GPU{}, and NCCL needs one for each; start fewer, "
+                  "check CUDA_VISIBLE_DEVICES, or share cards with --distributed-backend gloo",
+                  ranks, host_name(), cards, cards == 1 ? "" : "s"));
+}
+
+// This rank's place among those on its host that have the same `key`.
+Share among_alike(World& world, const std::string& key) {
+  const std::vector<std::string> keys = world.gather(host_name() + '\n' + key);
+  const auto self = keys.begin() + world.rank();
+  return {int(std::count(keys.begin(), self, *self)), int(std::ranges::count(keys, *self))};
+}
+
+// Equal for ranks that see the same cards. Where Slurm gives each task its own, all are number 0.
+std::string cards_key() {
+  Environment env = current_environment();
+  const bool per_task = env.contains("SLURM_GPUS_PER_TASK") || env.contains("SLURM_GPU_BIND") ||
+                        env["SLURM_TRES_BIND"].find("gpu") != std::string::npos;
+  return fmt::format("{} {} {}", env["CUDA_VISIBLE_DEVICES"], env["NVIDIA_VISIBLE_DEVICES"],
+                     per_task ? env["SLURM_LOCALID"] : "");
+}
+
+int usable_cards(const CommonConfig& common) {
+  return common.device == Device::kCpu ? 0 : gpu_count();
+}
+
+Transport choose_transport(const LaunchConfig& launch, int cards) {
+  if (launch.nccl == true && cards == 0) {
+    refuse("--distributed-backend nccl needs GPUs, and this job is on the CPU; use gloo");
+  }
+  return launch.nccl.value_or(cards > 0) ? Transport::kNccl : Transport::kGloo;
+}
+
+std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& role,
+                                            const LaunchConfig& launch, CommonConfig common) {
+  const int same_affinity = among_alike(world, affinity_key()).count;
+  share_cores(same_affinity, among_alike(world, cgroup_key()).count);
+
+  const int cards = usable_cards(common);
+  const Share on_cards = among_alike(world, cards_key());
+  const Transport transport = choose_transport(launch, cards);
+  if (transport == Transport::kNccl) check_cards(on_cards.count, cards);
+  if (cards > 0) common.gpu.ordinal = on_cards.index % cards;
+  world.use(transport);
+  // On one node NCCL's sockets stay on loopback, as ours do.
+  if (role.meeting.reach == Reach::kLoopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+
+  info("ranks: {} ({}), over {}", world.size(), role.launcher.name,
+       transport == Transport::kNccl
+           ? "NCCL"
+           : fmt::format("Gloo by TCP on {}{}", world.network_name(),
+                         cards > 0 ? ", copied through host memory" : ""));
+  return common.open();
+}
+
+int run_rank(RankRole role, const LaunchConfig& launch, const CommonConfig& common,
+             const RankMain& main) {
+  set_log_quiet(role.meeting.place.index > 0);
+  role.meeting.report = [&](const Failure& failure) { report(role.launcher, failure); };
+  std::optional<TcpWorld> world;
+  try {
+    world.emplace(role.meeting);
+  } catch (const Error& error) {
+    if (!tell_supervisor(Failure::of(error))) throw;
+    return int(error.status());
+  }
+  world->announce_fatal_signals();
+  std::unique_ptr<Backend> device;  // Is not freed before a report, in case that blocks.
+  try {
+    device = take_share_of_node(*world, role, launch, common);
+    const int status = main(*world, *device);
+    world.reset();
+    return status;
+  } catch (const SharedError& error) {
+    role.meeting.report(Failure::of(error));  // Before the last barrier lets any rank exit.
+    world.reset();
+    return int(error.status());
+  } catch (...) {
+    world->abandon(caught_error());
+  }
+}
+
+int run_node(const NodeRole& role, const LaunchConfig& launch, const CommonConfig& common) {
+  const int cards = usable_cards(common);
+  if (choose_transport(launch, cards) == Transport::kNccl) check_cards(role.ranks, cards);
+  const Ending ending = supervise({fs::read_symlink("/proc/self/exe"), current_command()}, role);
+  if (ending.failure) {
+    if (log_is_terminal()) set_status_line(" ");  // Rank 0 may have left a progress bar there.
+    log_error(ending.failure->cause, ending.failure->text());
+  }
+  return ending.status;
+}
+
+}  // namespace
+
+void quieten_other_ranks() {
+  const Environment env = current_environment();
+  const auto launcher = find_launcher(env);
+  set_log_quiet(env.contains(kReportVariable) || (launcher && launcher->place.index > 0));
+}
+
+int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main) {
+  const Role role =
+      choose_role(launch, current_environment(), [&] { return usable_cards(common); });
+  if (const auto* rank = std::get_if<RankRole>(&role)) return run_rank(*rank, launch, common, main);
+  if (const auto* node = std::get_if<NodeRole>(&role)) return run_node(*node, launch, common);
+  return main(alone(), *common.open());
+}
+
+void refuse_together(const Error& error) {
+  // The meeting place may be in the flags that could not be read.
+  const auto says_where = [](const std::string& word) { return word.starts_with("--master"); };
+  if (std::ranges::any_of(current_command(), says_where)) return;
+  const LaunchConfig brief{.timeout_minutes = 0.1};
+  try {
+    Role role = choose_role(brief, current_environment(), [] { return 0; });
+    auto* rank = std::get_if<RankRole>(&role);
+    if (!rank) return;
+    rank->meeting.report = [&](const Failure& failure) {
+      const bool never_met =
+          failure.cause == cause::kPortInUse || failure.cause == cause::kRendezvousTimeout;
+      report(rank->launcher, never_met ? Failure::of(error) : failure);
+    };
+    TcpWorld(rank->meeting).abandon(error);
+  } catch (const Error&) {
+    // Then each rank speaks for itself.
+  }
+}
+
+}  // namespace megalith

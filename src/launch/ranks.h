@@ -1,0 +1,25 @@
+// Runs a command as the ranks of a job, however they are to be started.
+#pragma once
+
+#include "comm/world.h"
+#include "config/common_flags.h"
+#include "config/launch_flags.h"
+
+namespace megalith {
+
+// One rank's work. Returns its exit status.
+using RankMain = std::function<int(World& world, Backend& device)>;
+
+// Call before the flags are parsed, so that what is said about them is said once.
+void quieten_other_ranks();
+
+// Calls `main` if this process is a rank or alone; else starts the ranks, as copies of this
+// process, and waits for them. Returns the exit status. Whatever `main` throws is reported once for
+// the job.
+int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main);
+
+// For an error in the flags. If this process is one of a launcher's ranks and can find the others,
+// it ends them and itself with one report; else this returns.
+void refuse_together(const Error& error);
+
+}  // namespace megalith

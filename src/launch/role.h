@@ -1,0 +1,39 @@
+// What this process is in its job, from the flags and the launcher's variables.
+#pragma once
+
+#include <variant>
+
+#include "comm/meeting.h"
+#include "config/launch_flags.h"
+#include "launch/launchers.h"
+
+namespace megalith {
+
+struct Alone {};
+
+// Starts a node's ranks and watches them.
+struct NodeRole {
+  Share node;
+  int ranks = 1;  // On each node.
+  std::string master_address;
+  int master_port = 0;  // 0 for a free one.
+  std::string job;
+  double timeout = 0;
+  bool port_may_be_held = false;  // By the launcher that started this process.
+};
+
+struct RankRole {
+  Meeting meeting;
+  Launcher launcher;
+};
+
+using Role = std::variant<Alone, NodeRole, RankRole>;
+
+// `gpus` counts the cards that the job may use here. It is slow, and called only if that matters.
+Role choose_role(const LaunchConfig& config, const Environment& environment,
+                 const std::function<int()>& gpus);
+
+// This process's command line.
+std::vector<std::string> current_command();
+
+}  // namespace megalith
