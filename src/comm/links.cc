@@ -6,6 +6,7 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <csignal>
+#include <future>
 
 #include "base/strings.h"
 
@@ -25,7 +26,13 @@ Network::Network(const std::string& address, bool may_choose) : name(address) {
     name = where.iface + ", from GLOO_SOCKET_IFNAME";
   }
   try {
-    device = gloo::transport::tcp::CreateDevice(where);
+    device = std::async(std::launch::async, [&] {
+               // Gloo's thread, which inherits this, spins when it finds a connection locked. If
+               // waking let it displace the lock's holder, that would last a whole time slice.
+               const sched_param none{};
+               pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+               return gloo::transport::tcp::CreateDevice(where);
+             }).get();
   } catch (const std::exception&) {
     refuse(
         "Gloo cannot listen on {}; set GLOO_SOCKET_IFNAME to an interface that `ip address` "
