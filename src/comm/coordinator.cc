@@ -30,13 +30,23 @@ void Coordinator::serve() {
   const double heartbeat = std::min(1.0, meeting_.timeout / 10);
   for (double pinged_at = 0; !closing_;) {
     await_news();
-    if (roster_.all_leaving()) return tell_all(Message(Say::kDismissed));
+    if (roster_.all_leaving()) return dismiss();
     const double now = clock_.now();
     if (const auto failure = roster_.verdict(now)) return tell_all(failure->as(Say::kStop));
     if (now - pinged_at >= (roster_.troubled() ? kTick : heartbeat)) {
       tell_all(Message(Say::kPing));
       pinged_at = now;
     }
+  }
+}
+
+// The ranks hang up first. Closing on them could reset a connection before its last message.
+void Coordinator::dismiss() {
+  constexpr double kPatience = 3;
+  tell_all(Message(Say::kDismissed));
+  const double until = clock_.now() + kPatience;
+  while (std::ranges::count(ranks_, nullptr) < std::ssize(ranks_) && clock_.now() < until) {
+    await_news();
   }
 }
 

@@ -26,6 +26,7 @@ class Coordinator {
   };
 
   void serve();
+  void dismiss();
   void await_news();
   void accept_callers();
   void listen_to(Caller& caller);

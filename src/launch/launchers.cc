@@ -92,24 +92,31 @@ std::optional<Launcher> hydra(const Environment& env) {
   return env.contains("MPI_LOCALRANKID") ? pmi(env) : std::nullopt;
 }
 
-// A batch script and salloc's shell have SLURM_PROCID and SLURM_NTASKS too, but are one process.
-// The first has no step number, and the second one of the reserved ones at the top of 32 bits.
+std::string slurm_step(const Environment& env) {
+  return text_variable(env, "SLURM_STEP_ID").value_or(text_of(env, "SLURM_STEPID"));
+}
+
+// A batch script and an interactive shell have SLURM_PROCID=0 and SLURM_NTASKS too, but are one
+// process. The first is no step, and salloc's has one of the reserved numbers at the top of 32
+// bits.
+bool is_slurm_task(const Environment& env) {
+  if (env.contains("SLURM_PTY_PORT")) return false;
+  if (const auto step = parse_integer(slurm_step(env))) return *step >= 0 && *step < 0xFFFFFFF0;
+  return env.contains("SLURM_STEP_NUM_TASKS") || parse_integer(text_of(env, "SLURM_PROCID")) > 0;
+}
+
 std::optional<Launcher> slurm(const Environment& env) {
-  const std::string step =
-      text_variable(env, "SLURM_STEP_ID").value_or(text_of(env, "SLURM_STEPID"));
-  if (const int64_t number = parse_integer(step).value_or(-1); number < 0 || number >= 0xFFFFFFF0) {
-    return std::nullopt;
-  }
+  if (!is_slurm_task(env)) return std::nullopt;
   const auto of_step = [&](const char* name, const char* otherwise) {
     return env.contains(name) ? name : otherwise;
   };
   const auto place = share(env, "SLURM_PROCID", of_step("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"));
-  if (!place) return std::nullopt;
+  if (!place || place->count == 1) return std::nullopt;  // One task has the node's GPUs to fill.
   Launcher launcher{
       .name = "srun",
       .place = *place,
       .local_rank = integer_variable(env, "SLURM_LOCALID", 0),
-      .job = text_of(env, "SLURM_JOB_ID") + "." + step,
+      .job = text_of(env, "SLURM_JOB_ID") + "." + slurm_step(env),
       .node_names = slurm_nodes(env, of_step("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")),
       .merges_logs = true};
   const std::vector<int> counts = expand_task_counts(

@@ -79,6 +79,12 @@ std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& rol
   const Transport transport = choose_transport(launch, cards);
   if (transport == Transport::kNccl) check_cards(on_cards.count, cards);
   if (cards > 0) common.gpu.ordinal = on_cards.index % cards;
+  if (on_cards.count < cards && !launch.ranks_per_node && role.launcher.name != "megalith") {
+    warn(
+        "only {} of the {} GPUs on {} have a rank; start more, or one on each node with "
+        "--nproc-per-node {}",
+        on_cards.count, cards, host_name(), cards);
+  }
   world.use(transport);
   // On one node NCCL's sockets stay on loopback, as ours do.
   if (role.meeting.reach == Reach::kLoopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
@@ -142,6 +148,7 @@ int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const R
       choose_role(launch, current_environment(), [&] { return usable_cards(common); });
   if (const auto* rank = std::get_if<RankRole>(&role)) return run_rank(*rank, launch, common, main);
   if (const auto* node = std::get_if<NodeRole>(&role)) return run_node(*node, launch, common);
+  if (launch.nccl) info("no effect with one rank: --distributed-backend");
   return main(alone(), *common.open());
 }
 

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "launch/hosts.h"
 
@@ -116,8 +117,9 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
 
 Role choose_role(const LaunchConfig& config, const Environment& env,
                  const std::function<int()>& gpus) {
-  std::optional<Launcher> launcher = find_launcher(env);
+  const std::optional<Launcher> launcher = find_launcher(env);
   if (launcher && env.contains(kReportVariable)) return as_rank(config, env, *launcher);
+  if (launcher && !config.hostfile.empty()) info("no effect under a launcher: --hostfile");
 
   // A launcher that started one process on each node has given us nodes, if we are told to fill
   // them.
@@ -154,6 +156,13 @@ Role choose_role(const LaunchConfig& config, const Environment& env,
     role.master_port =
         master_port(config, env).value_or(role.job.empty() ? kUsualPort : spare_ports(role.job)[0]);
     return role;
+  }
+  if (const auto tasks = parse_integer(text_variable(env, "SLURM_NTASKS").value_or(""));
+      !launcher && !config.ranks_per_node && tasks > role.ranks) {
+    warn(
+        "Slurm granted {} tasks, and this job has {} here; put `srun` before the command to use "
+        "all",
+        *tasks, role.ranks);
   }
   if (role.ranks == 1) return Alone{};
   role.master_address = "127.0.0.1";

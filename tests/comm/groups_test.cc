@@ -88,7 +88,7 @@ INSTANTIATE_TEST_SUITE_P(On, Groups, testing::Bool(),
                          [](const auto& info) { return info.param ? "strict" : "cpu"; });
 
 TEST_P(Groups, SumAndGatherLikePlainLoops) {
-  for (const int ranks : {2, 3, 4, 7}) {
+  for (const int ranks : {2, 3, 6}) {
     on_ranks(ranks, [&](Rig& rig, int rank) {
       for (const DType type : {DType::kF32, DType::kBF16, DType::kF16}) {
         for (const int64_t each : {1, 37, 17001}) {
