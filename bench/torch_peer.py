@@ -1,11 +1,14 @@
 """The peer: transformers with SDPA and fused AdamW, doing the same work as a Megalith step.
 
-Writes each step's seconds as JSON Lines, as `megalith train --metrics-file` does.
+Writes each step's seconds as JSON Lines, as `megalith train --metrics-file` does. Under torchrun it
+is DistributedDataParallel over Gloo, and the ranks share a step's passes.
 """
 
 import argparse
 import json
+import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +40,28 @@ def main() -> None:
     with torch.device(args.device):
         model = factory.from_config(AutoConfig.for_model(**settings), attn_implementation=attention)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
+    passes = shape.passes // int(os.environ.get("WORLD_SIZE", 1))
+    if passes < shape.passes:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    no_sync = getattr(model, "no_sync", nullcontext)
 
     def loss_of(tokens: torch.Tensor) -> Any:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
-            return model(input_ids=tokens, labels=tokens).loss / shape.passes
+            return model(input_ids=tokens, labels=tokens).loss / passes
 
     forward = torch.compile(loss_of) if args.compile else loss_of
-    size = (shape.passes, shape.batch, shape.length)
-    with args.metrics_file.open("w") as metrics:
+    size = (passes, shape.batch, shape.length)
+    with open(
+        args.metrics_file if os.environ.get("RANK", "0") == "0" else os.devnull, "w"
+    ) as metrics:
         for _ in range(WARM_UP_STEPS + shape.steps):
             start = time.perf_counter()
             total = torch.zeros((), device=args.device)
-            for tokens in torch.randint(shape.vocab, size, device=args.device):
-                loss = forward(tokens.clone())
-                loss.backward()
+            for done, tokens in enumerate(torch.randint(shape.vocab, size, device=args.device), 1):
+                with no_sync() if done < passes else nullcontext():
+                    loss = forward(tokens.clone())
+                    loss.backward()
                 total += loss.detach()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

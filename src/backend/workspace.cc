@@ -1,5 +1,6 @@
 #include "backend/workspace.h"
 
+#include "backend/cpu/cpu_backend.h"
 #include "base/strings.h"
 
 namespace megalith {
@@ -7,17 +8,22 @@ namespace {
 
 class DryQueue final : public ImmediateQueue {
  public:
-  explicit DryQueue(std::vector<Op>& noted) : noted_(noted) {}
+  explicit DryQueue(std::vector<Op>* noted) : noted_(noted) {}
 
  private:
-  void submit(const Op& op) override { noted_.push_back(op); }
+  void submit(const Op& op) override {
+    if (noted_) noted_->push_back(op);
+  }
 
-  std::vector<Op>& noted_;
+  std::vector<Op>* noted_;
 };
 
 }  // namespace
 
-Workspace::Workspace() : queue_(std::make_unique<DryQueue>(noted_)) {}
+Workspace::Workspace(Notes notes)
+    : dry_(true),
+      queue_(std::make_unique<DryQueue>(notes == Notes::kNone ? nullptr : &noted_)),
+      host_queue_(std::make_unique<DryQueue>(nullptr)) {}
 
 Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
                      std::span<const Op> operations)
@@ -39,6 +45,11 @@ Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view 
   activations = Arena(buffers_[1].tensor());
   scratch = Arena(buffers_[2].tensor());
   host = Arena(buffers_[3].tensor());
+}
+
+Queue& Workspace::host_queue() {
+  if (!host_queue_) host_queue_ = make_cpu_backend({host_threads})->make_queue();
+  return *host_queue_;
 }
 
 Workspace::~Workspace() {

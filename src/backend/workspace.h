@@ -15,12 +15,15 @@ struct MemoryPlan {
   int64_t state = 0, activations = 0, scratch = 0, host = 0;
 
   int64_t device() const { return state + activations + scratch; }
+  int64_t total() const { return device() + host; }
   bool operator==(const MemoryPlan&) const = default;
 };
 
 class Workspace {
  public:
-  Workspace();  // Dry.
+  enum class Notes { kOperations, kNone };
+  // Dry. It notes the operations, unless no real workspace will be made from it.
+  explicit Workspace(Notes notes = Notes::kOperations);
   // Refuses a plan that does not fit, and ends the message with `advice`. The operations are
   // rehearsed first, so that what they need is counted and the first step builds nothing.
   Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
@@ -29,20 +32,26 @@ class Workspace {
       : Workspace(backend, dry.peaks(), advice, dry.noted_) {}
   ~Workspace();
 
+  bool is_dry() const { return dry_; }
   Queue& queue() const { return *queue_; }
+  // The CPU's, for work on what lies in host memory. It is done with each operation at once.
+  Queue& host_queue();
   MemoryPlan peaks() const {
     return {state.peak(), activations.peak(), scratch.peak(), host.peak()};
   }
 
+  int host_threads = 1;
+
   Arena state = Arena::counting(Memory::kDevice);        // Lives as long as the job.
   Arena activations = Arena::counting(Memory::kDevice);  // From a forward pass to its backward.
   Arena scratch = Arena::counting(Memory::kDevice);      // Within one call.
-  Arena host = Arena::counting(Memory::kHost);           // Both ends of copies.
+  Arena host = Arena::counting(Memory::kHost);           // Copies' ends, and offloaded state.
 
  private:
+  bool dry_ = false;
   std::vector<Op> noted_;  // What a dry workspace was asked to run.
   std::array<Buffer, 4> buffers_;
-  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Queue> queue_, host_queue_;
 };
 
 }  // namespace megalith

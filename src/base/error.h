@@ -15,14 +15,17 @@ enum class Status { kDone = 0, kFailed = 1, kRefused = 2 };
 // Stable names for the causes that scripts and people search for.
 namespace cause {
 inline constexpr std::string_view kNone;
+inline constexpr std::string_view kBadParallelConfig = "bad-parallel-config";
 inline constexpr std::string_view kCheckpointCorrupt = "checkpoint-corrupt";
 inline constexpr std::string_view kCheckpointNotLoaded = "checkpoint-not-loaded";
+inline constexpr std::string_view kCollectiveMismatch = "collective-mismatch";
 inline constexpr std::string_view kDiskFull = "disk-full";
 inline constexpr std::string_view kDriverTooOld = "driver-too-old";
 inline constexpr std::string_view kGpuHardwareFault = "gpu-hardware-fault";
 inline constexpr std::string_view kGpuOom = "gpu-oom";
 inline constexpr std::string_view kHostOom = "host-oom";
 inline constexpr std::string_view kNonFiniteLoss = "non-finite-loss";
+inline constexpr std::string_view kPathNotShared = "path-not-shared";
 inline constexpr std::string_view kReadOnlyFs = "read-only-fs";
 }  // namespace cause
 
@@ -65,6 +68,8 @@ template <typename Step>
 decltype(auto) before_start(const Step& step) {
   try {
     return step();
+  } catch (const SharedError& error) {
+    throw SharedError(Error(Status::kRefused, error.cause(), error.what()));
   } catch (const Error& error) {
     throw Error(Status::kRefused, error.cause(), error.what());
   }

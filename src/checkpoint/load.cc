@@ -8,8 +8,7 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
-#include "checkpoint/transfer.h"
-#include "formats/hub.h"
+#include "checkpoint/upload.h"
 
 namespace megalith {
 namespace {
@@ -91,10 +90,9 @@ class Matcher {
     int64_t total = 0, done = 0;
     for (const Match& match : matches_) total += std::ssize(match.stored.bytes);
     Progress progress("loading", total, {.bytes = true});
-    Transfer transfer(model_.workspace());
+    const Upload upload(model_.params());
     for (const Match& match : matches_) {
-      transfer.upload(match.stored, match.layout,
-                      model_.params().logical(match.layout.param, match.role));
+      upload(match.stored, match.layout, match.role);
       progress.update(done += std::ssize(match.stored.bytes));
     }
   }
@@ -109,7 +107,8 @@ class Matcher {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, HubFiles::kModel)) {
+Checkpoint::Checkpoint(const std::string& name, HubFiles needs)
+    : folder_(locate_model(name, needs)) {
   if (!fs::is_directory(folder_)) {
     if (folder_.filename() != "config.json") weights_ = folder_;
     folder_ = fs::absolute(folder_).parent_path();
@@ -130,7 +129,7 @@ Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, Hub
   }
   manifest_ = read_manifest(folder_);
   if (weights_.empty()) weights_ = TensorFiles::find(folder_, "model").value_or("");
-  if (weights_.empty()) {
+  if (weights_.empty() && needs == HubFiles::kModel) {
     not_loaded(
         "{} has no model.safetensors and no index of shards; copy the weights there, or save "
         "them again with transformers' save_pretrained",
@@ -142,7 +141,7 @@ Checkpoint::Checkpoint(const std::string& name) : folder_(locate_model(name, Hub
 }
 
 void Checkpoint::load_weights(const Model& model) const {
-  if (manifest_) verify_files(folder_, *manifest_, "model");
+  if (manifest_) verify_files(folder_, *manifest_, "model", model.mesh().all().place());
   const ParamStore& params = model.params();
   const Param tied = model.spec().tied_head ? params.table().find("tokens.weight") : Param();
   Matcher matcher(weights_, model, tied);
@@ -152,7 +151,6 @@ void Checkpoint::load_weights(const Model& model) const {
   }
   if (tied) matcher.allow_copy_of_tied();
   matcher.upload();
-  params.round_masters_to_weights();
 }
 
 void Checkpoint::load_training_state(const Model& model) const {
@@ -161,7 +159,7 @@ void Checkpoint::load_training_state(const Model& model) const {
     not_loaded("{} has no optimizer state to resume from; add --finetune to take only its weights",
                folder_.string());
   }
-  verify_files(folder_, manifest_.value(), "optimizer");
+  verify_files(folder_, manifest_.value(), "optimizer", model.mesh().all().place());
   load_weights(model);
   Matcher matcher(*path, model);
   const bool has_masters = matcher.has("master.tokens.weight");
@@ -173,7 +171,6 @@ void Checkpoint::load_training_state(const Model& model) const {
     }
   }
   matcher.upload();
-  model.params().round_masters_to_weights();
 }
 
 }  // namespace megalith

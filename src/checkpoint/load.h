@@ -3,6 +3,7 @@
 
 #include "checkpoint/config_json.h"
 #include "checkpoint/manifest.h"
+#include "formats/hub.h"
 #include "model/model.h"
 
 namespace megalith {
@@ -11,7 +12,7 @@ namespace megalith {
 class Checkpoint {
  public:
   // `name` is a model's folder, a folder of iter_ folders, a safetensors file or a hub name.
-  explicit Checkpoint(const std::string& name);
+  explicit Checkpoint(const std::string& name, HubFiles needs = HubFiles::kModel);
 
   const fs::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }

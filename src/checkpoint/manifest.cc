@@ -105,10 +105,11 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
   return manifest;
 }
 
-void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem) {
+void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
+                  Share share) {
   constexpr size_t kPiece = 8 << 20;
-  for (const auto& [name, expected] : manifest.files) {
-    if (!name.starts_with(stem)) continue;
+  for (int number = 0; const auto& [name, expected] : manifest.files) {
+    if (number++ % share.count != share.index || !name.starts_with(stem)) continue;
     if (!fs::exists(folder / name)) damaged(folder / name, "is missing");
     const MappedFile file(folder / name);
     if (std::ssize(file.bytes()) != expected.bytes) {

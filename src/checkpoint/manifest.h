@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "base/arithmetic.h"
 #include "base/file.h"
 #include "config/flags.h"
 #include "optim/loss_scale.h"
@@ -51,8 +52,10 @@ struct Manifest {
 std::string manifest_text(const Manifest& manifest);
 std::optional<Manifest> read_manifest(const fs::path& folder);
 
-// Refuses unless the folder's files whose names start with `stem` are as they were written.
-void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem);
+// Refuses unless the folder's files whose names start with `stem` are as they were written. Each of
+// a job's ranks reads its share of them.
+void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
+                  Share share);
 
 fs::path iteration_folder(const fs::path& root, int64_t iteration);
 // The iterations of all the iter_ folders in `root`, ours or not, oldest first.

@@ -5,7 +5,7 @@
 namespace megalith {
 namespace {
 
-enum class Layout {
+enum class Arrangement {
   kPlain,
   kTransposed,  // GPT-2's Conv1D.
   kByHead,      // GPT-NeoX: q, k and v of head 0, then of head 1…
@@ -18,7 +18,7 @@ enum class Layout {
 
 struct Entry {
   std::string_view ours, theirs;
-  Layout layout = Layout::kPlain;
+  Arrangement layout = Arrangement::kPlain;
 };
 
 struct Family {
@@ -27,7 +27,7 @@ struct Family {
 };
 
 const Family& family_named(const std::string& name) {
-  using enum Layout;
+  using enum Arrangement;
   static const Family gpt2{"transformer.h.",
                            {{"tokens", "transformer.wte"},
                             {"positions", "transformer.wpe"},
@@ -67,20 +67,20 @@ const Family& family_named(const std::string& name) {
   return name == "gpt2" ? gpt2 : name == "gpt_neox" ? neox : llama;
 }
 
-std::vector<NamedTensor::Run> runs_of(Layout layout, const ModelSpec& spec, int64_t rows) {
+std::vector<NamedTensor::Run> runs_of(Arrangement layout, const ModelSpec& spec, int64_t rows) {
   const int64_t queries = spec.heads.query_width(), keys = spec.heads.kv_width();
   switch (layout) {
-    case Layout::kQuery:
+    case Arrangement::kQuery:
       return {{0, queries}};
-    case Layout::kKey:
+    case Arrangement::kKey:
       return {{queries, keys}};
-    case Layout::kValue:
+    case Arrangement::kValue:
       return {{queries + keys, keys}};
-    case Layout::kGate:
+    case Arrangement::kGate:
       return {{0, rows / 2}};
-    case Layout::kUp:
+    case Arrangement::kUp:
       return {{rows / 2, rows / 2}};
-    case Layout::kByHead: {
+    case Arrangement::kByHead: {
       std::vector<NamedTensor::Run> runs;
       for (int64_t head = 0; head < queries; head += spec.heads.size) {
         for (const int64_t part : {0, 1, 2})
@@ -123,7 +123,7 @@ std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec
       if (entry.ours != name.substr(start, end - start)) continue;
       tensors.push_back({fmt::format("{}{}{}", prefix, entry.theirs, name.substr(end)), param,
                          runs_of(entry.layout, spec, shape.rows()),
-                         entry.layout == Layout::kTransposed && shape.rank() == 2});
+                         entry.layout == Arrangement::kTransposed && shape.rank() == 2});
     }
     MEGALITH_CHECK(tensors.size() > before);
   }

@@ -4,106 +4,24 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <list>
+#include <random>
+#include <thread>
 
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
-#include "checkpoint/load.h"
-#include "checkpoint/transfer.h"
 
 namespace megalith {
 namespace {
 
 // Hidden, and never taken for a checkpoint. The lock makes any that we find ours to remove.
 constexpr std::string_view kSaving = ".megalith-saving", kDeleting = ".megalith-deleting";
-
-int64_t checkpoint_bytes(const Model& model) {
-  const DType type = model.params().type();
-  return model.params().table().count() * (12 + (type == DType::kF32 ? 0 : size_of(type)));
-}
-
-// Files in a new folder, with their digests and one progress bar.
-class FolderWriter {
- public:
-  FolderWriter(fs::path folder, int64_t bytes)
-      : folder_(std::move(folder)), progress_("saving", bytes, {.bytes = true}) {
-    make_folders(folder_);
-  }
-
-  ByteSink open(const std::string& name) {
-    File& file = files_.emplace_back(File{FileWriter(folder_ / name), {}});
-    return [this, &file](std::string_view bytes) {
-      file.writer.write(bytes);
-      file.digester.add(bytes);
-      progress_.update(written_ += std::ssize(bytes));
-    };
-  }
-
-  std::map<std::string, FileDigest> tensor_digests() const {
-    std::map<std::string, FileDigest> digests;
-    for (const File& file : files_) {
-      const fs::path& path = file.writer.path();
-      if (path.extension() == ".safetensors") digests[path.filename()] = file.digester.digest();
-    }
-    return digests;
-  }
-
-  void sync() {
-    for (File& file : files_) file.writer.sync();
-    sync_folder(folder_);
-  }
-
- private:
-  struct File {
-    FileWriter writer;
-    Digester digester;
-  };
-  fs::path folder_;
-  Progress progress_;
-  int64_t written_ = 0;
-  std::list<File> files_;
-};
-
-void write_checkpoint(const fs::path& folder, SaveFolder::Contents& contents) {
-  const Model& model = contents.model;
-  const ParamStore& params = model.params();
-  FolderWriter writer(folder, checkpoint_bytes(model));
-  Transfer transfer(model.workspace());
-
-  const auto add = [&](std::vector<TensorToWrite>& list, const std::string& family, Role role,
-                       const std::string& prefix) {
-    for (const NamedTensor& layout : name_tensors(family, model.spec(), params.table())) {
-      const ConstTensor source = params.logical(layout.param, role);
-      const Shape shape = layout.shape(params.table());
-      std::vector<int64_t> sizes{shape.rows(), shape.columns()};
-      sizes.resize(shape.rank());
-      list.push_back({prefix + layout.name, source.type(), sizes,
-                      [&transfer, source, layout](const ByteSink& sink) {
-                        transfer.download(source, layout, sink);
-                      }});
-    }
-  };
-  std::vector<TensorToWrite> weights, optimizer;
-  add(weights, contents.config.family, Role::kWeight, "");
-  for (const auto& [role, prefix] : kOptimizerTensors) {
-    if (role == Role::kMaster && params.type() == DType::kF32) continue;
-    add(optimizer, "megalith", role, std::string(prefix) + ".");
-  }
-
-  const auto open = [&](const std::string& name) { return writer.open(name); };
-  write_tensor_files("model", weights, open);
-  write_tensor_files("optimizer", optimizer, open);
-  open("config.json")(saved_config_text(contents.config, params.type()));
-  for (const auto& [name, bytes] : contents.side_files) open(name)(bytes);
-  contents.manifest.files = writer.tensor_digests();
-  open(std::string(kManifestName))(manifest_text(contents.manifest));
-  writer.sync();
-}
+constexpr std::string_view kProbe = ".megalith-probe-";
 
 }  // namespace
 
-SaveFolder::SaveFolder(fs::path root) : root_(std::move(root)) {
+SaveFolder::SaveFolder(fs::path root, World& world) : root_(std::move(root)), world_(world) {
+  if (!in_charge()) return;
   if (fs::exists(root_ / "config.json")) {
     refuse("--save {} is a model's own folder; choose a new folder for this run", root_.string());
   }
@@ -115,6 +33,7 @@ SaveFolder::SaveFolder(fs::path root) : root_(std::move(root)) {
 }
 
 void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
+  if (!in_charge()) return;
   const bool continues = !resumed.empty() && fs::equivalent(resumed / "..", root_);
   if (!continues && latest_checkpoint(root_)) {
     refuse(
@@ -139,14 +58,40 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   for (const fs::path& entry : fs::directory_iterator(root_)) {
     const std::string name = entry.filename();
     const bool half_pointer = name.starts_with(kLatestName) && name.ends_with(".partial");
-    if (name == kSaving || name == kDeleting || half_pointer) fs::remove_all(entry);
+    if (name == kSaving || name == kDeleting || name.starts_with(kProbe) || half_pointer)
+      fs::remove_all(entry);
   }
+}
+
+void SaveFolder::require_shared() const {
+  if (world_.size() == 1) return;
+  std::string probe;
+  if (in_charge()) {
+    probe = fmt::format("{}{:x}", kProbe, std::random_device()());
+    FileWriter(root_ / probe).sync();
+  }
+  probe = world_.gather(probe)[0];
+  // A network file system may take a moment to show a new file.
+  std::error_code unseen;
+  for (const Stopwatch clock; !fs::exists(root_ / probe, unseen) && clock.seconds() < 5;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    const fs::directory_iterator refresh(root_, unseen);
+  }
+  const Values blind = world_.gather(fs::exists(root_ / probe, unseen) ? "" : fs::absolute(root_));
+  if (in_charge()) fs::remove(root_ / probe);
+  const auto first = std::ranges::find_if(blind, [](const auto& path) { return !path.empty(); });
+  if (first == blind.end()) return;
+  throw SharedError(Error(
+      Status::kRefused, cause::kPathNotShared,
+      fmt::format("rank {} does not see in {} a file that rank 0 wrote to its --save; the ranks "
+                  "write one checkpoint together, so choose a folder that all the nodes share",
+                  first - blind.begin(), *first)));
 }
 
 void SaveFolder::check_room(const Model& model) const {
   std::error_code unknown;
   const uintmax_t free = fs::space(root_, unknown).available;
-  if (unknown || free >= uintmax_t(checkpoint_bytes(model))) return;
+  if (!in_charge() || unknown || free >= uintmax_t(checkpoint_bytes(model))) return;
   throw Error(Status::kRefused, cause::kDiskFull,
               fmt::format("a checkpoint takes {} and the disk of --save {} has {} free; free some "
                           "space or choose another disk",
@@ -154,17 +99,23 @@ void SaveFolder::check_room(const Model& model) const {
                           human_bytes(int64_t(free))));
 }
 
-fs::path SaveFolder::save(Contents contents) const {
+fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) const {
   const int64_t iteration = contents.manifest.state.iteration;
-  const fs::path saving = root_ / kSaving;
-  fs::path folder = iteration_folder(root_, iteration);
   try {
-    write_checkpoint(saving, contents);
-  } catch (...) {
+    write_checkpoint(root_ / kSaving, std::move(contents), consensus);
+  } catch (const SharedError&) {
     std::error_code ignored;
-    fs::remove_all(saving, ignored);  // On a full disk, gives the space back.
+    if (in_charge()) fs::remove_all(root_ / kSaving, ignored);  // Gives a full disk its space back.
     throw;
   }
+  consensus.together([&] {
+    if (in_charge()) publish(iteration);
+  });
+  return iteration_folder(root_, iteration);
+}
+
+void SaveFolder::publish(int64_t iteration) const {
+  const fs::path saving = root_ / kSaving, folder = iteration_folder(root_, iteration);
   if (fs::exists(folder / kManifestName)) {
     // A run that went back to an earlier checkpoint, or was killed before it could name this one.
     // An exchange leaves no moment without the folder, where the file system can do it.
@@ -179,10 +130,10 @@ fs::path SaveFolder::save(Contents contents) const {
   }
   sync_folder(root_);
   write_file_atomically(root_ / kLatestName, std::to_string(iteration));
-  return folder;
 }
 
 void SaveFolder::prune(int64_t iteration, int64_t keep) const {
+  if (!in_charge()) return;
   std::vector<int64_t> iterations = saved_iterations(root_);
   std::erase_if(iterations, [&](int64_t other) { return other > iteration; });
   for (int64_t i = 0; i + keep < std::ssize(iterations); ++i) {

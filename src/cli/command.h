@@ -28,6 +28,7 @@ struct CommandEntry {
 
 std::unique_ptr<Command> make_preprocess_command();
 std::unique_ptr<Command> make_train_command();
+std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_eval_command();
 std::unique_ptr<Command> make_generate_command();
 

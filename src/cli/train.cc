@@ -30,7 +30,7 @@ class TrainCommand final : public Command {
     const Job job = before_start([&] { return Job(given, world); });
     const Outcome outcome = train(job, backend);
 
-    Json result = {{"iteration", outcome.iteration}};
+    Json result = {{"iteration", outcome.iteration}, {"peak_bytes", outcome.peak_bytes}};
     std::string line = fmt::format("iteration {}", outcome.iteration);
     const auto add_loss = [&](const std::string& key, std::string_view label, double loss) {
       result[key] = loss;
@@ -57,11 +57,17 @@ class TrainCommand final : public Command {
     return outcome.signal ? 128 + outcome.signal : 0;
   }
 
-  // A checkpoint never chooses which files a run writes, so those flags are repeated.
+  // A checkpoint never chooses which files a run writes or how it is laid out, so those flags are
+  // repeated.
   std::string command_to_resume(const Settings& given) const {
     std::string line =
         fmt::format("megalith train --load {0} --save {0}", shell_quoted(config_.save));
-    for (const std::string flag : {"--metrics-file", "--tensorboard-dir"}) {
+    Values flags{"--metrics-file", "--tensorboard-dir", "--nproc-per-node"};
+    LayoutFlags layout;
+    FlagTable table;
+    add_layout_flags(table, layout);
+    for (const Flag& flag : table.flags()) flags.push_back(flag.name);
+    for (const std::string& flag : flags) {
       if (given.contains(flag)) line += " " + spelt(flag, given.at(flag));
     }
     return line;

@@ -56,8 +56,8 @@ class DryGroup final : public Group {
  public:
   using Group::Group;
 
-  // What this rank would have sent, by a ring's algorithm.
-  int64_t bytes_sent() const { return bytes_sent_; }
+  // What this rank would have sent, by a ring's algorithm, since the last call.
+  int64_t take_bytes_sent() { return std::exchange(bytes_sent_, 0); }
 
  private:
   std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) override;

@@ -1,5 +1,7 @@
 #include "config/flags.h"
 
+#include <cmath>
+
 #include <strings.h>
 
 #include <type_traits>
@@ -115,6 +117,29 @@ void FlagTable::apply(const Settings& settings) const {
     }
     flag.apply(given->second);
   }
+}
+
+// "GB" is a power of ten. "GiB" is a power of two, and so is a bare "G", as in Slurm and Docker.
+int64_t byte_value(const std::string& flag, const std::string& text) {
+  const size_t end = text.find_last_of("0123456789.") + 1;
+  std::string unit;
+  for (const unsigned char c : text.substr(end)) {
+    if (c != ' ') unit += char(std::tolower(c));
+  }
+  const std::optional<double> number = parse_real(text.substr(0, end));
+  double scale = unit.empty() || unit == "b" ? 1 : 0;
+  for (int power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
+    if (unit == prefix + "b") scale = std::pow(1000, power);
+    if (unit == prefix || unit == prefix + "i" || unit == prefix + "ib")
+      scale = std::pow(1024, power);
+    ++power;
+  }
+  // A small bare number is sure to have been meant in some larger unit.
+  const double bytes = number.value_or(0) * scale;
+  if (bytes < (unit.empty() ? 1 << 16 : 1) || bytes > 0x1p60) {
+    refuse("{} takes a size with its unit, such as 80GiB, and was given '{}'", flag, text);
+  }
+  return int64_t(bytes);
 }
 
 }  // namespace megalith

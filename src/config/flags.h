@@ -89,5 +89,6 @@ std::string spelt(const std::string& flag, const Values& values);
 // One of `flag`'s values as a number, or a refusal that names the flag.
 int64_t integer_value(const std::string& flag, const std::string& text, Range range);
 double real_value(const std::string& flag, const std::string& text, Range range);
+int64_t byte_value(const std::string& flag, const std::string& text);  // "80GiB", "24 GB", "512M"
 
 }  // namespace megalith

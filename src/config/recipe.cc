@@ -37,17 +37,27 @@ void choose_batches(RunConfig& c, Recipe& recipe) {
   }
   // Every batch of the run is a multiple of this.
   const int64_t unit = std::gcd(c.global_batch.value_or(0), std::gcd(batch.start, batch.increment));
-  if (!c.micro_batch) {
-    c.micro_batch = usual_micro_batch(recipe.sequence_length);
-    while (unit % *c.micro_batch != 0) --*c.micro_batch;
+  const int64_t data = recipe.layout.data;
+  const char* ramp = batch.increment ? " and every step of its ramp" : "";
+  if (unit % data != 0) {
+    refuse_layout(fmt::format(
+        "{} data ranks cannot share --global-batch-size {}{} equally; use a multiple of {}, such "
+        "as {}",
+        data, *c.global_batch, ramp, data,
+        round_up(*c.global_batch, data * c.micro_batch.value_or(1))));
   }
-  if (unit % *c.micro_batch != 0) {
-    refuse("--micro-batch-size {} does not divide --global-batch-size {}{}; use a divisor of {}",
-           *c.micro_batch, *c.global_batch, batch.increment ? " and every step of its ramp" : "",
-           unit);
+  if (!c.micro_batch) {
+    c.micro_batch = c.earlier_micro_batch.value_or(usual_micro_batch(recipe.sequence_length));
+    while (unit / data % *c.micro_batch != 0) --*c.micro_batch;
+  }
+  if (unit / data % *c.micro_batch != 0) {
+    refuse_layout(fmt::format(
+        "--micro-batch-size {}{} does not divide --global-batch-size {}{}; use a divisor of {}",
+        *c.micro_batch, data > 1 ? fmt::format(" on each of {} data ranks", data) : "",
+        *c.global_batch, ramp, unit / data));
   }
   recipe.micro_batch = *c.micro_batch;
-  c.global_batch = batch.full = c.global_batch.value_or(recipe.micro_batch);
+  c.global_batch = batch.full = c.global_batch.value_or(recipe.micro_batch * data);
   if (batch.full * recipe.sequence_length >= 1LL << 31) {
     refuse(
         "--global-batch-size {} at --seq-length {} is over 2^31 tokens a step; it counts samples, "
@@ -142,13 +152,15 @@ int64_t usual_micro_batch(int64_t sequence_length) {
   return std::max<int64_t>(1, 2048 / sequence_length);
 }
 
-Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* loaded) {
+Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* loaded, int ranks) {
   Recipe recipe{.type = c.precision.type(),
                 .sequence_length = sequence_length_for(spec, c.sequence_length),
                 .recomputed_blocks = recomputed_blocks(c, spec.layers),
                 .seed = uint32_t(c.seed),
+                .init_deviation = c.init_deviation,
                 .adam = c.adam};
   c.sequence_length = recipe.sequence_length;
+  recipe.layout = make_layout(c.layout, spec, recipe.sequence_length, ranks, c.without_effect);
   choose_batches(c, recipe);
 
   const DropoutRates usual = loaded ? *loaded : DropoutRates{0.1, 0.1, 0.1};
@@ -162,7 +174,6 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* load
   recipe.rate = rate_schedule(c, recipe);
   recipe.weight_decay = weight_decay_schedule(c, recipe);
   recipe.loss_scale = loss_scale_policy(c, recipe.type);
-  if (!c.without_effect.empty()) info("no effect here: {}", join(c.without_effect, ", "));
   return recipe;
 }
 

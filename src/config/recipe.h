@@ -7,17 +7,21 @@
 namespace megalith {
 
 struct Recipe {
+  Layout layout;
   DType type = DType::kF32;
   int64_t sequence_length = 0, micro_batch = 0;
   BatchRamp batch;
   int64_t iterations = 0, samples = 0;
   int64_t recomputed_blocks = 0;
   uint32_t seed = 0;
+  double init_deviation = 0;
   DropoutRates dropout;
   AdamSettings adam;
   RateSchedule rate;
   WeightDecaySchedule weight_decay;
   LossScalePolicy loss_scale;
+
+  int64_t micro_batches() const { return batch.full / (micro_batch * layout.data); }
 };
 
 // `given` or the default; refuses one that is longer than the model's context.
@@ -25,7 +29,9 @@ int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given)
 int64_t usual_micro_batch(int64_t sequence_length);
 
 // Refuses flags that contradict each other, and writes the defaults that it chose into `config`.
-// `loaded` is the dropout of the model that the run starts from, if any.
-Recipe make_recipe(RunConfig& config, const ModelSpec& spec, const DropoutRates* loaded);
+// What has no effect goes to its list of that. `loaded` is the dropout of the model that the run
+// starts from, if any.
+Recipe make_recipe(RunConfig& config, const ModelSpec& spec, const DropoutRates* loaded,
+                   int ranks = 1);
 
 }  // namespace megalith

@@ -19,7 +19,8 @@ void add_batch_flags(FlagTable& table, RunConfig& c) {
             "Tokens in a sample (default 256; a loaded model's context, up to 1024)");
   table.add("--micro-batch-size", c.micro_batch, kSize,
             "Samples in a pass (default about 2048 tokens)");
-  table.add("--global-batch-size", c.global_batch, kSize, "Samples in a step (default one pass)");
+  table.add("--global-batch-size", c.global_batch, kSize,
+            "Samples in a step (default one pass on each data rank)");
   table.add("--rampup-batch-size", "START STEP SAMPLES", c.batch_ramp,
             "Grow the global batch from START by STEP over SAMPLES; needs --train-samples");
   add_duration(table, "--train", c.length, kPositive, "Steps to train for (default 1000)");
@@ -92,7 +93,7 @@ void add_memory_flags(FlagTable& table, RunConfig& c) {
   table.add("--checkpoint-activations", c.recompute, "The same as full").topic = "recompute";
   table.add_choice<bool, bool>("--recompute-method", c.recompute_some,
                                {{"uniform", false}, {"block", true}},
-                               "block recomputes the first --recompute-num-layers only");
+                               "block recomputes a stage's first --recompute-num-layers only");
   table.add("--recompute-num-layers", c.recompute_layers, kSize, "See --recompute-method");
 }
 
@@ -159,6 +160,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_batch_flags(table, config);
   add_optimizer_flags(table, config);
   add_memory_flags(table, config);
+  add_layout_flags(table, config.layout);
   add_output_flags(table, config);
   add_launch_flags(table, config.launch);
   add_common_flags(table, config.common);

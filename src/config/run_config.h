@@ -3,6 +3,7 @@
 
 #include "config/common_flags.h"
 #include "config/launch_flags.h"
+#include "config/layout_flags.h"
 #include "config/model_flags.h"
 #include "optim/adamw.h"
 #include "optim/schedules.h"
@@ -20,9 +21,11 @@ struct RunConfig {
   TokenizerConfig tokenizer;
   DataConfig data;
   ModelFlags model;
+  LayoutFlags layout;
   Precision precision;
 
   std::optional<int64_t> sequence_length, micro_batch, global_batch;
+  std::optional<int64_t> earlier_micro_batch;  // A resumed run's, which another layout may lower.
   Values batch_ramp;
   Duration length;
   int64_t seed = 1234;

@@ -86,6 +86,7 @@ bool has_tokenizer(const Has& has) {
 bool is_complete(const fs::path& snapshot, HubFiles files) {
   const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
   if (files == HubFiles::kTokenizer) return has_tokenizer(has);
+  if (files == HubFiles::kShape) return has("config.json");
   return has("config.json") &&
          (has(kWeights) || (has(kIndex) && std::ranges::all_of(shards_of(snapshot / kIndex), has)));
 }

@@ -9,6 +9,7 @@ namespace megalith {
 
 enum class HubFiles {
   kTokenizer,  // The configs, the tokenizer and its chat template.
+  kShape,      // The same, where only config.json must be there.
   kModel,      // Those and the safetensors weights.
 };
 

@@ -113,18 +113,17 @@ void TensorFiles::add_file(const fs::path& path) {
   }
 }
 
-void write_tensor_files(const std::string& stem, const std::vector<TensorToWrite>& tensors,
-                        const std::function<ByteSink(const std::string&)>& open,
-                        int64_t shard_bytes) {
+TensorFilesPlan plan_tensor_files(const std::string& stem,
+                                  const std::vector<TensorHeading>& tensors, int64_t file_bytes) {
   struct Shard {
     Json header = {{"__metadata__", {{"format", "pt"}}}};
-    std::vector<const TensorToWrite*> tensors;
+    std::vector<const TensorHeading*> tensors;
     int64_t bytes = 0;
   };
   std::vector<Shard> shards(1);
-  for (const TensorToWrite& tensor : tensors) {
+  for (const TensorHeading& tensor : tensors) {
     const int64_t bytes = byte_size(tensor.type, tensor.shape).value();
-    if (shards.back().bytes > 0 && shards.back().bytes + bytes > shard_bytes) shards.emplace_back();
+    if (shards.back().bytes > 0 && shards.back().bytes + bytes > file_bytes) shards.emplace_back();
     Shard& shard = shards.back();
     const auto* type =
         std::ranges::find(kTypes, tensor.type, [](auto pair) { return pair.second; });
@@ -135,6 +134,7 @@ void write_tensor_files(const std::string& stem, const std::vector<TensorToWrite
     shard.bytes += bytes;
   }
 
+  TensorFilesPlan plan{.index_name = stem + ".safetensors.index.json"};
   Json shard_of;
   int64_t total = 0, number = 0;
   for (const Shard& shard : shards) {
@@ -142,16 +142,14 @@ void write_tensor_files(const std::string& stem, const std::vector<TensorToWrite
     std::string header = dump_json(shard.header);
     header.resize(round_up(std::ssize(header) + 8, 256) - 8, ' ');  // Aligns the data.
     const uint64_t length = header.size();
-    const ByteSink sink = open(name);
-    sink(std::string(as_chars(std::span(&length, 1))) + header);
-    for (const TensorToWrite* tensor : shard.tensors) {
-      tensor->stream(sink);
-      shard_of[tensor->name] = name;
-    }
+    plan.files.push_back(
+        {name, std::string(as_chars(std::span(&length, 1))) + header, shard.tensors.size()});
+    for (const TensorHeading* tensor : shard.tensors) shard_of[tensor->name] = name;
     total += shard.bytes;
   }
   const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", shard_of}};
-  open(stem + ".safetensors.index.json")(dump_json(index, 2) + "\n");
+  plan.index = dump_json(index, 2) + "\n";
+  return plan;
 }
 
 }  // namespace megalith

@@ -40,16 +40,26 @@ class TensorFiles {
 
 using ByteSink = std::function<void(std::string_view)>;
 
-struct TensorToWrite {
+struct TensorHeading {
   std::string name;
   DType type;
   std::vector<int64_t> shape;
-  std::function<void(const ByteSink&)> stream;  // Hands over all the bytes, in pieces.
 };
 
-// Writes STEM-00001-of-0000N.safetensors and their index. open(name) gives the sink for a new file.
-void write_tensor_files(const std::string& stem, const std::vector<TensorToWrite>& tensors,
-                        const std::function<ByteSink(const std::string&)>& open,
-                        int64_t shard_bytes = 5'000'000'000);
+struct TensorFilesPlan {
+  struct File {
+    std::string name;    // STEM-00001-of-0000N.safetensors
+    std::string header;  // The bytes of the next `tensors` tensors follow it, in order.
+    size_t tensors = 0;
+  };
+  std::vector<File> files;
+  std::string index_name, index;
+};
+
+inline constexpr int64_t kUsualFileBytes = 5'000'000'000;
+
+TensorFilesPlan plan_tensor_files(const std::string& stem,
+                                  const std::vector<TensorHeading>& tensors,
+                                  int64_t file_bytes = kUsualFileBytes);
 
 }  // namespace megalith

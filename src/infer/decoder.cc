@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "checkpoint/transfer.h"
+#include "checkpoint/upload.h"
 
 namespace megalith {
 namespace {
@@ -27,7 +27,7 @@ void Decoder::rehearse(const ModelSpec& spec, const ModelOptions& options, Works
   const Model model(spec, options, dry);
   Decoder decoder(model, options.positions);
   decoder.queue_chunk(decoder.tokens_.size());
-  const Transfer room_to_load(dry);
+  const Upload room_to_load(model.params());
 }
 
 void Decoder::queue_chunk(int64_t count) {

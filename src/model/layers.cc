@@ -2,32 +2,20 @@
 
 namespace megalith {
 
-Linear::Linear(ParamTable& table, const std::string& name, Options options)
-    : weight_(table.add({.name = name + ".weight",
-                         .shape = {options.out, options.in},
-                         .deviation = options.deviation})),
-      bias_(options.bias ? table.add({.name = name + ".bias", .shape = options.out}) : Param()) {}
-
-void Linear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
-  const ConstTensor weight = pass.params.weight(weight_), bias = pass.params.weight(bias_);
-  pass.run(op::MatMul{.a = x, .b = weight, .bias = bias, .c = y, .transpose_b = true});
+Norm::Norm(ParamTable& table, const std::string& name, const ModelSpec& spec) : spec_(spec) {
+  const auto add = [&](const std::string& ending, float constant) {
+    return table.add({.name = name + ending,
+                      .shape = spec.width,
+                      .partial = table.layout().sequence_parallel,
+                      .constant = constant});
+  };
+  gain_ = add(".weight", 1);
+  if (spec.norm == NormKind::kLayer) bias_ = add(".bias", 0);
 }
-
-void Linear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
-  const Tensor d_weight = pass.params.gradient(weight_);
-  if (bias_) pass.run(op::ColumnSum{dy, pass.params.gradient(bias_)});
-  pass.run(op::MatMul{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true});
-  pass.run(op::MatMul{.a = dy, .b = pass.params.weight(weight_), .c = dx});
-}
-
-Norm::Norm(ParamTable& table, const std::string& name, const ModelSpec& spec)
-    : spec_(spec),
-      gain_(table.add({.name = name + ".weight", .shape = spec.width, .constant = 1})),
-      bias_(spec.norm == NormKind::kLayer ? table.add({.name = name + ".bias", .shape = spec.width})
-                                          : Param()) {}
 
 Norm::Saved Norm::reserve(const Pass& pass) const {
-  return {pass.keep(spec_.width), pass.slot.take(DType::kF32, {pass.batch.size(), 2})};
+  return {pass.slot.take(pass.type, pass.on_stream(spec_.width)),
+          pass.slot.take(DType::kF32, pass.on_stream(2))};
 }
 
 op::Norm Norm::operation(const Pass& pass, ConstTensor x, const Saved& s) const {
@@ -67,11 +55,14 @@ void Norm::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor
 
 Mlp::Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init)
     : spec_(spec),
-      up_(table, name + ".up", {spec.width, up_width(), spec.mlp_bias, init.input}),
+      width_(spec.mlp_width / table.layout().tensor),
+      up_(table, name + ".up",
+          {spec.width, branches() * spec.mlp_width, spec.mlp_bias, init.input,
+           std::vector(branches(), spec.mlp_width)}),
       down_(table, name + ".down", {spec.mlp_width, spec.width, spec.mlp_bias, init.output}) {}
 
 Mlp::Saved Mlp::reserve(const Pass& pass) const {
-  return {pass.keep(up_width()), pass.keep(spec_.mlp_width)};
+  return {pass.keep(branches() * width_), pass.keep(width_)};
 }
 
 void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) const {
@@ -83,8 +74,8 @@ void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) con
 void Mlp::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
                    Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_hidden = pass.temporary(spec_.mlp_width);
-  const Tensor d_up = spec_.gated() ? pass.temporary(up_width()) : d_hidden;
+  const Tensor d_hidden = pass.scratch.take_like(s.hidden);
+  const Tensor d_up = spec_.gated() ? pass.scratch.take_like(s.up) : d_hidden;
   down_.backward(pass, s.hidden, dy, d_hidden);
   pass.run(op::ActivationBackward{spec_.activation, s.up, d_hidden, d_up});
   up_.backward(pass, x, d_up, dx);
@@ -94,39 +85,49 @@ SelfAttention::SelfAttention(ParamTable& table, const std::string& name, const M
                              Init init, int64_t layer)
     : spec_(spec),
       layer_(layer),
-      qkv_(table, name + ".qkv", {spec.width, spec.heads.qkv_width(), spec.qkv_bias, init.input}),
+      heads_{spec.heads.query / table.layout().tensor, spec.heads.kv / table.layout().tensor,
+             spec.heads.size},
+      qkv_(table, name + ".qkv",
+           {spec.width,
+            spec.heads.qkv_width(),
+            spec.qkv_bias,
+            init.input,
+            {spec.heads.query_width(), spec.heads.kv_width(), spec.heads.kv_width()}}),
       out_(table, name + ".out",
            {spec.heads.query_width(), spec.width, spec.attention_out_bias, init.output}) {
   if (!spec.qk_norm) return;
-  const Shape head = spec.heads.size;
-  query_gain_ = table.add({.name = name + ".query_norm.weight", .shape = head, .constant = 1});
-  key_gain_ = table.add({.name = name + ".key_norm.weight", .shape = head, .constant = 1});
+  const auto add_gain = [&](const std::string& ending) {
+    return table.add({.name = name + ending, .shape = heads_.size, .partial = true, .constant = 1});
+  };
+  query_gain_ = add_gain(".query_norm.weight");
+  key_gain_ = add_gain(".key_norm.weight");
 }
 
 SelfAttention::Saved SelfAttention::reserve(const Pass& pass) const {
   const int64_t length = pass.batch.sequence_length, sequences = pass.batch.size() / length;
-  const Tensor qkv = pass.keep(spec_.heads.qkv_width());
-  return {spec_.qk_norm ? pass.slot.take_like(qkv) : qkv, qkv, pass.keep(spec_.heads.query_width()),
-          pass.slot.take(DType::kF32, {sequences * spec_.heads.query, length})};
+  const Tensor qkv = pass.keep(heads_.qkv_width());
+  return {spec_.qk_norm ? pass.slot.take_like(qkv) : qkv, qkv, pass.keep(heads_.query_width()),
+          pass.slot.take(DType::kF32, {sequences * heads_.query, length})};
 }
 
 op::Attention SelfAttention::attention(const Pass& pass, Dropout dropout, const Saved& s) const {
   const Visibility visible{pass.batch.sequence_length, pass.batch.first_key, spec_.window(layer_)};
-  return {spec_.heads, visible, dropout, s.qkv, s.mixed, s.log_sums};
+  dropout.first_head = pass.tensor.rank() * heads_.query;
+  return {heads_, visible, dropout, s.qkv, s.mixed, s.log_sums};
 }
 
 void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s,
                             Tensor y) const {
   qkv_.forward(pass, x, s.projected);
   if (spec_.qk_norm) {
-    pass.run(op::HeadNorm{spec_.heads, float(spec_.norm_epsilon), s.projected,
+    pass.run(op::HeadNorm{heads_, float(spec_.norm_epsilon), s.projected,
                           pass.params.weight(query_gain_), pass.params.weight(key_gain_), s.qkv});
   }
   if (spec_.positions == Positions::kRotary) {
-    pass.run(op::Rotary{spec_.heads, s.qkv, pass.batch.positions, pass.rotary_table});
+    pass.run(op::Rotary{heads_, s.qkv, pass.batch.positions, pass.rotary_table});
   }
   if (const KvCache* cache = pass.batch.cache) {
-    pass.run(op::CachedAttention{spec_.heads, spec_.window(layer_), cache->length, s.qkv,
+    pass.run(op::CachedAttention{heads_, spec_.window(layer_), cache->length, s.qkv,
                                  cache->layers[layer_], s.mixed});
   } else {
     pass.run(attention(pass, dropout, s));
@@ -141,11 +142,11 @@ void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, c
   out_.backward(pass, s.mixed, dy, d_mixed);
   pass.run(op::AttentionBackward{attention(pass, dropout, s), d_mixed, d_qkv});
   if (spec_.positions == Positions::kRotary) {
-    pass.run(op::Rotary{spec_.heads, d_qkv, pass.batch.positions, pass.rotary_table,
+    pass.run(op::Rotary{heads_, d_qkv, pass.batch.positions, pass.rotary_table,
                         /*inverse=*/true});
   }
   if (spec_.qk_norm) {
-    pass.run(op::HeadNormBackward{spec_.heads, float(spec_.norm_epsilon), s.projected,
+    pass.run(op::HeadNormBackward{heads_, float(spec_.norm_epsilon), s.projected,
                                   pass.params.weight(query_gain_), pass.params.weight(key_gain_),
                                   d_qkv, pass.params.gradient(query_gain_),
                                   pass.params.gradient(key_gain_)});

@@ -1,26 +1,9 @@
 // The layers that units are made of. Each backward pass sits under its forward pass and mirrors it.
 #pragma once
 
-#include "model/unit.h"
+#include "model/linear.h"
 
 namespace megalith {
-
-class Linear {
- public:
-  struct Options {
-    int64_t in, out;
-    bool bias;
-    float deviation;
-  };
-  Linear(ParamTable& table, const std::string& name, Options options);
-  explicit Linear(Param weight) : weight_(weight) {}
-
-  void forward(const Pass& pass, ConstTensor x, Tensor y) const;
-  void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const;
-
- private:
-  Param weight_, bias_;
-};
 
 class Norm {
  public:
@@ -63,10 +46,12 @@ class Mlp {
   void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy, Tensor dx) const;
 
  private:
-  int64_t up_width() const { return (spec_.gated() ? 2 : 1) * spec_.mlp_width; }
+  int64_t branches() const { return spec_.gated() ? 2 : 1; }
 
   const ModelSpec& spec_;
-  Linear up_, down_;
+  int64_t width_;  // This rank's part of a branch.
+  ColumnLinear up_;
+  RowLinear down_;
 };
 
 class SelfAttention {
@@ -89,7 +74,9 @@ class SelfAttention {
 
   const ModelSpec& spec_;
   int64_t layer_;
-  Linear qkv_, out_;
+  Heads heads_;  // This rank's.
+  ColumnLinear qkv_;
+  RowLinear out_;
   Param query_gain_, key_gain_;
 };
 

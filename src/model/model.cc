@@ -2,13 +2,16 @@
 
 namespace megalith {
 
-Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace)
+Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, const Mesh& mesh)
     : spec_(std::move(spec)),
       workspace_(workspace),
+      mesh_(mesh),
+      table_(mesh.layout(), mesh.place()),
       params_(build_units(options), options.type, workspace) {
   if (spec_.positions != Positions::kRotary) return;
-  const std::vector<float> angles = rotary_table(spec_.rotary, options.positions);
   rotary_table_ = workspace.state.take(DType::kF32, {options.positions, spec_.rotary.channels});
+  if (workspace.is_dry()) return;
+  const std::vector<float> angles = rotary_table(spec_.rotary, options.positions);
   workspace.queue().run(op::Copy{
       ConstTensor::on_host(angles.data(), DType::kF32, rotary_table_.shape()), rotary_table_});
   workspace.queue().wait();
@@ -28,11 +31,12 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
   table_.begin_unit();
   units_.push_back(std::make_unique<Head>(table_, spec_, init, tokens));
   if (!options.trainable) table_.freeze_all();
+  table_.pack();
   return table_;
 }
 
 ConstTensor Model::infer(const Batch& batch, Arena& slot) const {
-  Tensor x = take_stream(batch, slot), y = take_stream(batch, slot);
+  Tensor x = take_stream(batch.size(), slot), y = slot.take_like(x);
   for (int index = 0; index < head_index(); ++index) {
     const Arena::Scope scope(slot);
     call(index, batch, slot, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, x, y); });

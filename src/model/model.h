@@ -1,8 +1,9 @@
-// A spec's units and parameters, in a workspace.
+// A spec's units, and one rank's share of their parameters in a workspace.
 #pragma once
 
 #include <memory>
 
+#include "comm/mesh.h"
 #include "model/units.h"
 
 namespace megalith {
@@ -16,11 +17,13 @@ struct ModelOptions {
 
 class Model {
  public:
-  Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace);
+  Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace,
+        const Mesh& mesh = Mesh::single());
   Model(const Model&) = delete;
 
   const ModelSpec& spec() const { return spec_; }
   const ParamStore& params() const { return params_; }
+  const Mesh& mesh() const { return mesh_; }
   Workspace& workspace() const { return workspace_; }
 
   // The embedding, the blocks, the head.
@@ -28,17 +31,17 @@ class Model {
   int head_index() const { return units() - 1; }
   const Head& head() const { return static_cast<const Head&>(*units_.back()); }
 
-  // body(unit, pass), with the unit's parameters held for that long.
+  // body(unit, pass). Under ZeRO or offload, the caller has acquired the unit's weights.
   template <typename Body>
   void call(int index, const Batch& batch, Arena& slot, const Body& body) const {
-    const ParamStore::Held held = params_.acquire(index);
     const Arena::Scope scope(workspace_.scratch);
-    body(*units_[index], Pass{workspace_.queue(), held, batch, rotary_table_, params_.type(), slot,
-                              workspace_.scratch});
+    body(*units_[index],
+         Pass{workspace_.queue(), mesh_.tensor(), own_tokens(), mesh_.layout().overlap, params_,
+              batch, rotary_table_, params_.type(), slot, workspace_.scratch});
   }
 
-  Tensor take_stream(const Batch& batch, Arena& arena) const {
-    return arena.take(params_.type(), {batch.size(), spec_.width});
+  Tensor take_stream(int64_t tokens, Arena& arena) const {
+    return arena.take(params_.type(), {own_tokens().size(tokens), spec_.width});
   }
 
   // What the head would be given, [tokens, width] in `slot`. Nothing is kept for a backward pass.
@@ -46,9 +49,13 @@ class Model {
 
  private:
   const ParamTable& build_units(const ModelOptions& options);
+  Share own_tokens() const {
+    return mesh_.layout().sequence_parallel ? mesh_.place().tensor : Share();
+  }
 
   ModelSpec spec_;
   Workspace& workspace_;
+  const Mesh& mesh_;
   ParamTable table_;
   std::vector<std::unique_ptr<Unit>> units_;
   ParamStore params_;

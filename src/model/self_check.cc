@@ -3,6 +3,7 @@
 #include "backend/cross_check.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "params/filling.h"
 
 namespace megalith {
 namespace {
@@ -34,7 +35,7 @@ void check_device(Backend& backend, const ModelSpec& spec, DType type,
         miniature(spec),
         {.type = type, .positions = kMiniatureLength, .trainable = true, .init_deviation = 0.12},
         workspace);
-    model.params().initialise(1);
+    Filling(model.params()).initialise(1);
     use(model);
   });
   info("the GPU agrees with the CPU on this run's operations ({:.1f} s)", clock.seconds());

@@ -2,6 +2,7 @@
 // whoever drives the units decides where weights live and what is kept for the backward pass.
 #pragma once
 
+#include "comm/group.h"
 #include "model/spec.h"
 #include "params/store.h"
 
@@ -36,7 +37,10 @@ struct Batch {
 // One call to one unit.
 struct Pass {
   Queue& queue;
-  const ParamStore::Held& params;
+  Group& tensor;     // The ranks that split each product.
+  Share own_tokens;  // Those whose rows of the residual stream this rank has.
+  bool overlap;
+  const ParamStore& params;
   const Batch& batch;
   ConstTensor rotary_table;
   DType type;
@@ -48,15 +52,26 @@ struct Pass {
   void run(const Op& op) const { queue.run(op); }
   Tensor keep(int64_t width) const { return slot.take(type, {batch.size(), width}); }
   Tensor temporary(int64_t width) const { return scratch.take(type, {batch.size(), width}); }
+  Shape on_stream(int64_t width) const { return {own_tokens.size(batch.size()), width}; }
+
   Dropout dropout(double rate, int64_t site) const {
     return {float(rate), {batch.seed, batch.step, uint32_t(site)}, batch.first_token};
   }
+  Dropout stream_dropout(double rate, int64_t site) const {
+    Dropout own = dropout(rate, site);
+    own.first_token += own_tokens.first(batch.size());
+    return own;
+  }
 };
 
-// x, y and their gradients are [tokens, width]. The embedding has no x, and the head no y.
+// x, y and their gradients are the residual stream: [own tokens, width]. The embedding has no x,
+// and the head no y.
 class Unit {
  public:
   virtual ~Unit() = default;
+
+  // Takes from the slot what a forward pass would keep there.
+  virtual void make_room(const Pass&) const {}
 
   virtual void forward(const Pass& pass, ConstTensor x, Tensor y) const = 0;
   // Overwrites dx, and adds to the gradients of the weights.

@@ -1,5 +1,7 @@
 #include "model/units.h"
 
+#include "model/stream.h"
+
 namespace megalith {
 namespace {
 
@@ -13,8 +15,22 @@ constexpr int64_t block_site(int64_t layer, int index) { return 1 + 3 * layer + 
 Param add_vocabulary(ParamTable& table, std::string name, const ModelSpec& spec, Init init) {
   return table.add({.name = std::move(name),
                     .shape = {spec.vocab, spec.width},
+                    .cut = Cut::kRows,
                     .row_multiple = kVocabMultiple,
                     .deviation = init.input});
+}
+
+Span own_ids(const Pass& pass, const ModelSpec& spec) {
+  return Span{0, spec.vocab}.part(pass.tensor.place());
+}
+
+// Two numbers for each token from each rank stand in for the logits that the others hold.
+ConstTensor summarise(const Pass& pass, ConstTensor logits, ConstTensor labels, Span ids) {
+  if (pass.tensor.size() == 1) return {};
+  const Tensor all = pass.scratch.take(DType::kF32, {pass.tensor.size() * logits.rows(), 2});
+  pass.run(op::LogitSummary{logits, ids.size(), labels, ids.first, all.part(pass.tensor.place())});
+  pass.tensor.run(collective::AllGather{all}, pass.queue);
+  return all;
 }
 
 // The gradient of what went into a dropout, given that of what came out.
@@ -32,8 +48,7 @@ std::string in_block(int64_t layer, std::string_view name) {
 }  // namespace
 
 Embedding::Embedding(ParamTable& table, const ModelSpec& spec, Init init)
-    : tokens_(add_vocabulary(table, "tokens.weight", spec, init)),
-      padding_token_(spec.padding_token) {
+    : spec_(spec), tokens_(add_vocabulary(table, "tokens.weight", spec, init)) {
   if (spec.positions != Positions::kLearned) return;
   positions_ = table.add({.name = "positions.weight",
                           .shape = {spec.max_positions, spec.width},
@@ -42,27 +57,35 @@ Embedding::Embedding(ParamTable& table, const ModelSpec& spec, Init init)
 
 void Embedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
   const Batch& batch = pass.batch;
-  pass.run(op::Gather{pass.params.weight(tokens_), batch.tokens, y});
-  if (positions_) {
-    pass.run(op::Gather{pass.params.weight(positions_), batch.positions, y, /*accumulate=*/true});
-  }
-  if (const Dropout dropout = pass.dropout(batch.dropout.embedding, kEmbeddingSite)) {
+  const Span ids = own_ids(pass, spec_);
+  sum_rows(pass, y, [&](Share tokens, Tensor rows) {
+    pass.run(op::Gather{.table = pass.params.weight(tokens_).slice(0, ids.size()),
+                        .ids = batch.tokens.part(tokens),
+                        .out = rows,
+                        .first_id = ids.first});
+    if (!positions_ || pass.tensor.rank() > 0) return;
+    pass.run(op::Gather{pass.params.weight(positions_), batch.positions.part(tokens), rows,
+                        /*accumulate=*/true});
+  });
+  if (const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite)) {
     pass.run(op::DropoutAdd{.branch = y, .dropout = dropout, .out = y});
   }
 }
 
 void Embedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) const {
   const Batch& batch = pass.batch;
-  const ConstTensor d_sum =
-      through(pass, pass.dropout(batch.dropout.embedding, kEmbeddingSite), dy);
+  const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite);
+  const ConstTensor d_sum = AllRows(pass, through(pass, dropout, dy)).get();
   if (positions_)
     pass.run(op::ScatterAdd{d_sum, batch.positions, pass.params.gradient(positions_)});
 
-  const Tensor d_tokens = pass.params.gradient(tokens_);
-  const op::ScatterAdd scatter{d_sum, batch.tokens, d_tokens};
-  if (!padding_token_) return pass.run(scatter);
+  const Span ids = own_ids(pass, spec_);
+  const Tensor d_tokens = pass.params.gradient(tokens_).slice(0, ids.size());
+  const op::ScatterAdd scatter{d_sum, batch.tokens, d_tokens, ids.first};
+  const int64_t padding = spec_.padding_token.value_or(-1);
+  if (padding < ids.first || padding >= ids.end) return pass.run(scatter);
   // The padding's row is put back, not cleared: a tied head has added its own gradient there.
-  const Tensor row = d_tokens.slice(*padding_token_, 1), before = pass.scratch.take_like(row);
+  const Tensor row = d_tokens.slice(padding - ids.first, 1), before = pass.scratch.take_like(row);
   pass.run(op::Copy{row, before});
   pass.run(scatter);
   pass.run(op::Copy{before, row});
@@ -80,17 +103,17 @@ Block::Saved Block::reserve(const Pass& pass) const {
   const DropoutRates& rates = pass.batch.dropout;
   return {.norm1 = norm1_.reserve(pass),
           .attention = attention_.reserve(pass),
-          .middle = pass.keep(spec_.width),
+          .middle = pass.slot.take(pass.type, pass.on_stream(spec_.width)),
           .norm2 = norm2_.reserve(pass),
           .mlp = mlp_.reserve(pass),
           .on_probabilities = pass.dropout(rates.attention, block_site(layer_, 0)),
-          .after_attention = pass.dropout(rates.hidden, block_site(layer_, 1)),
-          .after_mlp = pass.dropout(rates.hidden, block_site(layer_, 2))};
+          .after_attention = pass.stream_dropout(rates.hidden, block_site(layer_, 1)),
+          .after_mlp = pass.stream_dropout(rates.hidden, block_site(layer_, 2))};
 }
 
 void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Saved s = reserve(pass);
-  const Tensor branch = pass.temporary(spec_.width);
+  const Tensor branch = pass.scratch.take_like(x);
 
   norm1_.forward(pass, x, s.norm1);
   attention_.forward(pass, s.norm1.y, s.on_probabilities, s.attention, branch);
@@ -107,7 +130,7 @@ void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
 
 void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Saved s = reserve(pass);
-  const Tensor d_normed = pass.temporary(spec_.width), d_stream = pass.temporary(spec_.width);
+  const Tensor d_normed = pass.scratch.take_like(x), d_stream = pass.scratch.take_like(x);
   const bool parallel = spec_.parallel_residual;
 
   mlp_.backward(pass, s.norm2.y, s.mlp, through(pass, s.after_mlp, dy), d_normed);
@@ -121,10 +144,9 @@ void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx)
 Head::Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding)
     : spec_(spec),
       norm_(table, "final_norm", spec),
-      projection_(spec.tied_head ? table.borrow(embedding)
-                                 : add_vocabulary(table, "head.weight", spec, init)) {}
-
-int64_t Head::columns() const { return round_up(spec_.vocab, kVocabMultiple); }
+      projection_{spec.tied_head ? table.borrow(embedding)
+                                 : add_vocabulary(table, "head.weight", spec, init)},
+      columns_(table.stored_shape(projection_.weight).rows()) {}
 
 void Head::logits(const Pass& pass, ConstTensor x, Tensor out) const {
   const Norm::Saved s = norm_.reserve(pass);
@@ -135,36 +157,45 @@ void Head::logits(const Pass& pass, ConstTensor x, Tensor out) const {
 void Head::forward(const Pass& pass, ConstTensor x, Tensor) const {
   const Norm::Saved s = norm_.reserve(pass);
   norm_.forward(pass, x, s);
-  score(pass, s.y, {});
+  score(pass, AllRows(pass, s.y).get(), {});
 }
 
 void Head::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) const {
   const Norm::Saved s = norm_.reserve(pass);
-  const Tensor d_normed = pass.temporary(spec_.width);
+  const Tensor d_normed = pass.scratch.take_like(x);
   norm_.forward(pass, x, s);
-  score(pass, s.y, d_normed);
+  const ConstTensor normed = AllRows(pass, s.y).get();
+  Pass at_once = pass;  // The ranks must score the same tokens together.
+  at_once.overlap = false;
+  sum_rows(at_once, d_normed, [&](Share, Tensor rows) { score(pass, normed, rows); });
   norm_.backward(pass, x, s, d_normed, {}, dx);
 }
 
-// The losses, and their gradient if there is a d_normed to take it.
+// Every token's loss, and this rank's term of its gradient if there is a d_normed to take it.
 void Head::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
   const Batch& batch = pass.batch;
+  const Span ids = own_ids(pass, spec_);
   // Each chunk reads the whole weight and its gradient again, so chunks must not be small.
   const int64_t most = std::clamp<int64_t>(round_up(batch.size() / 4, 64), 512, 8192);
   const int64_t chunk = std::min(batch.size(), even_piece(batch.size(), most, 64));
   const Tensor room = pass.scratch.take(pass.type, {chunk, columns()});
   for (int64_t first = 0; first < batch.size(); first += chunk) {
+    const Arena::Scope scope(pass.scratch);
     const int64_t count = std::min(chunk, batch.size() - first);
     const Tensor logits = room.slice(0, count);
+    const ConstTensor labels = batch.labels.slice(first, count);
     projection_.forward(pass, normed.slice(first, count), logits);
     pass.run(op::CrossEntropy{.logits = logits,
-                              .vocab = spec_.vocab,
-                              .labels = batch.labels.slice(first, count),
+                              .vocab = ids.size(),
+                              .labels = labels,
                               .weights = batch.weights.slice(first, count),
                               .losses = batch.losses.slice(first, count),
-                              .loss_scale = d_normed ? batch.loss_scale : ConstTensor()});
+                              .loss_scale = d_normed ? batch.loss_scale : ConstTensor(),
+                              .first_id = ids.first,
+                              .summaries = summarise(pass, logits, labels, ids)});
     if (!d_normed) continue;
-    projection_.backward(pass, normed.slice(first, count), logits, d_normed.slice(first, count));
+    projection_.add_gradients(pass, normed.slice(first, count), logits);
+    projection_.input_gradient(pass, logits, d_normed.slice(first, count));
   }
 }
 

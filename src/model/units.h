@@ -15,14 +15,15 @@ class Embedding final : public Unit {
   Param tokens() const { return tokens_; }
 
  private:
+  const ModelSpec& spec_;
   Param tokens_, positions_;
-  std::optional<int64_t> padding_token_;
 };
 
 class Block final : public Unit {
  public:
   Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer);
 
+  void make_room(const Pass& pass) const override { reserve(pass); }
   void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
   void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
 
@@ -59,14 +60,15 @@ class Head final : public Unit {
 
   // out: [tokens, columns()] fp32
   void logits(const Pass& pass, ConstTensor x, Tensor out) const;
-  int64_t columns() const;  // The vocabulary, then alignment.
+  int64_t columns() const { return columns_; }  // This rank's vocabulary, then alignment.
 
  private:
   void score(const Pass& pass, ConstTensor normed, Tensor d_normed) const;
 
   const ModelSpec& spec_;
   Norm norm_;
-  Linear projection_;
+  Product projection_;
+  int64_t columns_;
 };
 
 }  // namespace megalith

@@ -1,29 +1,28 @@
 #include "optim/adamw.h"
 
 namespace megalith {
+namespace {
 
-void queue_update(const ParamStore& params, const Update& update, ConstTensor loss_scale,
-                  Tensor norm, Workspace& workspace) {
-  Queue& queue = workspace.queue();
-  const Arena::Scope scope(workspace.scratch);
-  const Tensor squares = workspace.scratch.take_like(norm);
-  const Tensor factor = workspace.scratch.take_like(norm);
+// To the queue that steps it, every tensor is in its device's memory.
+Tensor native(Tensor t) { return {t.address(), t.type(), t.shape(), Memory::kDevice}; }
 
-  queue.run(op::Fill{squares});
-  for (int unit = 0; unit < params.units(); ++unit) {
-    queue.run(op::Sum{params.flat(unit, Role::kGradient), squares, /*squares=*/true});
-  }
-  queue.run(op::ClipFactor{squares, loss_scale, float(update.adam.max_norm), norm, factor});
+}  // namespace
 
-  const auto step = [&](int unit, int64_t first, int64_t end, double weight_decay) {
-    const auto part = [&](Role role) { return params.flat(unit, role).slice(first, end - first); };
-    if (first == end) return;
+void queue_adamw(Queue& queue, const Bucket& bucket, const Update& update, Tensor factor) {
+  const Span mine = bucket[Role::kMaster].span();
+  const Kept rounded{bucket.rounded, mine.first};
+  const bool rounds = rounded.values.type() != DType::kF32;
+  // A skipped step writes no weights, which will do only where the old ones lie.
+  const bool in_place = rounded.values.memory() == bucket[Role::kWeight].values.memory();
+  const auto step = [&](Span span, double weight_decay) {
+    const auto part = [&](Role role) { return native(bucket[role].at(span)); };
+    if (span.empty()) return;
     queue.run(op::AdamW{.gradient = part(Role::kGradient),
                         .master = part(Role::kMaster),
                         .mean = part(Role::kMean),
                         .variance = part(Role::kVariance),
-                        .weight = params.type() == DType::kF32 ? Tensor() : part(Role::kWeight),
-                        .factor = factor,
+                        .weight = rounds && in_place ? native(rounded.at(span)) : Tensor(),
+                        .factor = native(factor),
                         .learning_rate = update.learning_rate,
                         .beta1 = update.adam.beta1,
                         .beta2 = update.adam.beta2,
@@ -31,10 +30,10 @@ void queue_update(const ParamStore& params, const Update& update, ConstTensor lo
                         .weight_decay = weight_decay,
                         .step = update.step});
   };
-  for (int unit = 0; unit < params.units(); ++unit) {
-    const UnitLayout& layout = params.layout(unit);
-    step(unit, 0, layout.decayed, update.weight_decay);
-    step(unit, layout.decayed, layout.trainable, 0);
+  step(mine.within({0, bucket.layout->decayed}), update.weight_decay);
+  step(mine.within({bucket.layout->decayed, bucket.layout->size}), 0);
+  if (rounds && !in_place) {
+    queue.run(op::Cast{native(bucket[Role::kMaster].values), native(rounded.values)});
   }
 }
 

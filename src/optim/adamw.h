@@ -15,10 +15,9 @@ struct Update {
   int64_t step = 1;  // Successful updates, this one included.
 };
 
-// Queues the gradients' norm, clipping and AdamW, and leaves the gradients zero. If the norm is not
-// finite nothing else changes. The device decides that alone, so the host need not wait.
-// loss_scale and norm: [1] fp32.
-void queue_update(const ParamStore& params, const Update& update, ConstTensor loss_scale,
-                  Tensor norm, Workspace& workspace);
+// Steps the part of a bucket that this rank keeps the masters of, and leaves its gradients zero and
+// its new weights in `rounded`. `factor`, [1] fp32, is op::ClipFactor's. If they are in host
+// memory, `queue` must be a CPU's.
+void queue_adamw(Queue& queue, const Bucket& bucket, const Update& update, Tensor factor);
 
 }  // namespace megalith

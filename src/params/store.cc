@@ -1,74 +1,129 @@
 #include "params/store.h"
 
+#include <cstring>
+
 namespace megalith {
-namespace {
-
-// FNV-1a. By name, so that adding a parameter to a model changes no other's initial value.
-uint32_t site_of(std::string_view name) {
-  uint32_t hash = 2166136261U;
-  for (const unsigned char c : name) hash = (hash ^ c) * 16777619U;
-  return hash;
-}
-
-}  // namespace
 
 ParamStore::ParamStore(const ParamTable& table, DType type, Workspace& workspace)
-    : table_(table), type_(type), queue_(workspace.queue()), places_(table.all().size()) {
-  const auto zeros = [&](DType element, int64_t size) {
-    const Tensor tensor = workspace.state.take(element, size);
-    queue_.run(op::Fill{tensor});
-    return tensor;
+    : table_(table), type_(type), workspace_(workspace) {
+  const Windows weights = take_windows(Role::kWeight, type);
+  const Windows gradients = take_windows(Role::kGradient, DType::kF32);
+  for (const BucketLayout& layout : table.buckets()) {
+    if (!table.keeps(layout.unit)) continue;
+    // In a window, a unit's frozen bucket follows its trainable one.
+    const std::span<const Bucket> before = buckets_of(layout.unit);
+    const int64_t first = before.empty() ? 0 : before[0].layout->size;
+    const int window = window_of(layout.unit);
+    buckets_.push_back(
+        take_bucket(layout, weights[window].slice(first, layout.size),
+                    layout.frozen ? Tensor() : gradients[window].slice(0, layout.size)));
+  }
+}
+
+Tensor ParamStore::zeros(DType type, int64_t size, bool on_host, int64_t& tally) {
+  const Tensor tensor = (on_host ? workspace_.host : workspace_.state).take(type, size);
+  if (!on_host) {
+    tally += tensor.bytes();
+    workspace_.queue().run(op::Fill{tensor});
+  } else if (!workspace_.is_dry()) {
+    std::memset(tensor.host<char>().data(), 0, tensor.bytes());
+  }
+  return tensor;
+}
+
+ParamStore::Windows ParamStore::take_windows(Role role, DType type) {
+  Windows windows;
+  if (!windowed(role)) return windows;
+  std::vector<int64_t> needs(table_.units().size());
+  std::array<int64_t, kWindows> sizes{};
+  for (const BucketLayout& bucket : table_.buckets()) {
+    if (!table_.keeps(bucket.unit) || (bucket.frozen && role != Role::kWeight)) continue;
+    int64_t& size = sizes[window_of(bucket.unit)];
+    size = std::max(size, needs[bucket.unit] += bucket.size);
+  }
+  for (int i = 0; i < kWindows; ++i) {
+    if (sizes[i] > 0) windows[i] = zeros(type, sizes[i], /*on_host=*/false, bytes_.windows);
+  }
+  return windows;
+}
+
+// `weights` and `gradients` are the bucket's places in its windows, if it has any.
+Bucket ParamStore::take_bucket(const BucketLayout& layout, Tensor weights, Tensor gradients) {
+  using enum Role;
+  const Layout& job = table_.layout();
+  Bucket bucket{&layout, weights, gradients};
+  const auto span_of = [&](Role role) {
+    return layout.part(sharded(role) ? table_.place().data : Share());
   };
-  for (int unit = 0; unit < std::ssize(table.units()); ++unit) {
-    const UnitLayout layout = table.layout(unit);
-    const Tensor weights = zeros(type, layout.total);
-    const auto state = [&] { return zeros(DType::kF32, layout.trainable); };
-    const Tensor masters = type == DType::kF32 ? weights.slice(0, layout.trainable) : state();
-    units_.push_back({layout, {weights, masters, state(), state(), state()}});
-    for (size_t i = 0; i < layout.offsets.size(); ++i) {
-      places_[table.units()[unit].own[i].index] = {unit, layout.offsets[i]};
-    }
+  const auto keep = [&](Role role, DType type, bool on_host, int64_t& tally) {
+    const Span span = span_of(role);
+    return bucket.kept[int(role)] = {zeros(type, span.size(), on_host, tally), span.first};
+  };
+
+  const Kept weight = keep(kWeight, type_, job.offload_weights, bytes_.weights);
+  if (!weights) bucket.weights = weight.values;
+  if (layout.frozen) return bucket;
+
+  const Span mine = span_of(kMaster);
+  const bool on_host = job.offload_optimizer;
+  if (!gradients) bucket.gradients = zeros(DType::kF32, layout.size, false, bytes_.gradients);
+  if (gradients || on_host) {
+    keep(kGradient, DType::kF32, on_host, bytes_.gradients);
+  } else {
+    bucket.kept[int(kGradient)] = {Kept{bucket.gradients}.at(mine), mine.first};
   }
+  keep(kMean, DType::kF32, on_host, bytes_.optimizer);
+  keep(kVariance, DType::kF32, on_host, bytes_.optimizer);
+
+  const bool beside_weight = on_host == job.offload_weights;
+  if (type_ == DType::kF32 && beside_weight) {
+    bucket.kept[int(kMaster)] = {weight.at(mine), mine.first};
+  } else {
+    keep(kMaster, DType::kF32, on_host, bytes_.optimizer);
+  }
+  bucket.rounded = type_ == DType::kF32 ? bucket[kMaster].values
+                   : beside_weight      ? weight.at(mine)
+                   : on_host            ? zeros(type_, mine.size(), on_host, bytes_.weights)
+                                        : Kept{weights}.at(mine);
+  return bucket;
 }
 
-Tensor ParamStore::Held::get(Param param, Role role) const {
+bool ParamStore::sharded(Role role) const {
+  return table_.layout().zero_stage >= (role == Role::kWeight ? 3 : 1);
+}
+
+bool ParamStore::windowed(Role role) const {
+  const Layout& job = table_.layout();
+  return role == Role::kWeight ? job.zero_stage >= 3 && (job.data > 1 || job.offload_weights)
+                               : job.zero_stage >= 2 && (job.data > 1 || job.offload_optimizer);
+}
+
+// Blocks alternate. The vocabulary's two units are far larger and never neighbours, so they share.
+int ParamStore::window_of(int unit) const {
+  const int head = int(table_.units().size()) - 1;
+  if (unit > 0 && unit < head) return unit % 2;
+  return table_.units()[unit].lender < 0 ? 2 : 3;
+}
+
+std::span<const Bucket> ParamStore::buckets_of(int unit) const {
+  return std::ranges::equal_range(buckets_, unit, {},
+                                  [](const Bucket& bucket) { return bucket.layout->unit; });
+}
+
+const Bucket* ParamStore::bucket_of(Param param) const {
+  const BucketLayout& layout = table_.buckets()[table_.position(param).bucket];
+  for (const Bucket& bucket : buckets_of(layout.unit)) {
+    if (bucket.layout == &layout) return &bucket;
+  }
+  return nullptr;
+}
+
+Tensor ParamStore::whole(Param param, Tensor Bucket::*buffer) const {
   if (!param) return {};
-  MEGALITH_CHECK(store_.places_[param.index].unit == unit_ ||
-                 std::ranges::count(store_.table_.units()[unit_].borrowed, param));
-  return store_.stored(param, role);
-}
-
-Tensor ParamStore::stored(Param param, Role role) const {
-  const auto [unit, offset] = places_[param.index];
-  const Shape shape = table_[param].stored_shape();
-  const Tensor buffer = flat(unit, role);
-  return buffer.slice(offset, shape.size()).as(buffer.type(), shape);
-}
-
-Tensor ParamStore::logical(Param param, Role role) const {
-  return stored(param, role).slice(0, table_[param].shape.rows());
-}
-
-void ParamStore::initialise(uint32_t seed) const {
-  constexpr uint32_t kBeforeAllSteps = 0xFFFFFFFF;  // Keeps these draws apart from dropout's.
-  for (const Param param : table_.all()) {
-    const ParamSpec& spec = table_[param];
-    const Tensor master = logical(param, Role::kMaster);
-    if (spec.deviation > 0) {
-      queue_.run(
-          op::FillNormal{master, spec.deviation, {seed, kBeforeAllSteps, site_of(spec.name)}});
-    } else {
-      queue_.run(op::Fill{master, spec.constant});
-    }
-  }
-  round_masters_to_weights();
-}
-
-void ParamStore::round_masters_to_weights() const {
-  for (int unit = 0; type_ != DType::kF32 && unit < units(); ++unit) {
-    const Tensor masters = flat(unit, Role::kMaster);
-    queue_.run(op::Cast{masters, flat(unit, Role::kWeight).slice(0, masters.size())});
-  }
+  const Bucket* bucket = bucket_of(param);
+  MEGALITH_CHECK(bucket != nullptr);
+  const Tensor flat = Kept{bucket->*buffer}.at(table_.position(param).span);
+  return flat ? flat.as(flat.type(), table_.stored_shape(param)) : flat;
 }
 
 }  // namespace megalith

@@ -1,4 +1,4 @@
-// The memory behind a ParamTable.
+// The memory behind a ParamTable, on one rank. This says where each thing lies; shard/ moves it.
 #pragma once
 
 #include "backend/workspace.h"
@@ -7,63 +7,78 @@
 namespace megalith {
 
 // What is kept for a parameter. All but the weight are fp32; in an fp32 run the master is the
-// weight.
+// weight, unless they are in different memories.
 enum class Role { kWeight, kMaster, kGradient, kMean, kVariance };
+
+// Some of a bucket's elements, in the device's memory or the host's.
+struct Kept {
+  Tensor values;
+  int64_t first = 0;
+
+  Span span() const { return {first, first + values.size()}; }
+  Tensor at(Span part) const { return values.slice(part.first - first, part.size()); }
+};
+
+struct Bucket {
+  const BucketLayout* layout = nullptr;
+  // Whole and on the device: what the layers read, and what they add to. Where ZeRO or offload
+  // keeps them elsewhere, these lie in a window that units take turns in.
+  Tensor weights, gradients;
+  std::array<Kept, 5> kept;  // By Role. All but the weight's have one span and one memory.
+  Tensor rounded;            // Where an update leaves that span's new weights.
+
+  const Kept& operator[](Role role) const { return kept[int(role)]; }
+};
+
+// The bytes of a rank's model state on the device, by what they are.
+struct StateBytes {
+  int64_t weights = 0, gradients = 0, optimizer = 0;
+  int64_t windows = 0;
+};
 
 class ParamStore {
  public:
   // Everything starts as zero. Alignment rows and gaps get no gradient, and so stay zero.
   ParamStore(const ParamTable& table, DType type, Workspace& workspace);
 
-  // A unit's parameters, for as long as it is held.
-  class Held {
-   public:
-    Held(const ParamStore& store, int unit) : store_(store), unit_(unit) {}
-    Held(const Held&) = delete;
-
-    // In the stored shape. An absent parameter gives an absent tensor.
-    ConstTensor weight(Param param) const { return get(param, Role::kWeight); }
-    Tensor gradient(Param param) const { return get(param, Role::kGradient); }
-
-   private:
-    Tensor get(Param param, Role role) const;
-
-    const ParamStore& store_;
-    int unit_;
-  };
-  Held acquire(int unit) const { return {*this, unit}; }
+  // In the stored shape, for layers. An absent parameter gives an absent tensor.
+  ConstTensor weight(Param param) const { return whole(param, &Bucket::weights); }
+  Tensor gradient(Param param) const { return whole(param, &Bucket::gradients); }
 
   const ParamTable& table() const { return table_; }
   DType type() const { return type_; }
-  int units() const { return int(units_.size()); }
-  const UnitLayout& layout(int unit) const { return units_[unit].layout; }
-  Tensor flat(int unit, Role role) const { return units_[unit].buffers[int(role)]; }
-  Tensor logical(Param param, Role role) const;  // Without alignment rows.
+  Workspace& workspace() const { return workspace_; }
+  const StateBytes& bytes() const { return bytes_; }
+
+  // This rank's buckets, in the table's order.
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  std::span<const Bucket> buckets_of(int unit) const;
+  const Bucket* bucket_of(Param param) const;  // Null if another stage has it.
+
+  bool sharded(Role role) const;   // Whether each data rank keeps only its part.
+  bool windowed(Role role) const;  // Of weights or gradients.
+  // No two units that are needed together, or one after the other, have the same window.
+  int window_of(int unit) const;
+  static constexpr int kWindows = 4;
 
   // Where a parameter's most exact value is: its master, or its weight if it is frozen.
   Role source_role(Param param) const {
     return table_[param].frozen ? Role::kWeight : Role::kMaster;
   }
-  // Draws the masters, each from the seed, its name and its elements' global places.
-  void initialise(uint32_t seed) const;
-  void round_masters_to_weights() const;
 
  private:
-  struct UnitBuffers {
-    UnitLayout layout;
-    std::array<Tensor, 5> buffers;  // By Role.
-  };
-  struct Place {
-    int unit;
-    int64_t offset;
-  };
-  Tensor stored(Param param, Role role) const;
+  using Windows = std::array<Tensor, kWindows>;
+
+  Tensor whole(Param param, Tensor Bucket::*buffer) const;
+  Tensor zeros(DType type, int64_t size, bool on_host, int64_t& tally);
+  Windows take_windows(Role role, DType type);
+  Bucket take_bucket(const BucketLayout& layout, Tensor weights, Tensor gradients);
 
   const ParamTable& table_;
   DType type_;
-  Queue& queue_;
-  std::vector<UnitBuffers> units_;
-  std::vector<Place> places_;  // By Param.
+  Workspace& workspace_;
+  StateBytes bytes_;
+  std::vector<Bucket> buckets_;
 };
 
 }  // namespace megalith

@@ -3,9 +3,30 @@
 #include "tensor/arena.h"
 
 namespace megalith {
+namespace {
 
-Shape ParamSpec::stored_shape() const {
-  return shape.with_rows(round_up(shape.rows(), row_multiple));
+constexpr int64_t kAligned = kAlignment / 2;  // Elements, of 16 bits or more.
+
+}  // namespace
+
+Shape ParamSpec::stored_shape(int tensor_ranks) const {
+  if (cut == Cut::kColumns) return {shape.rows(), shape.columns() / tensor_ranks};
+  const int64_t rows = cut == Cut::kRows ? ceil_div(shape.rows(), tensor_ranks) : shape.rows();
+  return shape.with_rows(round_up(rows, row_multiple));
+}
+
+std::vector<Tile> ParamSpec::tiles(Share tensor) const {
+  const Span rows{0, shape.rows()}, columns{0, shape.columns()};
+  if (cut == Cut::kNone) return {{rows, columns}};
+  if (cut == Cut::kColumns) return {{rows, columns.part(tensor)}};
+  std::vector<Tile> tiles;
+  int64_t row = 0, stored_row = 0;
+  for (const int64_t section : sections.empty() ? std::vector{shape.rows()} : sections) {
+    tiles.push_back({Span{row, row + section}.part(tensor), columns, stored_row});
+    row += section;
+    stored_row += tensor.size(section);
+  }
+  return tiles;
 }
 
 Param ParamTable::add(ParamSpec spec) {
@@ -13,10 +34,35 @@ Param ParamTable::add(ParamSpec spec) {
   return units_.back().own.emplace_back(Param{int(specs_.size()) - 1});
 }
 
-Param ParamTable::borrow(Param tied) { return units_.back().borrowed.emplace_back(tied); }
+Param ParamTable::borrow(Param tied) {
+  const auto owns = [&](const Unit& unit) { return std::ranges::count(unit.own, tied) > 0; };
+  units_.back().lender = int(std::ranges::find_if(units_, owns) - units_.begin());
+  return tied;
+}
 
 void ParamTable::freeze_all() {
   for (ParamSpec& spec : specs_) spec.frozen = true;
+}
+
+void ParamTable::pack() {
+  positions_.resize(specs_.size());
+  for (int unit = 0; unit < std::ssize(units_); ++unit) {
+    for (const bool frozen : {false, true}) {
+      BucketLayout bucket{.unit = unit, .frozen = frozen};
+      for (const bool decays : {true, false}) {
+        for (const Param param : units_[unit].own) {
+          if ((*this)[param].frozen != frozen || (*this)[param].decays() != decays) continue;
+          const int64_t first = bucket.size;
+          bucket.size += round_up(stored_shape(param).size(), kAligned);
+          bucket.params.push_back(param);
+          positions_[param.index] = {int(buckets_.size()), {first, bucket.size}};
+        }
+        if (decays) bucket.decayed = bucket.size;
+      }
+      bucket.size = round_up(bucket.size, kAligned * layout_.data);
+      if (bucket.size > 0) buckets_.push_back(std::move(bucket));
+    }
+  }
 }
 
 Param ParamTable::find(std::string_view name) const {
@@ -30,28 +76,27 @@ std::vector<Param> ParamTable::all() const {
   return params;
 }
 
-UnitLayout ParamTable::layout(int unit) const {
-  const std::vector<Param>& own = units_[unit].own;
-  UnitLayout layout{.offsets = std::vector<int64_t>(own.size())};
-  const auto place = [&](auto belongs) {
-    for (size_t i = 0; i < own.size(); ++i) {
-      const ParamSpec& spec = (*this)[own[i]];
-      if (!belongs(spec)) continue;
-      layout.offsets[i] = layout.total;
-      layout.total += round_up(spec.stored_shape().size(), kAlignment / 2);  // Aligned in 16 bits.
-    }
-    return layout.total;
-  };
-  layout.decayed = place([](const ParamSpec& spec) { return !spec.frozen && spec.decays(); });
-  layout.trainable = place([](const ParamSpec& spec) { return !spec.frozen && !spec.decays(); });
-  place([](const ParamSpec& spec) { return spec.frozen; });
-  return layout;
-}
-
 int64_t ParamTable::count() const {
   int64_t count = 0;
   for (const ParamSpec& spec : specs_) count += spec.shape.size();
   return count;
+}
+
+std::vector<Span> ParamTable::spans(const BucketLayout& bucket,
+                                    const std::function<bool(const ParamSpec&)>& chosen) const {
+  std::vector<Span> spans;
+  for (const Param param : bucket.params) {
+    if (!chosen((*this)[param])) continue;
+    const Span span = position(param).span;
+    if (spans.empty() || spans.back().end != span.first) spans.push_back(span);
+    spans.back().end = span.end;
+  }
+  return spans;
+}
+
+bool ParamTable::keeps(int unit) const {
+  const int head = int(units_.size()) - 1;  // Only the head borrows.
+  return runs(unit) || (runs(head) && units_[head].lender == unit);
 }
 
 }  // namespace megalith

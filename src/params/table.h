@@ -1,9 +1,12 @@
 // Parameters as data. This one table drives allocation, initialisation, the optimizer and saving.
+// It lists the whole model on every rank, so that each knows where the others keep their parts.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "comm/layout.h"
 #include "tensor/tensor.h"
 
 namespace megalith {
@@ -16,49 +19,89 @@ struct Param {
   bool operator==(const Param&) const = default;
 };
 
-struct ParamSpec {
-  std::string name;
-  Shape shape;               // Global and logical: what a checkpoint holds. Matrices are [out, in].
-  int64_t row_multiple = 1;  // Memory holds rows of zeros up to a multiple of this.
-  float constant = 0;        // The initial value, or
-  float deviation = 0;       // if not 0, the deviation of a normal one.
-  bool frozen = false;       // No gradient, master copy or optimizer state.
+// How the tensor ranks divide a parameter.
+enum class Cut { kNone, kRows, kColumns };
 
-  bool decays() const { return shape.rank() == 2; }  // Megatron's rule: no gains, no biases.
-  Shape stored_shape() const;
+// A rectangle of a parameter, which a tensor rank stores from `stored_row` on.
+struct Tile {
+  Span rows, columns;
+  int64_t stored_row = 0;
 };
 
-// A unit's parameters lie in one flat buffer: the decayed, then the undecayed, then the frozen.
-// Buffers of gradients and optimizer state have the same layout, without the frozen part.
-struct UnitLayout {
-  int64_t decayed = 0, trainable = 0, total = 0;  // Where each part ends, in elements.
-  std::vector<int64_t> offsets;                   // Of the unit's own parameters, in order.
+struct ParamSpec {
+  std::string name;
+  Shape shape;  // Global and logical: what a checkpoint holds. Matrices are [out, in].
+  Cut cut = Cut::kNone;
+  std::vector<int64_t> sections;  // The rows of a fused matrix's parts, each of which is cut.
+  int64_t row_multiple = 1;       // Memory holds rows of zeros up to a multiple of this.
+  bool partial = false;           // Uncut, and each tensor rank finds only a term of its gradient.
+  float constant = 0;             // The initial value, or
+  float deviation = 0;            // if not 0, the deviation of a normal one.
+  bool frozen = false;            // No gradient, master copy or optimizer state.
+
+  bool decays() const { return shape.rank() == 2; }  // Megatron's rule: no gains, no biases.
+  Shape stored_shape(int tensor_ranks) const;        // The same on each of them.
+  std::vector<Tile> tiles(Share tensor) const;
+};
+
+// A flat buffer of a unit's trainable parameters, or of its frozen ones: the grain of reduction,
+// ZeRO and offload. The decayed lie first. Each data rank's part starts on an aligned address.
+struct BucketLayout {
+  int unit = 0;
+  bool frozen = false;
+  std::vector<Param> params;
+  int64_t decayed = 0, size = 0;  // In elements.
+
+  Span part(Share share) const { return Span{0, size}.part(share); }
 };
 
 class ParamTable {
  public:
   struct Unit {
     std::vector<Param> own;
-    std::vector<Param> borrowed;  // Tied weights, which an earlier unit owns.
+    int lender = -1;  // The earlier unit whose weight this one is tied to.
   };
+  struct Position {
+    int bucket = 0;
+    Span span;  // Its alignment included.
+  };
+
+  ParamTable(const Layout& layout, const Place& place) : layout_(layout), place_(place) {}
+  const Layout& layout() const { return layout_; }
+  const Place& place() const { return place_; }
 
   // Later calls to add() and borrow() are for this unit.
   void begin_unit() { units_.emplace_back(); }
   Param add(ParamSpec spec);
   Param borrow(Param tied);
   void freeze_all();
+  // Fills the buckets, once all is added.
+  void pack();
 
   const ParamSpec& operator[](Param param) const { return specs_[param.index]; }
+  Shape stored_shape(Param param) const { return (*this)[param].stored_shape(layout_.tensor); }
   Param find(std::string_view name) const;
   std::vector<Param> all() const;
   const std::vector<Unit>& units() const { return units_; }
-  UnitLayout layout(int unit) const;
-
   int64_t count() const;  // Logical elements, tied ones once.
 
+  const std::vector<BucketLayout>& buckets() const { return buckets_; }
+  const Position& position(Param param) const { return positions_[param.index]; }
+  // Where a bucket's chosen parameters lie, neighbours merged.
+  std::vector<Span> spans(const BucketLayout& bucket,
+                          const std::function<bool(const ParamSpec&)>& chosen) const;
+
+  bool runs(int unit) const { return layout_.stage_of(unit) == place_.stage.index; }
+  // A stage also keeps a copy of a unit that one of its own borrows from.
+  bool keeps(int unit) const;
+
  private:
+  Layout layout_;
+  Place place_;
   std::vector<ParamSpec> specs_;
   std::vector<Unit> units_;
+  std::vector<BucketLayout> buckets_;
+  std::vector<Position> positions_;  // By Param.
 };
 
 }  // namespace megalith

@@ -1,10 +1,9 @@
 #include "train/evaluate.h"
 
-#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/progress.h"
-#include "checkpoint/transfer.h"
+#include "checkpoint/upload.h"
 #include "config/recipe.h"
 #include "model/self_check.h"
 
@@ -18,7 +17,7 @@ std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_
     stepper.stage(data, first + done, std::min(stepper.shape().global_batch, count - done));
     stepper.queue_loss();
     const StepResult result = stepper.finish();
-    if (interrupt_signal()) return std::nullopt;
+    if (stepper.consensus().signal()) return std::nullopt;
     sum += result.loss * result.tokens;
     tokens += result.tokens;
     progress.update(std::min(count, done + stepper.shape().global_batch));
@@ -62,8 +61,9 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
   Workspace dry;
   {
     const Model model(spec, options, dry);
-    Stepper(model, shape).queue_loss();
-    const Transfer room_to_load(dry);
+    Stepper stepper(model, shape);
+    stepper.queue_loss();
+    const Upload room_to_load(model.params());
   }
   check_device(backend, spec, options.type,
                [](const Model& model) { staged_miniature(model).queue_loss(); });

@@ -37,15 +37,82 @@ bool holds_no_model(const fs::path& folder) {
 
 }  // namespace
 
-Job::Job(const Settings& given, World& world) : world(world), config(parse(given)) {
+Job::Job(const Settings& given, World& world, Purpose purpose)
+    : world(world), purpose(purpose), config(parse(given)) {
   // A run that is still saving there would change the folder while we read it.
-  if (!config.save.empty() && fs::is_directory(config.save)) destination.emplace(config.save);
+  if (!plans() && !config.save.empty() && fs::is_directory(config.save))
+    destination.emplace(config.save, world);
   open_source();
-  const Settings settings =
-      resumes() ? resumed_settings(given, source->manifest()->settings) : given;
+  Settings settings = resumes() ? resumed_settings(given, source->manifest()->settings) : given;
   config = parse(settings);
+  if (!given.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
+    config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
+  }
   list_unused_flags(given, config, source.has_value());
 
+  if (!plans() || !(source || config.model.vocab)) open_its_tokenizer();
+  choose_model(settings);
+  if (!config.without_effect.empty()) info("no effect here: {}", join(config.without_effect, ", "));
+  if (plans()) return;
+  stored_settings = settings_to_store(settings, config);
+  if (!config.save.empty()) open_destination();
+  open_data();
+  if (world.size() > 1) require_same(world, fingerprint());
+  if (destination) destination->require_shared();
+}
+
+// What must agree between the ranks. Paths may differ, so the data is told by what it holds.
+std::vector<std::pair<std::string, std::string>> Job::fingerprint() const {
+  const auto either = [](bool given) { return given ? "given" : "not given"; };
+  std::vector<std::pair<std::string, std::string>> facts{
+      {"the layout", describe(recipe.layout, model.spec.layers)},
+      {"the model", describe(model.spec)},
+      {"--save", either(destination.has_value())},
+      {"--load", resumes() ? fmt::format("at iteration {}", source->manifest()->state.iteration)
+                           : either(source.has_value())},
+      {"--exit-interval", std::to_string(config.exit_interval.value_or(0))}};
+  for (const auto& [flag, values] : stored_settings) {
+    if (flag.ends_with("-path") || flag == "--log-interval") continue;
+    facts.emplace_back(flag, values.empty() ? "given" : join(values, " "));
+  }
+  const auto digest = [](std::string_view bytes) {
+    Digester digester;
+    digester.add(bytes);
+    return digester.digest().xxh3;
+  };
+  facts.emplace_back("the hash of the model's config.json",
+                     digest(saved_config_text(model, recipe.type)));
+  facts.emplace_back("the training data", train_size);
+  facts.emplace_back(
+      "the held-out samples",
+      fmt::format("{} and {}", validation ? validation_samples : 0, test ? test_samples : 0));
+
+  constexpr int64_t kSamples = 16;
+  const int64_t length = recipe.sequence_length, count = std::min(kSamples, train->size());
+  std::vector<int32_t> tokens(count * length), unused(length);
+  std::vector<float> weights(length);
+  for (int64_t i = 0; i < count; ++i) {
+    train->read(i,
+                {std::span(tokens).subspan(i * length, length), unused, unused, unused, weights});
+  }
+  facts.emplace_back("the hash of the first samples", digest(as_chars(std::span(tokens))));
+  return facts;
+}
+
+void Job::open_source() {
+  if (config.load.empty()) {
+    if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
+    return;
+  }
+  if (!config.finetune && !config.save.empty() && same_folder(config.load, config.save) &&
+      holds_no_model(config.load)) {
+    info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
+    return;
+  }
+  source.emplace(config.load, plans() ? HubFiles::kShape : HubFiles::kModel);
+}
+
+void Job::open_its_tokenizer() {
   tokenizer = open_tokenizer(config.tokenizer, source ? source->folder() : fs::path());
   if (!tokenizer && !source && needs_tokenizer(config.data)) {
     info("no tokenizer was named, so the text is read as bytes; --tokenizer-model names another");
@@ -59,24 +126,6 @@ Job::Job(const Settings& given, World& world) : world(world), config(parse(given
       source && fs::exists(source->folder() / name)) {
     side_files[name] = read_file(source->folder() / name);
   }
-
-  choose_model(settings);
-  stored_settings = settings_to_store(settings, config);
-  if (!config.save.empty()) open_destination();
-  open_data();
-}
-
-void Job::open_source() {
-  if (config.load.empty()) {
-    if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
-    return;
-  }
-  if (!config.finetune && !config.save.empty() && same_folder(config.load, config.save) &&
-      holds_no_model(config.load)) {
-    info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
-    return;
-  }
-  source.emplace(config.load);
 }
 
 void Job::open_destination() {
@@ -87,7 +136,7 @@ void Job::open_destination() {
         "start a new run from its weights, or raise --train-iters",
         config.load, iteration, recipe.iterations, config.save);
   }
-  if (!destination) destination.emplace(config.save);
+  if (!destination) destination.emplace(config.save, world);
   destination->claim(resumes() ? source->folder() : fs::path(), iteration);
 }
 
@@ -95,16 +144,16 @@ void Job::choose_model(const Settings& settings) {
   if (source) {
     model = source->config();
     model.spec = confirmed_spec(settings, model.spec);
-    recipe = make_recipe(config, model.spec, &model.dropout);
+    recipe = make_recipe(config, model.spec, &model.dropout, world.size());
     return;
   }
   const DataConfig& data = config.data;
-  if (data.paths.empty() && data.train_paths.empty() && !data.mock) {
+  if (!plans() && data.paths.empty() && data.train_paths.empty() && !data.mock) {
     refuse("there is nothing to train on; add --data-path FILE");
   }
   if (!tokenizer && !config.model.vocab) {
     // A mistyped path also ends up here, and then that is the fault to name.
-    const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
+    if (!plans()) const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
     refuse(
         "the vocabulary's size is unknown; name the data's tokenizer with --tokenizer-model or "
         "--tokenizer-type, or give --vocab-size");
@@ -115,7 +164,7 @@ void Job::choose_model(const Settings& settings) {
   }
   const ModelSpec spec = new_spec(config.model, tokenizer ? tokenizer->vocab_size() : 0,
                                   config.sequence_length.value_or(256));
-  recipe = make_recipe(config, spec, nullptr);
+  recipe = make_recipe(config, spec, nullptr, world.size());
   model = make_model_config(spec, recipe.dropout,
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
   if (model.family == "megalith" && !config.save.empty()) {

@@ -9,12 +9,17 @@
 namespace megalith {
 
 struct Job {
-  Job(const Settings& given, World& world);
+  // A plan stops at the model and the recipe. It opens no data, weights or --save.
+  enum class Purpose { kTrain, kPlan };
+
+  // Every rank of the world calls this.
+  Job(const Settings& given, World& world, Purpose purpose = Purpose::kTrain);
   explicit Job(const Settings& given) : Job(given, alone()) {}
 
   bool resumes() const { return source && source->manifest() && !config.finetune; }
 
   World& world;
+  Purpose purpose;
   RunConfig config;
   Settings stored_settings;
   std::optional<Checkpoint> source;  // --load
@@ -29,10 +34,13 @@ struct Job {
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
 
  private:
+  bool plans() const { return purpose == Purpose::kPlan; }
   void open_source();
+  void open_its_tokenizer();
   void open_destination();
   void choose_model(const Settings& settings);
   void open_data();
+  std::vector<std::pair<std::string, std::string>> fingerprint() const;
 };
 
 }  // namespace megalith

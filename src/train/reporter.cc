@@ -117,7 +117,8 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
       last.samples, done.loss / double(done.steps), state.loss_scale.value,
       last.skipped() ? "" : fmt::format(" grad norm: {:.3f} |", last.result.grad_norm),
       done.skipped, speed, flops / 1e12,
-      flops_.peak > 0 ? fmt::format(" MFU: {:.1f}% |", 100 * flops / flops_.peak) : "",
+      flops_.peak > 0 ? fmt::format(" MFU: {:.1f}% |", 100 * flops / (flops_.peak * flops_.ranks))
+                      : "",
       human_seconds(left / samples_per_second));
 }
 

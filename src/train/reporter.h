@@ -20,7 +20,8 @@ struct StepRecord {
 
 struct Flops {
   double per_token = 0;
-  double peak = 0;  // The device's, in a second; 0 if unknown.
+  double peak = 0;  // One device's, in a second; 0 if unknown.
+  int ranks = 1;
 };
 
 class Reporter {

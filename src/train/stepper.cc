@@ -2,14 +2,17 @@
 
 #include <numeric>
 
-#include "base/interrupt.h"
-
 namespace megalith {
 
-Stepper::Stepper(const Model& model, const StepShape& shape)
-    : model_(model), workspace_(model.workspace()), shape_(shape), samples_(shape.micro_batch) {
+Stepper::Stepper(const Model& model, StepShape shape)
+    : model_(model),
+      workspace_(model.workspace()),
+      shape_(std::move(shape)),
+      shards_(model.params(), model.mesh()),
+      consensus_(model.mesh().world()),
+      samples_(shape_.micro_batch) {
   const auto column = [&](DType type) {
-    return workspace_.host.take(type, shape.global_batch * shape.sequence_length);
+    return workspace_.host.take(type, own_samples(shape_.global_batch) * shape_.sequence_length);
   };
   const auto scalars = [](Arena& arena) {
     return Scalars{arena.take(DType::kF32, 1), arena.take(DType::kF32, 1),
@@ -21,123 +24,141 @@ Stepper::Stepper(const Model& model, const StepShape& shape)
   device_ = scalars(workspace_.state);
 }
 
+int64_t Stepper::own_samples(int64_t global_batch) const {
+  return ceil_div(global_batch, model_.mesh().layout().data);
+}
+
 void Stepper::stage(const Dataset& data, int64_t first, int64_t samples, double loss_scale) {
   const int64_t length = shape_.sequence_length;
-  for (int64_t i = 0; i < samples; ++i) {
-    const auto ids = [&](Tensor all) { return all.slice(i * length, length).host<int32_t>(); };
-    data.read(first + i, {.tokens = ids(staged_.tokens),
-                          .labels = ids(staged_.labels),
-                          .positions = ids(staged_.positions),
-                          .first_key = ids(staged_.first_key),
-                          .weights = staged_.weights.slice(i * length, length).host<float>()});
+  const Place& place = model_.mesh().place();
+  // Ranks must make equally many passes, and a pipeline one of the numbers that it was planned for.
+  // An evaluation's last batch is padded to that, with samples that count for nothing.
+  const bool planned = std::ranges::count(shape_.smaller_batches, samples) > 0;
+  samples_ = own_samples(place.stage.count == 1 || planned ? samples : shape_.global_batch);
+  first_sample_ = place.data.index * samples_;
+  const int64_t real = std::clamp<int64_t>(samples - first_sample_, 0, samples_);
+  for (const Tensor all :
+       {staged_.tokens, staged_.labels, staged_.positions, staged_.first_key, staged_.weights}) {
+    std::ranges::fill(all.slice(real * length, (samples_ - real) * length).host<char>(), 0);
   }
+  consensus_.attempt([&] {
+    for (int64_t i = 0; i < real; ++i) {
+      const auto ids = [&](Tensor all) { return all.slice(i * length, length).host<int32_t>(); };
+      data.read(first + first_sample_ + i,
+                {.tokens = ids(staged_.tokens),
+                 .labels = ids(staged_.labels),
+                 .positions = ids(staged_.positions),
+                 .first_key = ids(staged_.first_key),
+                 .weights = staged_.weights.slice(i * length, length).host<float>()});
+    }
+  });
+
   // Dividing here makes the loss a mean over the global batch, however that is cut up.
-  const std::span<float> weights = staged_.weights.slice(0, samples * length).host<float>();
-  counted_ = std::accumulate(weights.begin(), weights.end(), 0.0);
+  const std::span<float> weights = staged_.weights.slice(0, samples_ * length).host<float>();
+  const bool counts = place.tensor.index == 0 && place.stage.index == 0;
+  counted_ = consensus_.vote(counts ? std::accumulate(weights.begin(), weights.end(), 0.0) : 0);
   for (float& weight : weights) weight = counted_ > 0 ? float(weight / counted_) : 0;
 
-  packed_ = std::ranges::any_of(staged_.first_key.slice(0, samples * length).host<int32_t>(),
+  packed_ = std::ranges::any_of(staged_.first_key.slice(0, samples_ * length).host<int32_t>(),
                                 [](int32_t key) { return key != 0; });
-  samples_ = samples;
   host_.loss_scale.host<float>()[0] = float(loss_scale);
 }
 
-template <typename Body>
-bool Stepper::for_each_micro_batch(const Body& body) {
+const Schedule& Stepper::schedule(int64_t samples, bool backward) {
+  const int64_t micro_batches = ceil_div(samples, shape_.micro_batch);
+  const auto [entry, fresh] = schedules_.try_emplace({micro_batches, backward});
+  if (fresh) {
+    entry->second = schedule_for(model_.spec(), model_.mesh().layout(),
+                                 model_.mesh().place().stage.index, int(micro_batches), backward);
+  }
+  return entry->second;
+}
+
+Batch Stepper::take_batch(int micro_batch, Arena& arena, bool upload) const {
+  const int64_t length = shape_.sequence_length, sample = micro_batch * shape_.micro_batch;
+  const int64_t count = std::min(shape_.micro_batch, samples_ - sample) * length;
+  const auto take = [&](Tensor staged) {
+    const Tensor tensor = arena.take(staged.type(), count);
+    if (upload) workspace_.queue().run(op::Copy{staged.slice(sample * length, count), tensor});
+    return tensor;
+  };
+  const Tensor first_key = take(staged_.first_key);  // Always, so that the plan has room.
+  return {.sequence_length = length,
+          .tokens = take(staged_.tokens),
+          .positions = take(staged_.positions),
+          .first_key = packed_ ? first_key : Tensor(),
+          .labels = take(staged_.labels),
+          .weights = take(staged_.weights),
+          .losses = arena.take(DType::kF32, count),
+          .loss_scale = device_.loss_scale,
+          .first_token = (first_sample_ + sample) * length};
+}
+
+bool Stepper::run(const StepNoise* noise) {
   Queue& queue = workspace_.queue();
-  Arena& slot = workspace_.activations;
   queue.run(op::Copy{host_.loss_scale, device_.loss_scale});
   queue.run(op::Fill{device_.loss});
   queue.run(op::Fill{device_.norm});
 
-  for (int64_t sample = 0; sample < samples_; sample += shape_.micro_batch) {
-    if (sample > 0 && interrupt_signal()) return false;
-    const Arena::Scope scope(slot);
-    const int64_t first = sample * shape_.sequence_length;
-    const int64_t count = std::min(shape_.micro_batch, samples_ - sample) * shape_.sequence_length;
-    const auto upload = [&](Tensor staged) {
-      const Tensor tensor = slot.take(staged.type(), count);
-      queue.run(op::Copy{staged.slice(first, count), tensor});
-      return tensor;
-    };
-    const Tensor first_key = upload(staged_.first_key);  // Always, so that the plan has room.
-    Batch batch{.sequence_length = shape_.sequence_length,
-                .tokens = upload(staged_.tokens),
-                .positions = upload(staged_.positions),
-                .first_key = packed_ ? first_key : Tensor(),
-                .labels = upload(staged_.labels),
-                .weights = upload(staged_.weights),
-                .losses = slot.take(DType::kF32, count),
-                .loss_scale = device_.loss_scale,
-                .first_token = first};
-    body(batch, slot);
-    queue.run(op::Sum{batch.losses, device_.loss});
-  }
-  return true;
-}
-
-bool Stepper::queue_loss() {
-  return for_each_micro_batch([&](const Batch& batch, Arena& slot) {
-    const ConstTensor x = model_.infer(batch, slot);
-    model_.call(model_.head_index(), batch, slot,
-                [&](const Unit& head, const Pass& pass) { head.forward(pass, x, {}); });
-  });
-}
-
-bool Stepper::queue_gradients(const StepNoise& noise) {
-  return for_each_micro_batch([&](Batch& batch, Arena& slot) {
-    batch.dropout = noise.dropout;
-    batch.seed = noise.seed;
-    batch.step = noise.step;
-    forward_and_backward(batch, slot);
-  });
-}
-
-void Stepper::forward_and_backward(const Batch& batch, Arena& slot) const {
-  const int head = model_.head_index();
-  const auto recomputes = [&](int index) { return index >= 1 && index <= shape_.recomputed; };
-  const auto forward = [&](int index, ConstTensor x, Tensor y) {
-    model_.call(index, batch, slot,
-                [&](const Unit& unit, const Pass& pass) { unit.forward(pass, x, y); });
+  const bool backward = noise != nullptr;
+  Stage::Work work{.schedule = schedule(samples_, backward),
+                   .micro_batches = int(ceil_div(samples_, shape_.micro_batch)),
+                   .backward = backward,
+                   .recomputed = shape_.recomputed,
+                   .tokens =
+                       [&](int index) {
+                         return std::min(shape_.micro_batch,
+                                         samples_ - index * shape_.micro_batch) *
+                                shape_.sequence_length;
+                       },
+                   .batch =
+                       [&](int index, Arena& arena, bool upload) {
+                         Batch batch = take_batch(index, arena, upload);
+                         if (noise)
+                           std::tie(batch.dropout, batch.seed, batch.step) =
+                               std::tie(noise->dropout, noise->seed, noise->step);
+                         return batch;
+                       },
+                   .loss = device_.loss};
+  // Every step leaves the room that the most demanding needs, so that any one shows the peak.
+  const auto leave_room = [&](const Schedule& other) {
+    work.slots = std::max(work.slots, other.slots);
+    work.ports = std::max(work.ports, other.ports);
   };
-
-  // The slot is a stack. A unit's input lies under what the unit keeps, which begins at its mark.
-  Tensor dy = model_.take_stream(batch, slot), dx = model_.take_stream(batch, slot);
-  std::vector<Tensor> inputs{Tensor()};
-  std::vector<int64_t> marks;
-  for (int index = 0; index < head; ++index) {
-    inputs.push_back(model_.take_stream(batch, slot));
-    marks.push_back(slot.used());
-    forward(index, inputs[index], inputs[index + 1]);
-    if (recomputes(index)) slot.rewind(marks[index]);
-  }
-  marks.push_back(slot.used());
-
-  for (int index = head; index >= 0; --index) {
-    if (recomputes(index)) {
-      slot.rewind(marks[index]);
-      forward(index, inputs[index], inputs[index + 1]);
+  leave_room(work.schedule);
+  if (model_.mesh().layout().pipeline > 1) {
+    leave_room(schedule(own_samples(shape_.global_batch), backward));
+    for (const int64_t batch : shape_.smaller_batches) {
+      leave_room(schedule(own_samples(batch), backward));
     }
-    slot.rewind(marks[index]);
-    model_.call(index, batch, slot, [&](const Unit& unit, const Pass& pass) {
-      unit.backward(pass, inputs[index], dy, dx);
-    });
-    std::swap(dy, dx);
   }
+  return Stage(model_, shards_, work).run();
 }
+
+bool Stepper::queue_loss() { return run(nullptr); }
+
+bool Stepper::queue_gradients(const StepNoise& noise) { return run(&noise); }
 
 void Stepper::queue_update(const Update& update) {
-  megalith::queue_update(model_.params(), update, device_.loss_scale, device_.norm, workspace_);
+  shards_.queue_update(update, device_.loss_scale, device_.norm);
 }
 
 StepResult Stepper::finish() {
   Queue& queue = workspace_.queue();
+  // The tensor ranks all found the same losses.
+  if (model_.mesh().place().tensor.index > 0) queue.run(op::Fill{device_.loss});
+  model_.mesh().all().run(collective::AllReduce{device_.loss}, queue);
   queue.run(op::Copy{device_.loss, host_.loss});
   queue.run(op::Copy{device_.norm, host_.norm});
   queue.wait();
   return {.loss = host_.loss.host<float>()[0],
           .tokens = counted_,
           .grad_norm = host_.norm.host<float>()[0]};
+}
+
+void Stepper::settle() {
+  shards_.weights.settle();
+  workspace_.queue().wait();
 }
 
 }  // namespace megalith

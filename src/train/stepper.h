@@ -1,9 +1,11 @@
 // One step on the device: a global batch in, a loss and a gradient norm out, and one wait.
 #pragma once
 
+#include <map>
+
+#include "comm/consensus.h"
 #include "data/dataset.h"
-#include "model/model.h"
-#include "optim/adamw.h"
+#include "train/stage.h"
 
 namespace megalith {
 
@@ -11,7 +13,8 @@ struct StepShape {
   int64_t sequence_length = 0;
   int64_t micro_batch = 1;
   int64_t global_batch = 1;  // The largest that a step will have.
-  int64_t recomputed = 0;    // How many leading blocks run their forward pass twice.
+  int64_t recomputed = 0;    // How many leading blocks of a chunk run their forward pass twice.
+  std::vector<int64_t> smaller_batches;  // Those that training has on its way there.
 };
 
 // What a backward pass needs besides the data.
@@ -27,21 +30,28 @@ struct StepResult {
 };
 
 // A step is stage(), then queue_loss() or queue_gradients() and queue_update(), then finish().
-// Only stage() and finish() touch host memory, so the rest also runs in a dry workspace.
+// Every rank makes the same calls, and gets the same result. Only stage() and finish() touch host
+// memory, so the rest also runs in a dry workspace.
 class Stepper {
  public:
-  Stepper(const Model& model, const StepShape& shape);
+  Stepper(const Model& model, StepShape shape);
 
   const StepShape& shape() const { return shape_; }
+  Consensus& consensus() { return consensus_; }  // stage() takes a vote.
 
+  // Reads this data rank's part of the samples.
   void stage(const Dataset& data, int64_t first, int64_t samples, double loss_scale = 1);
+  // For a dry run, which otherwise has one micro-batch.
+  void pretend_staged(int micro_batches) { samples_ = micro_batches * shape_.micro_batch; }
 
-  // Both give up between micro-batches if the run is interrupted, and then return false.
+  // Both return false if an interruption cut them short; see Stage::run().
   bool queue_loss();
   bool queue_gradients(const StepNoise& noise);
   void queue_update(const Update& update);
 
   StepResult finish();
+  // New weights may still be on their way between ranks when a step has finished. This waits.
+  void settle();
 
  private:
   struct Inputs {
@@ -51,16 +61,21 @@ class Stepper {
     Tensor loss_scale, loss, norm;
   };
 
-  template <typename Body>
-  bool for_each_micro_batch(const Body& body);
-  void forward_and_backward(const Batch& batch, Arena& slot) const;
+  int64_t own_samples(int64_t global_batch) const;
+  const Schedule& schedule(int64_t samples, bool backward);
+  Batch take_batch(int micro_batch, Arena& arena, bool upload) const;
+  bool run(const StepNoise* noise);
 
   const Model& model_;
   Workspace& workspace_;
   StepShape shape_;
-  Inputs staged_;  // The global batch, on the host.
+  Shards shards_;
+  Consensus consensus_;
+  std::map<std::pair<int64_t, bool>, Schedule> schedules_;
+
+  Inputs staged_;  // This data rank's samples, on the host.
   Scalars host_, device_;
-  int64_t samples_;
+  int64_t samples_, first_sample_ = 0;  // The second is their place in the global batch.
   double counted_ = 0;
   bool packed_ = false;  // Whether any token is kept from the start of its sequence.
 };

@@ -2,33 +2,18 @@
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/strings.h"
-#include "checkpoint/transfer.h"
 #include "model/self_check.h"
+#include "params/filling.h"
+#include "train/rehearsal.h"
 #include "train/reporter.h"
 
 namespace megalith {
 namespace {
 
-ModelOptions model_options(const Job& job) {
-  return {.type = job.recipe.type,
-          .positions = job.recipe.sequence_length,
-          .trainable = true,
-          .init_deviation = job.config.init_deviation};
-}
-
-StepShape step_shape(const Recipe& recipe) {
-  return {recipe.sequence_length, recipe.micro_batch, recipe.batch.full, recipe.recomputed_blocks};
-}
-
-// Does once, in a dry workspace, each thing that the run will do.
-void rehearse(const Job& job, Workspace& dry) {
-  const Model model(job.model.spec, model_options(job), dry);
-  Stepper stepper(model, step_shape(job.recipe));
-  stepper.queue_gradients({.dropout = job.recipe.dropout});
-  stepper.queue_update({.adam = job.recipe.adam});
-  stepper.queue_loss();
-  const Transfer room_to_load_and_save(dry);
+Blueprint blueprint_of(const Job& job) {
+  return {job.model.spec, job.recipe, job.source.has_value(), job.destination.has_value()};
 }
 
 // cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
@@ -41,24 +26,50 @@ void check_training(Backend& backend, const Recipe& recipe, const ModelSpec& spe
   });
 }
 
+void announce(const Job& job, const MemoryPlan& plan) {
+  const Layout& layout = job.recipe.layout;
+  if (layout.ranks() > 1 || layout.zero_stage > 0 || layout.offload_optimizer) {
+    info("layout: {}", describe(layout, job.model.spec.layers));
+  }
+  info("memory{}: {} ({} of model state, {} of activations){}",
+       layout.ranks() > 1 ? " on rank 0" : "", human_bytes(plan.device()), human_bytes(plan.state),
+       human_bytes(plan.activations + plan.scratch),
+       layout.offload_optimizer || layout.offload_weights
+           ? fmt::format(", and {} on the host", human_bytes(plan.host))
+           : "");
+  constexpr double kWasteful = 0.4;
+  if (const double bubble = pipeline_bubble(blueprint_of(job)); bubble > kWasteful) {
+    warn(
+        "the average stage will wait for {:.0f}% of each step; give the pipeline more than its {} "
+        "micro-batches (--global-batch-size), or move layers off the last stage "
+        "(--decoder-last-pipeline-num-layers)",
+        100 * bubble, job.recipe.micro_batches());
+  }
+}
+
 class Trainer {
  public:
-  Trainer(const Job& job, Workspace& workspace, double peak_flops)
+  Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, double peak_flops)
       : job_(job),
         config_(job.config),
         recipe_(job.recipe),
-        model_(job.model.spec, model_options(job), workspace),
-        stepper_(model_, step_shape(recipe_)),
+        model_(job.model.spec, blueprint_of(job).model_options(), workspace, mesh),
+        stepper_(model_, blueprint_of(job).step_shape()),
+        consensus_(stepper_.consensus()),
         state_(start()),
-        saved_at_(state_.iteration),
-        reporter_(config_, recipe_, state_,
-                  {training_flops_per_token(model_.spec(), recipe_.sequence_length), peak_flops}) {}
+        saved_at_(state_.iteration) {
+    consensus_.together([&] {
+      if (job.world.rank() > 0) return;
+      const double flops = training_flops_per_token(model_.spec(), recipe_.sequence_length);
+      reporter_.emplace(config_, recipe_, state_, Flops{flops, peak_flops, job.world.size()});
+    });
+  }
 
   Outcome run() {
     catch_interrupts();
     try {
       if (state_.owes_validation) validate();
-      while (state_.iteration < recipe_.iterations && !interrupt_signal() && step()) {
+      while (state_.iteration < recipe_.iterations && !consensus_.signal() && step()) {
         const bool last = state_.iteration == recipe_.iterations;
         if (last || state_.iteration % config_.eval_interval == 0) validate();
         if (last || state_.iteration % config_.save_interval == 0) save();
@@ -68,15 +79,16 @@ class Trainer {
       if (outcome_.loss && state_.iteration == recipe_.iterations) {
         outcome_.test = evaluate_on(Split::kTest, job_.test.get(), 0, job_.test_samples);
       }
-    } catch (const Error& error) {
+      stepper_.settle();
+      consensus_.vote();
+    } catch (const SharedError& error) {
       stop_on(error);
-    } catch (const fs::filesystem_error& error) {
-      stop_on(
-          Error(Status::kFailed, cause::kNone,
-                fmt::format("cannot use {}: {}", error.path1().string(), error.code().message())));
+    } catch (const Error& error) {
+      job_.world.abandon(error);
+      stop_on(error);
     }
     outcome_.iteration = state_.iteration;
-    outcome_.signal = interrupt_signal();
+    outcome_.signal = consensus_.signal();
     return outcome_;
   }
 
@@ -113,19 +125,21 @@ class Trainer {
       job_.source->load_weights(model_);
       info("starting from the weights of {}", job_.source->folder().string());
     } else {
-      model_.params().initialise(recipe_.seed);
+      Filling(model_.params()).initialise(recipe_.seed);
     }
     return state;
   }
 
   // False if an interruption cut it short, which leaves the weights and the state as they were.
   bool step() {
+    job_.world.note_step(state_.iteration + 1);
     const Stopwatch clock;
     StepRecord record{.samples = recipe_.batch.at(state_.consumed_samples),
                       .learning_rate = recipe_.rate.at(state_.updated_samples),
                       .loss_scale = state_.loss_scale.value};
     stepper_.stage(*job_.train, state_.consumed_samples, record.samples, record.loss_scale);
     const bool whole =
+        !consensus_.signal() &&
         stepper_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
     if (whole) {
       stepper_.queue_update({recipe_.adam, record.learning_rate,
@@ -143,7 +157,7 @@ class Trainer {
     state_.loss_scale.update(recipe_.loss_scale, record.skipped());
     last_batch_ = state_.consumed_samples - record.samples;
     outcome_.loss = record.result.loss;
-    reporter_.step(state_, record);
+    if (reporter_) consensus_.attempt([&] { reporter_->step(state_, record); });
     return true;
   }
 
@@ -162,25 +176,27 @@ class Trainer {
                            iteration));
     }
     if (policy.dynamic ? record.loss_scale <= policy.least : skips_in_a_row_ >= kMostStaticSkips) {
-      throw Error(Status::kFailed, cause::kNonFiniteLoss,
-                  fmt::format("the gradients still overflow at iteration {}, with {} {}; lower it "
-                              "or --lr (now {}), or use --bf16",
-                              iteration, policy.dynamic ? "--min-loss-scale" : "--loss-scale",
-                              record.loss_scale, recipe_.rate.peak));
+      throw SharedError(
+          Error(Status::kFailed, cause::kNonFiniteLoss,
+                fmt::format("the gradients still overflow at iteration {}, with {} {}; lower it "
+                            "or --lr (now {}), or use --bf16",
+                            iteration, policy.dynamic ? "--min-loss-scale" : "--loss-scale",
+                            record.loss_scale, recipe_.rate.peak)));
     }
   }
 
   [[noreturn]] void diverged(const std::string& what) const {
-    throw Error(
+    throw SharedError(Error(
         Status::kFailed, cause::kNonFiniteLoss,
         fmt::format("{}; lower --lr (now {}) or lengthen the warm-up{}", what, recipe_.rate.peak,
-                    recipe_.type == DType::kF16 ? ", or use --bf16" : ""));
+                    recipe_.type == DType::kF16 ? ", or use --bf16" : "")));
   }
 
   std::optional<Evaluation> evaluate_on(Split split, const Dataset* data, int64_t first,
                                         int64_t count) {
     const auto result = data ? evaluate(stepper_, *data, first, count) : std::nullopt;
-    if (result) reporter_.evaluation(split, state_, *result);
+    if (result && reporter_)
+      consensus_.attempt([&] { reporter_->evaluation(split, state_, *result); });
     return result;
   }
 
@@ -195,6 +211,7 @@ class Trainer {
 
   void save() {
     if (!job_.destination || saved_at_ == state_.iteration) return;
+    consensus_.vote();             // An error that is owed must not pass for a failure to save.
     saved_at_ = state_.iteration;  // Also if it fails, so that it is not tried again.
 
     // A step's loss says nothing of the weights that it leaves. Ruined ones must not become the
@@ -206,9 +223,12 @@ class Trainer {
     }
 
     const Stopwatch clock;
+    stepper_.settle();
     outcome_.checkpoint = job_.destination->save(
-        {model_, job_.model, job_.side_files, {state_, job_.stored_settings, job_.train_size}});
-    if (config_.keep_last) job_.destination->prune(state_.iteration, *config_.keep_last);
+        {model_, job_.model, job_.side_files, {state_, job_.stored_settings, job_.train_size}},
+        consensus_);
+    if (config_.keep_last)
+      consensus_.together([&] { job_.destination->prune(state_.iteration, *config_.keep_last); });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
   }
 
@@ -216,14 +236,16 @@ class Trainer {
   [[noreturn]] void stop_on(const Error& error) {
     try {
       if (error.cause() != cause::kNonFiniteLoss) save();
+      stepper_.settle();
     } catch (const Error& second) {
+      if (!dynamic_cast<const SharedError*>(&second)) job_.world.abandon(second);
       warn("the run could not be saved: {}", second.what());
     }
-    throw Error(Status::kFailed, error.cause(),
-                outcome_.checkpoint.empty()
-                    ? error.what()
-                    : fmt::format("{}. The last good checkpoint is {}", error.what(),
-                                  outcome_.checkpoint.string()));
+    throw SharedError(Error(Status::kFailed, error.cause(),
+                            outcome_.checkpoint.empty()
+                                ? error.what()
+                                : fmt::format("{}. The last good checkpoint is {}", error.what(),
+                                              outcome_.checkpoint.string())));
   }
 
   const Job& job_;
@@ -232,29 +254,34 @@ class Trainer {
   Outcome outcome_;
   Model model_;
   Stepper stepper_;
+  Consensus& consensus_;
   RunState state_;
   int64_t saved_at_;
   int64_t last_batch_ = 0, skips_in_a_row_ = 0;
-  Reporter reporter_;
+  std::optional<Reporter> reporter_;  // Rank 0's.
 };
 
 }  // namespace
 
 Outcome train(const Job& job, Backend& backend) {
+  const Recipe& recipe = job.recipe;
+  const Mesh mesh(recipe.layout, job.world, backend);
   Workspace dry;
-  rehearse(job, dry);
-  const MemoryPlan plan = dry.peaks();
-  info("memory: {} ({} of model state, {} of activations)", human_bytes(plan.device()),
-       human_bytes(plan.state), human_bytes(plan.activations + plan.scratch));
-  check_training(backend, job.recipe, job.model.spec);
+  const MemoryPlan plan = rehearse(blueprint_of(job), job.world.rank(), dry).memory;
+  announce(job, plan);
+  check_training(backend, recipe, job.model.spec);
   Workspace workspace(backend, dry,
                       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
-                      "or choose a smaller model");
+                      "or see what fits with `megalith plan --device-memory`");
+  workspace.host_threads = choose_threads(job.config.common.threads).count;
   Outcome outcome = before_start([&] {
-                      return Trainer(job, workspace, backend.peak_flops(job.recipe.type));
+                      return Trainer(job, mesh, workspace, backend.peak_flops(recipe.type));
                     }).run();
   outcome.planned = plan;
   outcome.used = workspace.peaks();
+  for (const std::string& peak : job.world.gather(std::to_string(outcome.used.total()))) {
+    outcome.peak_bytes.push_back(std::stoll(peak));
+  }
   return outcome;
 }
 

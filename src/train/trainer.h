@@ -13,6 +13,7 @@ struct Outcome {
   fs::path checkpoint;  // The latest, if there is one.
   int signal = 0;       // If the run was interrupted.
   MemoryPlan planned, used;
+  std::vector<int64_t> peak_bytes;  // Each rank's total of what it used.
 };
 
 Outcome train(const Job& job, Backend& backend);

@@ -110,19 +110,16 @@ class Weights : public testing::Test {
   static constexpr const char* kMatrix = "transformer.h.1.mlp.c_fc.weight";
 
   void write(int64_t shard_bytes = 1 << 30) const {
-    std::vector<TensorToWrite> list;
+    std::vector<TensorHeading> list;
     list.reserve(tensors_.size());
-    for (const auto& entry : tensors_) {
-      const StoredTensor& tensor = entry.second;
-      list.push_back({entry.first, DType::kF32, tensor.shape,
-                      [&tensor](const ByteSink& sink) { sink(tensor.bytes); }});
+    for (const auto& [name, tensor] : tensors_) list.push_back({name, DType::kF32, tensor.shape});
+    const TensorFilesPlan plan = plan_tensor_files("model", list, shard_bytes);
+    auto next = tensors_.begin();
+    for (auto [name, bytes, count] : plan.files) {
+      for (; count > 0; --count) bytes += (next++)->second.bytes;
+      folder_.write(name, bytes);
     }
-    const auto open = [&](const std::string& name) {
-      return [file = std::make_shared<FileWriter>(folder_ / name)](std::string_view bytes) {
-        file->write(bytes);
-      };
-    };
-    write_tensor_files("model", list, open, shard_bytes);
+    folder_.write(plan.index_name, plan.index);
     folder_.write("config.json", edited("gpt2").text);
   }
 
@@ -216,21 +213,23 @@ TEST(Transfer, MatrixLargerThanAPieceGoesBothWaysInEitherLayout) {
   const StoredTensor stored{.type = DType::kBF16, .bytes = file.bytes(), .file = &file};
 
   StrictBackend backend;
-  Workspace workspace(backend, {.state = 3 << 20, .scratch = 4 << 20, .host = 4 << 20}, "");
-  const Tensor matrix = workspace.state.take(DType::kBF16, {kRows, kColumns});
-  Transfer transfer(workspace);
-  const NamedTensor plain{.runs = {{0, kRows}}};
-  const NamedTensor transposed{.runs = {{0, kRows}}, .transposed = true};
+  Workspace workspace(backend, {.state = 3 << 20, .scratch = 8 << 20, .host = 12 << 20}, "");
+  ParamTable table({}, {});
+  table.begin_unit();
+  const Param matrix = table.add({.shape = {kRows, kColumns}, .frozen = true});
+  table.pack();
+  const ParamStore params(table, DType::kBF16, workspace);
+  const Upload upload(params);
+  const NamedTensor plain{.param = matrix, .runs = {{0, kRows}}};
+  const NamedTensor transposed{.param = matrix, .runs = {{0, kRows}}, .transposed = true};
   const auto download = [&](const NamedTensor& layout) {
-    std::string bytes;
-    transfer.download(matrix, layout, [&](std::string_view piece) { bytes += piece; });
-    return bytes;
+    return downloaded(params, layout, Role::kWeight);
   };
 
-  transfer.upload(stored, plain, matrix);
+  upload(stored, plain, Role::kWeight);
   EXPECT_TRUE(download(plain) == file.bytes());
 
-  transfer.upload(stored, transposed, matrix);
+  upload(stored, transposed, Role::kWeight);
   EXPECT_TRUE(download(transposed) == file.bytes());
   for (int64_t i = 0; i < kSize; ++i) bits[i] = uint16_t(i % kColumns * kRows + i / kColumns);
   EXPECT_TRUE(download(plain) == as_chars(std::span(bits)));

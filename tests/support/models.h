@@ -5,7 +5,8 @@
 
 #include "backend/cuda/cuda_backend.h"
 #include "base/strings.h"
-#include "checkpoint/transfer.h"
+#include "checkpoint/download.h"
+#include "checkpoint/upload.h"
 #include "config/flags.h"
 #include "model/model.h"
 #include "support/helpers.h"
@@ -60,12 +61,22 @@ inline double largest_difference(std::span<const float> a, std::span<const float
   return largest;
 }
 
+inline std::string downloaded(const ParamStore& params, const NamedTensor& layout, Role role) {
+  std::string bytes;
+  Download download(params, Mesh::single());
+  for (const Download::Piece& piece : download.pieces(layout, role)) {
+    download.collect(piece, 0);
+    download.emit(piece, [&](std::string_view part) { bytes += part; });
+  }
+  return bytes;
+}
+
 // A small model, with memory to spare for whatever a test does with it.
 struct ModelRig {
   // The strict back end pays for every page at every wait, so this is no more lavish than it must
   // be.
   static MemoryPlan room_for(const ModelSpec& spec) {
-    const int64_t room = spec.width * spec.width * 3072, staging = 4 << 20;
+    const int64_t room = spec.width * spec.width * 3072, staging = 8 << 20;
     return {room, room, staging + room, staging + room};
   }
 
@@ -88,13 +99,18 @@ struct ModelRig {
     workspace.queue().wait();
   }
 
+  // Without alignment rows.
+  Tensor logical(Param param, Role role) const {
+    const ParamTable& table = model.params().table();
+    const Tensor flat = (*model.params().bucket_of(param))[role].at(table.position(param).span);
+    return flat.as(flat.type(), table[param].shape);
+  }
+
   // The bytes of each tensor, by name, as a file of `family` would hold them.
-  std::map<std::string, std::string> as_saved(const std::string& family, Role role) {
+  std::map<std::string, std::string> as_saved(const std::string& family, Role role) const {
     std::map<std::string, std::string> tensors;
-    Transfer transfer(workspace);
     for (const NamedTensor& layout : name_tensors(family, model.spec(), model.params().table())) {
-      transfer.download(model.params().logical(layout.param, role), layout,
-                        [&](std::string_view bytes) { tensors[layout.name] += bytes; });
+      tensors[layout.name] = downloaded(model.params(), layout, role);
     }
     return tensors;
   }

@@ -93,7 +93,7 @@ TEST_P(Training, MicroBatchSizeChangesOnlyRounding) {
 TEST_P(Training, EachDropoutActsAndIsDrawnAnewEachStep) {
   const Job job(settings_of(kRun));
   ModelRig rig(GetParam(), job.model.spec, {.positions = 13, .trainable = true});
-  rig.model.params().initialise(/*seed=*/1);
+  Filling(rig.model.params()).initialise(/*seed=*/1);
   Stepper stepper(rig.model, {.sequence_length = 13});
   stepper.stage(*job.train, 0, 1);
   const auto loss = [&](const StepNoise& noise) {
@@ -168,7 +168,7 @@ TEST_P(Training, GradientWithDropoutMatchesFiniteDifferences) {
     ModelRig rig(GetParam(), job.model.spec,
                  {.positions = 13, .trainable = true, .init_deviation = 0.3});
     const ParamStore& params = rig.model.params();
-    params.initialise(/*seed=*/1);
+    Filling(params).initialise(/*seed=*/1);
     Stepper stepper(rig.model, {.sequence_length = 13, .micro_batch = 1, .global_batch = 2});
     stepper.stage(*job.train, 0, 2);
     const auto loss = [&] {
@@ -178,14 +178,14 @@ TEST_P(Training, GradientWithDropoutMatchesFiniteDifferences) {
     loss();
     std::vector<std::vector<float>> gradients;
     for (const Param param : params.table().all()) {
-      gradients.push_back(rig.read(params.logical(param, Role::kGradient)));
+      gradients.push_back(rig.read(rig.logical(param, Role::kGradient)));
     }
 
     for (const Param param : params.table().all()) {
       const std::vector<float>& gradient = gradients[param.index];
       double norm = 0;
       for (const float g : gradient) norm = std::hypot(norm, g);
-      const Tensor weight = params.logical(param, Role::kWeight);
+      const Tensor weight = rig.logical(param, Role::kWeight);
       const std::vector<float> start = rig.read(weight);
       const auto loss_at = [&](float distance) {
         std::vector<float> moved = start;

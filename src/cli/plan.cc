@@ -1,0 +1,69 @@
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "cli/command.h"
+#include "train/job.h"
+#include "train/plan_report.h"
+
+namespace megalith {
+namespace {
+
+constexpr int64_t kGpuReserve = int64_t{2} << 30, kMostRanks = 1 << 20;
+
+class PlanCommand final : public Command {
+ public:
+  void declare(FlagTable& table) override {
+    table.begin_group("Plan");
+    table.add("--world-size", ranks_, {1, kMostRanks},
+              "Ranks to plan for (default those that the launch flags or the layout ask for)");
+    table.add_custom(
+        "--device-memory", Flag::Arity::kOne, "SIZE",
+        "List the layouts that fit in this much, such as 80GiB",
+        [this](const Values& values) { device_bytes_ = byte_value("--device-memory", values[0]); });
+    add_train_flags(table, config_);
+  }
+
+  int run(const Settings& given) override {
+    const LaunchConfig& launch = config_.launch;
+    const int ranks = int(ranks_.value_or(
+        launch.ranks_per_node
+            ? std::min(*launch.ranks_per_node * launch.nodes.value_or(1), kMostRanks)
+            : config_.layout.tensor * config_.layout.pipeline));
+    // With no layout to judge, the best is shown. The plain one might not even share the batch.
+    const bool chooses = device_bytes_ && config_.layout == LayoutFlags();
+    DryWorld world({0, chooses ? 1 : ranks});
+    const Job job(given, world, Job::Purpose::kPlan);
+    Recipe recipe = job.recipe;
+    const Blueprint blueprint{job.model.spec, recipe, !config_.load.empty(), !config_.save.empty()};
+
+    std::optional<Fit> fit;
+    if (device_bytes_) {
+      fit = {*device_bytes_, config_.common.device == Device::kCpu ? 0 : kGpuReserve};
+      // A batch that every layout can share.
+      if (!config_.global_batch && !job.resumes()) recipe.batch.full = recipe.micro_batch * ranks;
+      fit->candidates = search_layouts(blueprint, ranks, fit->device_bytes - fit->reserve);
+      if (chooses && fit->candidates.empty()) {
+        refuse_layout(fmt::format(
+            "no layout of {} ranks can share --global-batch-size {} in micro-batches of {}; use "
+            "--global-batch-size {}",
+            ranks, recipe.batch.full, recipe.micro_batch,
+            round_up(recipe.batch.full, recipe.micro_batch * ranks)));
+      }
+      recipe = chooses ? fit->candidates[0].recipe : job.recipe;
+    }
+    const Plan plan = make_plan(blueprint);
+    print_result(config_.common.json ? dump_json(plan_json(plan, fit)) + "\n"
+                                     : plan_text(job.model.spec, plan, fit));
+    return 0;
+  }
+
+ private:
+  RunConfig config_;
+  std::optional<int64_t> ranks_, device_bytes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_plan_command() { return std::make_unique<PlanCommand>(); }
+
+}  // namespace megalith

@@ -1,0 +1,77 @@
+#include "model/linear.h"
+
+#include "model/stream.h"
+
+namespace megalith {
+namespace {
+
+Product add_product(ParamTable& table, const std::string& name, const LinearOptions& options,
+                    Cut cut) {
+  Product product{table.add({.name = name + ".weight",
+                             .shape = {options.out, options.in},
+                             .cut = cut,
+                             .sections = options.sections,
+                             .deviation = options.deviation})};
+  if (!options.bias) return product;
+  product.bias = table.add({.name = name + ".bias",
+                            .shape = options.out,
+                            .cut = cut == Cut::kRows ? cut : Cut::kNone,
+                            .sections = options.sections});
+  return product;
+}
+
+}  // namespace
+
+void Product::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+  const ConstTensor w = pass.params.weight(weight), b = pass.params.weight(bias);
+  pass.run(op::MatMul{.a = x, .b = w, .bias = b, .c = y, .transpose_b = true});
+}
+
+void Product::input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const {
+  pass.run(op::MatMul{.a = dy, .b = pass.params.weight(weight), .c = dx});
+}
+
+void Product::add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy) const {
+  const Tensor d_weight = pass.params.gradient(weight);
+  if (bias) pass.run(op::ColumnSum{dy, pass.params.gradient(bias)});
+  pass.run(op::MatMul{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true});
+}
+
+ColumnLinear::ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
+    : product_(add_product(table, name, options, Cut::kRows)) {}
+
+void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+  const Arena::Scope scope(pass.scratch);
+  gather_rows(pass, x, [&](Share tokens, ConstTensor rows) {
+    product_.forward(pass, rows, y.part(tokens));
+  });
+}
+
+// All of x was not kept. It is gathered again beside one product, and dx is summed beside the
+// other.
+void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
+  const Arena::Scope scope(pass.scratch);
+  AllRows inputs(pass, x);
+  sum_rows(
+      pass, dx,
+      [&](Share tokens, Tensor rows) { product_.input_gradient(pass, dy.part(tokens), rows); },
+      [&] { product_.add_gradients(pass, inputs.get(), dy); });
+}
+
+RowLinear::RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
+    : product_(add_product(table, name, options, Cut::kColumns)) {}
+
+void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+  const Product term{product_.weight, pass.tensor.rank() == 0 ? product_.bias : Param()};
+  sum_rows(pass, y, [&](Share tokens, Tensor rows) { term.forward(pass, x.part(tokens), rows); });
+}
+
+void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
+  const Arena::Scope scope(pass.scratch);
+  const ConstTensor all_dy = gather_rows(pass, dy, [&](Share tokens, ConstTensor rows) {
+    product_.input_gradient(pass, rows, dx.part(tokens));
+  });
+  product_.add_gradients(pass, x, all_dy);
+}
+
+}  // namespace megalith

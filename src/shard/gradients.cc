@@ -1,0 +1,104 @@
+#include "shard/gradients.h"
+
+namespace megalith {
+namespace {
+
+// The part of the layers' buffer that this rank keeps the sum of.
+Kept working_part(const Bucket& bucket) {
+  const Span span = bucket[Role::kGradient].span();
+  return {Kept{bucket.gradients}.at(span), span.first};
+}
+
+}  // namespace
+
+GradientFlow::GradientFlow(const ParamStore& params, const Mesh& mesh)
+    : params_(params),
+      mesh_(mesh),
+      queue_(params.workspace().queue()),
+      windowed_(params.windowed(Role::kGradient)),
+      rooms_(windowed_ ? ParamStore::kWindows : params.table().units().size()) {}
+
+void GradientFlow::begin(int unit) {
+  if (const int lender = params_.table().units()[unit].lender; lender >= 0) begin(lender);
+  Room& room = room_of(unit);
+  for (const Bucket& bucket : params_.buckets_of(unit)) {
+    if (bucket.layout->frozen || (room.open && room.bucket == &bucket)) continue;
+    vacate(room);
+    room = {.bucket = &bucket, .open = true};
+    if (!windowed_) continue;
+    // Starting from the sum so far makes the reduction accumulate too.
+    queue_.run(op::Fill{bucket.gradients});
+    queue_.run(op::Copy{bucket[Role::kGradient].values, working_part(bucket).values});
+  }
+}
+
+void GradientFlow::end(int unit, bool last) {
+  // A lender that runs here has its own backward pass still to come.
+  const int lender = params_.table().units()[unit].lender;
+  if (lender >= 0 && !params_.table().runs(lender)) end(lender, last);
+  Room& room = room_of(unit);
+  if (!room.open || room.bucket->layout->unit != unit || !(windowed_ || last)) return;
+  const Tensor whole = room.bucket->gradients;
+  room.open = false;
+  room.reduction = params_.sharded(Role::kGradient)
+                       ? mesh_.data().start(collective::ReduceScatter{whole}, queue_)
+                       : mesh_.data().start(collective::AllReduce{whole}, queue_);
+}
+
+void GradientFlow::vacate(Room& room) {
+  room.reduction.join(queue_);
+  if (room.bucket && windowed_) {
+    queue_.run(op::Copy{working_part(*room.bucket).values, (*room.bucket)[Role::kGradient].values});
+  }
+  room = {};
+}
+
+void GradientFlow::finish(Tensor squares) {
+  for (Room& room : rooms_) vacate(room);
+  for (const Bucket& bucket : params_.buckets()) {
+    if (bucket.layout->frozen) continue;
+    const Kept& kept = bucket[Role::kGradient];
+    if (kept.values.memory() == Memory::kDevice) {
+      sum_across_the_model(bucket, kept, squares);
+    } else {
+      const Kept visiting = working_part(bucket);
+      if (windowed_) queue_.run(op::Copy{kept.values, visiting.values});
+      sum_across_the_model(bucket, visiting, squares);
+      queue_.run(op::Copy{visiting.values, kept.values});
+    }
+
+    // AdamW clears what is kept. The rest of the layers' buffer is cleared here.
+    if (windowed_) continue;
+    const Span spared = kept.values.memory() == Memory::kDevice ? kept.span() : Span();
+    for (const Span rest : {Span{0, spared.first}, Span{spared.end, bucket.layout->size}}) {
+      if (!rest.empty()) queue_.run(op::Fill{Kept{bucket.gradients}.at(rest)});
+    }
+  }
+}
+
+// The data ranks' sum is done. This adds the terms of the other tensor ranks and the other stage.
+void GradientFlow::sum_across_the_model(const Bucket& bucket, const Kept& gradient,
+                                        Tensor squares) const {
+  const ParamTable& table = params_.table();
+  const Place& place = mesh_.place();
+  const auto for_each = [&](const auto& chosen, const auto& body) {
+    for (const Span span : table.spans(*bucket.layout, chosen)) {
+      if (const Span part = span.within(gradient.span()); !part.empty()) body(gradient.at(part));
+    }
+  };
+
+  for_each([](const ParamSpec& spec) { return spec.partial; },
+           [&](Tensor part) { mesh_.tensor().run(collective::AllReduce{part}, queue_); });
+  const int unit = bucket.layout->unit;
+  if (table.units().back().lender == unit) {
+    mesh_.ends().run(collective::AllReduce{gradient.values}, queue_);
+  }
+
+  if (!table.runs(unit) || (place.data.index > 0 && !params_.sharded(Role::kGradient))) return;
+  for_each([&](const ParamSpec& spec) { return spec.cut != Cut::kNone || place.tensor.index == 0; },
+           [&](Tensor part) {
+             queue_.run(op::Sum{part, squares, /*squares=*/true});
+           });
+}
+
+}  // namespace megalith

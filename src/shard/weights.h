@@ -1,0 +1,38 @@
+// Brings whole weights to the device before a unit runs, from wherever ZeRO and offload keep them.
+#pragma once
+
+#include "comm/mesh.h"
+#include "params/store.h"
+
+namespace megalith {
+
+class WeightFlow {
+ public:
+  WeightFlow(const ParamStore& params, const Mesh& mesh);
+
+  // Starts on the unit that runs next, beside the one that runs now.
+  void prefetch(int unit);
+  // What is queued from now on finds the unit's weights, and those that it borrows.
+  void acquire(int unit);
+
+  // Spreads the weights that an update left in `rounded`. Their next use waits for that.
+  void publish(const Bucket& bucket);
+  // Leaves nothing under way.
+  void settle();
+
+ private:
+  // A window, or else a unit's own buffer.
+  struct Room {
+    int unit = -1;
+    Pending arrival;
+  };
+  Room& room_of(int unit) { return rooms_[windowed_ ? params_.window_of(unit) : unit]; }
+
+  const ParamStore& params_;
+  Group& data_;
+  Queue& queue_;
+  bool windowed_;
+  std::vector<Room> rooms_;
+};
+
+}  // namespace megalith

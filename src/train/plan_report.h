@@ -1,0 +1,19 @@
+// A plan, for people and for scripts.
+#pragma once
+
+#include "formats/json.h"
+#include "train/planner.h"
+
+namespace megalith {
+
+// The answer to --device-memory.
+struct Fit {
+  int64_t device_bytes = 0;
+  int64_t reserve = 0;  // For the CUDA context and the libraries' working memory.
+  std::vector<Candidate> candidates;
+};
+
+std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::optional<Fit>& fit);
+Json plan_json(const Plan& plan, const std::optional<Fit>& fit);
+
+}  // namespace megalith

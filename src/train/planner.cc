@@ -1,0 +1,189 @@
+#include "train/planner.h"
+
+#include <numeric>
+
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+Rehearsal rehearse_stage(const Blueprint& blueprint, int stage) {
+  const Layout& layout = blueprint.recipe.layout;
+  Workspace dry(Workspace::Notes::kNone);
+  return rehearse(blueprint, stage * layout.tensor * layout.data, dry);
+}
+
+// The stages that may need the most: the two ends, and the earliest of those with the most blocks,
+// which has the most micro-batches in flight.
+std::vector<int> demanding_stages(const Layout& layout, int64_t blocks) {
+  std::vector<int> counts(layout.pipeline);
+  for (int unit = 1; unit <= blocks; ++unit) ++counts[layout.stage_of(unit)];
+  std::vector<int> stages{0};
+  for (const int stage :
+       {int(std::ranges::max_element(counts) - counts.begin()), layout.pipeline - 1}) {
+    if (stage > stages.back()) stages.push_back(stage);
+  }
+  return stages;
+}
+
+// A middle stage sends both ways, and an end shares a tied embedding.
+Traffic heaviest_traffic(const Blueprint& blueprint) {
+  const Layout& layout = blueprint.recipe.layout;
+  Traffic most;
+  for (int stage = 0; stage < std::min(layout.pipeline, 2); ++stage) {
+    const Traffic traffic = count_traffic(blueprint, stage * layout.tensor * layout.data);
+    if (traffic.total() > most.total()) most = traffic;
+  }
+  return most;
+}
+
+struct Choice {
+  int tensor, pipeline;
+  bool interleaved, recomputes;
+  int zero_stage, offloads;  // Of the optimizer, and then of the weights.
+};
+
+std::pair<LayoutFlags, std::string> flags_for(Choice choice, const Blueprint& blueprint) {
+  LayoutFlags flags{.tensor = choice.tensor, .pipeline = choice.pipeline};
+  Values words;
+  const auto add = [&](bool wanted, const std::string& text) {
+    if (wanted) words.push_back(text);
+    return wanted;
+  };
+  add(choice.tensor > 1, fmt::format("--tensor-model-parallel-size {}", choice.tensor));
+  flags.sequence_parallel =
+      add(choice.tensor > 1 && blueprint.recipe.sequence_length % choice.tensor == 0,
+          "--sequence-parallel");
+  add(choice.pipeline > 1, fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
+  if (choice.interleaved) {
+    flags.blocks_per_chunk = ceil_div(blueprint.spec.layers, 2 * choice.pipeline);
+    add(true, fmt::format("--num-layers-per-virtual-pipeline-stage {}", *flags.blocks_per_chunk));
+  }
+  flags.zero_stage = choice.zero_stage;
+  add(choice.zero_stage > 0, fmt::format("--zero-stage {}", choice.zero_stage));
+  flags.offload_optimizer = add(choice.offloads > 0, "--offload-optimizer");
+  flags.offload_weights = add(choice.offloads > 1, "--offload-param");
+  add(choice.recomputes, "--recompute-granularity full");
+  return {flags, join(words, " ")};
+}
+
+// The tensor ranks' and the stages' messages are waited for. The data ranks' hide behind
+// arithmetic: all of it if they are sent with every micro-batch, and else one micro-batch's.
+double step_seconds(const Candidate& candidate, const ModelSpec& spec, int64_t parameters) {
+  using C = AssumedCluster;
+  const Recipe& recipe = candidate.recipe;
+  const Layout& layout = recipe.layout;
+  const auto over = [](int64_t bytes, int ranks_spanned) {
+    return double(bytes) / (ranks_spanned <= C::kRanksPerNode ? C::kWithinNode : C::kBetweenNodes);
+  };
+  const double arithmetic = training_flops_per_token(spec, recipe.sequence_length) *
+                            double(recipe.batch.full * recipe.sequence_length) *
+                            (recipe.recomputed_blocks > 0 ? 4.0 / 3 : 1) /
+                            (layout.ranks() * C::kFlops);
+  const auto micro_batches = double(recipe.micro_batches());
+  const double data = over(candidate.traffic.data, layout.tensor * layout.data);
+  const double hidden = layout.zero_stage >= 2 ? arithmetic : arithmetic / micro_batches;
+  const double own = double(parameters) / layout.ranks();
+  const double offload =
+      (layout.offload_optimizer ? own / C::kHostUpdates + 8 * micro_batches * own / C::kToHost
+                                : 0) +
+      (layout.offload_weights ? 4 * micro_batches * own / C::kToHost : 0);
+  constexpr double kNeverHidden = 0.1;
+  return (arithmetic + over(candidate.traffic.tensor, layout.tensor) +
+          over(candidate.traffic.pipeline, layout.ranks())) /
+             (1 - candidate.bubble) +
+         std::max(kNeverHidden * data, data - hidden) + offload;
+}
+
+Candidate weigh(Choice choice, const Blueprint& base, int ranks, int64_t device_bytes) {
+  const auto [flags, text] = flags_for(choice, base);
+  Candidate candidate{base.recipe, text};
+  Recipe& recipe = candidate.recipe;
+  Values without_effect;
+  recipe.layout = make_layout(flags, base.spec, recipe.sequence_length, ranks, without_effect);
+  recipe.recomputed_blocks = choice.recomputes ? base.spec.layers : 0;
+
+  const Blueprint blueprint{base.spec, recipe, base.loads, base.saves};
+  int64_t parameters = 0;
+  for (const int stage : demanding_stages(recipe.layout, base.spec.layers)) {
+    const Rehearsal rehearsal = rehearse_stage(blueprint, stage);
+    parameters = rehearsal.parameters;
+    if (rehearsal.memory.device() > candidate.memory.device()) candidate.memory = rehearsal.memory;
+    if (candidate.memory.device() > device_bytes) return candidate;
+  }
+  candidate.fits = true;
+  candidate.bubble = pipeline_bubble(blueprint);
+  candidate.traffic = heaviest_traffic(blueprint);
+  candidate.seconds = step_seconds(candidate, base.spec, parameters);
+  return candidate;
+}
+
+// Each step saves more memory and costs more time, so only the first that fits is worth weighing.
+std::vector<Choice> ladder(Choice choice, int data_ranks) {
+  std::vector<Choice> steps;
+  const auto add = [&](int zero_stage, int offloads) {
+    std::tie(choice.zero_stage, choice.offloads) = std::pair(zero_stage, offloads);
+    steps.push_back(choice);
+  };
+  // ZeRO 1 sends no more than plain data parallelism does.
+  for (int stage = data_ranks > 1 ? 1 : 0; stage <= (data_ranks > 1 ? 3 : 0); ++stage)
+    add(stage, 0);
+  if (!choice.recomputes) return steps;
+  add(2, 1);
+  add(3, 2);
+  return steps;
+}
+
+bool is_better(const Candidate& a, const Candidate& b) {
+  if (a.fits != b.fits) return a.fits;
+  return a.fits ? a.seconds < b.seconds : a.memory.device() < b.memory.device();
+}
+
+Candidate best_for(int tensor, int pipeline, const Blueprint& base, int ranks,
+                   int64_t device_bytes) {
+  const bool can_interleave = pipeline > 1 && base.spec.layers >= 2 * pipeline;
+  std::vector<Candidate> weighed;
+  for (const bool interleaved : {false, true}) {
+    for (const bool recomputes : {false, true}) {
+      if (interleaved && !can_interleave) break;
+      for (const Choice choice :
+           ladder({tensor, pipeline, interleaved, recomputes}, ranks / tensor / pipeline)) {
+        if (weighed.emplace_back(weigh(choice, base, ranks, device_bytes)).fits) break;
+      }
+      // Recomputation is only worth it if it spares the dearer stages of ZeRO.
+      if (weighed.back().fits && weighed.back().recipe.layout.zero_stage <= 1) break;
+    }
+  }
+  return *std::ranges::min_element(weighed, is_better);
+}
+
+}  // namespace
+
+Plan make_plan(const Blueprint& blueprint) {
+  Plan plan{.recipe = blueprint.recipe,
+            .bubble = pipeline_bubble(blueprint),
+            .traffic = heaviest_traffic(blueprint)};
+  for (int stage = 0; stage < blueprint.recipe.layout.pipeline; ++stage) {
+    plan.stages.push_back(rehearse_stage(blueprint, stage));
+  }
+  return plan;
+}
+
+std::vector<Candidate> search_layouts(const Blueprint& blueprint, int ranks, int64_t device_bytes) {
+  const BatchRamp& batch = blueprint.recipe.batch;
+  const int64_t unit = std::gcd(batch.full, std::gcd(batch.start, batch.increment));
+  std::vector<Candidate> found;
+  for (int tensor = 1; tensor <= AssumedCluster::kRanksPerNode; ++tensor) {
+    if (ranks % tensor != 0 || !splits_evenly(blueprint.spec, tensor)) continue;
+    for (int pipeline = 1; pipeline <= blueprint.spec.layers; ++pipeline) {
+      if (ranks / tensor % pipeline != 0) continue;
+      if (unit % (ranks / tensor / pipeline * blueprint.recipe.micro_batch) != 0) continue;
+      found.push_back(best_for(tensor, pipeline, blueprint, ranks, device_bytes));
+    }
+  }
+  std::ranges::stable_sort(found, is_better);
+  while (found.size() > 1 && !found.back().fits) found.pop_back();
+  return found;
+}
+
+}  // namespace megalith

@@ -1,0 +1,40 @@
+// What a job will need, and which layouts would fit a device.
+#pragma once
+
+#include "train/rehearsal.h"
+
+namespace megalith {
+
+struct Plan {
+  Recipe recipe;
+  std::vector<Rehearsal> stages;  // A stage's ranks all need the same.
+  double bubble = 0;
+  Traffic traffic;  // Of the rank that sends the most.
+};
+
+Plan make_plan(const Blueprint& blueprint);
+
+// The speeds by which layouts are ranked. Only their ratios matter.
+struct AssumedCluster {
+  static constexpr int kRanksPerNode = 8;
+  static constexpr double kFlops = 500e12;
+  static constexpr double kWithinNode = 200e9, kBetweenNodes = 25e9, kToHost = 20e9;  // Bytes/s.
+  static constexpr double kHostUpdates = 0.5e9;  // Parameters that a rank's cores step in a second.
+};
+
+struct Candidate {
+  Recipe recipe;
+  std::string flags;
+  MemoryPlan memory;  // Of the rank that needs the most.
+  bool fits = false;
+  double bubble = 0;
+  Traffic traffic;
+  double seconds = 0;  // A step's, on the assumed cluster.
+};
+
+// For each way to factor the ranks, the quickest choice of interleaving, ZeRO, recomputation and
+// offload that fits in `device_bytes`. Best first. If none fits, the one that comes nearest. Empty
+// if no layout can share the batch.
+std::vector<Candidate> search_layouts(const Blueprint& blueprint, int ranks, int64_t device_bytes);
+
+}  // namespace megalith

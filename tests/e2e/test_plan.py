@@ -1,0 +1,67 @@
+"""`plan`. test_layouts.py checks each of its layouts' plans against the run."""
+
+import pytest
+from support.runs import tiny
+
+LLAMA_70B = (
+    "plan --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64 "
+    "--group-query-attention --num-query-groups 8 --swiglu --normalization RMSNorm "
+    "--position-embedding-type rope --disable-bias-linear --untie-embeddings-and-output-weights "
+    "--vocab-size 32000 --seq-length 4096 --micro-batch-size 1 --bf16"
+).split()
+PARAMETERS = 68_976_648_192  # As Meta's weights have.
+STATE = ("weights_bytes", "gradients_bytes", "optimizer_bytes")
+
+
+@pytest.mark.parametrize(
+    ("stage", "whole", "split"), [(0, 18, 0), (1, 6, 12), (2, 2, 16), (3, 0, 18)]
+)
+def test_state_is_what_the_zero_paper_counts(megalith, stage, whole, split):
+    """With fp32 gradients: 2 bytes of weight, 4 of gradient and 12 of optimizer."""
+    plan = megalith.json(*LLAMA_70B, "--world-size", 64, "--zero-stage", stage)
+    assert plan["parameters"] == PARAMETERS
+    assert len(plan["ranks"]) == 64
+    rank = plan["ranks"][63]
+    expected = PARAMETERS * (whole + split / 64)
+    assert sum(rank[kind] for kind in STATE) == pytest.approx(expected, rel=1e-3)
+    parts = {key: size for key, size in rank.items() if key.endswith("_bytes")}
+    assert sum(parts.values()) == 2 * rank["peak_bytes"] + rank["device_bytes"]
+
+
+def test_bytes_sent_are_a_ring_all_reduce_of_the_gradients(megalith):
+    plan = megalith.json(*LLAMA_70B, "--world-size", 8, "--global-batch-size", 64)
+    assert plan["bytes_sent"] == pytest.approx(2 * 7 / 8 * 4 * PARAMETERS, rel=1e-3)
+
+
+def test_every_listed_layout_fits_when_its_flags_are_given(megalith):
+    job = [*LLAMA_70B, "--world-size", 1024, "--global-batch-size", 512]
+    layouts = megalith.json(*job, "--device-memory", "80GiB")["layouts"]
+    assert len(layouts) > 5
+    times = [layout["relative_time"] for layout in layouts]
+    assert times == sorted(times)
+    for layout in layouts:
+        plan = megalith.json(*job, *layout["flags"].split())
+        most = max(rank["device_bytes"] for rank in plan["ranks"])
+        assert most == layout["device_bytes"] <= 78 * 2**30
+        assert plan["pipeline_bubble"] == layout["pipeline_bubble"]
+
+
+def test_when_nothing_fits_the_nearest_is_named(megalith):
+    words = [*LLAMA_70B, "--world-size", 2, "--device-memory", "8 GB"]
+    assert megalith.json(*words)["layouts"] == []
+    assert "No layout fits. The least is" in megalith(*words).stdout
+
+
+def test_it_needs_no_data_or_weights_and_writes_nothing(megalith, checkpoint):
+    for path in checkpoint.glob("*.safetensors"):
+        path.unlink()
+    before = sorted(megalith.folder.rglob("*"))
+    loaded = megalith.json("plan", "--load", checkpoint, "--data-path", "gone", "--save", "new")
+    words = tiny(data_path="gone", vocab_size=257, tokenizer_model="gone.json")[1:]
+    assert loaded["parameters"] == megalith.json("plan", *words)["parameters"]
+    assert sorted(megalith.folder.rglob("*")) == before
+
+
+@pytest.mark.parametrize("size", ["80", "lots", "80 GiBs", "-1GB", ""])
+def test_a_size_without_sense_is_refused(megalith, size):
+    assert "80GiB" in megalith.error(*LLAMA_70B, f"--device-memory={size}")
