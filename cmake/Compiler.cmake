@@ -10,7 +10,8 @@ endif()
 
 # No -march: the kernels are built for each instruction set, and one is chosen at run time.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+set(CMAKE_CXX_FLAGS_SANITIZE
+    "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DMEGALITH_FEW_TARGETS")
 
 # The source says where a multiply and an add are fused, so that compilers agree on the bits.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
@@ -20,9 +21,4 @@ if(MEGALITH_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 
-find_program(CCACHE ccache)
-if(CCACHE)
-  # Relative paths let checkouts in different folders share one cache.
-  set(CMAKE_CXX_COMPILER_LAUNCHER
-      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/BuildTime.cmake)

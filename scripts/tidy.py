@@ -1,4 +1,6 @@
-"""Runs clang-tidy in parallel, and skips each file that has passed before with the same content.
+"""Runs clang-tidy in parallel batches, and skips each file that has passed with the same content.
+
+Most of the time goes on matching the checks against library headers, which a batch does once.
 
 A pass is keyed by the file, the project's headers that it includes, its compiler flags, the checks
 and the system's versions. No absolute path enters the key, so every clone shares the results.
@@ -8,42 +10,118 @@ import argparse
 import functools
 import hashlib
 import json
+import os
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
-# Most of the time would go on the bodies of library templates that nothing uses.
-TIDY = ["clang-tidy", "--quiet", "--extra-arg=-fdelayed-template-parsing", "--extra-arg=-w"]
+from batches import ROOT, Result, in_batches, read_by, run, write_batch
+
+BATCH_SIZE = 40
+TIDY = ["clang-tidy", "--quiet", "--config-file=.clang-tidy"]
+# The first spares the bodies of library templates that nothing uses.
+FLAGS = ["-fdelayed-template-parsing", "-ferror-limit=0", "-w", "-DMEGALITH_FEW_TARGETS"]
+# What clang-format leaves at the start of a line: a type or an alias; a function or a variable.
+DECLARED = re.compile(
+    r"^(?:(?:class|struct|enum class|using) (\w+) [{:=f]"
+    r"|(?!using)\w[^(={;\n]*[ &*](\w+)(?:[({;\[]| =))",
+    re.MULTILINE,
+)
+PRIVATE = re.compile(r"^namespace \{$.*?^\}  // namespace$", re.MULTILINE | re.DOTALL)
 
 
-@functools.cache
-def includes(path: Path) -> list[Path]:
-    names = [name.decode() for name in INCLUDE.findall(path.read_bytes())]
-    folders = [path.parent, Path("src"), Path("tests")]
-    return [folder / name for name in names for folder in folders if (folder / name).is_file()]
+@dataclass(frozen=True)
+class Setting:
+    """What a compiler's command says about how a file is read."""
+
+    flags: tuple[str, ...]
+    precompiled: str  # The text of the precompiled header.
+
+    @classmethod
+    def of(cls, command: str) -> "Setting":
+        words = re.sub(r" -(isystem|include) ", r" -\1", command)
+        flags = [w for w in shlex.split(words) if w.startswith(("-D", "-I", "-isystem", "-std="))]
+        header = re.search(r" -include(\S+)", words)
+        return cls(tuple(flags), Path(header[1]).read_text() if header else "")
 
 
 def key_of(source: Path, context: str) -> str:
-    read = [source]
-    for path in read:
-        read += [header for header in includes(path) if header not in read]
     digest = hashlib.sha256(context.encode())
-    for path in read:
-        digest.update(bytes(path) + hashlib.sha256(path.read_bytes()).digest())
+    for path in read_by(source):
+        digest.update(bytes(path.relative_to(ROOT)) + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 
-def compile_commands(build: Path) -> dict[Path, str]:
+def settings_of(sources: list[Path], build: Path) -> list[tuple[Path, Setting]]:
+    """Each way in which each file is compiled. One that this build leaves out borrows a way."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    return {
-        Path(entry["file"]).resolve(): entry["command"]
-        .replace(str(Path(entry["directory"]).parent.parent), "")
-        .replace(" -Werror", "")
-        for entry in entries
-    }
+    known = [(Path(entry["file"]).resolve(), Setting.of(entry["command"])) for entry in entries]
+    found = []
+    for source in sources:
+        path = source.resolve()
+        nearest = max(known, key=lambda other: len(os.path.commonpath([other[0], path])))[0]
+        found += [(source, setting) for file, setting in known if file == nearest]
+    return found
+
+
+@dataclass(frozen=True)
+class Names:
+    """Roughly what a file declares and sees. A miss only costs a second try."""
+
+    private: set[str]
+    seen: set[str]
+    types: dict[str, Path]  # Where each is defined.
+
+    def clash(self, other: "Names") -> bool:
+        twice = any(other.types.get(name, path) != path for name, path in self.types.items())
+        return twice or bool(self.private & other.seen or other.private & self.seen)
+
+
+@functools.cache
+def names_of(source: Path) -> Names:
+    private = DECLARED.findall("\n".join(PRIVATE.findall(source.read_text())))
+    seen = [
+        (kind, thing, path)
+        for path in read_by(source)
+        for kind, thing in DECLARED.findall(path.read_text())
+    ]
+    return Names(
+        private={kind or thing for kind, thing in private},
+        seen={kind or thing for kind, thing, _ in seen},
+        types={kind: path for kind, _, path in seen if kind},
+    )
+
+
+def batches_of(files: list[Path]) -> list[list[Path]]:
+    """A file that defines a macro may be configuring a header, and so goes alone."""
+    alone = [file for file in files if re.search(rb"^#define", file.read_bytes(), re.MULTILINE)]
+    batches: list[list[Path]] = []
+    for file in (file for file in files if file not in alone):
+        for batch in batches:
+            clash = any(names_of(file).clash(names_of(other)) for other in batch)
+            if len(batch) < BATCH_SIZE and not clash:
+                batch.append(file)
+                break
+        else:
+            batches.append([file])
+    return batches + [[file] for file in alone]
+
+
+def compiled(result: Result) -> bool:
+    return "[clang-diagnostic-error]" not in result.stdout
+
+
+def tidy(setting: Setting, files: list[Path]) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        batch = Path(folder, "batch.cc")
+        write_batch(batch, [file.resolve() for file in files], setting.precompiled)
+        return run([*TIDY, str(batch), "--", *FLAGS, *setting.flags])
 
 
 def main() -> int:
@@ -56,26 +134,36 @@ def main() -> int:
     args = parser.parse_args()
 
     args.cache.mkdir(parents=True, exist_ok=True)
-    commands = compile_commands(args.build)
     version = re.findall(r"version \S+", subprocess.getoutput("clang-tidy --version"))
-    context = repr([TIDY, version, args.system, Path(".clang-tidy").read_text()])
+    context = repr([TIDY, FLAGS, version, args.system, Path(".clang-tidy").read_text()])
     stamps = {
-        source: args.cache / key_of(source, context + commands.get(source.resolve(), ""))
-        for source in args.sources
+        (source, setting): args.cache
+        / key_of(source, context + repr(setting).replace(str(ROOT), ""))
+        for source, setting in settings_of(args.sources, args.build)
     }
+    stale = defaultdict(list)
+    for (source, setting), stamp in stamps.items():
+        if not stamp.exists():
+            stale[setting].append(source)
 
-    def passes(source: Path) -> bool:
-        done = subprocess.run([*TIDY, "-p", args.build, source], capture_output=True, text=True)
-        if done.returncode == 0:
-            stamps[source].touch()
-        else:
-            print(done.stdout + done.stderr, end="", flush=True)
-        return done.returncode == 0
+    def passes(setting: Setting, files: list[Path]) -> bool:
+        passed = True
+        for part, result in in_batches(files, functools.partial(tidy, setting), compiled):
+            if result.returncode == 0:
+                for source in part:
+                    stamps[source, setting].touch()
+                continue
+            print(result.stdout, end="", flush=True)
+            passed = False
+            if not compiled(result):
+                break  # If a header is broken, every other file would say the same.
+        return passed
 
-    stale = [source for source, stamp in stamps.items() if not stamp.exists()]
-    print(f"{len(stale)} of {len(stamps)} files to check", flush=True)
+    work = [(setting, batch) for setting, files in stale.items() for batch in batches_of(files)]
+    work.sort(key=lambda item: -len(item[1]))  # The long ones first, so that the jobs end together.
+    print(f"{sum(map(len, stale.values()))} of {len(stamps)} files to check", flush=True)
     with ThreadPoolExecutor(args.jobs) as pool:
-        return 0 if all(list(pool.map(passes, stale))) else 1
+        return 0 if all(list(pool.map(lambda item: passes(*item), work))) else 1
 
 
 if __name__ == "__main__":

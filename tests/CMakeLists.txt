@@ -5,24 +5,32 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/tests/(tools|backend/emulation)/")
+set(helpers ${sources})
+list(FILTER sources INCLUDE REGEX "_test\\.cc$")
+list(FILTER helpers EXCLUDE REGEX "_test\\.cc$")
+
+# Test bodies are quick to run and slow to optimise. Their loops are in the helpers.
 add_executable(unit_tests ${sources})
-target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(unit_tests PRIVATE megalith_core GTest::gmock GTest::gtest_main rapidcheck)
+target_compile_options(unit_tests PRIVATE -O0)
 set_target_properties(unit_tests PROPERTIES ENABLE_EXPORTS ON)
+share_headers(unit_tests <future> <random> <gmock/gmock.h>)
+
+add_library(test_helpers OBJECT ${helpers})
+target_include_directories(test_helpers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_helpers PUBLIC megalith_core GTest::gmock)
 
 # The CUDA back end's own sources, compiled for the CPU against the emulation's headers.
 set(cuda ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 file(GLOB kernels CONFIGURE_DEPENDS ${cuda}/*.cu)
 file(GLOB emulated CONFIGURE_DEPENDS ${cuda}/*.cc backend/emulation/*.cc)
 add_library(emulated_cuda STATIC ${kernels} ${emulated})
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Og)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+target_compile_options(emulated_cuda PRIVATE -Og)
 target_include_directories(emulated_cuda PRIVATE backend/emulation)
 target_link_libraries(emulated_cuda PRIVATE megalith_core)
-target_link_libraries(unit_tests PRIVATE emulated_cuda)
+share_headers(emulated_cuda)
 
-# Test bodies are quick to run and slow to optimise.
-file(GLOB_RECURSE bodies CONFIGURE_DEPENDS *_test.cc)
-set_source_files_properties(${bodies} PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(unit_tests PRIVATE test_helpers emulated_cuda GTest::gtest_main rapidcheck)
 # The tests find the goldens beside themselves.
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/goldens ${PROJECT_BINARY_DIR}/goldens SYMBOLIC)
 
@@ -33,5 +41,7 @@ foreach(source ${tools})
   add_executable(${tool} ${source})
   target_include_directories(${tool} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${tool} PRIVATE megalith_core)
-  add_dependencies(unit_tests ${tool})
+  if(NOT CMAKE_BUILD_TYPE STREQUAL Sanitize)  # Those tests run the release build.
+    add_dependencies(unit_tests ${tool})
+  endif()
 endforeach()

@@ -6,8 +6,15 @@
 
 // Kernels keep vectors in arrays, which SVE's cannot be, so Arm runs NEON. The others add nothing
 // for floating point and would only lengthen the build.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_SSSE3 | MEGALITH_NEWER_TARGETS)
+#define HWY_DISABLED_TARGETS                                                              \
+  (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_SSSE3 | MEGALITH_NEWER_TARGETS | \
+   MEGALITH_SPARED_TARGETS)
+// For the sanitizers and the linter. AVX2 and scalar code between them take every #if of a kernel.
+#ifdef MEGALITH_FEW_TARGETS
+#define MEGALITH_SPARED_TARGETS (HWY_AVX3 | HWY_SSE4)
+#else
+#define MEGALITH_SPARED_TARGETS 0
+#endif
 #include <hwy/detect_compiler_arch.h>
 #if __has_include(<hwy/timer.h>)  // Highway 1.0.5 and later.
 #define MEGALITH_NEWER_TARGETS (HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR)

@@ -1,0 +1,51 @@
+# What keeps builds short. Nothing here asks anything of a source file.
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # Relative paths let checkouts in different folders share one cache. The sloppiness is what ccache
+  # asks for before it will keep an object made with a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+      CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+endif()
+
+if(CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+  list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER python3 ${PROJECT_SOURCE_DIR}/scripts/batches.py)
+  add_compile_options(-Wno-subobject-linkage)  # It takes every file of a batch for a header.
+endif()
+
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=gold HAVE_GOLD)  # It comes with binutils.
+if(HAVE_GOLD)
+  add_link_options(-fuse-ld=gold)
+endif()
+
+set(common_headers
+    <algorithm> <array> <atomic> <chrono> <cmath> <cstring> <deque> <filesystem> <functional> <map>
+    <memory> <mutex> <numeric> <optional> <set> <span> <string> <thread> <variant> <vector>
+    <fmt/core.h>)
+
+# Has the target's sources share one reading of the common headers and of those given: precompiled,
+# or in batches. A file that defines a macro may be configuring a header, and so is left to itself.
+function(share_headers target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    file(STRINGS ${source} macros REGEX "^#define" LIMIT_COUNT 1)
+    if(macros)
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES
+                                  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
+  if(CMAKE_UNITY_BUILD)
+    set(lines ${common_headers} ${ARGN})
+    list(TRANSFORM lines PREPEND "#include ")
+    list(JOIN lines "\n" lines)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_CODE_BEFORE_INCLUDE ${lines})
+    return()
+  endif()
+  target_precompile_headers(${target} PRIVATE ${common_headers} ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    target_compile_options(${target} PRIVATE -fpch-preprocess)  # So that ccache sees it.
+  endif()
+endfunction()
