@@ -1,6 +1,7 @@
 """Tests and measures Megalith on this machine's GPU, from the archive of scripts/gpu-check."""
 
 import argparse
+import ctypes
 import importlib.util
 import os
 import re
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from runs import TIMED_OUT, OutOfTime, Run, RunFailed, measure, megalith_command, peer_command
@@ -25,6 +26,11 @@ MODELS = {
     "Qwen3": """--swiglu --normalization RMSNorm --position-embedding-type rope --qk-layernorm
         --disable-bias-linear --num-query-groups 1 --window-size 47,0""",
 }
+LAYOUTS = {
+    "tensor": "--tensor-model-parallel-size 2 --sequence-parallel",
+    "pipeline": "--pipeline-model-parallel-size 2",
+    "ZeRO-3 and offload": "--zero-stage 3 --offload-optimizer --offload-param",
+}
 
 
 class Skipped(Exception):
@@ -39,11 +45,35 @@ def pip_libraries(folder: Path | None) -> list[Path]:
     return sorted({path.parent for root in roots for n in names for path in Path(root).rglob(n)})
 
 
+def visible_cards() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    count = ctypes.c_int(0)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[: count.value] if chosen else [str(i) for i in range(count.value)]
+
+
+def worst_difference(expected: Run, run: Run, tolerance: float) -> float:
+    if len(run.losses) != len(expected.losses):
+        raise RunFailed(f"there are {len(run.losses)} losses, not {len(expected.losses)}")
+    differences = [abs(b / a - 1) for a, b in zip(expected.losses, run.losses, strict=True)]
+    for difference in differences:
+        if not difference <= tolerance:
+            raise RunFailed(f"the losses differ by {difference:.1e}, over {tolerance:.0e}")
+    return max(differences)
+
+
 class Check:
     def __init__(self, rehearse: bool, nvidia: list[Path]) -> None:
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda"
         self.subject = "emulated_gpu" if rehearse else "gpu"
+        self.cards = [] if rehearse else visible_cards()
         self.deadline = time.monotonic() + SECONDS
         self.seconds: dict[str, float] = {}  # Our step, by benchmark.
         # For our programs only: PyTorch must keep its own C++ and OpenMP libraries.
@@ -56,8 +86,9 @@ class Check:
             raise OutOfTime
         return ["timeout", "--verbose", "--kill-after=3", str(int(min(seconds, left)))]
 
-    def ours(self, seconds: float, *wrapper: str) -> list[str]:
-        return [*self.within(seconds), *self.libraries, *wrapper]
+    def ours(self, seconds: float, *wrapper: str, cards: int = 1) -> list[str]:
+        visible = "CUDA_VISIBLE_DEVICES=" + ",".join(self.cards[:cards])
+        return [*self.within(seconds), *self.libraries, visible, *wrapper]
 
     def unit_tests(self, pattern: str, *wrapper: str) -> str:
         command = [
@@ -97,20 +128,29 @@ class Check:
         wrapper += ["--report-api-errors=no", "--show-backtrace=device"]
         return self.unit_tests("Every/Conformance.*/gpu_bf16", *wrapper)
 
-    def train(self, flags: str, device: str) -> Run:
-        program = [*self.ours(40), str(TOP / "bin/megalith")]
+    def train(self, flags: str, device: str, cards: int = 1) -> Run:
+        program = [*self.ours(40, cards=cards), str(TOP / "bin/megalith")]
         return measure([*program, *f"{CURVE} {flags} --device {device}".split()])
 
     def curves(self, precision: str, tolerance: float) -> str:
         worst = 0.0
         for flags in MODELS.values():
             cpu, gpu = (self.train(f"{flags} --{precision}", d) for d in ("cpu", self.device))
-            worst = max(
-                worst, *(abs(b / a - 1) for a, b in zip(cpu.losses, gpu.losses, strict=True))
-            )
-        if not worst <= tolerance:
-            raise RunFailed(f"the losses differ by {worst:.1e}, over {tolerance:.0e}")
+            worst = max(worst, worst_difference(cpu, gpu, tolerance))
         return f"within {worst:.1e} of the CPU's"
+
+    @cached_property
+    def one_rank(self) -> Run:
+        return self.train("--fp32", self.device)
+
+    def two_ranks(self, layout: str, backend: str) -> str:
+        """Over Gloo they share one card."""
+        cards = 2 if backend == "nccl" else 1
+        if backend == "nccl" and len(self.cards) < 2:
+            raise Skipped("needs two GPUs")
+        flags = f"--fp32 --nproc-per-node 2 --distributed-backend {backend} {LAYOUTS[layout]}"
+        worst = worst_difference(self.one_rank, self.train(flags, self.device, cards), 1e-4)
+        return f"within {worst:.1e} of one rank's"
 
     def repeats(self) -> str:
         first, second = (
@@ -157,6 +197,8 @@ def main() -> int:
         "Loss curves, fp16": partial(check.curves, "fp16", 2e-2),
         "Repeatability": check.repeats,
         "NCCL, a world of one": check.nccl_alone,
+        **{f"Gloo, {name}": partial(check.two_ranks, name, "gloo") for name in LAYOUTS},
+        **{f"NCCL, {name}": partial(check.two_ranks, name, "nccl") for name in LAYOUTS},
         **{SHAPES[name].title: partial(check.benchmark, name) for name in shapes},
         "memcheck": partial(check.sanitizer, "memcheck"),
         "racecheck": partial(check.sanitizer, "racecheck"),
