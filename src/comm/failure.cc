@@ -71,6 +71,7 @@ std::string describe_ranks(const std::vector<std::pair<int, RankState>>& ranks) 
   std::map<std::string, std::vector<int>> by_doing;
   for (const auto& [rank, state] : ranks) {
     const std::string doing = state.failed             ? "failed too"
+                              : state.silent           ? "fell silent too"
                               : state.waits_in.empty() ? "worked"
                                                        : "waited in " + state.waits_in;
     by_doing[doing + in_step(state.step)].push_back(rank);
@@ -80,6 +81,7 @@ std::string describe_ranks(const std::vector<std::pair<int, RankState>>& ranks) 
   std::ranges::sort(kinds, {},
                     [](const auto& k) { return std::pair(k.second.size(), k.second[0]); });
   std::vector<std::string> parts;
+  parts.reserve(kinds.size());
   for (const auto& [doing, who] : kinds) parts.push_back(name_ranks(who) + " " + doing);
   if (parts.size() > kMostKinds) {
     parts.resize(kMostKinds);

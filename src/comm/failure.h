@@ -39,7 +39,7 @@ struct RankState {
   int64_t step = -1;  // Before the first.
   std::string waits_in;
   double waited = 0;
-  bool failed = false;
+  bool failed = false, silent = false;
 };
 
 std::string name_ranks(const std::vector<int>& ascending);  // "ranks 0-2, 5"

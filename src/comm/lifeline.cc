@@ -135,8 +135,16 @@ void Lifeline::serve() {
     lock.unlock();
     await_any({&interest, 1}, kTick);
     lock.lock();
-    // The lock stays held, so the rank can start nothing new.
-    if (const auto failure = attend()) end_process(*failure);
+    auto failure = attend();
+    if (!failure) continue;
+    if (failure->lost == 0 && failure->others.empty() && rank() > 0) {
+      // Nobody is left to ask the others. This rank gets a moment to reach its next collective.
+      lock.unlock();
+      std::this_thread::sleep_for(200ms);
+      lock.lock();
+      failure->others = describe_ranks({{rank(), state()}});
+    }
+    end_process(*failure);  // The lock stays held, so the rank can start nothing new.
   }
 }
 
@@ -172,13 +180,9 @@ std::optional<Failure> Lifeline::obey(const Message& message) {
   return std::nullopt;
 }
 
-// Nobody is left to ask the others, so this rank can only speak for itself.
 Failure Lifeline::coordinator_lost(std::string what) {
   coordinator_.step = step_;
-  return {.who = name_rank(0, coordinator_),
-          .what = std::move(what),
-          .others = describe_ranks({{rank(), state()}}),
-          .lost = 0};
+  return {.who = name_rank(0, coordinator_), .what = std::move(what), .lost = 0};
 }
 
 RankState Lifeline::state() {

@@ -68,6 +68,8 @@ void Roster::suspect(Trouble trouble) {
 }
 
 std::optional<Failure> Roster::verdict(double now) {
+  const double long_silence = std::min(meeting_.timeout / 2, kWorthMentioning);
+  for (Seat& seat : seats_) seat.silent = seat.taken && now - seat.heard_at > long_silence;
   if (!complete()) check_arrivals(now);
   check_heartbeats(now);
   if (complete()) check_waits(now);
@@ -147,10 +149,9 @@ void Roster::check_waits(double now) {
   if (trouble_ || longest <= meeting_.timeout) return;
 
   const auto quietest = std::ranges::min_element(seats_, {}, &Seat::heard_at);
-  if (const double silence = now - quietest->heard_at;
-      silence > std::min(meeting_.timeout / 2, kWorthMentioning)) {
+  if (quietest->silent) {
     const int rank = int(quietest - seats_.begin());
-    return suspect({{.what = silent_for(silence), .lost = rank}, rank, now});
+    return suspect({{.what = silent_for(now - quietest->heard_at), .lost = rank}, rank, now});
   }
   const auto busy = std::ranges::min_element(
       seats_, {}, [](const Seat& seat) { return std::pair(!seat.waits_in.empty(), seat.step); });
@@ -173,7 +174,7 @@ void Roster::check_waits(double now) {
       same ? "their data does not get through, so check the firewall, GLOO_SOCKET_IFNAME and "
              "NCCL_SOCKET_IFNAME"
            : "they disagree on what to do next, or the data of some does not get through");
-  suspect({{.cause = std::string(same ? cause::kFabricError : "collective-mismatch"),
+  suspect({{.cause = std::string(same ? cause::kFabricError : cause::kCollectiveMismatch),
             .what = what,
             .others = describe_ranks(all)},
            -1,

@@ -100,7 +100,9 @@ std::string slurm_step(const Environment& env) {
 // process. The first is no step, and salloc's has one of the reserved numbers at the top of 32
 // bits.
 bool is_slurm_task(const Environment& env) {
-  if (env.contains("SLURM_PTY_PORT")) return false;
+  // `srun --pty`. The variable alone says nothing: steps started from that shell inherit it.
+  const bool first = text_of(env, "SLURM_PROCID") == "0";
+  if (first && env.contains("SLURM_PTY_PORT") && isatty(STDIN_FILENO)) return false;
   if (const auto step = parse_integer(slurm_step(env))) return *step >= 0 && *step < 0xFFFFFFF0;
   return env.contains("SLURM_STEP_NUM_TASKS") || parse_integer(text_of(env, "SLURM_PROCID")) > 0;
 }

@@ -87,7 +87,8 @@ TEST(Role, ReadsEachLauncher) {
 
 TEST(Role, ABatchScriptOrAnInteractiveShellIsOneProcess) {
   EXPECT_EQ(summary(role_in(kBatch)), "alone");
-  EXPECT_EQ(summary(role_in(kSrun + Environment{{"SLURM_PTY_PORT", "4000"}})), "alone");
+  EXPECT_EQ(summary(role_in(kSrun + Environment{{"SLURM_PTY_PORT", "4000"}})),
+            "srun: rank 2 of 3 at n02");
   EXPECT_EQ(summary(role_in(kBatch + Environment{{"SLURM_STEP_ID", "4294967290"}}, {}, 4)),
             "node 0 of 1 with 4 ranks at 127.0.0.1:0");
 }
