@@ -66,7 +66,7 @@ SHAPES = {
     "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 2),
     "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 2),
     "small": Shape("Llama, 4 layers, 256 wide", "llama", 4, 256, 4, 4, 688, 4096, 8, 256, 12),
-    "gpt2-four": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 2, 4),
+    "gpt2-four": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 1, 4),
     # Mostly model state, as a model is that needs ZeRO.
     "deep": Shape("Llama, 32 layers, 640 wide", "llama", 32, 640, 10, 10, 1728, 8192, 1, 64, 1, 4),
     # 524,288 tokens a step, for one large GPU.

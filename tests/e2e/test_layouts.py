@@ -32,7 +32,7 @@ RUN = {
     "ffn_hidden_size": 44,
     "num_attention_heads": 8,
     "seq_length": 16,
-    "global_batch_size": 24,
+    "global_batch_size": 12,
     "train_iters": 20,
     "lr": 0.003,
     "init_method_std": 0.1,
@@ -109,9 +109,13 @@ def matrix():
     every = (dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values()))
     layouts = [layout for layout in every if makes_sense(layout)]
     if os.environ.get("MEGALITH_FULL"):
-        # Recomputation changes no bit, so it is drawn by lot and not multiplied in.
+        # The family and recomputation are drawn by lot, and not multiplied in.
         draw = random.Random(0)
-        return [{**x, "recompute": draw.random() < 0.5} for x in layouts if not x["recompute"]]
+        return [
+            {**layout, **{axis: draw.choice(AXES[axis]) for axis in ("family", "recompute")}}
+            for layout in layouts
+            if layout["family"] == "gpt2" and not layout["recompute"]
+        ]
     return [*pairwise(layouts), *({"family": family, **CUBE} for family in FAMILIES)]
 
 
@@ -202,7 +206,7 @@ JOURNEY = [
     {"data": 3, "zero": 3, "offload": "both"},
     {},
     {"tensor": 4, "pipeline": "interleaved", "overlap": True},
-    {"data": 8, "zero": 2},
+    {"data": 4, "zero": 2},
 ]
 
 
@@ -233,7 +237,7 @@ def test_resume_under_the_same_layout_is_bit_exact(megalith, text, layout, preci
         (["--pipeline-model-parallel-size", 3], "start 6 "),
         (["--offload-param", "--zero-stage", 2], "use --zero-stage 3"),
         (["--global-batch-size", 6], "such as 8"),
-        (["--micro-batch-size", 4], "use a divisor of 6"),
+        (["--micro-batch-size", 2], "use a divisor of 3"),
         (
             ["--tensor-model-parallel-size", 2, "--sequence-parallel", "--seq-length", 15],
             "--seq-length 14",
@@ -245,7 +249,7 @@ def test_resume_under_the_same_layout_is_bit_exact(megalith, text, layout, preci
     ],
 )
 def test_nonsense_is_refused_once_with_the_nearest_sense(megalith, text, words, advice):
-    message = megalith.error(*command(save="run"), "--nproc-per-node", 4, *words)
+    message = megalith.error(*command(save="run", micro_batch_size=1), "--nproc-per-node", 4, *words)
     assert "[bad-parallel-config]" in message
     assert advice in message
     assert not (text.parent / "run").exists()
