@@ -18,6 +18,11 @@ namespace {
 constexpr std::string_view kSaving = ".megalith-saving", kDeleting = ".megalith-deleting";
 constexpr std::string_view kProbe = ".megalith-probe-";
 
+// A name is never used twice: another node's cache might still lead it to the renamed folder.
+fs::path staging_folder(const fs::path& root, int64_t iteration) {
+  return root / fmt::format("{}-{}", kSaving, iteration);
+}
+
 }  // namespace
 
 SaveFolder::SaveFolder(fs::path root, World& world) : root_(std::move(root)), world_(world) {
@@ -58,7 +63,7 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   for (const fs::path& entry : fs::directory_iterator(root_)) {
     const std::string name = entry.filename();
     const bool half_pointer = name.starts_with(kLatestName) && name.ends_with(".partial");
-    if (name == kSaving || name == kDeleting || name.starts_with(kProbe) || half_pointer)
+    if (name.starts_with(kSaving) || name == kDeleting || name.starts_with(kProbe) || half_pointer)
       fs::remove_all(entry);
   }
 }
@@ -102,10 +107,12 @@ void SaveFolder::check_room(const Model& model) const {
 fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) const {
   const int64_t iteration = contents.manifest.state.iteration;
   try {
-    write_checkpoint(root_ / kSaving, std::move(contents), consensus);
+    write_checkpoint(staging_folder(root_, iteration), std::move(contents), consensus);
   } catch (const SharedError&) {
     std::error_code ignored;
-    if (in_charge()) fs::remove_all(root_ / kSaving, ignored);  // Gives a full disk its space back.
+    if (in_charge())
+      fs::remove_all(staging_folder(root_, iteration),
+                     ignored);  // Gives a full disk its space back.
     throw;
   }
   consensus.together([&] {
@@ -115,7 +122,8 @@ fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) con
 }
 
 void SaveFolder::publish(int64_t iteration) const {
-  const fs::path saving = root_ / kSaving, folder = iteration_folder(root_, iteration);
+  const fs::path saving = staging_folder(root_, iteration),
+                 folder = iteration_folder(root_, iteration);
   if (fs::exists(folder / kManifestName)) {
     // A run that went back to an earlier checkpoint, or was killed before it could name this one.
     // An exchange leaves no moment without the folder, where the file system can do it.

@@ -10,6 +10,8 @@
 namespace megalith {
 namespace {
 
+constexpr size_t kRoundsBetweenVotes = 16;
+
 struct TensorFile {
   std::string name, header;
   std::vector<Download::Piece> pieces;
@@ -83,6 +85,8 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
     as_writer([&] {
       if (round < mine->pieces.size()) download.emit(mine->pieces[round], sink);
     });
+    // Or a rank with nothing left to send would wait out the whole save, and pass its deadline.
+    if (round % kRoundsBetweenVotes == 0) consensus.vote();
     progress.update(int64_t(round) + 1);
   }
   as_writer([&] { file.value().sync(); });
@@ -129,6 +133,11 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
   plan.small_files[std::string(kManifestName)] = manifest_text(contents.manifest);
   consensus.together([&] {
     if (world.rank() > 0) return;
+    for (const auto& [name, digest] : contents.manifest.files) {
+      if (std::ssize(MappedFile(folder / name).bytes()) == digest.bytes) continue;
+      fail("{} is not as its writer left it; choose a --save that all the nodes see alike",
+           (folder / name).string());
+    }
     for (const auto& [name, bytes] : plan.small_files) {
       FileWriter file(folder / name);
       file.write(bytes);

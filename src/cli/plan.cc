@@ -38,10 +38,14 @@ class PlanCommand final : public Command {
 
     std::optional<Fit> fit;
     if (device_bytes_) {
-      fit = {*device_bytes_, config_.common.device == Device::kCpu ? 0 : kGpuReserve};
+      const bool on_cpu = config_.common.device == Device::kCpu;
+      fit = {*device_bytes_, on_cpu ? 0 : kGpuReserve};
       // A batch that every layout can share.
       if (!config_.global_batch && !job.resumes()) recipe.batch.full = recipe.micro_batch * ranks;
-      fit->candidates = search_layouts(blueprint, ranks, fit->device_bytes - fit->reserve);
+      fit->candidates = search_layouts(blueprint, {.ranks = ranks,
+                                                   .device_bytes = fit->device_bytes - fit->reserve,
+                                                   .may_offload = !on_cpu,
+                                                   .may_lower_micro_batch = !config_.micro_batch});
       if (chooses && fit->candidates.empty()) {
         refuse_layout(fmt::format(
             "no layout of {} ranks can share --global-batch-size {} in micro-batches of {}; use "

@@ -52,7 +52,10 @@ class TrainCommand final : public Command {
 
     if (job.destination && latest_checkpoint(config_.save) &&
         outcome.iteration < job.recipe.iterations) {
-      info("to go on: {}", command_to_resume(given));
+      const bool spread =
+          config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
+      info("to go on{}: {}", spread ? ", starting the ranks as before" : "",
+           command_to_resume(given));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
   }
@@ -62,13 +65,14 @@ class TrainCommand final : public Command {
   std::string command_to_resume(const Settings& given) const {
     std::string line =
         fmt::format("megalith train --load {0} --save {0}", shell_quoted(config_.save));
-    Values flags{"--metrics-file", "--tensorboard-dir", "--nproc-per-node"};
-    LayoutFlags layout;
+    RunConfig unused;
     FlagTable table;
-    add_layout_flags(table, layout);
-    for (const Flag& flag : table.flags()) flags.push_back(flag.name);
-    for (const std::string& flag : flags) {
-      if (given.contains(flag)) line += " " + spelt(flag, given.at(flag));
+    add_train_flags(table, unused);
+    for (const Flag& flag : table.flags()) {
+      const bool repeats = flag.group == "Parallelism" ||
+                           (flag.group == "Launch" && !flag.help.empty()) ||
+                           flag.name == "--metrics-file" || flag.name == "--tensorboard-dir";
+      if (repeats && given.contains(flag.name)) line += " " + spelt(flag.name, given.at(flag.name));
     }
     return line;
   }

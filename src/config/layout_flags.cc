@@ -156,6 +156,10 @@ Layout make_layout(const LayoutFlags& flags, const ModelSpec& spec, int64_t sequ
         std::max<int64_t>(1, sequence_length / layout.tensor) * layout.tensor));
   }
 
+  if (!layout.offload_optimizer && !layout.offload_weights) {
+    effective(layout.zero_stage > 0, fmt::format("ZeRO stage {}", layout.zero_stage), layout.data,
+              "data rank");
+  }
   effective(flags.blocks_per_chunk.has_value(), kChunk, flags.pipeline, "stage");
   effective(flags.first_stage_blocks || flags.last_stage_blocks, kEnds, flags.pipeline, "stage");
   if (layout.pipeline == 1) return layout;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
+#include "train/fingerprint.h"
 
 namespace megalith {
 namespace {
@@ -57,46 +58,8 @@ Job::Job(const Settings& given, World& world, Purpose purpose)
   stored_settings = settings_to_store(settings, config);
   if (!config.save.empty()) open_destination();
   open_data();
-  if (world.size() > 1) require_same(world, fingerprint());
+  require_one_job(*this);
   if (destination) destination->require_shared();
-}
-
-// What must agree between the ranks. Paths may differ, so the data is told by what it holds.
-std::vector<std::pair<std::string, std::string>> Job::fingerprint() const {
-  const auto either = [](bool given) { return given ? "given" : "not given"; };
-  std::vector<std::pair<std::string, std::string>> facts{
-      {"the layout", describe(recipe.layout, model.spec.layers)},
-      {"the model", describe(model.spec)},
-      {"--save", either(destination.has_value())},
-      {"--load", resumes() ? fmt::format("at iteration {}", source->manifest()->state.iteration)
-                           : either(source.has_value())},
-      {"--exit-interval", std::to_string(config.exit_interval.value_or(0))}};
-  for (const auto& [flag, values] : stored_settings) {
-    if (flag.ends_with("-path") || flag == "--log-interval") continue;
-    facts.emplace_back(flag, values.empty() ? "given" : join(values, " "));
-  }
-  const auto digest = [](std::string_view bytes) {
-    Digester digester;
-    digester.add(bytes);
-    return digester.digest().xxh3;
-  };
-  facts.emplace_back("the hash of the model's config.json",
-                     digest(saved_config_text(model, recipe.type)));
-  facts.emplace_back("the training data", train_size);
-  facts.emplace_back(
-      "the held-out samples",
-      fmt::format("{} and {}", validation ? validation_samples : 0, test ? test_samples : 0));
-
-  constexpr int64_t kSamples = 16;
-  const int64_t length = recipe.sequence_length, count = std::min(kSamples, train->size());
-  std::vector<int32_t> tokens(count * length), unused(length);
-  std::vector<float> weights(length);
-  for (int64_t i = 0; i < count; ++i) {
-    train->read(i,
-                {std::span(tokens).subspan(i * length, length), unused, unused, unused, weights});
-  }
-  facts.emplace_back("the hash of the first samples", digest(as_chars(std::span(tokens))));
-  return facts;
 }
 
 void Job::open_source() {

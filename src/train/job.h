@@ -40,7 +40,6 @@ struct Job {
   void open_destination();
   void choose_model(const Settings& settings);
   void open_data();
-  std::vector<std::pair<std::string, std::string>> fingerprint() const;
 };
 
 }  // namespace megalith

@@ -57,18 +57,18 @@ std::string fit_text(const Plan& plan, const Fit& fit) {
                       human_bytes(best.memory.device()), best.flags);
   }
   text += fmt::format(
-      "\nLayouts that fit at --micro-batch-size {} --global-batch-size {}, best first "
-      "(times are estimates):\n",
-      best.recipe.micro_batch, best.recipe.batch.full);
-  constexpr std::string_view kRow = "{:>4}{:>5}{:>6}{:>12}{:>8}{:>13}{:>7}  {}\n";
-  text +=
-      fmt::format(kRow, "TP", "PP", "DP", "on device", "bubble", "sent a step", "time", "flags");
+      "\nLayouts that fit at --global-batch-size {}, best first (times are estimates):\n",
+      best.recipe.batch.full);
+  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>7}{:>12}{:>12}{:>8}{:>13}{:>7}  {}\n";
+  text += fmt::format(kRow, "TP", "PP", "DP", "micro", "on device", "on host", "bubble",
+                      "sent a step", "time", "flags");
   for (const Candidate& c : fit.candidates) {
     const Layout& layout = c.recipe.layout;
-    text += fmt::format(
-        kRow, layout.tensor, layout.pipeline, layout.data, human_bytes(c.memory.device()),
-        fmt::format("{:.0f}%", 100 * c.bubble), human_bytes(c.traffic.total()),
-        fmt::format("{:.2f}", c.seconds / best.seconds), c.flags.empty() ? "(none)" : c.flags);
+    text += fmt::format(kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
+                        human_bytes(c.memory.device()), human_bytes(c.memory.host),
+                        fmt::format("{:.0f}%", 100 * c.bubble), human_bytes(c.traffic.total()),
+                        fmt::format("{:.2f}", c.seconds / best.seconds),
+                        c.flags.empty() ? "(none)" : c.flags);
   }
   return text;
 }

@@ -95,13 +95,14 @@ double step_seconds(const Candidate& candidate, const ModelSpec& spec, int64_t p
          std::max(kNeverHidden * data, data - hidden) + offload;
 }
 
-Candidate weigh(Choice choice, const Blueprint& base, int ranks, int64_t device_bytes) {
+Candidate weigh(Choice choice, const Blueprint& base, const Search& search) {
   const auto [flags, text] = flags_for(choice, base);
   Candidate candidate{base.recipe, text};
   Recipe& recipe = candidate.recipe;
   Values without_effect;
-  recipe.layout = make_layout(flags, base.spec, recipe.sequence_length, ranks, without_effect);
-  recipe.recomputed_blocks = choice.recomputes ? base.spec.layers : 0;
+  recipe.layout =
+      make_layout(flags, base.spec, recipe.sequence_length, search.ranks, without_effect);
+  if (choice.recomputes) recipe.recomputed_blocks = base.spec.layers;
 
   const Blueprint blueprint{base.spec, recipe, base.loads, base.saves};
   int64_t parameters = 0;
@@ -109,7 +110,7 @@ Candidate weigh(Choice choice, const Blueprint& base, int ranks, int64_t device_
     const Rehearsal rehearsal = rehearse_stage(blueprint, stage);
     parameters = rehearsal.parameters;
     if (rehearsal.memory.device() > candidate.memory.device()) candidate.memory = rehearsal.memory;
-    if (candidate.memory.device() > device_bytes) return candidate;
+    if (candidate.memory.device() > search.device_bytes) return candidate;
   }
   candidate.fits = true;
   candidate.bubble = pipeline_bubble(blueprint);
@@ -119,7 +120,8 @@ Candidate weigh(Choice choice, const Blueprint& base, int ranks, int64_t device_
 }
 
 // Each step saves more memory and costs more time, so only the first that fits is worth weighing.
-std::vector<Choice> ladder(Choice choice, int data_ranks) {
+std::vector<Choice> ladder(Choice choice, const Search& search) {
+  const int data_ranks = search.ranks / choice.tensor / choice.pipeline;
   std::vector<Choice> steps;
   const auto add = [&](int zero_stage, int offloads) {
     std::tie(choice.zero_stage, choice.offloads) = std::pair(zero_stage, offloads);
@@ -128,7 +130,7 @@ std::vector<Choice> ladder(Choice choice, int data_ranks) {
   // ZeRO 1 sends no more than plain data parallelism does.
   for (int stage = data_ranks > 1 ? 1 : 0; stage <= (data_ranks > 1 ? 3 : 0); ++stage)
     add(stage, 0);
-  if (!choice.recomputes) return steps;
+  if (!choice.recomputes || !search.may_offload) return steps;
   add(2, 1);
   add(3, 2);
   return steps;
@@ -139,16 +141,14 @@ bool is_better(const Candidate& a, const Candidate& b) {
   return a.fits ? a.seconds < b.seconds : a.memory.device() < b.memory.device();
 }
 
-Candidate best_for(int tensor, int pipeline, const Blueprint& base, int ranks,
-                   int64_t device_bytes) {
+Candidate best_for(int tensor, int pipeline, const Blueprint& base, const Search& search) {
   const bool can_interleave = pipeline > 1 && base.spec.layers >= 2 * pipeline;
   std::vector<Candidate> weighed;
   for (const bool interleaved : {false, true}) {
     for (const bool recomputes : {false, true}) {
       if (interleaved && !can_interleave) break;
-      for (const Choice choice :
-           ladder({tensor, pipeline, interleaved, recomputes}, ranks / tensor / pipeline)) {
-        if (weighed.emplace_back(weigh(choice, base, ranks, device_bytes)).fits) break;
+      for (const Choice choice : ladder({tensor, pipeline, interleaved, recomputes}, search)) {
+        if (weighed.emplace_back(weigh(choice, base, search)).fits) break;
       }
       // Recomputation is only worth it if it spares the dearer stages of ZeRO.
       if (weighed.back().fits && weighed.back().recipe.layout.zero_stage <= 1) break;
@@ -169,7 +169,8 @@ Plan make_plan(const Blueprint& blueprint) {
   return plan;
 }
 
-std::vector<Candidate> search_layouts(const Blueprint& blueprint, int ranks, int64_t device_bytes) {
+std::vector<Candidate> search_layouts(const Blueprint& blueprint, const Search& search) {
+  const int ranks = search.ranks;
   const BatchRamp& batch = blueprint.recipe.batch;
   const int64_t unit = std::gcd(batch.full, std::gcd(batch.start, batch.increment));
   std::vector<Candidate> found;
@@ -177,8 +178,14 @@ std::vector<Candidate> search_layouts(const Blueprint& blueprint, int ranks, int
     if (ranks % tensor != 0 || !splits_evenly(blueprint.spec, tensor)) continue;
     for (int pipeline = 1; pipeline <= blueprint.spec.layers; ++pipeline) {
       if (ranks / tensor % pipeline != 0) continue;
-      if (unit % (ranks / tensor / pipeline * blueprint.recipe.micro_batch) != 0) continue;
-      found.push_back(best_for(tensor, pipeline, blueprint, ranks, device_bytes));
+      const int64_t data = ranks / tensor / pipeline;
+      Recipe recipe = blueprint.recipe;
+      while (search.may_lower_micro_batch && recipe.micro_batch > 1 &&
+             unit % (data * recipe.micro_batch) != 0)
+        --recipe.micro_batch;
+      if (unit % (data * recipe.micro_batch) != 0) continue;
+      found.push_back(best_for(tensor, pipeline,
+                               {blueprint.spec, recipe, blueprint.loads, blueprint.saves}, search));
     }
   }
   std::ranges::stable_sort(found, is_better);

@@ -32,9 +32,16 @@ struct Candidate {
   double seconds = 0;  // A step's, on the assumed cluster.
 };
 
+struct Search {
+  int ranks = 1;
+  int64_t device_bytes = 0;
+  bool may_offload = true;             // It frees nothing if the device is the CPU.
+  bool may_lower_micro_batch = false;  // To share the global batch among more data ranks.
+};
+
 // For each way to factor the ranks, the quickest choice of interleaving, ZeRO, recomputation and
-// offload that fits in `device_bytes`. Best first. If none fits, the one that comes nearest. Empty
-// if no layout can share the batch.
-std::vector<Candidate> search_layouts(const Blueprint& blueprint, int ranks, int64_t device_bytes);
+// offload that fits. Recomputation that the recipe has is kept. Best first. If none fits, the one
+// that comes nearest. Empty if no layout can share the batch.
+std::vector<Candidate> search_layouts(const Blueprint& blueprint, const Search& search);
 
 }  // namespace megalith

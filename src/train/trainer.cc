@@ -1,9 +1,11 @@
 #include "train/trainer.h"
 
+#include "base/caught.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
+#include "comm/socket.h"
 #include "model/self_check.h"
 #include "params/filling.h"
 #include "train/rehearsal.h"
@@ -47,6 +49,25 @@ void announce(const Job& job, const MemoryPlan& plan) {
   }
 }
 
+// The ranks of one host draw on the same memory, and each alone might seem to fit.
+void check_host_memory(World& world, int64_t bytes) {
+  const std::string host = host_name() + " ";
+  const int64_t free = available_memory();
+  int64_t total = 0, ranks = 0;
+  for (const std::string& claim : world.gather(host + std::to_string(bytes))) {
+    if (!claim.starts_with(host)) continue;
+    total += std::stoll(claim.substr(host.size()));
+    ++ranks;
+  }
+  if (total <= free) return;
+  throw Error(
+      Status::kRefused, cause::kHostOom,
+      fmt::format(
+          "this job needs {} of memory on {}for {} rank{}, and only {} is free; use a higher "
+          "--zero-stage, fewer ranks on a node or more nodes, or lower --micro-batch-size",
+          human_bytes(total), host, ranks, ranks == 1 ? "" : "s", human_bytes(free)));
+}
+
 class Trainer {
  public:
   Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, double peak_flops)
@@ -86,6 +107,9 @@ class Trainer {
     } catch (const Error& error) {
       job_.world.abandon(error);
       stop_on(error);
+    } catch (...) {
+      job_.world.abandon(caught_error());
+      throw;
     }
     outcome_.iteration = state_.iteration;
     outcome_.signal = consensus_.signal();
@@ -269,6 +293,9 @@ Outcome train(const Job& job, Backend& backend) {
   Workspace dry;
   const MemoryPlan plan = rehearse(blueprint_of(job), job.world.rank(), dry).memory;
   announce(job, plan);
+  if (job.world.size() > 1 || recipe.layout.offload_optimizer || recipe.layout.offload_weights) {
+    check_host_memory(job.world, backend.is_gpu() ? plan.host : plan.total());
+  }
   check_training(backend, recipe, job.model.spec);
   Workspace workspace(backend, dry,
                       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "

@@ -231,7 +231,7 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
         pytest.skip("user namespaces are not allowed here")
     assert_names(message, "[disk-full]", ".safetensors", "free some space", last)
     assert latest(checkpoint.parent).name == last
-    assert not list(checkpoint.parent.glob(".megalith-saving"))
+    assert not list(checkpoint.parent.glob(".megalith-saving*"))
     assert megalith.json(*resume())["iteration"] == 8
 
 

@@ -42,9 +42,9 @@ def freeze_in_a_save(process, root):
     os.set_blocking(process.stderr.fileno(), False)
     for _ in range(1_000_000):
         process.stderr.buffer.read()
-        if (root / ".megalith-saving").exists():
+        if any(root.glob(".megalith-saving*")):
             freeze(process)
-            if any(root.glob(".megalith-saving/*")):
+            if any(root.glob(".megalith-saving*/*")):
                 return
             process.send_signal(signal.SIGCONT)
         time.sleep(0.0001)
@@ -70,7 +70,7 @@ def test_sigkill_at_any_moment(megalith, text, tmp_path, precision):
                 time.sleep(chance.uniform(0, 0.01))
             process.kill()
             assert process.wait() == -signal.SIGKILL
-        assert kill % 3 or any(tmp_path.glob("run/.megalith-saving/*"))
+        assert kill % 3 or any(tmp_path.glob("run/.megalith-saving*/*"))
 
     end = max(saved(tmp_path / "run")) + 7
     megalith(*into("run", exit_interval=end, **flags))

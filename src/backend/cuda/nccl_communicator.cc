@@ -89,7 +89,9 @@ class NcclCommunicator final : public Communicator {
   }
 
   std::optional<std::string> failure() override {
-    const std::lock_guard lock(mutex_);
+    // The watching thread must not be stuck behind a call that a dead peer has blocked.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return std::nullopt;
     // A poll finishes the call in progress, which is for the thread that made it.
     if (!failure_ && !calling_) note(poll(), "communicating");
     return failure_;
