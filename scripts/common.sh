@@ -13,7 +13,7 @@ build_packages=(
   ca-certificates ccache cmake g++ git ninja-build pkg-config
   libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev
   libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
-  nlohmann-json3-dev zlib1g-dev
+  libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
 )
 # Where there is nvcc, the CUDA module is built too, and pip fetches cuDNN's front end for it.
 if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null; then build_packages+=(python3-pip); fi

@@ -17,6 +17,7 @@ class Checkpoint {
   const fs::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
   const std::optional<Manifest>& manifest() const { return manifest_; }
+  const std::optional<RunState>& foreign_state() const { return foreign_state_; }
 
   void load_weights(const Model& model) const;
   // The weights with their fp32 masters and Adam's moments. It takes a manifest.
@@ -26,6 +27,7 @@ class Checkpoint {
   fs::path folder_, weights_;
   ModelConfig config_;
   std::optional<Manifest> manifest_;
+  std::optional<RunState> foreign_state_;
 };
 
 // The optimizer's files hold a tensor "PREFIX.NAME" for each of these and each parameter. An fp32

@@ -115,7 +115,8 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
     optimizer.emplace_back(role, std::string(prefix) + ".");
   }
   plan_files("model", contents.config.family, {{Role::kWeight, ""}}, contents, download, plan);
-  plan_files("optimizer", "megalith", optimizer, contents, download, plan);
+  if (contents.with_optimizer)
+    plan_files("optimizer", "megalith", optimizer, contents, download, plan);
 
   std::string digests;
   consensus.together([&] { make_folders(folder); });

@@ -14,6 +14,7 @@ struct CheckpointContents {
   const ModelConfig& config;
   const std::map<std::string, std::string>& side_files;  // The tokenizer's and the like, by name.
   Manifest manifest;                                     // Its files are filled in.
+  bool with_optimizer = true;
   int64_t file_bytes = kUsualFileBytes;
 };
 

@@ -72,6 +72,7 @@ Values values_of(const Flag& flag, const CLI::Option& option) {
     names.insert(names.end(), flag.aliases.begin(), flag.aliases.end());
   }
   const std::string name = split(word, '=')[0];
+  if (table.on_unknown) table.on_unknown(name);
   if (const auto meant = closest(name, names)) {
     refuse("unknown flag {}; did you mean {}?", name, *meant);
   }
@@ -109,7 +110,13 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   } catch (const CLI::ParseError& error) {
     refuse("{}; see `megalith {} --help`", error.what(), entry.name);
   }
-  for (const std::string& word : as_typed(app.remaining())) refuse_unknown(entry, table, word);
+  for (const std::string& word : as_typed(app.remaining())) {
+    const bool is_config =
+        !word.starts_with('-') && (word.ends_with(".yml") || word.ends_with(".yaml") ||
+                                   word.ends_with(".json") || settings.contains("--conf_dir"));
+    if (!is_config || table.takes_configs.empty()) refuse_unknown(entry, table, word);
+    settings[table.takes_configs].push_back(word);
+  }
   return settings;
 }
 

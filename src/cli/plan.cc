@@ -24,15 +24,22 @@ class PlanCommand final : public Command {
   }
 
   int run(const Settings& given) override {
-    const LaunchConfig& launch = config_.launch;
-    const int ranks = int(ranks_.value_or(
-        launch.ranks_per_node
-            ? std::min(*launch.ranks_per_node * launch.nodes.value_or(1), kMostRanks)
-            : config_.layout.tensor * config_.layout.pipeline));
+    config_ = parse_run_config(resolve(given, 0).settings);
+    const int ranks = ranks_ ? int(*ranks_) : ranks_asked_for(config_);
     // With no layout to judge, the best is shown. The plain one might not even share the batch.
-    const bool chooses = device_bytes_ && config_.layout == LayoutFlags();
+    const bool chooses =
+        device_bytes_ && config_.layout == LayoutFlags() && !given.contains("--deepspeed");
+    // A config's batch follows from the ranks that it would have had.
+    Settings settings = given;
+    if (const Settings sized = resolve(given, chooses ? ranks : 0).settings;
+        chooses && sized.contains("--global-batch-size")) {
+      config_ = parse_run_config(sized);
+      for (const char* flag : {"--global-batch-size", "--micro-batch-size"}) {
+        if (sized.contains(flag)) settings[flag] = sized.at(flag);
+      }
+    }
     DryWorld world({0, chooses ? 1 : ranks});
-    const Job job(given, world, Job::Purpose::kPlan);
+    const Job job(settings, world, Job::Purpose::kPlan);
     Recipe recipe = job.recipe;
     const Blueprint blueprint{job.model.spec, recipe, !config_.load.empty(), !config_.save.empty()};
 

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/command.h"
+#include "config/print_config.h"
 #include "formats/json.h"
 #include "launch/ranks.h"
 #include "train/trainer.h"
@@ -20,12 +21,31 @@ class TrainCommand final : public Command {
   void on_bad_flags(const Error& error) override { refuse_together(error); }
 
   int run(const Settings& given) override {
+    try {
+      config_ = parse_run_config(resolve(given, 0).settings);
+    } catch (const Error& error) {
+      on_bad_flags(error);
+      throw;
+    }
+    if (config_.print_config) return print_config(given);
     return launch_ranks(config_.launch, config_.common, [&](World& world, Backend& backend) {
       return run_rank(given, world, backend);
     });
   }
 
  private:
+  int print_config(const Settings& given) const {
+    DryWorld world({0, ranks_asked_for(config_)});
+    const Job job(given, world, Job::Purpose::kPrint);
+    RunConfig config = job.config;
+    config.hidden_dropout = job.recipe.dropout.hidden;
+    config.attention_dropout = job.recipe.dropout.attention;
+    const auto flags =
+        resolved_flags(job.given, job.settings, config, job.model.spec, job.source.has_value());
+    print_result(config_.common.json ? dump_json(config_json(flags)) + "\n" : config_text(flags));
+    return 0;
+  }
+
   int run_rank(const Settings& given, World& world, Backend& backend) const {
     const Job job = before_start([&] { return Job(given, world); });
     const Outcome outcome = train(job, backend);
@@ -55,7 +75,7 @@ class TrainCommand final : public Command {
       const bool spread =
           config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
       info("to go on{}: {}", spread ? ", starting the ranks as before" : "",
-           command_to_resume(given));
+           command_to_resume(job.given.settings));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
   }

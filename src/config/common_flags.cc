@@ -27,6 +27,19 @@ void add_data_flags(FlagTable& table, DataConfig& config) {
   table.add("--mock-data", config.mock, "Or made-up tokens, for benchmarks").topic = "data";
   table.add("--split", "T,V,T", config.split, "Shares of --data-path (in training, 969,30,1)");
   table.add("--json-keys", "KEY", config.json_key, "The field that holds the text (default text)");
+  table.add_choice<Ordering, Ordering>("--sample-order", config.ordering,
+                                       {{"megatron", Ordering::kMegatron},
+                                        {"megatron-deepspeed", Ordering::kMegatronDeepSpeed},
+                                        {"neox", Ordering::kNeox}},
+                                       "Whose split and shuffle to follow (default megatron)");
+  table.add("--reset-position-ids", config.documents.reset_positions,
+            "Count positions from each document's start");
+  table.add("--reset-attention-mask", config.documents.reset_attention,
+            "Keep attention inside each document");
+  table.add("--eod-mask-loss", config.documents.mask_loss,
+            "Do not train on what follows an end token");
+  table.add("--eod-id", config.documents.end_token, {0, kSize.most},
+            "That token (default the tokenizer's or the model's)");
   table.add("--data-cache-path", "DIR", config.cache_folder, "Keep the tokens of text files here");
 }
 
@@ -46,7 +59,11 @@ void add_gpu_flags(FlagTable& table, GpuOptions& options) {
   table.begin_group("GPU");
   table.add_choice<AttentionChoice, AttentionChoice>(
       "--attention-backend", options.attention,
-      {{"auto", kAuto}, {"fused", kFused}, {"unfused", kUnfused}},
+      {{"auto", kAuto},
+       {"fused", kFused},
+       {"unfused", kUnfused},
+       {"flash", kAuto},
+       {"local", kUnfused}},
       "cuDNN's attention, or our slower kernel (default auto: cuDNN wherever it can)");
   table.add("--allow-nondeterministic", options.allow_nondeterministic,
             "Let cuDNN sum attention's gradients in any order");

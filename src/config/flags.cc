@@ -1,5 +1,6 @@
 #include "config/flags.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include <strings.h>
@@ -23,6 +24,12 @@ std::string spelt(const std::string& flag, const Values& values) {
   std::string text = flag;
   for (const std::string& value : values) text += " " + shell_quoted(value);
   return text;
+}
+
+bool same_values(const Values& a, const Values& b) {
+  return std::ranges::equal(a, b, [](const std::string& x, const std::string& y) {
+    return x == y || (parse_real(x) && parse_real(x) == parse_real(y));
+  });
 }
 
 int64_t integer_value(const std::string& flag, const std::string& text, Range range) {

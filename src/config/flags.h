@@ -36,6 +36,7 @@ struct Flag {
   Arity arity = Arity::kOne;
   std::function<void(const Values&)> apply;
   std::function<Values()> current;  // For numbers: what the variable holds now, if anything.
+  std::function<Values()> chosen;   // The same for a choice. A checkpoint does not store it.
   std::string topic;                // Flags that say one thing in different ways share this.
 
   Flag& alias(std::string other) {
@@ -63,8 +64,15 @@ class FlagTable {
                    const std::string& help) {
     Values words;
     for (const auto& choice : choices) words.push_back(choice.first);
-    return add_words(name, words, help,
-                     [&target, choices](size_t i) { target = choices[i].second; });
+    Flag& flag =
+        add_words(name, words, help, [&target, choices](size_t i) { target = choices[i].second; });
+    flag.chosen = [&target, choices] {
+      for (const auto& [word, value] : choices) {
+        if (target == value) return Values{word};
+      }
+      return Values();
+    };
+    return flag;
   }
 
   Flag& add_custom(std::string name, Flag::Arity arity, std::string value_name, std::string help,
@@ -74,6 +82,11 @@ class FlagTable {
   void apply(const Settings& settings) const;
 
   const std::deque<Flag>& flags() const { return flags_; }
+
+  // May refuse a flag that is not in the table with more to say than that it is unknown.
+  std::function<void(const std::string& name)> on_unknown;
+  // The list flag that takes the names of config files, which follow no flag.
+  std::string takes_configs;
 
  private:
   Flag& add_words(std::string name, const Values& words, std::string help,
@@ -85,6 +98,9 @@ class FlagTable {
 
 // "--flag value", as it would be typed.
 std::string spelt(const std::string& flag, const Values& values);
+
+// Word by word, where "1e3" is "1000".
+bool same_values(const Values& a, const Values& b);
 
 // One of `flag`'s values as a number, or a refusal that names the flag.
 int64_t integer_value(const std::string& flag, const std::string& text, Range range);

@@ -60,12 +60,14 @@ std::vector<int64_t> dealt(int64_t blocks, int64_t count) {
 
 std::vector<int64_t> blocks_of_chunks(const LayoutFlags& flags, int64_t layers) {
   const std::optional<int64_t> first = flags.first_stage_blocks, last = flags.last_stage_blocks;
-  if (flags.blocks_per_chunk) {
+  if (flags.blocks_per_chunk || flags.chunks_per_stage) {
     if (first || last) {
       refuse_layout(fmt::format("{} excludes {}; keep one or the other", kChunk, kEnds));
     }
-    const int64_t rounds = std::min(ceil_div(layers, flags.pipeline * *flags.blocks_per_chunk),
-                                    layers / flags.pipeline);
+    const int64_t rounds =
+        std::min(flags.blocks_per_chunk ? ceil_div(layers, flags.pipeline * *flags.blocks_per_chunk)
+                                        : flags.chunks_per_stage.value_or(1),
+                 layers / flags.pipeline);
     return dealt(layers, rounds * flags.pipeline);
   }
   const int64_t others = flags.pipeline - first.has_value() - last.has_value();
@@ -111,6 +113,8 @@ void add_layout_flags(FlagTable& table, LayoutFlags& flags) {
   table.add(std::string(kPipeline), flags.pipeline, kRanks, "Stages that split the layers");
   table.add(std::string(kChunk), flags.blocks_per_chunk, kSize,
             "Interleave the stages, in chunks of this many layers");
+  table.add("--num-virtual-stages-per-pipeline-rank", flags.chunks_per_stage, kSize,
+            "Or in this many chunks each");
   table.add("--decoder-first-pipeline-num-layers", flags.first_stage_blocks, kBlocks,
             "Layers on the first stage (default its share)");
   table.add("--decoder-last-pipeline-num-layers", flags.last_stage_blocks, kBlocks,
@@ -160,7 +164,7 @@ Layout make_layout(const LayoutFlags& flags, const ModelSpec& spec, int64_t sequ
     effective(layout.zero_stage > 0, fmt::format("ZeRO stage {}", layout.zero_stage), layout.data,
               "data rank");
   }
-  effective(flags.blocks_per_chunk.has_value(), kChunk, flags.pipeline, "stage");
+  effective(flags.blocks_per_chunk || flags.chunks_per_stage, kChunk, flags.pipeline, "stage");
   effective(flags.first_stage_blocks || flags.last_stage_blocks, kEnds, flags.pipeline, "stage");
   if (layout.pipeline == 1) return layout;
   int unit = 1;  // After the embedding.

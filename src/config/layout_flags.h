@@ -9,7 +9,7 @@ namespace megalith {
 
 struct LayoutFlags {
   int64_t tensor = 1, pipeline = 1;
-  std::optional<int64_t> blocks_per_chunk, first_stage_blocks, last_stage_blocks;
+  std::optional<int64_t> blocks_per_chunk, chunks_per_stage, first_stage_blocks, last_stage_blocks;
   bool sequence_parallel = false, overlap = false;
   std::optional<int64_t> zero_stage;
   bool distributed_optimizer = false, offload_optimizer = false, offload_weights = false;

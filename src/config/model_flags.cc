@@ -21,12 +21,16 @@ ModelSpec overlay(const ModelFlags& f, ModelSpec spec) {
   if (f.tanh_gelu) spec.activation = ActivationKind::kGeluTanh;
   if (f.swiglu) spec.activation = ActivationKind::kSwiglu;
   if (f.no_biases) spec.attention_out_bias = spec.mlp_bias = false;
-  spec.qkv_bias |= f.qkv_bias;
+  spec.qkv_bias |= f.qkv_bias || f.attention_bias;
+  spec.attention_out_bias |= f.attention_bias;
+  spec.mlp_bias |= f.mlp_bias;
   spec.qk_norm |= f.qk_norm;
   spec.parallel_residual |= f.parallel_residual;
   spec.tied_head &= !f.untied;
 
   spec.positions = f.rotary ? Positions::kRotary : f.positions.value_or(spec.positions);
+  if (f.no_position_table && spec.positions == Positions::kLearned)
+    spec.positions = Positions::kNone;
   RotarySpec& rotary = spec.rotary;
   if (f.rotary_percent) rotary.channels = int64_t(double(spec.heads.size) * *f.rotary_percent);
   rotary.base = f.rotary_base.value_or(rotary.base);
@@ -54,7 +58,8 @@ int64_t parse_window(const std::string& text) {
 void add_model_flags(FlagTable& table, ModelFlags& f) {
   constexpr Range kAboveZero{.least = 1e-30};
   table.begin_group("Model (with --load, these must agree with it)");
-  table.add("--num-layers", f.layers, kSize, "Transformer blocks (default 4)");
+  table.add("--num-layers", f.layers, kSize, "Transformer blocks (default 4)")
+      .alias("--encoder-num-layers");
   table.add("--hidden-size", f.width, kSize, "Width of the residual stream (default 256)");
   table.add("--ffn-hidden-size", f.mlp_width, kSize, "MLP width (default 4x hidden; SwiGLU 8/3x)");
   table.add("--num-attention-heads", f.heads, kSize, "Query heads (default hidden / 64)");
@@ -78,6 +83,7 @@ void add_model_flags(FlagTable& table, ModelFlags& f) {
                                                          {"none", Positions::kNone}},
                                                         "(default learned_absolute)");
   table.add("--use-rotary-position-embeddings", f.rotary, "The same as rope");
+  table.add("--no-position-embedding", f.no_position_table, "No learned table of positions");
   table.add("--rotary-percent", f.rotary_percent, kFraction,
             "Share of a head that turns (default 1)");
   table.add("--rotary-base", f.rotary_base, kAboveZero, "(default 10000)")
@@ -90,6 +96,8 @@ void add_model_flags(FlagTable& table, ModelFlags& f) {
                    [&f](const Values& values) { f.window = parse_window(values[0]); });
   table.add("--disable-bias-linear", f.no_biases, "No biases in the linear layers");
   table.add("--add-qkv-bias", f.qkv_bias, "But keep the query, key and value biases");
+  table.add("--add-attention-bias", f.attention_bias, "Or all of attention's");
+  table.add("--add-mlp-bias", f.mlp_bias, "Or the MLP's");
   table.add("--qk-layernorm", f.qk_norm, "RMSNorm on each query and key head");
   table.add("--parallel-residual", f.parallel_residual,
             "Attention and MLP side by side, as in Pythia");
@@ -143,6 +151,10 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
     // Only a learned table fixes the context.
     if (one.max_positions && spec.positions != Positions::kLearned)
       spec.max_positions = *one.max_positions;
+    if (one.no_biases) {
+      one.attention_bias = given.contains("--add-attention-bias");
+      one.mlp_bias = given.contains("--add-mlp-bias");
+    }
     const bool wrong_gelu = one.unfused_gelu && spec.activation == ActivationKind::kGeluTanh &&
                             !given.contains("--openai-gelu");
     if (one.grouped_queries && !given.contains("--num-query-groups")) one.kv_heads = 1;

@@ -14,6 +14,7 @@ struct ModelFlags {
   std::optional<double> norm_epsilon, rotary_percent, rotary_base, rotary_factor, llama3_factor;
   bool grouped_queries = false, swiglu = false, tanh_gelu = false, unfused_gelu = false;
   bool rotary = false, llama3_scaling = false, no_biases = false, qkv_bias = false;
+  bool attention_bias = false, mlp_bias = false, no_position_table = false;
   bool qk_norm = false, parallel_residual = false, untied = false;
 };
 

@@ -8,7 +8,10 @@
 namespace megalith {
 namespace {
 
-std::optional<double> in_samples(const Duration& duration, std::string_view stem, int64_t batch) {
+std::optional<double> in_samples(const Duration& duration, std::string_view stem,
+                                 const Recipe& recipe) {
+  const int64_t batch = recipe.batch.full;
+  if (duration.tokens) return double(*duration.tokens) / double(recipe.sequence_length);
   if (duration.iterations && duration.samples) {
     refuse("{0}-iters and {0}-samples both set one length; keep one", stem);
   }
@@ -65,14 +68,20 @@ void choose_batches(RunConfig& c, Recipe& recipe) {
         batch.full, recipe.sequence_length);
   }
 
-  if (!c.length.iterations && !c.length.samples) c.length.iterations = 1000;
-  const double samples = in_samples(c.length, "--train", batch.full).value();
+  const int64_t token_limit =
+      c.length.tokens ? round_up(ceil_div(*c.length.tokens, recipe.sequence_length), batch.full)
+                      : 0;
+  if (!c.length.iterations && !c.length.samples && !c.length.tokens) c.length.iterations = 1000;
+  const double samples =
+      in_samples({c.length.iterations, c.length.samples}, "--train", recipe).value_or(token_limit);
   if (samples * double(recipe.sequence_length) > 0x1p53) {
     refuse("a run of {:.3g} samples is too long to count; lower --train-iters or --train-samples",
            samples);
   }
   recipe.samples = int64_t(samples);
-  recipe.iterations = batch.steps_for(recipe.samples);
+  // A limit in tokens stops the run, and leaves its order and schedule as they were.
+  recipe.iterations =
+      batch.steps_for(c.length.tokens ? std::min(recipe.samples, token_limit) : recipe.samples);
   if (recipe.iterations == 0) {
     refuse("--train-samples {} is less than one batch of {}; raise it", recipe.samples,
            batch.at(0));
@@ -80,10 +89,23 @@ void choose_batches(RunConfig& c, Recipe& recipe) {
 }
 
 RateSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
-  const int64_t batch = recipe.batch.full;
-  RateSchedule rate{.peak = c.rate.value(), .least = c.least_rate, .start = c.warmup_start};
-  rate.end = in_samples(c.decay_length, "--lr-decay", batch).value_or(recipe.samples);
-  const auto warmup = in_samples(c.warmup, "--lr-warmup", batch);
+  const double peak = c.rate.value();
+  RateSchedule rate{.peak = peak,
+                    .least = c.least_rate_ratio ? *c.least_rate_ratio * peak : c.least_rate,
+                    .start = c.warmup_start_ratio ? *c.warmup_start_ratio * peak : c.warmup_start,
+                    .formula = c.rate_formula,
+                    .step = double(recipe.batch.full)};
+  const bool neox = rate.formula == RateFormula::kNeox || rate.formula == RateFormula::kOldNeox;
+  if (rate.formula != RateFormula::kMegatron &&
+      (!c.decay || c.decay == Decay::kInverseSquareRoot || recipe.batch.increment)) {
+    refuse(
+        "only Megatron's schedule has WSD, inverse-square-root and a batch ramp; add --lr-formula "
+        "megatron");
+  }
+  if (c.decay == Decay::kExponential && !neox)
+    refuse("--lr-decay-style exponential is GPT-NeoX's; add --lr-formula neox");
+  rate.end = in_samples(c.decay_length, "--lr-decay", recipe).value_or(recipe.samples);
+  const auto warmup = in_samples(c.warmup, "--lr-warmup", recipe);
   if (warmup > 0 && c.warmup_fraction) {
     refuse("--lr-warmup-fraction and --lr-warmup-iters or -samples both set the warm-up; keep one");
   }
@@ -95,7 +117,7 @@ RateSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
          rate.warmup, rate.end);
   }
 
-  const auto final_decay = in_samples(c.final_decay_length, "--lr-wsd-decay", batch);
+  const auto final_decay = in_samples(c.final_decay_length, "--lr-wsd-decay", recipe);
   if (c.decay.has_value() == final_decay.has_value()) {
     refuse(
         "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) go together; give both or "
@@ -124,7 +146,24 @@ LossScalePolicy loss_scale_policy(RunConfig& c, DType type) {
     return {};
   }
   if (c.static_loss_scale) return {.initial = *c.static_loss_scale};
-  return {true, c.initial_loss_scale, c.least_loss_scale, c.loss_scale_window, c.hysteresis};
+  return {true,         c.initial_loss_scale, c.least_loss_scale, c.loss_scale_window,
+          c.hysteresis, c.scale_rule};
+}
+
+double deviation_of(InitMethod method, double base, const ModelSpec& spec) {
+  const auto layers = double(spec.layers), width = double(spec.width);
+  switch (method) {
+    case InitMethod::kScaled:
+      return base / std::sqrt(2 * layers);
+    case InitMethod::kSingleScaled:
+      return base / std::sqrt(layers);
+    case InitMethod::kSmall:
+      return std::sqrt(2 / (5 * width));
+    case InitMethod::kWang:
+      return 2 / (layers * std::sqrt(width));
+    default:
+      return base;
+  }
 }
 
 int64_t recomputed_blocks(RunConfig& c, int64_t layers) {
@@ -157,7 +196,8 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* load
                 .sequence_length = sequence_length_for(spec, c.sequence_length),
                 .recomputed_blocks = recomputed_blocks(c, spec.layers),
                 .seed = uint32_t(c.seed),
-                .init_deviation = c.init_deviation,
+                .init_deviation = deviation_of(c.init_method, c.init_deviation, spec),
+                .output_init_deviation = deviation_of(c.output_init_method, c.init_deviation, spec),
                 .adam = c.adam};
   c.sequence_length = recipe.sequence_length;
   recipe.layout = make_layout(c.layout, spec, recipe.sequence_length, ranks, c.without_effect);

@@ -14,7 +14,7 @@ struct Recipe {
   int64_t iterations = 0, samples = 0;
   int64_t recomputed_blocks = 0;
   uint32_t seed = 0;
-  double init_deviation = 0;
+  double init_deviation = 0, output_init_deviation = 0;
   DropoutRates dropout;
   AdamSettings adam;
   RateSchedule rate;

@@ -1,5 +1,7 @@
 #include "config/run_config.h"
 
+#include "config/dialects/known.h"
+
 namespace megalith {
 namespace {
 
@@ -15,8 +17,10 @@ void add_duration(FlagTable& table, const std::string& stem, Duration& duration,
 
 void add_batch_flags(FlagTable& table, RunConfig& c) {
   table.begin_group("Batches and length");
-  table.add("--seq-length", c.sequence_length, kSize,
-            "Tokens in a sample (default 256; a loaded model's context, up to 1024)");
+  table
+      .add("--seq-length", c.sequence_length, kSize,
+           "Tokens in a sample (default 256; a loaded model's context, up to 1024)")
+      .alias("--encoder-seq-length");
   table.add("--micro-batch-size", c.micro_batch, kSize,
             "Samples in a pass (default about 2048 tokens)");
   table.add("--global-batch-size", c.global_batch, kSize,
@@ -24,6 +28,8 @@ void add_batch_flags(FlagTable& table, RunConfig& c) {
   table.add("--rampup-batch-size", "START STEP SAMPLES", c.batch_ramp,
             "Grow the global batch from START by STEP over SAMPLES; needs --train-samples");
   add_duration(table, "--train", c.length, kPositive, "Steps to train for (default 1000)");
+  table.add("--train-tokens", c.length.tokens, kPositive,
+            "Stop after this many, if that is sooner");
   table.add("--seed", c.seed, {0, 0xFFFFFFFF}, "Seeds the weights, dropout and the samples' order");
 }
 
@@ -32,22 +38,41 @@ void add_optimizer_flags(FlagTable& table, RunConfig& c) {
   table.begin_group("Optimizer");
   table.add("--lr", c.rate, kAny, "Peak learning rate (default 6e-4; 2e-5 for loaded weights)");
   table.add("--min-lr", c.least_rate, kAny, "Final learning rate");
+  table.add("--min-lr-ratio", c.least_rate_ratio, kFraction, "The same, as a share of --lr").topic =
+      "--min-lr";
   table.add_choice<std::optional<Decay>, std::optional<Decay>>(
       "--lr-decay-style", c.decay,
       {{"linear", kLinear},
        {"cosine", kCosine},
        {"constant", kConstant},
        {"inverse-square-root", kInverseSquareRoot},
+       {"exponential", kExponential},
        {"WSD", std::nullopt}},
       "(default linear)");
+  table.add_choice<RateFormula, RateFormula>(
+      "--lr-formula", c.rate_formula,
+      {{"megatron", RateFormula::kMegatron},
+       {"neox", RateFormula::kNeox},
+       {"neox-2.0", RateFormula::kOldNeox},
+       {"deepspeed", RateFormula::kDeepSpeed},
+       {"deepspeed-linear", RateFormula::kDeepSpeedLinear}},
+      "Whose arithmetic the schedule follows (default megatron)");
   add_duration(table, "--lr-decay", c.decay_length, kPositive,
                "When the decay ends (default the run's end)");
+  table.add("--lr-decay-tokens", c.decay_length.tokens, kPositive, "In tokens, which wins").topic =
+      "--lr-decay";
   add_duration(table, "--lr-warmup", c.warmup, kCount, "Length of the warm-up (default 0)");
+  table.add("--lr-warmup-tokens", c.warmup.tokens, kCount, "In tokens, which wins").topic =
+      "--lr-warmup";
   table
       .add("--lr-warmup-fraction", c.warmup_fraction, kFraction,
            "The same, as a share of the decay")
       .topic = "--lr-warmup";
   table.add("--lr-warmup-init", c.warmup_start, kAny, "Where the warm-up starts");
+  table
+      .add("--lr-warmup-init-ratio", c.warmup_start_ratio, kFraction,
+           "The same, as a share of --lr")
+      .topic = "--lr-warmup-init";
   add_duration(table, "--lr-wsd-decay", c.final_decay_length, kPositive,
                "Length of WSD's final decay");
   table.add_choice<Decay, Decay>("--lr-wsd-decay-style", c.final_decay,
@@ -68,6 +93,16 @@ void add_optimizer_flags(FlagTable& table, RunConfig& c) {
   table.add("--adam-beta2", c.adam.beta2, kBelowOne, "Decay of its square's mean");
   table.add("--adam-eps", c.adam.epsilon, {.least = 1e-30}, "Added to the denominator");
   table.add("--init-method-std", c.init_deviation, kAny, "Deviation of initial weights");
+  const std::vector<std::pair<std::string, InitMethod>> methods{
+      {"normal", InitMethod::kNormal},
+      {"scaled_normal", InitMethod::kScaled},
+      {"single_residual_scaled_normal", InitMethod::kSingleScaled},
+      {"small_init", InitMethod::kSmall},
+      {"wang_init", InitMethod::kWang}};
+  table.add_choice("--init-method", c.init_method, methods,
+                   "GPT-NeoX's rule for it (default normal)");
+  table.add_choice("--output-layer-init-method", c.output_init_method, methods,
+                   "For weights that write to the residual stream (default scaled_normal)");
   table.add("--hidden-dropout", c.hidden_dropout, kBelowOne, "(default 0.1, or a loaded model's)");
   table.add("--attention-dropout", c.attention_dropout, kBelowOne,
             "(default 0.1, or a loaded model's)");
@@ -83,6 +118,12 @@ void add_memory_flags(FlagTable& table, RunConfig& c) {
             "An overflow at this scale stops the run");
   table.add("--loss-scale-window", c.loss_scale_window, kPositive, "Clean steps before it doubles");
   table.add("--hysteresis", c.hysteresis, kPositive, "Overflows before it halves");
+  table.add_choice<ScaleRule, ScaleRule>("--loss-scale-rule", c.scale_rule,
+                                         {{"megatron", ScaleRule::kMegatron},
+                                          {"consecutive", ScaleRule::kConsecutive},
+                                          {"fused-adam", ScaleRule::kFusedAdam}},
+                                         "Or one of DeepSpeed's: only overflows in a row count; or "
+                                         "each one halves (default megatron)");
 
   table.begin_group("Recomputation");
   table
@@ -101,14 +142,26 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
   table.begin_group("Checkpoints");
   table.add("--load", "MODEL", c.load, "Resume a run, or start from a Hugging Face folder or name");
   table.add("--finetune", c.finetune, "Take only the weights from --load");
+  table.add("--pretrained-checkpoint", "MODEL", c.pretrained,
+            "Start from these weights while --load holds nothing");
+  table.add("--no-load-optim", c.skip_loading_optimizer, "Resume with Adam's moments afresh");
+  table.add("--no-save-optim", c.skip_saving_optimizer, "Save the weights alone");
   table.add("--save", "DIR", c.save, "Write DIR/iter_NNNNNNN at each interval and at the end");
   table.add("--exit-interval", c.exit_interval, kPositive,
             "Save and stop at a multiple of this step");
+  table.add("--exit-duration-in-mins", c.exit_minutes, kAny,
+            "Save and stop after training this long");
   table.add("--metrics-file", "FILE", c.metrics_file, "A line of JSON for every step");
   table.add("--tensorboard-dir", "DIR", c.tensorboard_folder, "TensorBoard events for every step");
 
   table.begin_group("Intervals");
-  table.add("--save-interval", c.save_interval, kPositive, "Steps between checkpoints");
+  table.add("--save-interval", c.save_interval, kPositive, "Steps between checkpoints")
+      .alias("--persistent-save-interval");
+  table.add_custom("--save-iters", Flag::Arity::kList, "N", "Also save at these steps",
+                   [&c](const Values& values) {
+                     for (const std::string& value : values)
+                       c.save_iterations.insert(integer_value("--save-iters", value, kCount));
+                   });
   table.add("--keep-last", c.keep_last, kPositive, "Delete all but this many checkpoints");
   table.add("--log-interval", c.log_interval, kPositive,
             "Steps between log lines (default every 10 s)");
@@ -117,21 +170,22 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
             "Global batches in one (default one pass over the data, up to 100)");
 }
 
-// Megatron switches for what is always done here, or is not ours to choose.
-void add_inert_flags(FlagTable& table, RunConfig& c) {
-  table.begin_group("");
-  const auto inert = [&](const std::string& name, Flag::Arity arity) {
-    table.add_custom(name, arity, "N", "",
-                     [&c, name](const Values&) { c.without_effect.push_back(name); });
-  };
-  for (const char* name :
-       {"--use-flash-attn", "--recompute-activations", "--no-masked-softmax-fusion",
-        "--no-bias-dropout-fusion", "--no-gradient-accumulation-fusion",
-        "--attention-softmax-in-fp32", "--accumulate-allreduce-grads-in-fp32"}) {
-    inert(name, Flag::Arity::kSwitch);
-  }
-  inert("--make-vocab-size-divisible-by", Flag::Arity::kOne);
-  inert("--num-workers", Flag::Arity::kOne);
+void add_dialect_flags(FlagTable& table, RunConfig& c) {
+  using enum Flag::Arity;
+  const auto read_by_resolve = [](const Values&) {};
+  table.begin_group("Config files");
+  table.takes_configs = "--neox-config";
+  table.add_custom(table.takes_configs, kList, "FILE",
+                   "GPT-NeoX's YAML files. They need no flag before them", read_by_resolve);
+  table.add_custom("--conf_dir", kOne, "DIR", "The folder that those are in", read_by_resolve)
+      .alias("-d")
+      .alias("--conf-dir");
+  table.add_custom("--deepspeed_config", kOne, "FILE", "DeepSpeed's JSON", read_by_resolve)
+      .alias("--deepspeed-config");
+  table.add_custom("--deepspeed", kSwitch, "",
+                   "Megatron-DeepSpeed's rules: the JSON decides loss scale, clipping and ZeRO",
+                   read_by_resolve);
+  table.add("--print-config", c.print_config, "Show each value and where it came from, and stop");
 }
 
 }  // namespace
@@ -144,13 +198,22 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   };
   if (!c.precision.fp16 || c.static_loss_scale) {
     unused(c.precision.fp16 ? "with --loss-scale" : "without --fp16",
-           {"--initial-loss-scale", "--min-loss-scale", "--loss-scale-window", "--hysteresis"});
+           {"--initial-loss-scale", "--min-loss-scale", "--loss-scale-window", "--hysteresis",
+            "--loss-scale-rule"});
   }
   if (c.decay) unused("without WSD", {"--lr-wsd-decay-style"});
   if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
   if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
-  if (c.save.empty()) unused("without --save", {"--save-interval", "--keep-last"});
-  if (loads_weights) unused("with loaded weights", {"--init-method-std"});
+  if (c.save.empty())
+    unused("without --save", {"--save-interval", "--save-iters", "--keep-last", "--no-save-optim"});
+  if (loads_weights)
+    unused("with loaded weights",
+           {"--init-method-std", "--init-method", "--output-layer-init-method"});
+  if (!loads_weights) unused("with nothing to load", {"--no-load-optim"});
+  if (c.decay_length.tokens)
+    unused("with --lr-decay-tokens", {"--lr-decay-iters", "--lr-decay-samples"});
+  if (c.warmup.tokens)
+    unused("with --lr-warmup-tokens", {"--lr-warmup-iters", "--lr-warmup-samples"});
 }
 
 void add_train_flags(FlagTable& table, RunConfig& config) {
@@ -165,7 +228,23 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_launch_flags(table, config.launch);
   add_common_flags(table, config.common);
   add_gpu_flags(table, config.common.gpu);
-  add_inert_flags(table, config);
+  add_dialect_flags(table, config);
+  add_megatron_flags(table, config.without_effect);
+}
+
+RunConfig parse_run_config(const Settings& settings) {
+  RunConfig config;
+  FlagTable table;
+  add_train_flags(table, config);
+  table.apply(settings);
+  return config;
+}
+
+int ranks_asked_for(const RunConfig& config) {
+  const LaunchConfig& launch = config.launch;
+  return int(std::min<int64_t>(1 << 20, launch.ranks_per_node
+                                            ? *launch.ranks_per_node * launch.nodes.value_or(1)
+                                            : config.layout.tensor * config.layout.pipeline));
 }
 
 }  // namespace megalith

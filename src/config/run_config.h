@@ -1,19 +1,24 @@
 // Everything that `train` can be told. An empty optional was not given.
 #pragma once
 
+#include <set>
+
 #include "config/common_flags.h"
 #include "config/launch_flags.h"
 #include "config/layout_flags.h"
 #include "config/model_flags.h"
 #include "optim/adamw.h"
+#include "optim/loss_scale.h"
 #include "optim/schedules.h"
 
 namespace megalith {
 
-// A length that Megatron takes either way.
+// A length that Megatron takes in any of these.
 struct Duration {
-  std::optional<int64_t> iterations, samples;
+  std::optional<int64_t> iterations, samples, tokens;
 };
+
+enum class InitMethod { kNormal, kScaled, kSingleScaled, kSmall, kWang };
 
 struct RunConfig {
   CommonConfig common;
@@ -30,11 +35,14 @@ struct RunConfig {
   Duration length;
   int64_t seed = 1234;
   double init_deviation = 0.02;
+  InitMethod init_method = InitMethod::kNormal, output_init_method = InitMethod::kScaled;
   std::optional<double> hidden_dropout, attention_dropout;
 
   AdamSettings adam;
   std::optional<double> rate, warmup_fraction;
   double least_rate = 0, warmup_start = 0;
+  std::optional<double> least_rate_ratio, warmup_start_ratio;
+  RateFormula rate_formula = RateFormula::kMegatron;
   std::optional<Decay> decay = Decay::kLinear;  // None: warm-up, stable, decay.
   Decay final_decay = Decay::kExponential;
   Duration warmup, decay_length, final_decay_length;
@@ -45,23 +53,31 @@ struct RunConfig {
   std::optional<double> static_loss_scale;
   double initial_loss_scale = 0x1p32, least_loss_scale = 1;
   int64_t loss_scale_window = 1000, hysteresis = 2;
+  ScaleRule scale_rule = ScaleRule::kMegatron;
 
   bool recompute = false, recompute_some = false;
   std::optional<int64_t> recompute_layers;
 
-  std::string load, save;
-  bool finetune = false;
+  std::string load, pretrained, save;
+  bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;
   int64_t save_interval = 1000;
   std::optional<int64_t> keep_last, exit_interval;
+  std::set<int64_t> save_iterations;
+  std::optional<double> exit_minutes;
 
   std::optional<int64_t> log_interval, eval_iterations;
   int64_t eval_interval = 1000;
   std::string metrics_file, tensorboard_folder;
 
+  bool print_config = false;
   Values without_effect;  // Flags that were given and change nothing here.
 };
 
 void add_train_flags(FlagTable& table, RunConfig& config);
+RunConfig parse_run_config(const Settings& settings);
+
+// The ranks that the launch flags ask for, or else those of one copy of the model.
+int ranks_asked_for(const RunConfig& config);
 
 // Adds to `config.without_effect` the given flags that the other settings leave nothing to do.
 void list_unused_flags(const Settings& given, RunConfig& config, bool loads_weights);

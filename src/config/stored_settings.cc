@@ -15,12 +15,6 @@ bool travels(const Flag& flag) {
          flag.group == "Precision" || flag.group == "Recomputation" || flag.group == "Intervals";
 }
 
-bool same_values(const Values& a, const Values& b) {
-  return std::ranges::equal(a, b, [](const std::string& x, const std::string& y) {
-    return x == y || (parse_real(x) && parse_real(x) == parse_real(y));
-  });
-}
-
 // A run may be resumed from another folder, where a relative path is another file or none.
 Values anchored(const Flag& flag, Values values) {
   if (flag.topic != "data" && flag.name != "--data-cache-path") return values;

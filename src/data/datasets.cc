@@ -12,7 +12,9 @@ namespace {
 class WindowDataset : public Dataset {
  public:
   explicit WindowDataset(const DataContext& context)
-      : length_(context.sequence_length), vocab_size_(context.vocab_size) {}
+      : length_(context.sequence_length),
+        vocab_size_(context.vocab_size),
+        rules_(context.documents) {}
 
   void read(int64_t index, const Sample& sample) const final {
     MEGALITH_CHECK(index >= 0 && index < size() && std::ssize(sample.tokens) == length_);
@@ -24,6 +26,14 @@ class WindowDataset : public Dataset {
     std::ranges::fill(sample.first_key, 0);
     std::ranges::fill(sample.weights.first(labels), 1.0f);
     std::ranges::fill(sample.weights.subspan(labels), 0.0f);
+    // An end token belongs to the document that it ends.
+    for (int32_t i = 0, start = 0; rules_.any() && i < length_; ++i) {
+      if (rules_.reset_positions) sample.positions[i] = i - start;
+      if (rules_.reset_attention) sample.first_key[i] = start;
+      if (sample.tokens[i] != rules_.end_token) continue;
+      if (rules_.mask_loss) sample.weights[i] = 0;
+      start = i + 1;
+    }
   }
 
  protected:
@@ -38,6 +48,8 @@ class WindowDataset : public Dataset {
   const int64_t length_, vocab_size_;
 
  private:
+  const DocumentRules rules_;
+
   // Returns how many ids there were.
   virtual int64_t read_window(int64_t index, std::span<int32_t> window) const = 0;
 };
@@ -50,8 +62,12 @@ class Shuffled final : public WindowDataset {
     for (int64_t i = 0; i < std::ssize(lengths); ++i) {
       lengths[i] = slice_.file->length(slice_.begin + i);
     }
-    order_ = megatron_order(lengths,
-                            {.samples = samples, .sequence_length = length_, .seed = context.seed});
+    order_ = megatron_order(lengths, {.samples = samples,
+                                      .sequence_length = length_,
+                                      .seed = context.seed,
+                                      .ordering = context.ordering});
+    // GPT-NeoX never serves the last, and starts over in its place.
+    if (context.ordering == Ordering::kNeox) order_.windows.back() = order_.windows.front();
   }
 
   int64_t size() const override { return std::ssize(order_.windows); }

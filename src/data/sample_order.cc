@@ -67,9 +67,18 @@ std::vector<double> normalised(std::span<const double> weights) {
   return shares;
 }
 
-std::array<int64_t, 4> split_bounds(const std::array<double, 3>& weights, int64_t sequences) {
+std::array<int64_t, 4> split_bounds(const std::array<double, 3>& weights, int64_t sequences,
+                                    Ordering ordering) {
   const std::vector<double> shares = normalised(weights);
   std::array<int64_t, 4> bounds{};
+  if (ordering != Ordering::kMegatron) {
+    // Each size is rounded by itself, and the first takes up the difference.
+    for (size_t k = 0; k < shares.size(); ++k)
+      bounds[k + 1] = bounds[k] + std::llrint(shares[k] * double(sequences));
+    const int64_t excess = bounds[3] - sequences;
+    for (size_t k = 1; k < bounds.size(); ++k) bounds[k] = std::max<int64_t>(0, bounds[k] - excess);
+    return bounds;
+  }
   double below = 0;
   for (size_t k = 0; k < shares.size(); ++k) {
     below += shares[k];
@@ -89,8 +98,9 @@ SampleOrder megatron_order(std::span<const int32_t> lengths, const SampleRequest
   const auto windows_in = [&](int64_t epochs) { return (epochs * tokens - 1) / stride; };
   const int64_t epochs = request.samples * stride / tokens + 1;
   // A last epoch that is mostly left unread is shuffled apart, so that the others are read whole.
-  const bool apart = epochs > 1 && request.samples - windows_in(epochs - 1) <
-                                       static_cast<int64_t>(0.8 * double(windows_in(1)));
+  const bool apart =
+      request.ordering != Ordering::kNeox && epochs > 1 &&
+      request.samples - windows_in(epochs - 1) < static_cast<int64_t>(0.8 * double(windows_in(1)));
   const int64_t together = epochs - apart;
 
   SampleOrder order;

@@ -1,4 +1,4 @@
-// Which tokens make which sample, exactly as Megatron-core has it. Arithmetic only: no files.
+// Which tokens make which sample, exactly as the other trainers have it. Arithmetic only: no files.
 #pragma once
 
 #include <array>
@@ -8,8 +8,11 @@
 
 namespace megalith {
 
+enum class Ordering { kMegatron, kMegatronDeepSpeed, kNeox };
+
 // Split k takes the sequences from bounds[k] up to bounds[k + 1].
-std::array<int64_t, 4> split_bounds(const std::array<double, 3>& weights, int64_t sequences);
+std::array<int64_t, 4> split_bounds(const std::array<double, 3>& weights, int64_t sequences,
+                                    Ordering ordering = Ordering::kMegatron);
 
 // The weights over their sum, with NumPy's rounding: a blend's ties depend on the last bit.
 std::vector<double> normalised(std::span<const double> weights);
@@ -31,6 +34,7 @@ struct SampleRequest {
   int64_t samples = 0;  // The least; whole epochs are built.
   int64_t sequence_length = 0;
   uint32_t seed = 0;
+  Ordering ordering = Ordering::kMegatron;
 };
 
 // `lengths` are the sequences' tokens, at least one in all.

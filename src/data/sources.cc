@@ -120,8 +120,10 @@ std::unique_ptr<Dataset> weighted_blend(const Source& source, int64_t samples,
     if (shares[i] == 0) continue;
     const double share = std::ceil(double(samples) * shares[i]);
     size += int64_t(share);
+    const double needed =
+        context.ordering == Ordering::kMegatron ? share : double(samples) * shares[i];
     parts.push_back(
-        make_shuffled(source.slices[i], int64_t(std::ceil(share * (1 + kSurplus))), context));
+        make_shuffled(source.slices[i], int64_t(std::ceil(needed * (1 + kSurplus))), context));
   }
   std::erase(shares, 0.0);
   // Megatron normalises twice, which can move the last bit.
@@ -160,7 +162,7 @@ struct Corpus::Parts {
     for (size_t i = 0; i < list.paths.size(); ++i) {
       auto& file = files[list.paths[i]];
       if (!file) file = std::make_shared<TokenFile>(open_data_path(list.paths[i], config, context));
-      const std::array<int64_t, 4> bounds = split_bounds(split, file->sequences());
+      const std::array<int64_t, 4> bounds = split_bounds(split, file->sequences(), config.ordering);
       Slice slice{file, bounds[k], bounds[k + 1]};
       for (int64_t s = slice.begin; s < slice.end; ++s) slice.tokens += file->length(s);
       if (slice.tokens < 2) {  // Nothing to predict.
@@ -191,6 +193,21 @@ struct Corpus::Parts {
   }
 };
 
+void settle_document_rules(DocumentRules& rules, std::optional<int32_t> known_end_token,
+                           bool learned_positions) {
+  if (rules.reset_positions && !learned_positions) {
+    info("no effect here: --reset-position-ids (without learned positions)");
+    rules.reset_positions = false;
+  }
+  if (!rules.any() || rules.end_token) return;
+  if (!known_end_token) {
+    refuse(
+        "--reset-position-ids, --reset-attention-mask and --eod-mask-loss must know the token that "
+        "ends a document; name the tokenizer, or add --eod-id");
+  }
+  rules.end_token = *known_end_token;
+}
+
 bool needs_tokenizer(const DataConfig& config) {
   const auto has_text = [&](const char* flag, const Words& words) {
     return std::ranges::any_of(parse_paths(flag, words).paths,
@@ -205,6 +222,8 @@ bool needs_tokenizer(const DataConfig& config) {
 Corpus::Corpus(const DataConfig& config, const DataContext& context)
     : parts_(new Parts{.context = context, .mock = config.mock}) {
   MEGALITH_CHECK(context.sequence_length > 0 && context.vocab_size > 0);
+  parts_->context.ordering = config.ordering;
+  parts_->context.documents = config.documents;
   check_flags_agree(config);
   const auto split = parse_split(config.split.empty() ? kDefaultSplit : config.split);
   if (config.mock && !config.split.empty()) info("no effect on --mock-data: --split");
@@ -216,7 +235,11 @@ Corpus::Corpus(const DataConfig& config, const DataContext& context)
     if (split[k] > 0) parts_->add(k, shared, split, config);
 
     PathList own = parse_paths(kSplitFlags[k], *per_split_paths(config)[k]);
-    if (own.paths.size() == 1) own.weights.clear();  // Megatron blends a lone --data-path only.
+    if (config.ordering == Ordering::kNeox) {
+      own.weights.resize(own.paths.size(), 1);  // It blends even one.
+    } else if (own.paths.size() == 1) {
+      own.weights.clear();  // Megatron blends a lone --data-path only.
+    }
     std::array<double, 3> whole{};
     whole[k] = 1;
     parts_->add(k, own, whole, config);

@@ -7,9 +7,18 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/sample_order.h"
 #include "text/tokenizer.h"
 
 namespace megalith {
+
+// What happens where one document ends and the next begins in a sample. By default, nothing.
+struct DocumentRules {
+  bool reset_positions = false, reset_attention = false, mask_loss = false;
+  std::optional<int64_t> end_token;
+
+  bool any() const { return reset_positions || reset_attention || mask_loss; }
+};
 
 // The data flags. A list of paths may be weighted: "0.7 A 0.3 B".
 struct DataConfig {
@@ -19,7 +28,14 @@ struct DataConfig {
   bool mock = false;
   std::string json_key = "text";  // For JSON Lines given directly.
   std::string cache_folder;       // --data-cache-path: where such files' tokens are kept.
+  Ordering ordering = Ordering::kMegatron;
+  DocumentRules documents;
 };
+
+// Fills in the end token if the rules need one, or refuses. Rotary positions are never reset, as in
+// Megatron.
+void settle_document_rules(DocumentRules& rules, std::optional<int32_t> known_end_token,
+                           bool learned_positions);
 
 // Whether a path is text or JSON Lines, which takes a tokenizer.
 bool needs_tokenizer(const DataConfig& config);
@@ -30,6 +46,9 @@ struct DataContext {
   uint32_t seed = 0;
   const Tokenizer* tokenizer = nullptr;
   int threads = 1;
+  // Corpus takes these from the flags.
+  Ordering ordering = Ordering::kMegatron;
+  DocumentRules documents;
 };
 
 enum class Split { kTrain, kValid, kTest };
@@ -43,7 +62,7 @@ class Corpus {
   // The samples in one pass over a split; 0 if the split has no data.
   int64_t samples_per_epoch(Split split) const;
 
-  // At least `samples` samples in Megatron-core's order, which depends on that number.
+  // At least `samples` samples in the chosen trainer's order, which depends on that number.
   std::unique_ptr<Dataset> shuffled(Split split, int64_t samples) const;
 
   // Every token of the split once, in the files' order and whatever their weights. Windows share

@@ -64,7 +64,8 @@ int usable_cards(const CommonConfig& common) {
 
 Transport choose_transport(const LaunchConfig& launch, int cards) {
   if (launch.nccl == true && cards == 0) {
-    refuse("--distributed-backend nccl needs GPUs, and this job is on the CPU; use gloo");
+    warn("--distributed-backend nccl needs GPUs, and this job is on the CPU, so it uses Gloo");
+    return Transport::kGloo;
   }
   return launch.nccl.value_or(cards > 0) ? Transport::kNccl : Transport::kGloo;
 }

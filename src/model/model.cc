@@ -19,7 +19,8 @@ Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, 
 
 const ParamTable& Model::build_units(const ModelOptions& options) {
   const Init init{float(options.init_deviation),
-                  float(options.init_deviation / std::sqrt(2 * spec_.layers))};
+                  float(options.output_init_deviation.value_or(options.init_deviation /
+                                                               std::sqrt(2 * spec_.layers)))};
   table_.begin_unit();
   auto embedding = std::make_unique<Embedding>(table_, spec_, init);
   const Param tokens = embedding->tokens();

@@ -13,6 +13,7 @@ struct ModelOptions {
   int64_t positions = 0;  // The longest sequence that it will see.
   bool trainable = false;
   double init_deviation = 0.02;
+  std::optional<double> output_init_deviation;  // By default that over sqrt(2 · layers).
 };
 
 class Model {

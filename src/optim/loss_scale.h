@@ -1,5 +1,5 @@
 // fp16 has too little range for small gradients, so the loss is multiplied up before the backward
-// pass. This is Megatron's rule for by how much.
+// pass. These are the rules for by how much.
 #pragma once
 
 #include <algorithm>
@@ -7,11 +7,18 @@
 
 namespace megalith {
 
+enum class ScaleRule {
+  kMegatron,     // Also DeepSpeed's under ZeRO.
+  kConsecutive,  // A clean step forgives the overflows before it.
+  kFusedAdam,    // Every overflow halves, and the first doubling after one comes a step late.
+};
+
 struct LossScalePolicy {
   bool dynamic = false;
   double initial = 1, least = 1;
   int64_t window = 1000;   // Clean steps before the scale doubles.
   int64_t hysteresis = 2;  // Overflows before it starts to halve.
+  ScaleRule rule = ScaleRule::kMegatron;
 };
 
 struct LossScale {
@@ -19,13 +26,20 @@ struct LossScale {
   int64_t clean_steps = 0;
   int64_t overflows = 0;  // Since it last doubled.
 
+  // The fused Adam starts as if it had just overflowed.
+  static LossScale first(const LossScalePolicy& policy) {
+    return {.value = policy.initial, .overflows = policy.rule == ScaleRule::kFusedAdam ? 1 : 0};
+  }
+
   void update(const LossScalePolicy& policy, bool overflowed) {
     constexpr double kMost = 0x1p100;  // It must stay an fp32 number.
     if (!policy.dynamic) return;
+    const bool fused = policy.rule == ScaleRule::kFusedAdam;
+    if (!overflowed && policy.rule == ScaleRule::kConsecutive) overflows = 0;
     if (overflowed) {
       clean_steps = 0;
-      if (++overflows >= policy.hysteresis) value = std::max(value / 2, policy.least);
-    } else if (++clean_steps >= policy.window) {
+      if (++overflows >= policy.hysteresis || fused) value = std::max(value / 2, policy.least);
+    } else if (++clean_steps >= policy.window + (fused && overflows > 0 ? 1 : 0)) {
       *this = {.value = std::min(value * 2, kMost)};
     }
   }

@@ -20,10 +20,42 @@ double remaining(Decay decay, double progress) {
   }
 }
 
+// Nothing holds the progress at 1, so a cosine that outlives its decay climbs again.
+double neox_rate(const RateSchedule& s, double n) {
+  const bool old = s.formula == RateFormula::kOldNeox;
+  if (s.warmup > 0 && n <= s.warmup) return s.peak * (old ? n : std::max(n, s.step)) / s.warmup;
+  const double progress = old ? (std::min(n, s.end - s.warmup) - s.warmup) / s.end
+                              : (n - s.warmup) / std::max(s.end - s.warmup, 1.0);
+  if (s.decay == Decay::kCosine && !old)
+    return s.least + (s.peak - s.least) * remaining(s.decay, progress);
+  const double share = s.decay == Decay::kConstant      ? 1
+                       : s.decay == Decay::kExponential ? std::exp(-0.693 * progress)
+                                                        : remaining(s.decay, progress);
+  return std::max(s.least, s.peak * share);
+}
+
+// Its scheduler is stepped after the optimizer and counts from -1, so it runs a step behind.
+double deepspeed_rate(const RateSchedule& s, double n) {
+  const double k = n / s.step - 1, warmup = std::max(2.0, s.warmup / s.step), end = s.end / s.step;
+  if (k < 0) return s.decay == Decay::kCosine ? 0 : s.start;
+  if (k < warmup) {
+    const double risen =
+        s.formula == RateFormula::kDeepSpeed ? std::log(k + 1) / std::log(warmup) : k / warmup;
+    return s.start + (s.peak - s.start) * risen;
+  }
+  if (s.decay == Decay::kConstant) return s.peak;
+  const double length = std::max(1.0, end - warmup);
+  const double share = s.decay == Decay::kCosine ? remaining(s.decay, (k - warmup + 1) / length)
+                                                 : std::max(0.0, (end - k) / length);
+  return s.least + (s.peak - s.least) * share;
+}
+
 }  // namespace
 
 double RateSchedule::at(int64_t samples) const {
   const auto n = double(samples);
+  if (formula == RateFormula::kNeox || formula == RateFormula::kOldNeox) return neox_rate(*this, n);
+  if (formula != RateFormula::kMegatron) return deepspeed_rate(*this, n);
   if (warmup > 0 && n <= warmup) return start + (peak - start) * n / warmup;
   if (decay == Decay::kConstant) return peak;
   if (n > end) return least;

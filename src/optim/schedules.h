@@ -1,4 +1,4 @@
-// Megatron's schedules. Their clocks count samples, not steps.
+// Schedules. Their clocks count samples, not steps.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,10 @@ namespace megalith {
 
 enum class Decay { kConstant, kLinear, kCosine, kInverseSquareRoot, kExponential, kMinusSqrt };
 
+// The same words give slightly different rates in each trainer. DeepSpeed's warm-up is logarithmic
+// unless it is told otherwise.
+enum class RateFormula { kMegatron, kNeox, kOldNeox, kDeepSpeed, kDeepSpeedLinear };
+
 // The clock is the samples of the successful steps already taken.
 struct RateSchedule {
   double peak = 0, least = 0, start = 0;
@@ -16,6 +20,8 @@ struct RateSchedule {
   Decay decay = Decay::kLinear;
   // Warm-up, stable, decay: where the decay begins, which may be before the run does.
   std::optional<double> stable_until;
+  RateFormula formula = RateFormula::kMegatron;
+  double step = 1;  // The samples in one, for the formulae that count steps.
 
   double at(int64_t samples) const;
 };

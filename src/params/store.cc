@@ -106,8 +106,10 @@ int ParamStore::window_of(int unit) const {
 }
 
 std::span<const Bucket> ParamStore::buckets_of(int unit) const {
-  return std::ranges::equal_range(buckets_, unit, {},
-                                  [](const Bucket& bucket) { return bucket.layout->unit; });
+  const auto from = [&](int first) {
+    return std::ranges::partition_point(buckets_, [&](const Bucket& b) { return b.layout->unit < first; });
+  };
+  return {from(unit), from(unit + 1)};
 }
 
 const Bucket* ParamStore::bucket_of(Param param) const {

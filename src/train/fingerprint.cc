@@ -47,14 +47,17 @@ std::string digest_of_weights(const fs::path& folder) {
 
 void require_one_job(const Job& job) {
   if (job.world.size() == 1) return;
+  const std::optional<RunState> earlier = job.earlier_state();
   const auto either = [](bool given) { return given ? "given" : "not given"; };
   std::vector<std::pair<std::string, std::string>> facts{
       {"the layout", describe(job.recipe.layout, job.model.spec.layers)},
       {"the model", describe(job.model.spec)},
       {"--save", either(job.destination.has_value())},
-      {"--load", job.resumes()
-                     ? fmt::format("at iteration {}", job.source->manifest()->state.iteration)
-                     : either(job.source.has_value())},
+      {"--load", earlier ? fmt::format("at iteration {}", earlier->iteration)
+                         : either(job.source.has_value())},
+      {"--exit-duration-in-mins", either(job.config.exit_minutes.has_value())},
+      {"--no-save-optim", either(job.config.skip_saving_optimizer)},
+      {"--no-load-optim", either(job.config.skip_loading_optimizer)},
       {"--exit-interval", std::to_string(job.config.exit_interval.value_or(0))}};
   for (const auto& [flag, values] : job.stored_settings) {
     if (flag.ends_with("-path") || flag == "--log-interval") continue;

@@ -8,13 +8,7 @@
 namespace megalith {
 namespace {
 
-RunConfig parse(const Settings& settings) {
-  RunConfig config;
-  FlagTable table;
-  add_train_flags(table, config);
-  table.apply(settings);
-  return config;
-}
+constexpr int64_t kAnyVocabulary = 1 << 16;  // For --print-config, which does not show it.
 
 bool same_folder(const fs::path& a, const fs::path& b) {
   return fs::weakly_canonical(fs::absolute(a) / "x") == fs::weakly_canonical(fs::absolute(b) / "x");
@@ -38,21 +32,43 @@ bool holds_no_model(const fs::path& folder) {
 
 }  // namespace
 
-Job::Job(const Settings& given, World& world, Purpose purpose)
-    : world(world), purpose(purpose), config(parse(given)) {
+Job::Job(const Settings& typed, World& world, Purpose purpose)
+    : world(world),
+      purpose(purpose),
+      given(resolve(typed, world.size())),
+      config(parse_run_config(given.settings)) {
+  for (const std::string& note : given.notes) info("{}", note);
+  for (const std::string& warning : given.warnings) warn("{}", warning);
+  try {
+    prepare();
+  } catch (const SharedError&) {
+    throw;
+  } catch (const Error& error) {
+    throw given.explained(error);
+  }
+}
+
+void Job::prepare() {
   // A run that is still saving there would change the folder while we read it.
-  if (!plans() && !config.save.empty() && fs::is_directory(config.save))
+  if (!plans() && !config.save.empty() && fs::is_directory(config.save)) {
     destination.emplace(config.save, world);
+  }
   open_source();
-  Settings settings = resumes() ? resumed_settings(given, source->manifest()->settings) : given;
-  config = parse(settings);
-  if (!given.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
+  settings =
+      resumes() ? resumed_settings(given.settings, source->manifest()->settings) : given.settings;
+  config = parse_run_config(settings);
+  if (!given.settings.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
     config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
   }
-  list_unused_flags(given, config, source.has_value());
+  Settings typed = given.settings;
+  std::erase_if(typed, [&](const auto& flag) {
+    return given.origins.contains(flag.first) && given.origins.at(flag.first).ends_with("default");
+  });
+  list_unused_flags(typed, config, source.has_value());
 
-  if (!plans() || !(source || config.model.vocab)) open_its_tokenizer();
-  choose_model(settings);
+  if (!plans() || !(source || config.model.vocab || purpose == Purpose::kPrint))
+    open_its_tokenizer();
+  choose_model();
   if (!config.without_effect.empty()) info("no effect here: {}", join(config.without_effect, ", "));
   if (plans()) return;
   stored_settings = settings_to_store(settings, config);
@@ -62,17 +78,34 @@ Job::Job(const Settings& given, World& world, Purpose purpose)
   if (destination) destination->require_shared();
 }
 
+std::optional<RunState> Job::earlier_state() const {
+  if (resumes()) return source->manifest()->state;
+  if (!source || takes_only_weights_ || !source->foreign_state()) return std::nullopt;
+  RunState state = *source->foreign_state();
+  if (state.consumed_samples == 0) state.consumed_samples = state.iteration * recipe.batch.full;
+  if (state.updated_samples == 0) state.updated_samples = state.consumed_samples;
+  return state;
+}
+
 void Job::open_source() {
-  if (config.load.empty()) {
+  const HubFiles needs = plans() ? HubFiles::kShape : HubFiles::kModel;
+  const bool empty =
+      config.load.empty() ||
+      ((fs::is_directory(config.load) || !fs::exists(config.load)) && holds_no_model(config.load));
+  takes_only_weights_ = config.finetune;
+  if (empty && !config.pretrained.empty()) {
+    takes_only_weights_ = true;
+    source.emplace(config.pretrained, needs);
+  } else if (config.load.empty()) {
     if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
-    return;
-  }
-  if (!config.finetune && !config.save.empty() && same_folder(config.load, config.save) &&
-      holds_no_model(config.load)) {
+  } else if (empty && !config.finetune && !config.save.empty() &&
+             same_folder(config.load, config.save)) {
     info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
-    return;
+  } else if (empty && plans() && config.model.layers && config.model.width) {
+    info("{} is not here, so the model is taken from the flags", config.load);
+  } else {
+    source.emplace(config.load, needs);
   }
-  source.emplace(config.load, plans() ? HubFiles::kShape : HubFiles::kModel);
 }
 
 void Job::open_its_tokenizer() {
@@ -92,7 +125,8 @@ void Job::open_its_tokenizer() {
 }
 
 void Job::open_destination() {
-  const int64_t iteration = resumes() ? source->manifest()->state.iteration : 0;
+  const std::optional<RunState> earlier = earlier_state();
+  const int64_t iteration = earlier ? earlier->iteration : 0;
   if (iteration >= recipe.iterations && !same_folder(source->folder() / "..", config.save)) {
     refuse(
         "--load {} is at iteration {} of {}, so nothing would reach --save {}; add --finetune to "
@@ -100,10 +134,10 @@ void Job::open_destination() {
         config.load, iteration, recipe.iterations, config.save);
   }
   if (!destination) destination.emplace(config.save, world);
-  destination->claim(resumes() ? source->folder() : fs::path(), iteration);
+  destination->claim(earlier ? source->folder() : fs::path(), iteration);
 }
 
-void Job::choose_model(const Settings& settings) {
+void Job::choose_model() {
   if (source) {
     model = source->config();
     model.spec = confirmed_spec(settings, model.spec);
@@ -114,7 +148,7 @@ void Job::choose_model(const Settings& settings) {
   if (!plans() && data.paths.empty() && data.train_paths.empty() && !data.mock) {
     refuse("there is nothing to train on; add --data-path FILE");
   }
-  if (!tokenizer && !config.model.vocab) {
+  if (!tokenizer && !config.model.vocab && purpose != Purpose::kPrint) {
     // A mistyped path also ends up here, and then that is the fault to name.
     if (!plans()) const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
     refuse(
@@ -125,8 +159,9 @@ void Job::choose_model(const Settings& settings) {
     refuse("--vocab-size {} is below the tokenizer's {}; leave the flag out", *config.model.vocab,
            tokenizer->vocab_size());
   }
-  const ModelSpec spec = new_spec(config.model, tokenizer ? tokenizer->vocab_size() : 0,
-                                  config.sequence_length.value_or(256));
+  const ModelSpec spec =
+      new_spec(config.model, tokenizer ? tokenizer->vocab_size() : kAnyVocabulary,
+               config.sequence_length.value_or(256));
   recipe = make_recipe(config, spec, nullptr, world.size());
   model = make_model_config(spec, recipe.dropout,
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
@@ -136,6 +171,12 @@ void Job::choose_model(const Settings& settings) {
 }
 
 void Job::open_data() {
+  const std::vector<int32_t>& ends = model.end_tokens;
+  settle_document_rules(config.data.documents,
+                        tokenizer      ? tokenizer->end_of_document()
+                        : ends.empty() ? std::nullopt
+                                       : std::optional(ends[0]),
+                        model.spec.positions == Positions::kLearned);
   const Corpus corpus(config.data, {.sequence_length = recipe.sequence_length,
                                     .vocab_size = model.spec.vocab,
                                     .seed = recipe.seed,

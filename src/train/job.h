@@ -4,22 +4,28 @@
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "comm/world.h"
+#include "config/dialects/resolution.h"
 #include "config/recipe.h"
 
 namespace megalith {
 
 struct Job {
-  // A plan stops at the model and the recipe. It opens no data, weights or --save.
-  enum class Purpose { kTrain, kPlan };
+  // A plan stops at the model and the recipe. It opens no data, weights or --save. To print the
+  // config takes no tokenizer either.
+  enum class Purpose { kTrain, kPlan, kPrint };
 
   // Every rank of the world calls this.
-  Job(const Settings& given, World& world, Purpose purpose = Purpose::kTrain);
-  explicit Job(const Settings& given) : Job(given, alone()) {}
+  Job(const Settings& typed, World& world, Purpose purpose = Purpose::kTrain);
+  explicit Job(const Settings& typed) : Job(typed, alone()) {}
 
-  bool resumes() const { return source && source->manifest() && !config.finetune; }
+  bool resumes() const { return source && source->manifest() && !takes_only_weights_; }
+  // Of the run that this one continues, which may have been another trainer's.
+  std::optional<RunState> earlier_state() const;
 
   World& world;
   Purpose purpose;
+  Resolution given;   // The command line and its config files.
+  Settings settings;  // With what a resumed checkpoint adds.
   RunConfig config;
   Settings stored_settings;
   std::optional<Checkpoint> source;  // --load
@@ -34,12 +40,15 @@ struct Job {
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
 
  private:
-  bool plans() const { return purpose == Purpose::kPlan; }
+  bool plans() const { return purpose != Purpose::kTrain; }
+  void prepare();
   void open_source();
   void open_its_tokenizer();
   void open_destination();
-  void choose_model(const Settings& settings);
+  void choose_model();
   void open_data();
+
+  bool takes_only_weights_ = false;
 };
 
 }  // namespace megalith

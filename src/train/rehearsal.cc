@@ -9,7 +9,8 @@ ModelOptions Blueprint::model_options() const {
   return {.type = recipe.type,
           .positions = recipe.sequence_length,
           .trainable = true,
-          .init_deviation = recipe.init_deviation};
+          .init_deviation = recipe.init_deviation,
+          .output_init_deviation = recipe.output_init_deviation};
 }
 
 StepShape Blueprint::step_shape() const {

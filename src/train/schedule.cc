@@ -58,6 +58,7 @@ std::vector<Ended> play(const ScheduleRequest& request) {
     double clock = 0;
   };
   std::vector<Stage> stages;
+  stages.reserve(request.stages);
   for (int stage = 0; stage < request.stages; ++stage)
     stages.push_back({passes_of(request, stage)});
 

@@ -89,12 +89,22 @@ class Trainer {
   Outcome run() {
     catch_interrupts();
     try {
+      const Stopwatch clock;
       if (state_.owes_validation) validate();
+      if (state_.iteration == 0 && config_.save_iterations.contains(0) && !job_.earlier_state()) {
+        saved_at_ = -1;
+        save();
+      }
       while (state_.iteration < recipe_.iterations && !consensus_.signal() && step()) {
         const bool last = state_.iteration == recipe_.iterations;
         if (last || state_.iteration % config_.eval_interval == 0) validate();
-        if (last || state_.iteration % config_.save_interval == 0) save();
+        if (last || state_.iteration % config_.save_interval == 0 ||
+            config_.save_iterations.contains(state_.iteration))
+          save();
         if (config_.exit_interval && state_.iteration % *config_.exit_interval == 0) break;
+        if (config_.exit_minutes &&
+            consensus_.vote(clock.seconds() >= 60 * *config_.exit_minutes) > 0)
+          break;
       }
       save();
       if (outcome_.loss && state_.iteration == recipe_.iterations) {
@@ -133,15 +143,23 @@ class Trainer {
       warn("there is no --save, so the trained model will not be kept");
     }
 
-    RunState state{.loss_scale = {.value = recipe_.loss_scale.initial}};
-    if (job_.resumes()) {
-      job_.source->load_training_state(model_);
-      const LossScale fresh = state.loss_scale;
-      state = job_.source->manifest()->state;
-      const bool was_fp16 = job_.source->manifest()->settings.contains("--fp16");
+    const LossScale fresh = LossScale::first(recipe_.loss_scale);
+    RunState state{.loss_scale = fresh};
+    if (const std::optional<RunState> earlier = job_.earlier_state()) {
+      state = *earlier;
+      const bool whole = job_.resumes() && !config_.skip_loading_optimizer;
+      whole ? job_.source->load_training_state(model_) : job_.source->load_weights(model_);
+      if (!whole) state.updates = 0;
+      const bool was_fp16 = whole && job_.source->manifest()->settings.contains("--fp16");
       if (!recipe_.loss_scale.dynamic || !was_fp16) state.loss_scale = fresh;
       outcome_.checkpoint = job_.source->folder();
       info("resuming {} after iteration {}", outcome_.checkpoint.string(), state.iteration);
+      if (!whole) {
+        warn(
+            "the run goes on from sample {} at a learning rate of {:.3g}, but Adam's moments start "
+            "afresh",
+            human_count(state.consumed_samples), recipe_.rate.at(state.updated_samples));
+      }
       if (state.iteration >= recipe_.iterations) {
         warn("that run is already finished; raise --train-iters to train on");
       }
@@ -248,9 +266,12 @@ class Trainer {
 
     const Stopwatch clock;
     stepper_.settle();
-    outcome_.checkpoint = job_.destination->save(
-        {model_, job_.model, job_.side_files, {state_, job_.stored_settings, job_.train_size}},
-        consensus_);
+    outcome_.checkpoint = job_.destination->save({model_,
+                                                  job_.model,
+                                                  job_.side_files,
+                                                  {state_, job_.stored_settings, job_.train_size},
+                                                  !config_.skip_saving_optimizer},
+                                                 consensus_);
     if (config_.keep_last)
       consensus_.together([&] { job_.destination->prune(state_.iteration, *config_.keep_last); });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
@@ -299,7 +320,7 @@ Outcome train(const Job& job, Backend& backend) {
   check_training(backend, recipe, job.model.spec);
   Workspace workspace(backend, dry,
                       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
-                      "or see what fits with `megalith plan --device-memory`");
+                      "or choose a smaller model; `megalith plan --device-memory` lists the layouts that fit");
   workspace.host_threads = choose_threads(job.config.common.threads).count;
   Outcome outcome = before_start([&] {
                       return Trainer(job, mesh, workspace, backend.peak_flops(recipe.type));

@@ -249,7 +249,9 @@ def test_resume_under_the_same_layout_is_bit_exact(megalith, text, layout, preci
     ],
 )
 def test_nonsense_is_refused_once_with_the_nearest_sense(megalith, text, words, advice):
-    message = megalith.error(*command(save="run", micro_batch_size=1), "--nproc-per-node", 4, *words)
+    message = megalith.error(
+        *command(save="run", micro_batch_size=1), "--nproc-per-node", 4, *words
+    )
     assert "[bad-parallel-config]" in message
     assert advice in message
     assert not (text.parent / "run").exists()

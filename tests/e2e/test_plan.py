@@ -3,12 +3,13 @@
 import pytest
 from support.runs import tiny
 
-LLAMA_70B = (
+LINE = (
     "plan --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64 "
     "--group-query-attention --num-query-groups 8 --swiglu --normalization RMSNorm "
     "--position-embedding-type rope --disable-bias-linear --untie-embeddings-and-output-weights "
     "--vocab-size 32000 --seq-length 4096 --micro-batch-size 1 --bf16"
-).split()
+)
+LLAMA_70B = LINE.split()
 PARAMETERS = 68_976_648_192  # As Meta's weights have.
 STATE = ("weights_bytes", "gradients_bytes", "optimizer_bytes")
 

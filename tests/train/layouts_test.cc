@@ -106,7 +106,7 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
       const Model model(spec, {.positions = 8, .trainable = true}, workspace, mesh);
       golden.load_weights(model);
       Consensus consensus(world);
-      write_checkpoint(folder.path(), {model, golden.config(), {}, {}, /*file_bytes=*/3000},
+      write_checkpoint(folder.path(), {model, golden.config(), {}, {}, true, /*file_bytes=*/3000},
                        consensus);
     });
 

@@ -1,0 +1,201 @@
+// The one file that sees yaml-cpp. JSON is nearly YAML, so it reads both.
+#include "config/dialects/keys.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/text_stream.h"
+
+namespace megalith {
+namespace {
+
+constexpr size_t kMostBytes = 4 << 20;
+constexpr int kMostNodes = 200'000, kMostDepth = 32;  // Aliases can multiply a small file.
+
+std::string text_of(const fs::path& path) {
+  TextStream stream(path);
+  std::string text;
+  while (stream.read(text)) {
+    if (text.size() > kMostBytes) {
+      refuse("{} is over {}, which no config is; check the path", path.string(),
+             human_bytes(kMostBytes));
+    }
+  }
+  return text;
+}
+
+// Blanks the comments that YAML does not know. Lines keep their numbers.
+std::string without_c_comments(std::string text) {
+  const auto end_of = [&](std::string_view close, size_t from) {
+    const size_t found = text.find(close, from);
+    return found == text.npos ? text.size() : found + close.size();
+  };
+  for (size_t i = 0; i < text.size();) {
+    if (text[i] == '"') {
+      for (++i; i < text.size() && text[i] != '"' && text[i] != '\n'; ++i) i += text[i] == '\\';
+      ++i;
+    } else if (text[i] == '#' || text.compare(i, 2, "//") == 0 || text.compare(i, 2, "/*") == 0) {
+      const size_t end = text.compare(i, 2, "/*") == 0 ? end_of("*/", i + 2) : end_of("\n", i);
+      for (; i < end; ++i) text[i] = text[i] == '\n' ? '\n' : ' ';
+    } else {
+      if (text[i] == '\t') text[i] = ' ';
+      ++i;
+    }
+  }
+  return text;
+}
+
+// Nothing unless it decodes to what starts like a JSON object.
+std::optional<std::string> from_base64(std::string text) {
+  std::ranges::replace(text, '-', '+');
+  std::ranges::replace(text, '_', '/');
+  const std::vector<unsigned char> bytes = YAML::DecodeBase64(text);
+  if (bytes.size() < 2 || bytes[0] != '{') return std::nullopt;
+  return std::string(bytes.begin(), bytes.end());
+}
+
+// YAML 1.1's spellings of truth, and its underscores in numbers.
+std::string plain_value(const YAML::Node& node) {
+  if (bool truth = false;
+      node.Tag() != "!" && node.Scalar().size() > 1 && YAML::convert<bool>::decode(node, truth)) {
+    return truth ? "true" : "false";
+  }
+  std::string digits = node.Scalar();
+  std::erase(digits, '_');
+  return node.Tag() != "!" && parse_real(digits) ? digits : node.Scalar();
+}
+
+class Flattener {
+ public:
+  Flattener(std::string file, bool neox) : file_(std::move(file)), neox_(neox) {}
+
+  std::vector<Entry> run(const std::string& text) {
+    try {
+      const YAML::Node root = YAML::Load(text);
+      if (!root.IsMap()) {
+        refuse("{} holds no settings; it should be a mapping, such as {{\"key\": 1}}", file_);
+      }
+      walk(root, "", 0);
+    } catch (const YAML::Exception& error) {
+      refuse("{}:{}: {}; look for a missing comma, quote or bracket on that line or the one before",
+             file_, error.mark.line + 1, error.msg);
+    }
+    return std::move(entries_);
+  }
+
+ private:
+  void count(int depth) {
+    if (++nodes_ > kMostNodes || depth > kMostDepth) {
+      refuse("{} has over {} values or {} levels, which no config has; check the path", file_,
+             human_count(kMostNodes), kMostDepth);
+    }
+  }
+
+  void walk(const YAML::Node& map, const std::string& prefix, int depth) {
+    std::set<std::string> seen;
+    for (const auto& item : map) {
+      count(depth);
+      Entry entry{prefix + item.first.Scalar(), {}, file_, item.first.Mark().line + 1};
+      if (neox_ && depth == 0) std::ranges::replace(entry.key, '-', '_');
+      if (!seen.insert(entry.key).second) {
+        if (!neox_) refuse("{} is set twice; keep one", entry.where());
+        warn("{} is set twice, and the last wins", entry.where());
+        std::erase_if(entries_, [&](const Entry& earlier) {
+          return earlier.key == entry.key || earlier.key.starts_with(entry.key + ".");
+        });
+      }
+      if (item.second.IsMap()) {
+        walk(item.second, entry.key + ".", depth + 1);
+      } else if (!item.second.IsNull()) {
+        gather(item.second, entry.values, depth);
+        entries_.push_back(std::move(entry));
+      }
+    }
+  }
+
+  void gather(const YAML::Node& node, Values& values, int depth) {
+    count(depth);
+    if (node.IsScalar()) return values.push_back(plain_value(node));
+    if (!node.IsSequence()) return values.emplace_back(node.IsMap() ? "{...}" : "null"), void();
+    for (const YAML::Node& item : node) gather(item, values, depth + 1);
+  }
+
+  std::string file_;
+  bool neox_;
+  int nodes_ = 0;
+  std::vector<Entry> entries_;
+};
+
+std::string top_of(const Entry& entry) { return entry.key.substr(0, entry.key.find('.')); }
+
+}  // namespace
+
+std::string Entry::where() const { return fmt::format("{}:{}: {}", file, line, key); }
+
+const std::string& Entry::text() const {
+  if (values.size() != 1) refuse("{} is a list of {}; give it one value", where(), values.size());
+  return values[0];
+}
+
+double Entry::number() const { return real_value(where(), text(), {}); }
+
+bool Entry::is_on() const {
+  if (text() == "true" || text() == "1") return true;
+  if (text() == "false" || text() == "0") return false;
+  refuse("{} is '{:.40}'; give it true or false, without quotes", where(), text());
+}
+
+bool Entry::is_idle() const {
+  return values.empty() || (values.size() == 1 && (values[0] == "false" || values[0].empty() ||
+                                                   parse_real(values[0]) == 0));
+}
+
+Keys Keys::read_neox(const fs::path& path) {
+  Keys keys;
+  keys.entries_ = Flattener(path, /*neox=*/true).run(text_of(path));
+  return keys;
+}
+
+Keys Keys::read_deepspeed(const std::string& path_or_base64) {
+  std::error_code too_long;
+  const auto decoded =
+      fs::exists(path_or_base64, too_long) ? std::nullopt : from_base64(path_or_base64);
+  Keys keys;
+  keys.entries_ = Flattener(decoded ? "--deepspeed_config" : path_or_base64, /*neox=*/false)
+                      .run(without_c_comments(decoded ? *decoded : text_of(path_or_base64)));
+  return keys;
+}
+
+void Keys::merge(const Keys& other) {
+  for (const Entry& entry : other.entries_) {
+    const auto earlier = std::ranges::find(entries_, top_of(entry), top_of);
+    if (earlier == entries_.end()) continue;
+    refuse(
+        "{}:{} and {}:{} both set {}, which GPT-NeoX refuses too; keep it in one file, or override "
+        "it with a flag",
+        earlier->file, earlier->line, entry.file, entry.line, top_of(entry));
+  }
+  entries_.insert(entries_.end(), other.entries_.begin(), other.entries_.end());
+}
+
+void Keys::lift(const std::string& block) {
+  for (Entry& entry : entries_) {
+    if (entry.key.starts_with(block + ".")) entry.key.erase(0, block.size() + 1);
+  }
+}
+
+const Entry* Keys::find(std::string_view key) const {
+  const auto found = std::ranges::find(entries_, key, &Entry::key);
+  return found == entries_.end() || is_auto(key) ? nullptr : &*found;
+}
+
+bool Keys::is_auto(std::string_view key) const {
+  const auto found = std::ranges::find(entries_, key, &Entry::key);
+  return found != entries_.end() && found->values == Values{"auto"};
+}
+
+}  // namespace megalith

@@ -1,0 +1,73 @@
+#include "config/dialects/known.h"
+
+#include <strings.h>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace megalith {
+
+void KnownName::require_harmless(const Values& given, std::string_view where) const {
+  const Values harmless = values.value_or("").empty() ? Values() : split(*values, '|');
+  const auto is_harmless = [&](const std::string& value) {
+    return std::ranges::any_of(harmless, [&](const std::string& other) {
+      return strcasecmp(value.c_str(), other.c_str()) == 0 ||
+             (parse_real(value) && parse_real(value) == parse_real(other));
+    });
+  };
+  if (!given.empty() && std::ranges::all_of(given, is_harmless)) return;
+
+  const size_t end = row->note.find("; ");
+  const std::string way_out = end != row->note.npos ? std::string(row->note.substr(end + 2))
+                              : harmless.empty()
+                                  ? "leave it out to train without"
+                                  : fmt::format("only {} will do", join(harmless, " or "));
+  refuse("{}{}{:.60}: Megalith does not implement {}; {}", where, given.empty() ? "" : " is ",
+         join(given, " "), row->note.substr(0, end), way_out);
+}
+
+std::vector<KnownName> names_of(std::span<const Known> table) {
+  std::vector<KnownName> names;
+  for (const Known& row : table) {
+    for (const std::string& word : split(row.names, ' ')) {
+      const size_t end = word.find('=');
+      names.push_back({word.substr(0, end),
+                       end == word.npos ? std::nullopt : std::optional(word.substr(end + 1)),
+                       &row});
+    }
+  }
+  return names;
+}
+
+std::optional<KnownName> find_known(std::span<const Known> table, const std::string& name) {
+  std::optional<KnownName> best;
+  for (KnownName& known : names_of(table)) {
+    if (known.name == name) return known;
+    const bool covers =
+        known.name.ends_with('*') &&
+        name.starts_with(std::string_view(known.name).substr(0, known.name.size() - 1));
+    if (covers && (!best || known.name.size() > best->name.size())) best = std::move(known);
+  }
+  return best;
+}
+
+void add_megatron_flags(FlagTable& table, Values& without_effect) {
+  table.begin_group("");
+  for (const KnownName& known : names_of(megatron_flags())) {
+    const bool refused = known.row->fate == Fate::kRefused;
+    if (refused && !known.values) continue;  // It need not be parsed to be refused.
+    const Flag::Arity arity = !known.values          ? Flag::Arity::kSwitch
+                              : *known.values == "+" ? Flag::Arity::kList
+                                                     : Flag::Arity::kOne;
+    table.add_custom(known.name, arity, "VALUE", "",
+                     [&without_effect, known, refused](const Values& values) {
+                       refused ? known.require_harmless(values, known.name)
+                               : without_effect.push_back(known.name);
+                     });
+  }
+  table.on_unknown = [](const std::string& name) {
+    if (const auto known = find_known(megatron_flags(), name)) known->require_harmless({}, name);
+  };
+}
+
+}  // namespace megalith

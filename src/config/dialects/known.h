@@ -1,0 +1,50 @@
+// What becomes of each setting that Megatron, DeepSpeed and GPT-NeoX know. None is dropped in
+// silence.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "config/flags.h"
+
+namespace megalith {
+
+enum class Fate {
+  kFlag,  // Its value goes to the flag that the note names. If that is a switch, `true` sets it.
+  kHonoured,  // As the note says.
+  kNoEffect,  // The note says why. It is listed at the start.
+  kRefused,   // The note names the feature, and may go on after a semicolon with a way out.
+};
+
+struct Known {
+  Fate fate;
+  // Separated by spaces. A final * stands for any ending. "name=a|b" is harmless with those values.
+  // Of a flag, "name=" takes one value and "name=+" several.
+  std::string_view names;
+  std::string_view note;
+};
+
+struct KnownName {
+  std::string name;
+  std::optional<std::string> values;  // What follows the "=".
+  const Known* row;
+
+  // Refuses unless `given` is one of the harmless values. `where` names the setting.
+  void require_harmless(const Values& given, std::string_view where) const;
+};
+
+std::vector<KnownName> names_of(std::span<const Known> table);
+
+// By its whole name, or else by the longest beginning.
+std::optional<KnownName> find_known(std::span<const Known> table, const std::string& name);
+
+// Flags that `train` has no variable for.
+std::span<const Known> megatron_flags();
+std::span<const Known> deepspeed_keys();
+std::span<const Known> neox_keys();  // A GPT-NeoX file may hold DeepSpeed's too.
+
+// Makes `table` take them. Those without effect are added to the list as they are applied.
+void add_megatron_flags(FlagTable& table, Values& without_effect);
+
+}  // namespace megalith

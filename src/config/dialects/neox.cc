@@ -1,0 +1,278 @@
+// The keys of GPT-NeoX's files that take more than their row, and its defaults.
+#include "config/neox.h"
+
+#include <cmath>
+
+#include "base/strings.h"
+#include "config/dialects/translation.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::string_view kNeox = "GPT-NeoX";
+
+// What `choices` has for the key's value, or for `usual` if there is no such key.
+std::string choose(const Entry* entry, const std::string& usual, std::string_view feature,
+                   const std::map<std::string, std::string>& choices) {
+  const auto found = choices.find(entry ? entry->text() : usual);
+  if (found != choices.end()) return found->second;
+  Values names;
+  for (const auto& choice : choices) names.push_back(choice.first);
+  refuse("{} is {}: Megalith does not implement that {}; use {}", entry->where(), entry->text(),
+         feature, join(names, " or "));
+}
+
+void set(Translation& to, const std::string& flag, const Values& values, const Entry* from) {
+  from ? to.offer(flag, values, *from) : to.assume(flag, values, kNeox);
+}
+
+void check_attention(const Keys& keys) {
+  for (const char* key : {"attention_config", "attention_type"}) {
+    const Entry* entry = keys.find(key);
+    for (const std::string& word : entry ? entry->values : Values()) {
+      if (word == "global" || word == "flash" || word == "all" || parse_integer(word)) continue;
+      refuse(
+          "{} has {}: Megalith does not implement {}, only dense transformers; use global or flash",
+          entry->where(), word,
+          word == "mamba"                           ? "Mamba"
+          : word == "rwkv" || word.ends_with("mlp") ? "that kind of layer"
+                                                    : "sparse attention");
+    }
+  }
+}
+
+void translate_mlp(const Keys& keys, Translation& to) {
+  const Entry* activation = keys.find("activation");
+  const std::string gelu =
+      keys.is_on("bias_gelu_fusion") ? "--openai-gelu" : "--no-bias-gelu-fusion";
+  const std::string flag =
+      choose(activation, "gelu", "activation", {{"gelu", gelu}, {"swiglu", "--swiglu"}});
+  if (!to.typed("--swiglu") && !to.typed("--openai-gelu") && !to.typed("--no-bias-gelu-fusion")) {
+    set(to, flag, {}, activation ? activation : keys.find("bias_gelu_fusion"));
+  }
+
+  const Entry* size = keys.find("intermediate_size");
+  const Entry* factor = keys.find("expansion_factor");
+  const Entry* multiple = keys.find("mlp_multiple_of");
+  const std::optional<double> hidden = to.number("--hidden-size");
+  if (!size && !hidden) return;
+  auto width = int64_t(size ? double(integer_value(size->where(), size->text(), kSize))
+                            : std::min(*hidden * (factor ? factor->number() : 4), kSize.most));
+  if (to.has("--swiglu")) width = 2 * width / 3 / 2;
+  if (multiple) width = round_up(width, integer_value(multiple->where(), multiple->text(), kSize));
+  set(to, "--ffn-hidden-size", {std::to_string(width)}, size ? size : factor);
+}
+
+void translate_model(const Keys& keys, Translation& to) {
+  const Entry* norm = keys.find("norm");
+  const std::string kind = choose(norm, "layernorm", "norm",
+                                  {{"layernorm", "LayerNorm"},
+                                   {"te_layernorm", "LayerNorm"},
+                                   {"rmsnorm", "RMSNorm"},
+                                   {"te_rmsnorm", "RMSNorm"}});
+  set(to, "--normalization", {kind}, norm);
+  const bool rms = kind == "RMSNorm";
+  to.offer("--norm-epsilon", keys.find(rms ? "rms_norm_epsilon" : "layernorm_epsilon"));
+  to.assume("--norm-epsilon", {rms ? "1e-8" : "1e-5"}, kNeox);
+  if (const Entry* other = keys.find(rms ? "layernorm_epsilon" : "rms_norm_epsilon"))
+    to.without_effect(*other);
+
+  const Entry* positions = keys.find("pos_emb");
+  set(to, "--position-embedding-type",
+      {choose(positions, "learned", "kind of positions",
+              {{"learned", "learned_absolute"}, {"rotary", "rope"}, {"none", "none"}})},
+      positions);
+  for (const auto& [flag, key] :
+       {std::pair("--rotary-percent", "rotary_pct"), {"--rotary-base", "rotary_emb_base"}}) {
+    if (to.text("--position-embedding-type") == "rope") {
+      to.offer(flag, keys.find(key));
+    } else if (keys.find(key)) {
+      to.without_effect(*keys.find(key));
+    }
+  }
+  if (const Entry* window = keys.find("sliding_window_width")) {
+    to.offer("--window-size", Values{window->text() + ",0"}, *window);
+  }
+
+  const Entry* attention = keys.find("use_bias_in_attn_linear");
+  const Entry* mlp = keys.find("use_bias_in_mlp");
+  const bool in_attention = !attention || attention->is_on(), in_mlp = !mlp || mlp->is_on();
+  if (!(in_attention && in_mlp) && !to.typed("--disable-bias-linear")) {
+    set(to, "--disable-bias-linear", {}, in_attention ? mlp : attention);
+    if (in_attention) set(to, "--add-attention-bias", {}, attention);
+    if (in_mlp) set(to, "--add-mlp-bias", {}, mlp);
+  }
+  translate_mlp(keys, to);
+  to.assume("--hidden-dropout", {"0"}, kNeox);
+  to.assume("--attention-dropout", {"0"}, kNeox);
+}
+
+void translate_precision(const Keys& keys, Translation& to) {
+  const Entry* precision = keys.find("precision");
+  if (!precision) return;
+  const std::string flag = choose(precision, "", "precision",
+                                  {{"fp16", "--fp16"}, {"bfloat16", "--bf16"}, {"fp32", "--fp32"}});
+  const Entry* old_type = keys.find("fp16.type");
+  const bool old_bf16 = old_type && old_type->text() == "bfloat16";
+  const bool fp16 = keys.is_on("fp16.enabled") && !old_bf16,
+             bf16 = keys.is_on("bf16.enabled") || old_bf16;
+  if ((fp16 && flag != "--fp16") || (bf16 && flag != "--bf16")) {
+    refuse("{} is {}, and the {} block is enabled; keep one", precision->where(), precision->text(),
+           fp16 ? "fp16" : "bf16");
+  }
+  if (!fp16 && !bf16) to.offer(flag, Values(), *precision);
+}
+
+void translate_data(const Keys& keys, Translation& to) {
+  for (const std::string split : {"train", "valid", "test"}) {
+    const Entry* paths = keys.find(split + "_data_paths");
+    const Entry* weights = keys.find(split + "_data_weights");
+    if (!paths) continue;
+    if (weights && weights->values.size() != paths->values.size()) {
+      refuse("{} has {} weights for {} paths; give one for each", weights->where(),
+             weights->values.size(), paths->values.size());
+    }
+    Values words;
+    for (size_t i = 0; i < paths->values.size(); ++i) {
+      words.insert(words.end(), {weights ? weights->values[i] : "1", paths->values[i]});
+    }
+    to.offer(fmt::format("--{}-data-path", split), words, *paths);
+  }
+  if (const Entry* split = keys.find("split")) {
+    to.has("--data-path") ? to.offer("--split", Values{join(split->values, ",")}, *split)
+                          : to.without_effect(*split);
+  }
+  to.assume("--sample-order", {"neox"}, kNeox);
+
+  // A tokenizer on the command line replaces the whole of this one. So does a bare size, if the
+  // files are elsewhere.
+  const Entry* vocabulary = keys.find("vocab_file");
+  const bool replaced = to.typed("--tokenizer-type") || to.typed("--tokenizer-model") ||
+                        (to.typed("--vocab-size") && !to.typed("--vocab-file") &&
+                         !(vocabulary && fs::exists(vocabulary->text())));
+  for (const auto& [flag, key] : {std::pair("--tokenizer-type", "tokenizer_type"),
+                                  {"--vocab-file", "vocab_file"},
+                                  {"--merge-file", "merge_file"}}) {
+    const bool stands =
+        !replaced || (to.typed("--tokenizer-type") && to.text("--tokenizer-type") != "bytes" &&
+                      !to.typed("--tokenizer-model"));
+    if (stands) {
+      to.offer(flag, keys.find(key));
+    } else if (keys.find(key)) {
+      to.without_effect(*keys.find(key));
+    }
+  }
+}
+
+void translate_saving(const Keys& keys, Translation& to) {
+  const Entry* factor = keys.find("checkpoint_factor");
+  const Entry* extra = keys.find("extra_save_iters");
+  Values steps = extra ? extra->values : Values();
+  if (choose(keys.find("checkpoint_scale"), "linear", "scale", {{"linear", ""}, {"log", "log"}})
+          .empty()) {
+    to.offer("--save-interval", factor);
+  } else if (factor) {
+    constexpr double kLeastGrowth = 1.01;
+    if (factor->number() < kLeastGrowth)
+      refuse("{} must be above {} on the log scale", factor->where(), kLeastGrowth);
+    const double last = to.number("--train-iters").value_or(1000);
+    for (int power = 1; std::pow(factor->number(), power) < last; ++power) {
+      steps.push_back(std::to_string(std::llrint(std::pow(factor->number(), power))));
+    }
+  }
+  if (!steps.empty()) to.offer("--save-iters", steps, extra ? *extra : *factor);
+  if (!steps.empty())
+    to.assume("--save-interval", {fmt::format("{}", int64_t(kPositive.most))}, kNeox);
+
+  if (const Entry* finetune = keys.find("finetune")) {
+    to.has("--load") ? to.offer("--finetune", finetune) : to.without_effect(*finetune);
+  }
+}
+
+void translate_ranks(const Keys& keys, Translation& to) {
+  if (const Entry* stages = keys.find("pipe_parallel_size")) {
+    to.offer("--pipeline-model-parallel-size", std::max(1.0, stages->number()), *stages);
+  }
+  // Files made for Slurm name a hostfile that is never there.
+  if (const Entry* hosts = keys.find("hostfile")) {
+    fs::exists(hosts->text()) ? to.offer("--hostfile", hosts) : to.without_effect(*hosts);
+  }
+  if (const Entry* backend = keys.find("distributed_backend");
+      backend && backend->text() == "gloo") {
+    to.offer("--distributed-backend", backend);
+  }
+}
+
+// A feature that we lack is the first thing to say.
+void sort_keys(const Keys& keys, Translation& to) {
+  check_attention(keys);
+  to.sort(keys, {neox_keys(), deepspeed_keys()}, [](const Entry&) { return false; });
+}
+
+}  // namespace
+
+Keys read_neox_files(const std::vector<fs::path>& files) {
+  Keys keys;
+  for (const fs::path& file : files) keys.merge(Keys::read_neox(file));
+  keys.lift("deepspeed_extra_args");
+  return keys;
+}
+
+void translate_neox(const Keys& keys, Translation& to) {
+  sort_keys(keys, to);
+  translate_model(keys, to);
+  translate_precision(keys, to);
+  translate_data(keys, to);
+  translate_saving(keys, to);
+  translate_ranks(keys, to);
+
+  to.offer("--lr", keys.find("optimizer.params.lr") ? nullptr : keys.find("lr"));
+  if (const Entry* share = keys.find("lr_decay_fraction"); share && !keys.find("lr_decay_iters")) {
+    to.offer("--lr-decay-iters",
+             std::max(1.0, std::floor(share->number() * to.number("--train-iters").value_or(1000))),
+             *share);
+  }
+  if (keys.find("warmup_iters") && keys.find("warmup") && !to.typed("--lr-warmup-fraction")) {
+    to.drop("--lr-warmup-fraction");
+    to.without_effect(*keys.find("warmup"));
+  }
+  translate_deepspeed(keys, DeepSpeedHost::kNeox, to);
+  for (const auto& [flag, value] : {std::pair("--lr", "0.001"),
+                                    {"--lr-formula", "neox"},
+                                    {"--lr-warmup-fraction", "0.01"},
+                                    {"--weight-decay", "0.1"},
+                                    {"--log-interval", "100"}}) {
+    to.assume(flag, {value}, kNeox);
+  }
+}
+
+Settings neox_model_settings(const std::vector<fs::path>& files) {
+  const Settings none;
+  const Keys keys = read_neox_files(files);
+  Translation to(none, 0);
+  check_attention(keys);
+  // What is refused about training does not keep a model from loading.
+  for (const Entry& entry : keys.entries()) {
+    const auto known = find_known(neox_keys(), entry.key);
+    if (known && known->row->fate == Fate::kFlag) to.offer(std::string(known->row->note), &entry);
+  }
+  for (const std::string key : {"moe_num_experts", "num_experts", "use_mup", "num_unique_layers",
+                                "gpt_j_tied", "use_qk_layernorm", "mlp_type"}) {
+    const Entry* entry = keys.find(key);
+    if (entry && !entry->is_idle())
+      find_known(neox_keys(), key).value().require_harmless(entry->values, entry->where());
+  }
+  translate_model(keys, to);
+
+  ModelFlags flags;
+  FlagTable table;
+  add_model_flags(table, flags);
+  Settings settings = to.finish().settings;
+  std::erase_if(settings, [&](const auto& setting) {
+    return !setting.first.ends_with("-dropout") &&
+           std::ranges::count(table.flags(), setting.first, &Flag::name) == 0;
+  });
+  return settings;
+}
+
+}  // namespace megalith

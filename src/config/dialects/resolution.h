@@ -1,0 +1,22 @@
+// A command line with its config files worked in.
+#pragma once
+
+#include "base/error.h"
+#include "config/flags.h"
+
+namespace megalith {
+
+struct Resolution {
+  Settings settings;
+  std::map<std::string, std::string> origins;  // Of the flags that were not typed.
+  Values notes, warnings;                      // For the log.
+
+  // The error, with the origins of the flags that it names.
+  Error explained(const Error& error) const;
+};
+
+// Flags override files, except under --deepspeed. `ranks` is 0 while the job's size is unknown,
+// which leaves out what depends on it.
+Resolution resolve(const Settings& given, int ranks);
+
+}  // namespace megalith

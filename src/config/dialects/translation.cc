@@ -1,0 +1,152 @@
+#include "config/dialects/translation.h"
+
+#include "base/strings.h"
+
+namespace megalith {
+
+Translation::Translation(const Settings& given, int ranks)
+    : given_(given), ranks_(ranks), result_{.settings = given} {
+  add_train_flags(table_, scratch_);
+}
+
+Resolution Translation::finish() {
+  if (!overridden_.empty()) {
+    result_.warnings.push_back("flags override the config: " + join(overridden_, ", "));
+  }
+  for (const auto& [file, keys] : idle_keys_) {
+    result_.notes.push_back(fmt::format("no effect here, in {}: {}", file, join(keys, ", ")));
+  }
+  return std::move(result_);
+}
+
+const Flag& Translation::flag_named(const std::string& name) const {
+  const auto found = std::ranges::find(table_.flags(), name, &Flag::name);
+  MEGALITH_CHECK(found != table_.flags().end());
+  return *found;
+}
+
+// The flag among those that says the same thing, if there is one.
+std::optional<std::string> Translation::rival(const std::string& flag,
+                                              const Settings& among) const {
+  if (among.contains(flag)) return flag;
+  for (const Flag& other : table_.flags()) {
+    if (other.topic == flag_named(flag).topic && among.contains(other.name)) return other.name;
+  }
+  return std::nullopt;
+}
+
+void Translation::set(const std::string& flag, Values values, std::string origin) {
+  try {
+    table_.apply({{flag, values}});
+  } catch (const Error& error) {
+    refuse("{}: {}", origin, error.what());
+  }
+  result_.settings[flag] = std::move(values);
+  result_.origins[flag] = std::move(origin);
+}
+
+void Translation::offer(const std::string& flag, Values values, const Entry& from) {
+  const std::optional<std::string> winner = rival(flag, given_);
+  // What was typed and then overruled is no rival.
+  if (!winner || !has(*winner) || result_.origins.contains(*winner)) {
+    return set(flag, std::move(values), from.where());
+  }
+  if (*winner == flag && same_values(given_.at(flag), values)) return;
+  overridden_.push_back(fmt::format("{} over {} {}", spelt(*winner, given_.at(*winner)), from.key,
+                                    join(from.values, " ")));
+}
+
+void Translation::offer(const std::string& flag, double value, const Entry& from) {
+  offer(flag, Values{fmt::format("{}", value)}, from);
+}
+
+void Translation::offer(const std::string& flag, const Entry* from) {
+  if (!from) return;
+  const Flag::Arity arity = flag_named(flag).arity;
+  if (arity == Flag::Arity::kSwitch) {
+    if (from->is_on()) offer(flag, Values(), *from);
+  } else {
+    offer(flag, arity == Flag::Arity::kOne ? Values{from->text()} : from->values, *from);
+  }
+}
+
+void Translation::assume(const std::string& flag, Values values, std::string_view dialect) {
+  if (!rival(flag, result_.settings))
+    set(flag, std::move(values), fmt::format("{}'s default", dialect));
+}
+
+void Translation::overrule(const std::string& flag, const std::string& why) {
+  if (!typed(flag)) return;
+  result_.warnings.push_back(fmt::format("{} does nothing: {}", spelt(flag, given_.at(flag)), why));
+  drop(flag);
+}
+
+void Translation::without_effect(const Entry& entry) {
+  // A block's keys are listed once, by the block's name.
+  const size_t dot = entry.key.find('.');
+  const std::string name = dot == entry.key.npos || entry.key.starts_with("zero_optimization.") ||
+                                   entry.key.starts_with("fp16.") ||
+                                   entry.key.starts_with("bf16.") ||
+                                   entry.key.starts_with("optimizer.")
+                               ? entry.key
+                               : entry.key.substr(0, dot) + ".*";
+  Values& names = idle_keys_[entry.file];
+  if (std::ranges::count(names, name) == 0) names.push_back(name);
+}
+
+void Translation::sort(const Keys& keys, const std::vector<std::span<const Known>>& tables,
+                       bool (*may_be_unknown)(const Entry&)) {
+  std::vector<std::pair<const Entry*, const Known*>> flags;
+  std::vector<const Entry*> unknown;
+  for (const Entry& entry : keys.entries()) {
+    std::optional<KnownName> known;
+    for (const auto table : tables) {
+      if (!known) known = find_known(table, entry.key);
+    }
+    if (!known) {
+      unknown.push_back(&entry);
+    } else if (known->row->fate == Fate::kFlag) {
+      flags.emplace_back(&entry, known->row);
+    } else if (known->row->fate == Fate::kNoEffect) {
+      without_effect(entry);
+    } else if (known->row->fate == Fate::kRefused) {
+      const bool may_idle = known->values != "true";
+      if (!(may_idle && entry.is_idle())) known->require_harmless(entry.values, entry.where());
+    }
+  }
+
+  // After the refusals, since a feature that we lack explains its own unknown keys.
+  for (const Entry* entry : unknown) {
+    Values names;
+    for (const auto table : tables) {
+      for (const KnownName& known : names_of(table)) names.push_back(known.name);
+    }
+    if (const auto meant = closest(entry->key, names)) {
+      refuse("{} is unknown; did you mean {}?", entry->where(), *meant);
+    }
+    if (!may_be_unknown(*entry)) {
+      refuse("{} is unknown; remove it, or see the reference page for the keys", entry->where());
+    }
+    result_.warnings.push_back(entry->where() +
+                               " is unknown, and is passed over as DeepSpeed does");
+  }
+  for (const auto& [entry, row] : flags) offer(std::string(row->note), keys.find(entry->key));
+}
+
+std::optional<std::string> Translation::text(const std::string& flag) const {
+  const auto found = result_.settings.find(flag);
+  if (found == result_.settings.end() || found->second.empty()) return std::nullopt;
+  return found->second[0];
+}
+
+std::optional<double> Translation::number(const std::string& flag) const {
+  return parse_real(text(flag).value_or(""));
+}
+
+int64_t Translation::data_ranks() const {
+  const auto copy = int64_t(number("--tensor-model-parallel-size").value_or(1) *
+                            number("--pipeline-model-parallel-size").value_or(1));
+  return ranks_ % copy == 0 ? ranks_ / copy : 0;
+}
+
+}  // namespace megalith

@@ -1,0 +1,61 @@
+// Config files become flags. So there is one set of checks, one RunConfig, and one thing to store.
+#pragma once
+
+#include "config/dialects/keys.h"
+#include "config/dialects/known.h"
+#include "config/dialects/resolution.h"
+#include "config/run_config.h"
+
+namespace megalith {
+
+class Translation {
+ public:
+  // `ranks` is 0 while the job's size is unknown.
+  Translation(const Settings& given, int ranks);
+  Translation(const Translation&) = delete;
+  Resolution finish();
+
+  // The flag's value, unless the command line settles that matter, which is then warned of.
+  void offer(const std::string& flag, Values values, const Entry& from);
+  void offer(const std::string& flag, double value, const Entry& from);
+  // The key's own value, if the files have it.
+  void offer(const std::string& flag, const Entry* from);
+  // The dialect's default, which yields to everything in silence.
+  void assume(const std::string& flag, Values values, std::string_view dialect);
+  // Drops what the command line said of the flag, and warns of it.
+  void overrule(const std::string& flag, const std::string& why);
+  void drop(const std::string& flag) { result_.settings.erase(flag); }
+
+  // Acts on the keys that need only their row, and refuses or warns of unknown ones. Earlier tables
+  // come first.
+  void sort(const Keys& keys, const std::vector<std::span<const Known>>& tables,
+            bool (*may_be_unknown)(const Entry&));
+  void without_effect(const Entry& entry);
+
+  bool typed(const std::string& flag) const { return given_.contains(flag); }
+  // As things stand.
+  bool has(const std::string& flag) const { return result_.settings.contains(flag); }
+  std::optional<std::string> text(const std::string& flag) const;
+  std::optional<double> number(const std::string& flag) const;
+  int64_t data_ranks() const;  // 0 if that is unknown, or the layout is to be refused.
+
+ private:
+  const Flag& flag_named(const std::string& name) const;
+  std::optional<std::string> rival(const std::string& flag, const Settings& among) const;
+  void set(const std::string& flag, Values values, std::string origin);
+
+  const Settings& given_;
+  int ranks_;
+  RunConfig scratch_;
+  FlagTable table_;
+  Resolution result_;
+  Values overridden_;
+  std::map<std::string, Values> idle_keys_;  // By file.
+};
+
+// Under --deepspeed, Megatron's flags choose the optimizer and the schedule, and the JSON the rest.
+enum class DeepSpeedHost { kNone, kMegatron, kNeox };
+void translate_deepspeed(const Keys& keys, DeepSpeedHost host, Translation& to);
+void translate_neox(const Keys& keys, Translation& to);
+
+}  // namespace megalith
