@@ -145,7 +145,7 @@ void quieten_other_ranks() {
 }
 
 int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main) {
-  const Role role =
+  const ProcessRole role =
       choose_role(launch, current_environment(), [&] { return usable_cards(common); });
   if (const auto* rank = std::get_if<RankRole>(&role)) return run_rank(*rank, launch, common, main);
   if (const auto* node = std::get_if<NodeRole>(&role)) return run_node(*node, launch, common);
@@ -159,7 +159,7 @@ void refuse_together(const Error& error) {
   if (std::ranges::any_of(current_command(), says_where)) return;
   const LaunchConfig brief{.timeout_minutes = 0.1};
   try {
-    Role role = choose_role(brief, current_environment(), [] { return 0; });
+    ProcessRole role = choose_role(brief, current_environment(), [] { return 0; });
     auto* rank = std::get_if<RankRole>(&role);
     if (!rank) return;
     rank->meeting.report = [&](const Failure& failure) {

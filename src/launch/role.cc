@@ -115,7 +115,7 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
 
 }  // namespace
 
-Role choose_role(const LaunchConfig& config, const Environment& env,
+ProcessRole choose_role(const LaunchConfig& config, const Environment& env,
                  const std::function<int()>& gpus) {
   const std::optional<Launcher> launcher = find_launcher(env);
   if (launcher && env.contains(kReportVariable)) return as_rank(config, env, *launcher);

@@ -27,10 +27,10 @@ struct RankRole {
   Launcher launcher;
 };
 
-using Role = std::variant<Alone, NodeRole, RankRole>;
+using ProcessRole = std::variant<Alone, NodeRole, RankRole>;
 
 // `gpus` counts the cards that the job may use here. It is slow, and called only if that matters.
-Role choose_role(const LaunchConfig& config, const Environment& environment,
+ProcessRole choose_role(const LaunchConfig& config, const Environment& environment,
                  const std::function<int()>& gpus);
 
 // This process's command line.

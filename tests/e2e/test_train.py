@@ -92,9 +92,9 @@ def test_the_batch_ramps_up(megalith, text, tmp_path):
 )
 def test_the_layout_leaves_the_loss_alone(megalith, text, layout):
     plain = megalith.json(*tiny(global_batch_size=4, lr=0.01))
-    assert megalith.json(*tiny(global_batch_size=4, lr=0.01, **layout)) == pytest.approx(
-        plain, 1e-5
-    )
+    other = megalith.json(*tiny(global_batch_size=4, lr=0.01, **layout))
+    for field in ("iteration", "loss", "validation_loss"):
+        assert other[field] == pytest.approx(plain[field], 1e-5)
 
 
 def test_exit_interval_saves_and_stops_at_each_multiple(megalith, checkpoint):

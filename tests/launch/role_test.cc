@@ -9,7 +9,7 @@ namespace {
 using testing::Contains;
 using testing::Not;
 
-Role role_in(const Environment& env, const LaunchConfig& config = {}, int gpus = 0) {
+ProcessRole role_in(const Environment& env, const LaunchConfig& config = {}, int gpus = 0) {
   return choose_role(config, env, [&] { return gpus; });
 }
 
@@ -17,7 +17,7 @@ Meeting meeting_in(const Environment& env, const LaunchConfig& config = {}) {
   return std::get<RankRole>(role_in(env, config)).meeting;
 }
 
-std::string summary(const Role& role) {
+std::string summary(const ProcessRole& role) {
   if (const auto* r = std::get_if<RankRole>(&role)) {
     const Meeting& m = r->meeting;
     return fmt::format("{}: rank {} of {} at {}{}", r->launcher.name, m.place.index, m.place.count,
@@ -62,7 +62,7 @@ const Environment kKubeflow = kMaster + Environment{{"RANK", "1"},
                                                     {"PET_NODE_RANK", "1"},
                                                     {"PET_NPROC_PER_NODE", "4"}};
 
-TEST(Role, WithNoLauncherFollowsTheFlagsAndTheGpus) {
+TEST(ProcessRole, WithNoLauncherFollowsTheFlagsAndTheGpus) {
   EXPECT_EQ(summary(role_in({})), "alone");
   EXPECT_EQ(summary(role_in({}, {}, 1)), "alone");
   EXPECT_EQ(summary(role_in({}, {.ranks_per_node = 1}, 8)), "alone");
@@ -71,7 +71,7 @@ TEST(Role, WithNoLauncherFollowsTheFlagsAndTheGpus) {
             "node 1 of 2 with 1 ranks at a:29500");
 }
 
-TEST(Role, ReadsEachLauncher) {
+TEST(ProcessRole, ReadsEachLauncher) {
   EXPECT_EQ(summary(role_in(kTorchrun)), "torchrun: rank 5 of 8 at head");
   EXPECT_EQ(summary(role_in(kRay)), "RANK and WORLD_SIZE: rank 5 of 8 at head");
   EXPECT_EQ(summary(role_in(Environment{{"CROSS_SIZE", "1"}, {"LOCAL_SIZE", "8"}} + kRay)),
@@ -85,7 +85,7 @@ TEST(Role, ReadsEachLauncher) {
             "node 1 of 2 with 8 ranks at head:29500");
 }
 
-TEST(Role, ABatchScriptOrAnInteractiveShellIsOneProcess) {
+TEST(ProcessRole, ABatchScriptOrAnInteractiveShellIsOneProcess) {
   EXPECT_EQ(summary(role_in(kBatch)), "alone");
   EXPECT_EQ(summary(role_in(kSrun + Environment{{"SLURM_PTY_PORT", "4000"}})),
             "srun: rank 2 of 3 at n02");
@@ -93,7 +93,7 @@ TEST(Role, ABatchScriptOrAnInteractiveShellIsOneProcess) {
             "node 0 of 1 with 4 ranks at 127.0.0.1:0");
 }
 
-TEST(Role, TheInnermostLauncherCounts) {
+TEST(ProcessRole, TheInnermostLauncherCounts) {
   EXPECT_EQ(summary(role_in(kTorchrun + kSrun)), "torchrun: rank 5 of 8 at head");
   EXPECT_EQ(summary(role_in(kTorchrun + kKubeflow)), "torchrun: rank 5 of 8 at head");
   EXPECT_EQ(summary(role_in(kMpi + kSrun)), "mpirun: rank 1 of 2 at 127.0.0.1 only");
@@ -103,7 +103,7 @@ TEST(Role, TheInnermostLauncherCounts) {
             "node 2 of 3 with 8 ranks at n02:6000");
 }
 
-TEST(Role, MovesAsideOnlyFromALaunchersPort) {
+TEST(ProcessRole, MovesAsideOnlyFromALaunchersPort) {
   EXPECT_THAT(meeting_in(kTorchrun).ports, Not(Contains(29500)));
   EXPECT_THAT(meeting_in(kRay).ports, AllOf(Contains(29500), testing::SizeIs(5)));
   EXPECT_THAT(meeting_in(kRay, {.master_port = 6000}).ports, ElementsAre(6000));
@@ -113,7 +113,7 @@ TEST(Role, MovesAsideOnlyFromALaunchersPort) {
   }
 }
 
-TEST(Role, RefusesWhatContradictsOrIsMissing) {
+TEST(ProcessRole, RefusesWhatContradictsOrIsMissing) {
   const auto refusal = [](const Environment& env, const LaunchConfig& config = {}) {
     return error_of([&] { role_in(env, config); });
   };
