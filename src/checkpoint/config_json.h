@@ -20,6 +20,9 @@ struct ModelConfig {
 // Refuses by name any setting that would change the maths in a way that we do not implement.
 ModelConfig parse_model_config(std::string text, const std::string& origin);
 
+// The config.json in `folder`, with the end tokens of its generation_config.json.
+ModelConfig read_model_config(const fs::path& folder);
+
 // The ids that a config.json or a generation_config.json gives as "eos_token_id".
 std::vector<int32_t> end_tokens_of(const Json& config);
 

@@ -12,7 +12,6 @@
 namespace megalith {
 
 inline constexpr std::string_view kManifestName = "megalith.json";
-inline constexpr std::string_view kLatestName = "latest_checkpointed_iteration.txt";
 
 // All that a run carries from step to step, besides its tensors.
 struct RunState {
@@ -56,13 +55,5 @@ std::optional<Manifest> read_manifest(const fs::path& folder);
 // a job's ranks reads its share of them.
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Share share);
-
-fs::path iteration_folder(const fs::path& root, int64_t iteration);
-// The iterations of all the iter_ folders in `root`, ours or not, oldest first.
-std::vector<int64_t> iteration_folders(const fs::path& root);
-// Those of our checkpoints that are in `root`, oldest first.
-std::vector<int64_t> saved_iterations(const fs::path& root);
-// The one that latest_checkpointed_iteration.txt names; without that file, the newest.
-std::optional<fs::path> latest_checkpoint(const fs::path& root);
 
 }  // namespace megalith

@@ -40,21 +40,25 @@ SaveFolder::SaveFolder(fs::path root, World& world) : root_(std::move(root)), wo
 void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   if (!in_charge()) return;
   const bool continues = !resumed.empty() && fs::equivalent(resumed / "..", root_);
-  if (!continues && latest_checkpoint(root_)) {
+  // Megatron's habit is to train beside the `release` that a conversion left.
+  const auto latest = latest_checkpoint(root_);
+  if (!continues && latest && latest->filename() != "release") {
     refuse(
         "--save {0} already holds checkpoints; use --load {0} (without --finetune) to continue "
         "that run, or choose another folder",
         shell_quoted(root_.string()));
   }
+  const auto require_ours = [](const fs::path& folder) {
+    if (fs::exists(folder / kManifestName)) return;
+    refuse("{} is in this run's way and has no {}; move it, or choose another --save",
+           folder.string(), kManifestName);
+  };
+  if (latest && iteration_of(*latest) > iteration) require_ours(*latest);
   Values later;
   for (const int64_t other : iteration_folders(root_)) {
     if (other <= iteration) continue;
-    const fs::path folder = iteration_folder(root_, other);
-    if (!fs::exists(folder / kManifestName)) {
-      refuse("{} is in this run's way and has no {}; move it, or choose another --save",
-             folder.string(), kManifestName);
-    }
-    later.push_back(folder.filename());
+    require_ours(iteration_folder(root_, other));
+    later.push_back(iteration_folder(root_, other).filename());
   }
   if (!later.empty()) {
     warn("{} holds later checkpoints, which a save at the same iteration replaces: {}",
@@ -62,7 +66,8 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   }
   for (const fs::path& entry : fs::directory_iterator(root_)) {
     const std::string name = entry.filename();
-    const bool half_pointer = name.starts_with(kLatestName) && name.ends_with(".partial");
+    const bool half_pointer = name.ends_with(".partial") && (name.starts_with(kLatestName) ||
+                                                             name.starts_with(kSecondLatestName));
     if (name.starts_with(kSaving) || name == kDeleting || name.starts_with(kProbe) || half_pointer)
       fs::remove_all(entry);
   }
@@ -137,7 +142,7 @@ void SaveFolder::publish(int64_t iteration) const {
     fail_on_file("move the new checkpoint to", folder, errno);
   }
   sync_folder(root_);
-  write_file_atomically(root_ / kLatestName, std::to_string(iteration));
+  write_file_atomically(own_pointer(root_), std::to_string(iteration));
 }
 
 void SaveFolder::prune(int64_t iteration, int64_t keep) const {

@@ -2,6 +2,7 @@
 // latest.
 #pragma once
 
+#include "checkpoint/run_folder.h"
 #include "checkpoint/write.h"
 
 namespace megalith {

@@ -1,8 +1,7 @@
 // Tensors from files to where this rank keeps them. It reads only its own part of each.
 #pragma once
 
-#include "checkpoint/names.h"
-#include "formats/safetensors.h"
+#include "checkpoint/mosaic.h"
 #include "params/filling.h"
 
 namespace megalith {
@@ -12,11 +11,10 @@ class Upload {
  public:
   explicit Upload(const ParamStore& params);
 
-  // Fills the rows of the parameter that `layout` names, converting the type.
-  void operator()(const StoredTensor& stored, const NamedTensor& layout, Role role) const;
+  // Converts the type.
+  void operator()(const Mosaic& values, Param param, Role role) const;
 
  private:
-  const ParamTable& table_;
   Filling filling_;
   Arena::Scope scope_;
   Tensor staging_;

@@ -23,8 +23,9 @@ const std::string kSettings[] = {"config.json",           "generation_config.jso
                                  "added_tokens.json",     "chat_template.jinja",
                                  "chat_template.json"};
 const std::string kTokenizers[] = {"tokenizer.json", "tokenizer.model", "merges.txt", "vocab.json"};
-const std::string kWeights = "model.safetensors";
-const std::string kIndex = "model.safetensors.index.json";
+// In the order of preference.
+const std::string kWeights[] = {"model.safetensors", "model.safetensors.index.json",
+                                "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
 bool is_offline() {
   const std::string value =
@@ -57,20 +58,24 @@ std::string describe_missing(const fs::path& path) {
 
 bool is_file_name(const fs::path& path) {
   const fs::path type = path.extension();
-  return type == ".json" || type == ".model" || type == ".safetensors" || type == ".txt";
+  return type == ".json" || type == ".model" || type == ".safetensors" || type == ".txt" ||
+         type == ".pt" || type == ".bin";
 }
 
+// None unless it is an index.
 std::set<std::string> shards_of(const fs::path& index) {
+  if (index.extension() != ".json") return {};
+  const std::string ending = index.stem().stem().extension();
   const Json json = read_json(index);
   const JsonObject shard_of_tensor = JsonObject(json, index).object("weight_map");
   std::set<std::string> shards;
   for (const auto& entry : shard_of_tensor.json().items()) {
     const auto shard = shard_of_tensor.get<std::string>(entry.key());
-    if (!is_plain_name(shard) || !shard.ends_with(".safetensors")) {
+    if (!is_plain_name(shard) || !shard.ends_with(ending)) {
       refuse(
-          "{} names the shard \"{}\", which is no safetensors file beside it; use another copy "
+          "{} names the shard \"{}\", which is no {} file beside it; use another copy "
           "of the model",
-          index.string(), shard);
+          index.string(), shard, ending);
     }
     shards.insert(shard);
   }
@@ -87,8 +92,9 @@ bool is_complete(const fs::path& snapshot, HubFiles files) {
   const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
   if (files == HubFiles::kTokenizer) return has_tokenizer(has);
   if (files == HubFiles::kShape) return has("config.json");
-  return has("config.json") &&
-         (has(kWeights) || (has(kIndex) && std::ranges::all_of(shards_of(snapshot / kIndex), has)));
+  const auto* weights = std::ranges::find_if(kWeights, has);
+  return has("config.json") && weights != std::end(kWeights) &&
+         std::ranges::all_of(shards_of(snapshot / *weights), has);
 }
 
 fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubName& name,
@@ -101,11 +107,13 @@ fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubNa
         "trained from",
         name.repository());
   }
-  if (files == HubFiles::kModel && !has(kWeights) && !has(kIndex)) {
+  const auto* weights = std::ranges::find_if(kWeights, has);
+  if (files == HubFiles::kModel && weights == std::end(kWeights)) {
     refuse(
-        "{} has no {}; name a revision that has (owner/model@revision), or load it in "
+        "{} has no model.safetensors or pytorch_model.bin; name a revision that has "
+        "(owner/model@revision), or load it in "
         "transformers and write it out with save_pretrained",
-        name.repository(), kWeights);
+        name.repository());
   }
 
   for (const std::string& file : kSettings) {
@@ -115,11 +123,9 @@ fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubNa
     if (has(file)) fetch(file);
   }
   const fs::path snapshot = cache.snapshot(listing.commit);
-  if (files == HubFiles::kModel && has(kWeights)) {
-    fetch(kWeights);
-  } else if (files == HubFiles::kModel) {
-    fetch(kIndex);
-    for (const std::string& shard : shards_of(snapshot / kIndex)) fetch(shard);
+  if (files == HubFiles::kModel) {
+    fetch(*weights);
+    for (const std::string& shard : shards_of(snapshot / *weights)) fetch(shard);
   }
   cache.remember_commit(listing.commit);  // Last, so that an older snapshot serves until then.
   return cache.snapshot(listing.commit);

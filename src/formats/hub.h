@@ -10,7 +10,7 @@ namespace megalith {
 enum class HubFiles {
   kTokenizer,  // The configs, the tokenizer and its chat template.
   kShape,      // The same, where only config.json must be there.
-  kModel,      // Those and the safetensors weights.
+  kModel,      // Those and the weights: safetensors if there are any.
 };
 
 // `name` itself if that path exists. Otherwise it is a Hugging Face name ("owner/model", with an

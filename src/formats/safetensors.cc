@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/json.h"
+#include "formats/torch_file.h"
 
 namespace megalith {
 namespace {
@@ -15,16 +16,11 @@ namespace {
 constexpr std::pair<std::string_view, DType> kTypes[] = {
     {"F32", DType::kF32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}};
 
-[[noreturn]] void damaged(const fs::path& path, const std::string& why) {
-  throw Error(Status::kRefused, cause::kCheckpointCorrupt,
-              fmt::format("{} {}; copy or download it again", path.string(), why));
-}
-
 std::vector<int64_t> sizes(const JsonObject& entry, const std::string& key, const fs::path& path) {
   std::vector<int64_t> values;
   for (const Json& value : entry.array(key)) {
     if (!value.is_number_unsigned() || value.get<uint64_t>() > 1ULL << 56) {
-      damaged(path, fmt::format("has {:.40} in a tensor's {}", dump_json(value), key));
+      damaged_file(path, fmt::format("has {:.40} in a tensor's {}", dump_json(value), key));
     }
     values.push_back(value.get<int64_t>());
   }
@@ -40,22 +36,61 @@ std::optional<int64_t> byte_size(DType type, const std::vector<int64_t>& shape) 
   return bytes;
 }
 
+uint64_t header_length(std::string_view bytes) {
+  uint64_t length = 0;
+  if (bytes.size() > 8) std::memcpy(&length, bytes.data(), 8);
+  return length;
+}
+
 std::string_view header_of(const MappedFile& file) {
-  constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
   const std::string_view bytes = file.bytes();
   if (bytes.starts_with("version https://git-lfs")) {
     refuse("{} is a Git LFS pointer, not the weights; run `git lfs pull`", file.path().string());
   }
-  uint64_t length = 0;
-  if (bytes.size() > 8) std::memcpy(&length, bytes.data(), 8);
-  if (length < 2 || length > kLargestHeader || bytes[8] != '{') {
-    damaged(file.path(), "is not a safetensors file");
-  }
-  if (length > bytes.size() - 8) damaged(file.path(), "is cut short inside its header");
+  if (!is_safetensors(bytes)) damaged_file(file.path(), "is not a safetensors file");
+  const uint64_t length = header_length(bytes);
+  if (length > bytes.size() - 8) damaged_file(file.path(), "is cut short inside its header");
   return bytes.substr(8, length);
 }
 
+StoredTensors read_safetensors(const std::shared_ptr<const MappedFile>& file) {
+  const fs::path& path = file->path();
+  const std::string_view text = header_of(*file), data = file->bytes().substr(8 + text.size());
+  StoredTensors tensors;
+  const Json header = parse_json(text, "the header of " + path.string());
+  const JsonObject entries(header, path.string());
+  for (const auto& item : header.items()) {
+    const std::string& name = item.key();
+    if (name == "__metadata__") continue;
+    const JsonObject entry = entries.object(name);
+    StoredTensor tensor{.type_name = entry.get<std::string>("dtype"),
+                        .shape = sizes(entry, "shape", path),
+                        .file = file};
+    for (const auto& [type_name, type] : kTypes) {
+      if (type_name == tensor.type_name) tensor.type = type;
+    }
+    const std::vector<int64_t> range = sizes(entry, "data_offsets", path);
+    if (range.size() != 2 || range[0] > range[1] ||
+        (tensor.type && byte_size(*tensor.type, tensor.shape) != range[1] - range[0])) {
+      damaged_file(path, fmt::format("gives {} a place that does not fit its shape", name));
+    }
+    if (range[1] > std::ssize(data)) {
+      damaged_file(path, fmt::format("is cut short: it has {} bytes of data, and {} ends at {}",
+                                     human_count(std::ssize(data)), name, human_count(range[1])));
+    }
+    tensor.bytes = data.substr(range[0], range[1] - range[0]);
+    tensors[name] = std::move(tensor);
+  }
+  return tensors;
+}
+
 }  // namespace
+
+bool is_safetensors(std::string_view bytes) {
+  constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+  const uint64_t length = header_length(bytes);
+  return length >= 2 && length <= kLargestHeader && bytes[8] == '{';
+}
 
 std::optional<fs::path> TensorFiles::find(const fs::path& folder, const std::string& stem) {
   for (const char* ending : {".safetensors", ".safetensors.index.json"}) {
@@ -76,40 +111,24 @@ TensorFiles::TensorFiles(const fs::path& path) : path_(path) {
     shards.insert(shard_of.get<std::string>(entry.key()));
   for (const std::string& shard : shards) {
     if (fs::path(shard).filename() != shard) {
-      damaged(path, fmt::format("names the shard '{}', which is outside its folder", shard));
+      damaged_file(path, fmt::format("names the shard '{}', which is outside its folder", shard));
     }
     add_file(path.parent_path() / shard);
   }
 }
 
 void TensorFiles::add_file(const fs::path& path) {
-  const MappedFile& file = files_.emplace_back(path);
-  const std::string_view text = header_of(file), data = file.bytes().substr(8 + text.size());
-  const Json header = parse_json(text, "the header of " + path.string());
-  const JsonObject entries(header, path.string());
-  for (const auto& item : header.items()) {
-    const std::string& name = item.key();
-    if (name == "__metadata__") continue;
-    const JsonObject entry = entries.object(name);
-    StoredTensor tensor{.type_name = entry.get<std::string>("dtype"),
-                        .shape = sizes(entry, "shape", path),
-                        .file = &file};
-    for (const auto& [type_name, type] : kTypes) {
-      if (type_name == tensor.type_name) tensor.type = type;
-    }
-    const std::vector<int64_t> range = sizes(entry, "data_offsets", path);
-    if (range.size() != 2 || range[0] > range[1] ||
-        (tensor.type && byte_size(*tensor.type, tensor.shape) != range[1] - range[0])) {
-      damaged(path, fmt::format("gives {} a place that does not fit its shape", name));
-    }
-    if (range[1] > std::ssize(data)) {
-      damaged(path, fmt::format("is cut short: it has {} bytes of data, and {} ends at {}",
-                                human_count(std::ssize(data)), name, human_count(range[1])));
-    }
-    tensor.bytes = data.substr(range[0], range[1] - range[0]);
-    if (!tensors_.emplace(name, std::move(tensor)).second) {
-      damaged(path, fmt::format("holds {}, and so does another shard", name));
-    }
+  const auto file = std::make_shared<const MappedFile>(path);
+  StoredTensors more;
+  if (path.extension() == ".safetensors" || is_safetensors(file->bytes())) {
+    more = read_safetensors(file);
+  } else {
+    const TorchFile pickled(file, std::nullopt, nullptr);
+    more = pickled.tensors(pickled.root());
+  }
+  tensors_.merge(more);
+  if (!more.empty()) {
+    damaged_file(path, fmt::format("holds {}, and so does another shard", more.begin()->first));
   }
 }
 

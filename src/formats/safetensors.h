@@ -1,44 +1,29 @@
 // The safetensors format, as one file or as shards with an index.
 #pragma once
 
-#include <deque>
-#include <functional>
-#include <map>
-#include <vector>
-
-#include "base/file.h"
-#include "tensor/dtype.h"
+#include "formats/stored_tensor.h"
 
 namespace megalith {
 
-struct StoredTensor {
-  std::string type_name;      // As the file has it: "BF16".
-  std::optional<DType> type;  // If it is a floating-point type that we compute with.
-  std::vector<int64_t> shape;
-  std::string_view bytes;  // Mapped, and perhaps unaligned.
-  const MappedFile* file = nullptr;
-};
+bool is_safetensors(std::string_view bytes);  // Told from its first bytes.
 
 class TensorFiles {
  public:
-  // A .safetensors file, or the .index.json of its shards.
+  // A file of safetensors or a state dict from torch.save, or the .index.json of such shards.
   explicit TensorFiles(const fs::path& path);
 
   // STEM.safetensors.index.json or STEM.safetensors in `folder`, if either is there.
   static std::optional<fs::path> find(const fs::path& folder, const std::string& stem);
 
-  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+  const StoredTensors& tensors() const { return tensors_; }
   const fs::path& path() const { return path_; }
 
  private:
   void add_file(const fs::path& path);
 
   fs::path path_;
-  std::deque<MappedFile> files_;
-  std::map<std::string, StoredTensor> tensors_;
+  StoredTensors tensors_;
 };
-
-using ByteSink = std::function<void(std::string_view)>;
 
 struct TensorHeading {
   std::string name;

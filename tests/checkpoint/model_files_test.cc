@@ -209,8 +209,11 @@ TEST(Transfer, MatrixLargerThanAPieceGoesBothWaysInEitherLayout) {
   std::vector<uint16_t> bits(kSize);
   std::iota(bits.begin(), bits.end(), 0);
   const TempFolder folder;
-  const MappedFile file(folder.write("matrix", as_chars(std::span(bits))));
-  const StoredTensor stored{.type = DType::kBF16, .bytes = file.bytes(), .file = &file};
+  const auto file = std::make_shared<MappedFile>(folder.write("matrix", as_chars(std::span(bits))));
+  const auto stored = [&](int64_t rows, int64_t columns) {
+    return Mosaic(
+        {.type = DType::kBF16, .shape = {rows, columns}, .bytes = file->bytes(), .file = file}, "");
+  };
 
   StrictBackend backend;
   Workspace workspace(backend, {.state = 3 << 20, .scratch = 8 << 20, .host = 12 << 20}, "");
@@ -226,11 +229,11 @@ TEST(Transfer, MatrixLargerThanAPieceGoesBothWaysInEitherLayout) {
     return downloaded(params, layout, Role::kWeight);
   };
 
-  upload(stored, plain, Role::kWeight);
-  EXPECT_TRUE(download(plain) == file.bytes());
+  upload(stored(kRows, kColumns), matrix, Role::kWeight);
+  EXPECT_TRUE(download(plain) == file->bytes());
 
-  upload(stored, transposed, Role::kWeight);
-  EXPECT_TRUE(download(transposed) == file.bytes());
+  upload(stored(kColumns, kRows).transposed(), matrix, Role::kWeight);
+  EXPECT_TRUE(download(transposed) == file->bytes());
   for (int64_t i = 0; i < kSize; ++i) bits[i] = uint16_t(i % kColumns * kRows + i / kColumns);
   EXPECT_TRUE(download(plain) == as_chars(std::span(bits)));
 }

@@ -113,8 +113,20 @@ TEST_F(Hub, RefusesAShardOutsideTheSnapshot) {
   EXPECT_THAT(error_of(locate), HasSubstr("names the shard \"../../x.safetensors\""));
 }
 
-TEST_F(Hub, RefusesAModelWithoutSafetensors) {
-  serve({{"config.json", "{}"}, {"pytorch_model.bin", "pickle"}});
+TEST_F(Hub, FetchesPickledShardsWhereThereAreNoSafetensors) {
+  serve({{"config.json", "{}"},
+         {"pytorch_model.bin.index.json", R"({"weight_map": {"a": "1.bin"}})"},
+         {"1.bin", "one"},
+         {"training_args.bin", "unwanted"}});
+  const fs::path snapshot = locate();
+  EXPECT_EQ(read_file(snapshot / "1.bin"), "one");
+  EXPECT_FALSE(fs::exists(snapshot / "training_args.bin"));
+  set("HF_HUB_OFFLINE", "1");
+  EXPECT_EQ(locate(), snapshot);
+}
+
+TEST_F(Hub, RefusesAModelWithoutWeights) {
+  serve({{"config.json", "{}"}, {"model.gguf", "other"}});
   EXPECT_THAT(error_of(locate),
               AllOf(HasSubstr("acme/tiny has no model.safetensors"), HasSubstr("save_pretrained")));
 }

@@ -1,0 +1,21 @@
+// From a path to the checkpoint that it means, and that checkpoint's format.
+#pragma once
+
+#include "base/file.h"
+
+namespace megalith {
+
+struct Location {
+  enum class Format { kHuggingFace, kMegatron, kTorchDist, kDeepSpeed };
+
+  Format format = Format::kHuggingFace;  // Ours too, and whatever is not recognised.
+  fs::path folder;
+  fs::path file;  // Hugging Face's weights or their index, or a lone Megatron file. May be empty.
+};
+
+Location locate_checkpoint(const fs::path& path);
+
+// Megatron's name for a rank's file, and the one that it had for a while in 2022.
+inline constexpr std::string_view kMegatronFiles[] = {"model_optim_rng.pt", "model_rng.pt"};
+
+}  // namespace megalith

@@ -1,0 +1,198 @@
+// Megatron-LM's two formats: a torch.save file for each rank, and torch_dist.
+#include "checkpoint/matcher.h"
+#include "checkpoint/megatron_args.h"
+#include "formats/torch_dist.h"
+
+namespace megalith {
+namespace {
+
+// The earliest files hold no args, and then a config.json must stand in for them.
+Architecture architecture_of(const PyValue& top, const std::string& origin,
+                             const fs::path& folder) {
+  if (!top["args"].is_none()) return megatron_architecture(top, origin);
+  for (const fs::path& place : {folder, folder / ".."}) {
+    if (!fs::exists(place / "config.json")) continue;
+    const ModelConfig config = read_model_config(place);
+    return {config.spec, config.dropout};
+  }
+  not_loaded(
+      "{} stores no args, so the model's shape is unknown; put a Hugging Face config.json that "
+      "describes it in {}",
+      origin, folder.string());
+}
+
+// The first of the names that exists, or else the usual one.
+fs::path rank_file(const fs::path& folder, std::initializer_list<std::string> subfolders) {
+  for (const std::string& subfolder : subfolders) {
+    for (const std::string_view name : kMegatronFiles) {
+      if (fs::exists(folder / subfolder / name)) return folder / subfolder / name;
+    }
+  }
+  return folder / *subfolders.begin() / kMegatronFiles[0];
+}
+
+struct Grid {
+  int tensor = 1, stages = 1;
+
+  std::string subfolder(int rank, int stage) const {
+    return stages == 1 ? fmt::format("mp_rank_{:02}", rank)
+                       : fmt::format("mp_rank_{:02}_{:03}", rank, stage);
+  }
+};
+
+Grid grid_of(const TorchFile& first, const Location& location) {
+  const PyValue& args = first.root()["args"];
+  int found = 1;
+  while (fs::exists(location.folder / Grid().subfolder(found, 0))) ++found;
+  const Grid grid{int(stored_size(args, {"tensor_model_parallel_size", "model_parallel_size"},
+                                  found, first.origin())),
+                  int(stored_size(args, {"pipeline_model_parallel_size"}, 1, first.origin()))};
+  if (!location.file.empty() && (grid.tensor > 1 || grid.stages > 1)) {
+    not_loaded(
+        "{} is one rank's part of a model at TP {} x PP {}; give --load the folder that holds all "
+        "the mp_rank_ folders",
+        first.origin(), grid.tensor, grid.stages);
+  }
+  return grid;
+}
+
+// The chunk as a matrix or a vector, without the axis of layers if it has one.
+StoredTensor layer_of(StoredTensor chunk, int64_t layer) {
+  if (chunk.type) chunk.bytes.remove_prefix(layer * chunk.strides[0] * size_of(*chunk.type));
+  chunk.shape.erase(chunk.shape.begin());
+  chunk.strides.erase(chunk.strides.begin());
+  return chunk;
+}
+
+// With every chunk inside the tensor, they cover it if none overlap and their sizes add up.
+bool covers(const DistFolder::Tensor& tensor) {
+  const auto volume = [](const std::vector<int64_t>& sizes) {
+    double elements = 1;
+    for (const int64_t size : sizes) elements *= double(size);
+    return elements;
+  };
+  double left = volume(tensor.shape);
+  if (left == 0 || left > 0x1p53 || tensor.chunks.size() > 1 << 15) return false;
+  for (const DistFolder::Chunk& a : tensor.chunks) {
+    left -= volume(a.sizes);
+    for (const DistFolder::Chunk* b = tensor.chunks.data(); b != &a; ++b) {
+      bool overlap = true;
+      for (size_t i = 0; overlap && i < a.sizes.size(); ++i) {
+        overlap =
+            a.offsets[i] < b->offsets[i] + b->sizes[i] && b->offsets[i] < a.offsets[i] + a.sizes[i];
+      }
+      if (overlap) return false;
+    }
+  }
+  return left == 0;
+}
+
+// Like layers are stacked on a leading axis, and their name has no number.
+void unstack(DistFolder& files, const std::string& name, const DistFolder::Tensor& tensor,
+             const std::string& origin, NamedMosaics& weights) {
+  constexpr std::string_view kLayers = "layers.";
+  const size_t at = name.find(kLayers);
+  const bool stacked = at != std::string::npos && !std::isdigit(uint8_t(name[at + kLayers.size()]));
+  const size_t rank = tensor.shape.size() - stacked;
+  if ((rank != 1 && rank != 2) || (stacked && tensor.shape[0] > 1 << 12)) {
+    not_loaded("{} holds {}, which a dense GPT has no place for; Megalith runs no other model",
+               origin, name);
+  }
+  if (!covers(tensor)) damaged_file(origin, fmt::format("has chunks that do not make up {}", name));
+  const Shape shape = rank == 1 ? Shape(tensor.shape[stacked])
+                                : Shape(tensor.shape[stacked], tensor.shape[stacked + 1]);
+  for (const DistFolder::Chunk& chunk : tensor.chunks) {
+    if (std::ranges::count(chunk.sizes, 0) > 0) continue;
+    const StoredTensor stored = files.read(chunk);
+    for (int64_t layer = 0; layer < (stacked ? chunk.sizes[0] : 1); ++layer) {
+      std::string numbered = name;
+      if (stacked)
+        numbered.insert(at + kLayers.size(), fmt::format("{}.", chunk.offsets[0] + layer));
+      const Mosaic part(stacked ? layer_of(stored, layer) : stored,
+                        fmt::format("{}: {}", origin, name));
+      weights.try_emplace(numbered, shape)
+          .first->second.place(part, chunk.offsets[stacked], rank == 2 ? chunk.offsets.back() : 0);
+    }
+  }
+}
+
+}  // namespace
+
+Source read_megatron(const Location& location) {
+  const fs::path& folder = location.folder;
+  const TorchFile first(location.file.empty() ? rank_file(folder, {"mp_rank_00", "mp_rank_00_000",
+                                                                   "mp_rank_00_000_000"})
+                                              : location.file);
+  const PyValue& top = first.root();
+  Architecture architecture = architecture_of(top, first.origin(), folder);
+  if (const double version = top["checkpoint_version"].number().value_or(0); version < 2) {
+    architecture.qkv = version == 1 ? RowOrder::kByChannel : RowOrder::kParts;
+  }
+  const Grid grid = grid_of(first, location);
+
+  // Virtual stages take turns: the first of every pipeline rank, then the second of every one.
+  std::map<std::pair<int, int>, std::vector<NamedMosaics>> parts;  // By turn and stage, then rank.
+  const auto take = [&](const TorchFile& file, int stage) {
+    if (file.root()["iteration"].str() != top["iteration"].str()) {
+      not_loaded("{} is from iteration {} and {} from {}; use the files of one checkpoint",
+                 file.origin(), file.root()["iteration"].str(), first.origin(),
+                 top["iteration"].str());
+    }
+    const bool turns = file.root()["model"].is_none();
+    for (int turn = 0; turn == 0 || (turns && !top[fmt::format("model{}", turn)].is_none());
+         ++turn) {
+      const PyValue& model = file.root()[turns ? fmt::format("model{}", turn) : "model"];
+      parts[{turn, stage}].push_back(megatron_weights_among(file.tensors(model), file.origin()));
+    }
+  };
+  for (int stage = 0; stage < grid.stages; ++stage) {
+    for (int rank = 0; rank < grid.tensor; ++rank) {
+      stage + rank == 0 ? take(first, 0)
+                        : take(TorchFile(rank_file(folder, {grid.subfolder(rank, stage)})), stage);
+    }
+  }
+
+  RankTensors tensors(location.file.empty() ? folder : location.file, grid.tensor);
+  for (const auto& [place, ranks] : parts) {
+    const int64_t first_layer = tensors.layers();
+    for (int rank = 0; rank < std::ssize(ranks); ++rank)
+      tensors.add(rank, ranks[rank], first_layer);
+  }
+  Source source{fmt::format("Megatron, TP {} x PP {}", grid.tensor, grid.stages), folder};
+  read_run(top, source);
+  std::move(tensors).complete(source, architecture);
+  return source;
+}
+
+Source read_torch_dist(const fs::path& folder) {
+  if (!fs::exists(folder / ".metadata")) {
+    not_loaded(
+        "{} has no .metadata, so it is unfinished, or was copied without its hidden files, or is "
+        "in Megatron's zarr format; copy all of it, or save it with --ckpt-format torch_dist",
+        folder.string());
+  }
+  DistFolder files(folder);
+  // What is not sharded lies in common.pt, or in later versions in a list of one among the shards.
+  std::unique_ptr<TorchFile> common;
+  for (const auto& [name, range] : files.objects()) {
+    if (name.starts_with("common_state")) common = files.open(range);
+  }
+  if (!common) common = std::make_unique<TorchFile>(folder / "common.pt");
+  const PyValue& root = common->root();
+  const PyValue& top = root.kind == PyValue::Kind::kList ? root.item(0) : root;
+  const Architecture architecture = architecture_of(top, common->origin(), folder);
+
+  NamedMosaics weights;
+  for (const auto& [name, tensor] : files.tensors()) {
+    if (is_megatron_buffer(name) || name.find("optimizer.") != std::string::npos) continue;
+    unstack(files, name, tensor, folder, weights);
+  }
+  RankTensors tensors(folder, 1);
+  tensors.add(0, weights);
+  Source source{"Megatron torch_dist", folder};
+  read_run(top, source);
+  std::move(tensors).complete(source, architecture);
+  return source;
+}
+
+}  // namespace megalith

@@ -1,0 +1,24 @@
+// A checkpoint of any format, with all read but the tensors' bytes.
+#pragma once
+
+#include "checkpoint/config_json.h"
+#include "checkpoint/locate.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/mosaic.h"
+
+namespace megalith {
+
+struct Source {
+  std::string format;  // In words: "Megatron, TP 2 x PP 2".
+  fs::path folder;     // Where a tokenizer would be.
+  ModelConfig config;
+  std::optional<RunState> state;                 // Of another program's run.
+  std::map<std::string, std::string> arguments;  // Its stored args, as Python prints them.
+  std::function<Weights(const ParamTable&)> weights;
+};
+
+Source read_megatron(const Location& location);
+Source read_torch_dist(const fs::path& folder);
+Source read_deepspeed(const fs::path& folder);
+
+}  // namespace megalith

@@ -1,0 +1,20 @@
+// The fp32 weights in ZeRO's optimizer files, where each data rank holds a part of flat buffers.
+#pragma once
+
+#include "checkpoint/mosaic.h"
+#include "formats/torch_file.h"
+
+namespace megalith {
+
+// The model file of a rank of the model, tensor and pipeline ranks counted together.
+fs::path model_states_file(const fs::path& folder, int model_rank, int data_rank = 0);
+
+struct ZeroWeights {
+  int data_ranks = 0;  // 0 if there are no shards.
+  NamedMosaics tensors;
+};
+
+// `states` is that rank's model file, which has the names and the shapes.
+ZeroWeights read_zero_shards(const fs::path& folder, int model_rank, const TorchFile& states);
+
+}  // namespace megalith

@@ -1,0 +1,32 @@
+// Reads pickles of protocols 0 to 5 as data. Nothing that one names is imported or called.
+#pragma once
+
+#include <deque>
+
+#include "formats/pickle_globals.h"
+#include "formats/python_value.h"
+
+namespace megalith {
+
+// Owns the values that it has read. Their text points into the bytes that they came from.
+class Unpickler {
+ public:
+  // A global goes into `seen` as soon as it is met: Python calls it before it finds later damage.
+  Unpickler(std::string origin, PickleGlobals& seen) : origin_(std::move(origin)), seen_(seen) {}
+
+  // Takes one pickle off the front of `bytes`.
+  const PyValue& read(std::string_view& bytes);
+
+  const std::vector<const PyValue*>& persistent() const { return persistent_; }
+
+ private:
+  class Machine;
+
+  std::string origin_;
+  PickleGlobals& seen_;
+  std::deque<PyValue> values_;
+  std::vector<const PyValue*> persistent_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace megalith
