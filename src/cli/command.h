@@ -31,6 +31,8 @@ std::unique_ptr<Command> make_train_command();
 std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_eval_command();
 std::unique_ptr<Command> make_generate_command();
+std::unique_ptr<Command> make_convert_command();
+std::unique_ptr<Command> make_inspect_command();
 
 // Parses the words after the command's name. Nothing is returned if they asked for --help.
 std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,

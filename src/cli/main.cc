@@ -25,6 +25,11 @@ constexpr CommandEntry kCommands[] = {
     {"generate", "Continue a prompt",
      "megalith generate --load openai-community/gpt2 --prompt 'Once upon a time'",
      make_generate_command},
+    {"convert", "Write a checkpoint in Hugging Face's format or Megatron's",
+     "megalith convert --load checkpoints/global_step1000 --save model --to hf",
+     make_convert_command},
+    {"inspect", "Show what a checkpoint, a pickle or a data set holds, without executing it",
+     "megalith inspect model_optim_rng.pt", make_inspect_command},
 };
 
 std::string usage() {

@@ -77,6 +77,13 @@ TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name)
   check_extents();
 }
 
+// The index lists where each document starts, and where the last one ends.
+int64_t TokenFile::documents() const {
+  return std::max<int64_t>(0, load<int64_t>(&index_.bytes()[kCountsAt], 1) - 1);
+}
+
+int64_t TokenFile::token_bytes() const { return width_of(type_); }
+
 void TokenFile::read_header() {
   const std::string path = index_.path();
   const std::string_view bytes = index_.bytes();

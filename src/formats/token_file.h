@@ -20,6 +20,8 @@ class TokenFile {
 
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }
+  int64_t documents() const;
+  int64_t token_bytes() const;
   int32_t length(int64_t sequence) const { return load<int32_t>(lengths_, sequence); }
 
   // Fills `ids` from `offset` tokens into the sequence. Refuses an id outside [0, vocab_size).

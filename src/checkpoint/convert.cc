@@ -1,0 +1,176 @@
+#include "checkpoint/convert.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/interrupt.h"
+#include "base/progress.h"
+#include "base/strings.h"
+#include "checkpoint/megatron_args.h"
+#include "checkpoint/run_folder.h"
+#include "formats/safetensors.h"
+#include "formats/torch_save.h"
+
+namespace megalith {
+namespace {
+
+struct Interrupted {};
+
+class Writer {
+ public:
+  explicit Writer(const Conversion& conversion) : conversion_(conversion) {
+    const ModelSpec& spec = conversion.config.spec;
+    if (conversion.target == Conversion::Target::kHuggingFace) {
+      for (const NamedTensor& layout :
+           name_tensors(conversion.config.family, spec, conversion.table)) {
+        const Mosaic rows = conversion.weights[layout.param.index].gather(layout.runs);
+        add(layout.name, layout.transposed ? rows.transposed() : rows);
+      }
+      return;
+    }
+    for (const Param param : conversion.table.all()) {
+      const ParamSpec& ours = conversion.table[param];
+      const RowOrder order = ours.sections.size() == 3 ? RowOrder::kByGroup : RowOrder::kParts;
+      add(to_megatron_name(ours.name),
+          conversion.weights[param.index].gather(runs_in_order(order, ours, spec.heads, 1)));
+    }
+    args_ = pickled_args(conversion.config, main_type());
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+  void write(const fs::path& folder) {
+    progress_.emplace("converting", bytes_, Progress::Options{.bytes = true});
+    conversion_.target == Conversion::Target::kHuggingFace ? write_hugging_face(folder)
+                                                           : write_megatron(folder);
+  }
+
+ private:
+  void add(const std::string& name, Mosaic values) {
+    const Shape shape = values.shape();
+    const DType type = conversion_.type.value_or(values.type());
+    headings_.push_back({name, type, {shape.rows(), shape.columns()}});
+    headings_.back().shape.resize(shape.rank());
+    values_.push_back(std::move(values));
+    bytes_ += shape.size() * size_of(type);
+  }
+
+  DType main_type() const { return headings_[0].type; }  // The embedding's.
+
+  void stream(size_t index, const ByteSink& sink) {
+    values_[index].stream(headings_[index].type, [&](std::string_view bytes) {
+      if (interrupt_signal()) throw Interrupted();
+      sink(bytes);
+      progress_.value().update(done_ += std::ssize(bytes));
+    });
+  }
+
+  static void write_file(const fs::path& path,
+                         const std::function<void(const ByteSink&)>& contents) {
+    FileWriter file(path);
+    contents([&](std::string_view bytes) { file.write(bytes); });
+    file.sync();
+  }
+
+  static void write_small(const fs::path& folder, const std::map<std::string, std::string>& files) {
+    for (const auto& file : files) {
+      write_file(folder / file.first, [&](const ByteSink& sink) { sink(file.second); });
+    }
+    sync_folder(folder);
+  }
+
+  void write_hugging_face(const fs::path& folder) {
+    const TensorFilesPlan plan = plan_tensor_files("model", headings_);
+    const bool sharded = plan.files.size() > 1;
+    size_t next = 0;
+    for (const TensorFilesPlan::File& file : plan.files) {
+      write_file(folder / (sharded ? file.name : "model.safetensors"), [&](const ByteSink& sink) {
+        sink(file.header);
+        for (size_t i = 0; i < file.tensors; ++i) stream(next++, sink);
+      });
+    }
+    std::map<std::string, std::string> small = conversion_.side_files;
+    small["config.json"] = saved_config_text(conversion_.config, main_type());
+    if (sharded) small[plan.index_name] = plan.index;
+    write_small(folder, small);
+  }
+
+  void write_megatron(const fs::path& folder) {
+    using namespace pickled;
+    Dict model;
+    for (const auto& [name, type, shape] : headings_) {
+      model.emplace_back(name, tensor(model.size(), type, shape));
+    }
+    const std::string pickle = whole(dict({{"args", args_},
+                                           {"checkpoint_version", real(3)},
+                                           {"iteration", integer(0)},
+                                           {"model", dict(model)}}));
+    const fs::path release = folder / "release", rank = release / "mp_rank_00";
+    make_folders(rank);
+    write_file(rank / kMegatronFiles[0], [&](const ByteSink& file) {
+      write_torch_file(file, pickle, values_.size(),
+                       [&](size_t index, const ByteSink& sink) { stream(index, sink); });
+    });
+    sync_folder(rank);
+    write_small(release, conversion_.side_files);
+    write_small(folder, {{std::string(kLatestName), "release"}});
+  }
+
+  const Conversion& conversion_;
+  std::vector<TensorHeading> headings_;
+  std::vector<Mosaic> values_;
+  std::string args_;
+  int64_t bytes_ = 0, done_ = 0;
+  std::optional<Progress> progress_;
+};
+
+void check_room(const fs::path& parent, int64_t bytes) {
+  std::error_code unknown;
+  const uintmax_t free = fs::space(parent, unknown).available;
+  if (unknown || free >= uintmax_t(bytes)) return;
+  throw Error(Status::kRefused, cause::kDiskFull,
+              fmt::format("the model takes {} and the disk of {} has {} free; free some space or "
+                          "choose another disk",
+                          human_bytes(bytes), parent.string(), human_bytes(int64_t(free))));
+}
+
+}  // namespace
+
+void require_new_folder(const fs::path& folder) {
+  if (!fs::exists(folder) || (fs::is_directory(folder) && fs::is_empty(folder))) return;
+  refuse("--save {} exists already, and nothing is overwritten; name a new folder",
+         folder.string());
+}
+
+std::optional<int64_t> write_converted(const Conversion& conversion, const fs::path& folder) {
+  Writer writer(conversion);
+  const fs::path target = (fs::weakly_canonical(fs::absolute(folder)) / "").parent_path();
+  const fs::path staging = fmt::format("{}.{}.partial", target.string(), getpid());
+  catch_interrupts();
+  before_start([&] {
+    make_folders(target.parent_path());
+    check_room(target.parent_path(), writer.bytes());
+    // A rename can replace an empty folder, but not one that is mounted or is being worked in.
+    if (fs::exists(target) && (fs::equivalent(target, ".") || rmdir(target.c_str()) != 0)) {
+      refuse("--save {0} cannot be replaced; name a new folder, such as {0}/model",
+             folder.string());
+    }
+    make_folders(staging);
+  });
+  std::error_code ignored;
+  try {
+    writer.write(staging);
+    if (rename(staging.c_str(), target.c_str()) != 0) fail_on_file("create", target, errno);
+  } catch (const Interrupted&) {
+    fs::remove_all(staging, ignored);
+    return std::nullopt;
+  } catch (...) {
+    fs::remove_all(staging, ignored);
+    throw;
+  }
+  sync_folder(target.parent_path());
+  return writer.bytes();
+}
+
+}  // namespace megalith

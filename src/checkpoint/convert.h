@@ -1,0 +1,27 @@
+// Writes a model in another format, straight from its files: it is never in memory.
+#pragma once
+
+#include "checkpoint/config_json.h"
+#include "checkpoint/mosaic.h"
+
+namespace megalith {
+
+struct Conversion {
+  enum class Target { kHuggingFace, kMegatron };
+
+  const ModelConfig& config;
+  const ParamTable& table;
+  const Weights& weights;
+  std::map<std::string, std::string> side_files;  // The tokenizer's and the like, by name.
+  Target target = Target::kHuggingFace;
+  std::optional<DType> type;  // Without one, each tensor keeps its own.
+};
+
+// Refuses a folder that holds anything.
+void require_new_folder(const fs::path& folder);
+
+// The folder appears whole and synced, or not at all. Returns its tensors' bytes, or nothing if a
+// signal stopped the work.
+std::optional<int64_t> write_converted(const Conversion& conversion, const fs::path& folder);
+
+}  // namespace megalith

@@ -1,0 +1,117 @@
+#include "checkpoint/survey.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/progress.h"
+#include "formats/safetensors.h"
+#include "formats/torch_dist.h"
+
+namespace megalith {
+namespace {
+
+constexpr std::string_view kEndings[] = {".safetensors", ".pt",     ".pth",    ".bin",     ".ckpt",
+                                         ".pkl",         ".pickle", ".joblib", ".metadata"};
+
+bool has_usual_ending(const fs::path& path) {
+  const std::string name = path.filename();
+  return std::ranges::any_of(kEndings, [&](auto end) { return name.ends_with(end); });
+}
+
+bool is_token_file(const fs::path& path) {
+  return path.extension() == ".bin" && fs::exists(fs::path(path).replace_extension(".idx"));
+}
+
+// An index may give a shard any name. A .distcp file is read through its .metadata.
+bool starts_like_a_pickle(const fs::path& path) {
+  if (path.extension() == ".distcp" || access(path.c_str(), R_OK) != 0) return false;
+  const MappedFile file(path);
+  return is_zip(file.bytes()) || file.bytes().starts_with('\x80');
+}
+
+void list(const StoredTensors& tensors, FileSurvey& survey) {
+  for (const auto& [name, tensor] : tensors) {
+    survey.tensors.push_back({name, tensor.type_name, tensor.shape});
+  }
+}
+
+// A file of another format can be a pickle too, which torch.load would run. Most are not, and then
+// their bytes may read as nonsense that no Python could import.
+void look_for_hidden_pickle(FileSurvey& survey) {
+  try {
+    const TorchFile pickled(survey.path, &survey.globals);
+  } catch (const Error&) {
+    const auto in_a_name = [](unsigned char c) {
+      return std::isalnum(c) || std::strchr("_.\\()", c);
+    };
+    std::erase_if(survey.globals, [&](const auto& entry) {
+      const std::string& name = entry.first;
+      return name.starts_with("(extension)") || name.find('\0') != std::string::npos ||
+             name.starts_with('.') || name.ends_with('.') || !std::ranges::all_of(name, in_a_name);
+    });
+  }
+}
+
+// One bad chunk must not hide the pickles of those after it.
+void survey_chunks(FileSurvey& survey) {
+  DistFolder folder(survey.path.parent_path(), &survey.globals);
+  for (const auto& [name, tensor] : folder.tensors()) {
+    survey.tensors.push_back({name, tensor.type_name, tensor.shape});
+  }
+  for (const DistFolder::Range& range : folder.ranges()) {
+    try {
+      folder.open(range);
+    } catch (const Error& error) {
+      survey.damage = error.what();
+    }
+  }
+}
+
+FileSurvey survey_file(const fs::path& path, bool expects_tensors) {
+  FileSurvey survey{path};
+  try {
+    if (!expects_tensors || is_token_file(path)) {
+      look_for_hidden_pickle(survey);
+    } else if (path.filename() == ".metadata") {
+      survey_chunks(survey);
+    } else if (is_safetensors(MappedFile(path).bytes())) {
+      look_for_hidden_pickle(survey);
+      list(TensorFiles(path).tensors(), survey);
+    } else if (path.extension() == ".safetensors") {
+      look_for_hidden_pickle(survey);
+      const TensorFiles refused(path);
+    } else {
+      const TorchFile file(path, &survey.globals);
+      list(file.tensors(file.root()), survey);
+    }
+  } catch (const Error& error) {
+    survey.damage = error.what();
+  }
+  return survey;
+}
+
+}  // namespace
+
+std::vector<FileSurvey> survey_files(const fs::path& path, const fs::path& listed) {
+  if (!fs::is_directory(path)) return {survey_file(path, true)};
+  // The listed folder may be a link, which the walk does not follow.
+  std::map<fs::path, bool> files;
+  for (const fs::path& folder : {path, listed}) {
+    for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+      if (entry.is_regular_file() && (has_usual_ending(entry) || starts_like_a_pickle(entry)))
+        files[entry.path().lexically_normal()] = folder == listed;
+    }
+  }
+  std::vector<FileSurvey> surveys;
+  Progress progress("reading files", std::ssize(files));
+  for (const auto& [file, is_listed] : files) {
+    surveys.push_back(survey_file(file, has_usual_ending(file)));
+    if (!is_listed) surveys.back().tensors = {};
+    progress.update(std::ssize(surveys));
+  }
+  return surveys;
+}
+
+}  // namespace megalith

@@ -1,0 +1,27 @@
+// What lies in the tensor files and pickles at a path, found without running or loading any.
+#pragma once
+
+#include <vector>
+
+#include "base/file.h"
+#include "formats/pickle_globals.h"
+
+namespace megalith {
+
+struct FileSurvey {
+  struct Tensor {
+    std::string name, type;
+    std::vector<int64_t> shape;
+  };
+
+  fs::path path;
+  std::vector<Tensor> tensors;
+  PickleGlobals globals;  // Of a damaged file, those before the damage.
+  std::string damage;     // Why it could not be read to its end, if so.
+};
+
+// A file, or all such files under a folder, in order. Tensors are listed only for a file that is
+// named, or that lies under `listed`.
+std::vector<FileSurvey> survey_files(const fs::path& path, const fs::path& listed);
+
+}  // namespace megalith

@@ -1,0 +1,91 @@
+#include "checkpoint/convert.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "checkpoint/load.h"
+#include "cli/command.h"
+#include "config/common_flags.h"
+
+namespace megalith {
+namespace {
+
+class ConvertCommand final : public Command {
+ public:
+  void declare(FlagTable& table) override {
+    using enum Conversion::Target;
+    table.begin_group("Conversion");
+    table.add("--load", "MODEL", load_, "A checkpoint in any format, or a Hugging Face name");
+    table.add("--save", "DIR", save_, "A new folder for the result");
+    table.add_choice<Conversion::Target, Conversion::Target>(
+        "--to", target_, {{"hf", kHuggingFace}, {"megatron", kMegatron}}, "(default hf)");
+    table.add("--fp32", precision_.fp32, "Write fp32 (default: each tensor's stored type)");
+    table.add("--bf16", precision_.bf16, "Write bf16");
+    table.add("--fp16", precision_.fp16, "Write fp16");
+    table.add("--json", json_, "Print the result as JSON");
+    add_tokenizer_flags(table, tokenizer_);
+  }
+
+  int run(const Settings&) override {
+    if (load_.empty()) refuse("there is no model to convert; add --load MODEL");
+    if (save_.empty()) refuse("there is nowhere to write; add --save DIR");
+    const DType type = precision_.type();
+    require_new_folder(save_);
+    const Checkpoint checkpoint(load_);
+    ModelConfig config = checkpoint.config();
+    info("model: {}: {}", checkpoint.folder().string(), describe(config.spec));
+    const ParamTable table = table_of(config.spec);
+    const Weights weights = checkpoint.weights(table);
+
+    Conversion conversion{config, table, weights, side_files(checkpoint, config), target_};
+    if (precision_.fp32 || type != DType::kF32) conversion.type = type;
+    if (target_ == Conversion::Target::kHuggingFace && config.family == "megalith") {
+      warn("no Hugging Face class has this architecture, so only Megalith will open the result");
+    }
+    const auto bytes = write_converted(conversion, save_);
+    if (!bytes) return 128 + interrupt_signal();
+    print_result(
+        json_ ? dump_json({{"folder", save_}, {"parameters", table.count()}, {"bytes", *bytes}}) +
+                    "\n"
+              : fmt::format("{}: {} parameters, {}\n", save_, human_count(table.count()),
+                            human_bytes(*bytes)));
+    return 0;
+  }
+
+ private:
+  // A config that was made from stored args learns its end token here.
+  std::map<std::string, std::string> side_files(const Checkpoint& checkpoint,
+                                                ModelConfig& config) const {
+    std::map<std::string, std::string> files;
+    if (const auto tokenizer = open_tokenizer(tokenizer_, checkpoint.folder())) {
+      if (tokenizer->vocab_size() > config.spec.vocab) {
+        warn("the tokenizer has {} tokens and the model {}; is it the model's own?",
+             human_count(tokenizer->vocab_size()), human_count(config.spec.vocab));
+      }
+      files = tokenizer->files();
+      if (!fs::exists(checkpoint.folder() / "config.json")) {
+        config = make_model_config(config.spec, config.dropout, tokenizer->end_of_document());
+      }
+    } else {
+      warn("{} has no tokenizer, so the result has none; --tokenizer-model adds one", load_);
+    }
+    if (const fs::path path = checkpoint.folder() / "generation_config.json"; fs::exists(path)) {
+      files[path.filename()] = read_file(path);
+    }
+    return files;
+  }
+
+  std::string load_, save_;
+  Conversion::Target target_ = Conversion::Target::kHuggingFace;
+  Precision precision_;
+  TokenizerConfig tokenizer_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_convert_command() { return std::make_unique<ConvertCommand>(); }
+
+}  // namespace megalith

@@ -1,0 +1,220 @@
+// The findings are gathered as JSON, and the text for people is made from that.
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "checkpoint/load.h"
+#include "checkpoint/survey.h"
+#include "cli/command.h"
+#include "config/common_flags.h"
+#include "formats/token_file.h"
+
+namespace megalith {
+namespace {
+
+constexpr int kFoundSomething = 3;
+
+// Text from a file, on one line and with nothing that a terminal would obey.
+std::string shown(const std::string& text) {
+  std::string line;
+  for (const char c : printable(text))
+    line += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
+  return line;
+}
+
+std::string line(std::string_view label, const std::string& value) {
+  return fmt::format("{:<14}{}\n", label, shown(value));
+}
+
+std::optional<std::string> data_prefix(const std::string& path) {
+  const std::string stem =
+      path.ends_with(".bin") || path.ends_with(".idx") ? path.substr(0, path.size() - 4) : path;
+  for (const std::string& prefix : {stem, stem + "_text_document"}) {
+    if (fs::is_directory(path) || !fs::is_regular_file(prefix + ".idx")) continue;
+    // An index beside a pickle must not make it pass for tokens.
+    if (survey_files(prefix + ".bin", {}).at(0).globals.empty()) return prefix;
+  }
+  return std::nullopt;
+}
+
+Json inspect_data(const std::string& prefix, const TokenizerConfig& config) {
+  constexpr int32_t kSample = 64;
+  const TokenFile file(prefix);
+  int64_t tokens = 0;
+  int32_t longest = 0;
+  std::vector<int32_t> sample;
+  for (int64_t i = 0; i < file.sequences(); ++i) {
+    tokens += file.length(i);
+    longest = std::max(longest, file.length(i));
+    if (!sample.empty()) continue;
+    sample.resize(std::min(kSample, file.length(i)));
+    file.read(i, 0, sample, INT32_MAX);
+  }
+  Json report = {{"format", "Megatron data set"}, {"documents", file.documents()},
+                 {"sequences", file.sequences()}, {"tokens", tokens},
+                 {"longest_sequence", longest},   {"token_bytes", file.token_bytes()},
+                 {"sample_tokens", sample}};
+  if (const auto tokenizer = open_tokenizer(config, fs::absolute(prefix).parent_path())) {
+    report["sample_text"] = tokenizer->decode(sample);
+  }
+  return report;
+}
+
+std::string data_text(const Json& report) {
+  const auto count = [&](const char* key) { return human_count(report[key]); };
+  return line("format", fmt::format("Megatron data set, {} bytes a token", count("token_bytes"))) +
+         line("documents", count("documents")) +
+         line("sequences", fmt::format("{}, the longest of {} tokens", count("sequences"),
+                                       count("longest_sequence"))) +
+         line("tokens", count("tokens")) +
+         line("first ids",
+              fmt::format("{}", fmt::join(report["sample_tokens"].get<std::vector<int>>(), " "))) +
+         line("as text",
+              report.value("sample_text", "(name the tokenizer with --tokenizer-model)"));
+}
+
+// What --load would make of the path, or why it would refuse. Returns the folder that it chose.
+fs::path describe_model(const fs::path& path, Json& report) {
+  fs::path folder = path;
+  try {
+    const Checkpoint checkpoint(path);
+    const ModelSpec& spec = checkpoint.config().spec;
+    const ParamTable table = table_of(spec);
+    if (checkpoint.folder().parent_path() == (path / "").parent_path())
+      folder = checkpoint.folder();
+    report.update({{"format", checkpoint.format()},
+                   {"folder", checkpoint.folder()},
+                   {"architecture", describe(spec)},
+                   {"config", parse_json(checkpoint.config().text, "config.json")},
+                   {"parameters", table.count()},
+                   {"arguments", checkpoint.arguments()}});
+    if (const auto state =
+            checkpoint.manifest() ? checkpoint.manifest()->state : checkpoint.foreign_state()) {
+      report.update(
+          {{"iteration", state->iteration}, {"consumed_samples", state->consumed_samples}});
+    }
+    checkpoint.weights(table);
+  } catch (const Error& error) {
+    report["not_loadable"] = error.what();
+  }
+  return folder;
+}
+
+Json inspect_files(fs::path path) {
+  // These mean something only with the files beside them.
+  if (!fs::is_directory(path) && (path.extension() == ".json" || path.extension() == ".distcp")) {
+    path = fs::absolute(path).parent_path();
+  }
+  constexpr const char* kRisks[] = {"none", "unknown", "runs-code"};
+  Json report = {
+      {"tensors", Json::array()}, {"globals", Json::array()}, {"damaged", Json::array()}};
+  const std::vector<FileSurvey> files = survey_files(path, describe_model(path, report));
+  if (files.empty() && !report.contains("format")) {
+    refuse("{} holds no checkpoint or pickle; name one, or the prefix of a data set",
+           path.string());
+  }
+  std::map<std::string, Json> globals;
+  for (const FileSurvey& file : files) {
+    for (const auto& [name, type, shape] : file.tensors) {
+      report["tensors"].push_back(
+          {{"file", file.path}, {"name", name}, {"type", type}, {"shape", shape}});
+    }
+    for (const auto& [name, risk] : file.globals) {
+      Json& global = globals[name];
+      if (!global.is_null() && (risk == Risk::kNone || global["could_run_code"])) continue;
+      global = {{"name", name},
+                {"file", file.path},
+                {"risk", kRisks[int(risk)]},
+                {"could_run_code", risk != Risk::kNone}};
+    }
+    if (!file.damage.empty())
+      report["damaged"].push_back({{"file", file.path}, {"reason", file.damage}});
+  }
+  report["could_run_code"] = false;
+  for (const auto& [name, global] : globals) {
+    report["globals"].push_back(global);
+    if (global["could_run_code"]) report["could_run_code"] = true;
+  }
+  return report;
+}
+
+// One row for tensors that differ only in their layer or their file.
+std::string tensors_text(const Json& tensors) {
+  std::map<std::array<std::string, 3>, int64_t> rows;
+  size_t width = 0;
+  for (const Json& tensor : tensors) {
+    Values words = split(shown(tensor["name"]), '.');
+    for (std::string& word : words) word = parse_integer(word) ? "*" : word;
+    const std::string name = join(words, ".");
+    width = std::max(width, name.size());
+    ++rows[{name, shown(tensor["type"]),
+            fmt::format("[{}]", fmt::join(tensor["shape"].get<std::vector<int64_t>>(), ", "))}];
+  }
+  std::string text = fmt::format("\n{} tensors\n", human_count(std::ssize(tensors)));
+  for (const auto& [row, count] : rows) {
+    text += fmt::format("  {:>5} x  {:<{}}  {:<4}  {}\n", count, row[0], width, row[1], row[2]);
+  }
+  return text;
+}
+
+std::string files_text(const Json& report) {
+  std::string text;
+  for (const char* key : {"format", "folder", "architecture", "parameters", "iteration"}) {
+    if (!report.contains(key)) continue;
+    text += line(
+        key, report[key].is_string() ? report[key].get<std::string>() : human_count(report[key]));
+  }
+  if (report.contains("not_loadable")) text += line("not loadable", report["not_loadable"]);
+  text += tensors_text(report["tensors"]);
+  text += fmt::format("\n{} pickle globals\n", report["globals"].size());
+  for (const Json& global : report["globals"]) {
+    const std::string name = shown(global["name"]);
+    text += !global["could_run_code"]
+                ? fmt::format("  {}\n", name)
+                : fmt::format("! {}  COULD RUN CODE{}, in {}\n", name,
+                              global["risk"] == "unknown" ? " (not known to be harmless)" : "",
+                              shown(global["file"]));
+  }
+  for (const Json& file : report["damaged"]) text += "\n" + line("damaged", file["reason"]);
+  if (report["could_run_code"])
+    text += "\nLoading this with torch.load or pickle could run code. Megalith runs none of it.\n";
+  return text;
+}
+
+class InspectCommand final : public Command {
+ public:
+  void declare(FlagTable& table) override {
+    table.begin_group("Inspection");
+    table.add("PATH", "", path_, "A checkpoint, a pickle, a Hugging Face name or a data set");
+    table.add("--json", json_, "Print the result as JSON");
+    add_tokenizer_flags(table, tokenizer_);
+  }
+
+  int run(const Settings&) override {
+    if (path_.empty()) refuse("there is nothing to inspect; add a PATH");
+    const auto prefix = data_prefix(path_);
+    const Json report = prefix ? inspect_data(*prefix, tokenizer_)
+                               : inspect_files(locate_model(path_, HubFiles::kModel));
+    print_result(
+        json_ ? report.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n"
+        : prefix ? data_text(report)
+                 : files_text(report));
+    if (prefix) return 0;
+    if (report["could_run_code"]) return kFoundSomething;
+    if (report["damaged"].empty()) return 0;
+    throw Error(Status::kRefused, cause::kCheckpointCorrupt, shown(report["damaged"][0]["reason"]));
+  }
+
+ private:
+  std::string path_;
+  TokenizerConfig tokenizer_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_inspect_command() { return std::make_unique<InspectCommand>(); }
+
+}  // namespace megalith
