@@ -62,6 +62,13 @@ Values values_of(const Flag& flag, const CLI::Option& option) {
 
 [[noreturn]] void refuse_unknown(const CommandEntry& entry, const FlagTable& table,
                                  const std::string& word) {
+  if (word.ends_with(".py")) refuse("Megalith takes the place of {}; leave that word out", word);
+  if (word.ends_with(".json") && !table.takes_configs.empty()) {
+    refuse(
+        "'{0}' belongs to no flag; give DeepSpeed's as --deepspeed_config {0}, or GPT-NeoX's as "
+        "--neox-config {0}",
+        word);
+  }
   if (!word.starts_with('-') || word == "-" || word == "--") {
     refuse("'{}' belongs to no flag; quote a value with spaces, or see `megalith {} --help`", word,
            entry.name);
@@ -113,7 +120,7 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   for (const std::string& word : as_typed(app.remaining())) {
     const bool is_config =
         !word.starts_with('-') && (word.ends_with(".yml") || word.ends_with(".yaml") ||
-                                   word.ends_with(".json") || settings.contains("--conf_dir"));
+                                   (settings.contains("--conf_dir") && !word.ends_with(".py")));
     if (!is_config || table.takes_configs.empty()) refuse_unknown(entry, table, word);
     settings[table.takes_configs].push_back(word);
   }

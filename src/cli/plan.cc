@@ -24,35 +24,37 @@ class PlanCommand final : public Command {
   }
 
   int run(const Settings& given) override {
-    config_ = parse_run_config(resolve(given, 0).settings);
-    const int ranks = ranks_ ? int(*ranks_) : ranks_asked_for(config_);
+    const int ranks =
+        ranks_ ? int(*ranks_) : ranks_asked_for(parse_run_config(resolve(given, 0).settings));
+    const Settings resolved = resolve(given, ranks).settings;
+    config_ = parse_run_config(resolved);
     // With no layout to judge, the best is shown. The plain one might not even share the batch.
     const bool chooses =
         device_bytes_ && config_.layout == LayoutFlags() && !given.contains("--deepspeed");
-    // A config's batch follows from the ranks that it would have had.
     Settings settings = given;
-    if (const Settings sized = resolve(given, chooses ? ranks : 0).settings;
-        chooses && sized.contains("--global-batch-size")) {
-      config_ = parse_run_config(sized);
-      for (const char* flag : {"--global-batch-size", "--micro-batch-size"}) {
-        if (sized.contains(flag)) settings[flag] = sized.at(flag);
-      }
+    for (const char* flag : {"--global-batch-size", "--micro-batch-size"}) {
+      if (chooses && resolved.contains(flag)) settings[flag] = resolved.at(flag);
     }
     DryWorld world({0, chooses ? 1 : ranks});
     const Job job(settings, world, Job::Purpose::kPlan);
     Recipe recipe = job.recipe;
-    const Blueprint blueprint{job.model.spec, recipe, !config_.load.empty(), !config_.save.empty()};
+    const Blueprint blueprint{job.model.spec, recipe, job.blueprint().loads, job.blueprint().saves};
 
     std::optional<Fit> fit;
     if (device_bytes_) {
       const bool on_cpu = config_.common.device == Device::kCpu;
       fit = {*device_bytes_, on_cpu ? 0 : kGpuReserve};
       // A batch that every layout can share.
-      if (!config_.global_batch && !job.resumes()) recipe.batch.full = recipe.micro_batch * ranks;
-      fit->candidates = search_layouts(blueprint, {.ranks = ranks,
-                                                   .device_bytes = fit->device_bytes - fit->reserve,
-                                                   .may_offload = !on_cpu,
-                                                   .may_lower_micro_batch = !config_.micro_batch});
+      if (!config_.global_batch && !job.resumes() && !given.contains("--neox-config"))
+        recipe.batch.full = recipe.micro_batch * ranks;
+      fit->candidates =
+          search_layouts(blueprint, {.ranks = ranks,
+                                     .device_bytes = fit->device_bytes - fit->reserve,
+                                     .may_offload = !on_cpu,
+                                     .may_lower_micro_batch = !config_.micro_batch,
+                                     .names_the_batch = !given.contains("--global-batch-size")});
+      if (given.contains("--deepspeed"))
+        info("under --deepspeed, a layout's ZeRO stage goes in the JSON");
       if (chooses && fit->candidates.empty()) {
         refuse_layout(fmt::format(
             "no layout of {} ranks can share --global-batch-size {} in micro-batches of {}; use "

@@ -13,6 +13,12 @@
 namespace megalith {
 namespace {
 
+// Python reads 10_000, so scripts have it.
+std::string without_digit_groups(std::string text) {
+  if (!text.starts_with('_') && !text.ends_with('_')) std::erase(text, '_');
+  return text;
+}
+
 void check_range(const std::string& flag, const std::string& text, double value, Range range) {
   if (value < range.least) refuse("{} {} is too small; the least is {}", flag, text, range.least);
   if (value > range.most) refuse("{} {} is too large; the most is {}", flag, text, range.most);
@@ -33,14 +39,14 @@ bool same_values(const Values& a, const Values& b) {
 }
 
 int64_t integer_value(const std::string& flag, const std::string& text, Range range) {
-  const auto value = parse_integer(text);
+  const auto value = parse_integer(without_digit_groups(text));
   if (!value) refuse("{} takes a whole number, such as 100, and got '{}'", flag, text);
   check_range(flag, text, double(*value), range);
   return *value;
 }
 
 double real_value(const std::string& flag, const std::string& text, Range range) {
-  const auto value = parse_real(text);
+  const auto value = parse_real(without_digit_groups(text));
   if (!value) refuse("{} takes a number, such as 0.5 or 3e-4, and got '{}'", flag, text);
   check_range(flag, text, *value, range);
   return *value;

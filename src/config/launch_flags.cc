@@ -8,8 +8,10 @@ void add_launch_flags(FlagTable& table, LaunchConfig& c) {
   table
       .add("--nproc-per-node", c.ranks_per_node, {1, 1024},
            "Ranks to start here (default one for each GPU)")
-      .alias("--nproc_per_node");
-  table.add("--nnodes", c.nodes, {1, kIndex.most}, "Nodes that run this command (default 1)");
+      .alias("--nproc_per_node")
+      .alias("--num_gpus");
+  table.add("--nnodes", c.nodes, {1, kIndex.most}, "Nodes that run this command (default 1)")
+      .alias("--num_nodes");
   table.add("--node-rank", c.node_rank, kIndex, "Which of them this is, from 0")
       .alias("--node_rank");
   table.add("--master-addr", "HOST", c.master_address, "Node 0 (default MASTER_ADDR)")

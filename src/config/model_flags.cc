@@ -151,6 +151,10 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
     // Only a learned table fixes the context.
     if (one.max_positions && spec.positions != Positions::kLearned)
       spec.max_positions = *one.max_positions;
+    // The other trainers' checkpoints hold their padding rows too.
+    constexpr int64_t kMostPadding = 2048;
+    if (one.vocab <= spec.vocab && one.vocab > spec.vocab - kMostPadding && spec.vocab % 64 == 0)
+      one.vocab.reset();
     if (one.no_biases) {
       one.attention_bias = given.contains("--add-attention-bias");
       one.mlp_bias = given.contains("--add-mlp-bias");

@@ -144,6 +144,8 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
   table.add("--finetune", c.finetune, "Take only the weights from --load");
   table.add("--pretrained-checkpoint", "MODEL", c.pretrained,
             "Start from these weights while --load holds nothing");
+  table.add_custom("--exit-on-missing-checkpoint", Flag::Arity::kSwitch, "",
+                   "Never take an empty --load for a first start", [](const Values&) {});
   table.add("--no-load-optim", c.skip_loading_optimizer, "Resume with Adam's moments afresh");
   table.add("--no-save-optim", c.skip_saving_optimizer, "Save the weights alone");
   table.add("--save", "DIR", c.save, "Write DIR/iter_NNNNNNN at each interval and at the end");

@@ -51,7 +51,7 @@ void check_flags_agree(const DataConfig& config) {
 std::array<double, 3> parse_split(const std::string& text) {
   std::string spaced = text;
   std::ranges::replace_if(
-      spaced, [](char c) { return c == ',' || c == '/'; }, ' ');
+      spaced, [](char c) { return c == ',' || c == '/' || c == '\'' || c == '"'; }, ' ');
   Words words = split(spaced, ' ');
   std::erase(words, "");
   std::array<double, 3> weights{};
@@ -193,19 +193,20 @@ struct Corpus::Parts {
   }
 };
 
-void settle_document_rules(DocumentRules& rules, std::optional<int32_t> known_end_token,
-                           bool learned_positions) {
+void settle_document_rules(DocumentRules& rules, const Tokenizer* tokenizer,
+                           std::span<const int32_t> models_end_tokens, bool learned_positions) {
   if (rules.reset_positions && !learned_positions) {
     info("no effect here: --reset-position-ids (without learned positions)");
     rules.reset_positions = false;
   }
   if (!rules.any() || rules.end_token) return;
-  if (!known_end_token) {
+  if (tokenizer) rules.end_token = tokenizer->end_of_document();
+  if (!rules.end_token && !models_end_tokens.empty()) rules.end_token = models_end_tokens[0];
+  if (!rules.end_token) {
     refuse(
         "--reset-position-ids, --reset-attention-mask and --eod-mask-loss must know the token that "
         "ends a document; name the tokenizer, or add --eod-id");
   }
-  rules.end_token = *known_end_token;
 }
 
 bool needs_tokenizer(const DataConfig& config) {

@@ -34,8 +34,8 @@ struct DataConfig {
 
 // Fills in the end token if the rules need one, or refuses. Rotary positions are never reset, as in
 // Megatron.
-void settle_document_rules(DocumentRules& rules, std::optional<int32_t> known_end_token,
-                           bool learned_positions);
+void settle_document_rules(DocumentRules& rules, const Tokenizer* tokenizer,
+                           std::span<const int32_t> models_end_tokens, bool learned_positions);
 
 // Whether a path is text or JSON Lines, which takes a tokenizer.
 bool needs_tokenizer(const DataConfig& config);

@@ -45,8 +45,9 @@ double deepspeed_rate(const RateSchedule& s, double n) {
   }
   if (s.decay == Decay::kConstant) return s.peak;
   const double length = std::max(1.0, end - warmup);
-  const double share = s.decay == Decay::kCosine ? remaining(s.decay, (k - warmup + 1) / length)
-                                                 : std::max(0.0, (end - k) / length);
+  const double share = s.decay == Decay::kCosine
+                           ? remaining(s.decay, std::min(1.0, (k - warmup + 1) / length))
+                           : std::max(0.0, (end - k) / length);
   return s.least + (s.peak - s.least) * share;
 }
 

@@ -49,11 +49,7 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
   const Split split = only_test ? Split::kTest : Split::kValid;
   const auto tokenizer =
       needs_tokenizer(data) ? open_tokenizer(config.tokenizer, checkpoint.folder()) : nullptr;
-  const std::vector<int32_t>& ends = checkpoint.config().end_tokens;
-  settle_document_rules(data.documents,
-                        tokenizer      ? tokenizer->end_of_document()
-                        : ends.empty() ? std::nullopt
-                                       : std::optional(ends[0]),
+  settle_document_rules(data.documents, tokenizer.get(), checkpoint.config().end_tokens,
                         spec.positions == Positions::kLearned);
   const Corpus corpus(data, {.sequence_length = length,
                              .vocab_size = spec.vocab,

@@ -60,11 +60,7 @@ void Job::prepare() {
   if (!given.settings.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
     config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
   }
-  Settings typed = given.settings;
-  std::erase_if(typed, [&](const auto& flag) {
-    return given.origins.contains(flag.first) && given.origins.at(flag.first).ends_with("default");
-  });
-  list_unused_flags(typed, config, source.has_value());
+  list_unused_flags(given.stated(), config, source.has_value());
 
   if (!plans() || !(source || config.model.vocab || purpose == Purpose::kPrint))
     open_its_tokenizer();
@@ -98,7 +94,8 @@ void Job::open_source() {
     source.emplace(config.pretrained, needs);
   } else if (config.load.empty()) {
     if (config.finetune) refuse("--finetune needs weights to start from; add --load MODEL");
-  } else if (empty && !config.finetune && !config.save.empty() &&
+  } else if (empty && !config.finetune &&
+             !given.settings.contains("--exit-on-missing-checkpoint") && !config.save.empty() &&
              same_folder(config.load, config.save)) {
     info("{} holds no checkpoint yet, so this is a first start from random weights", config.load);
   } else if (empty && plans() && config.model.layers && config.model.width) {
@@ -140,7 +137,7 @@ void Job::open_destination() {
 void Job::choose_model() {
   if (source) {
     model = source->config();
-    model.spec = confirmed_spec(settings, model.spec);
+    model.spec = confirmed_spec(given.stated(), model.spec);
     recipe = make_recipe(config, model.spec, &model.dropout, world.size());
     return;
   }
@@ -171,11 +168,7 @@ void Job::choose_model() {
 }
 
 void Job::open_data() {
-  const std::vector<int32_t>& ends = model.end_tokens;
-  settle_document_rules(config.data.documents,
-                        tokenizer      ? tokenizer->end_of_document()
-                        : ends.empty() ? std::nullopt
-                                       : std::optional(ends[0]),
+  settle_document_rules(config.data.documents, tokenizer.get(), model.end_tokens,
                         model.spec.positions == Positions::kLearned);
   const Corpus corpus(config.data, {.sequence_length = recipe.sequence_length,
                                     .vocab_size = model.spec.vocab,

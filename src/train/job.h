@@ -5,7 +5,7 @@
 #include "checkpoint/save.h"
 #include "comm/world.h"
 #include "config/dialects/resolution.h"
-#include "config/recipe.h"
+#include "train/rehearsal.h"
 
 namespace megalith {
 
@@ -21,6 +21,10 @@ struct Job {
   bool resumes() const { return source && source->manifest() && !takes_only_weights_; }
   // Of the run that this one continues, which may have been another trainer's.
   std::optional<RunState> earlier_state() const;
+
+  Blueprint blueprint() const {
+    return {model.spec, recipe, source.has_value(), !config.save.empty()};
+  }
 
   World& world;
   Purpose purpose;

@@ -50,17 +50,24 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const Blueprint& bl
     if (wanted) words.push_back(text);
     return wanted;
   };
-  add(choice.tensor > 1, fmt::format("--tensor-model-parallel-size {}", choice.tensor));
+  // The words are added to the job's own line, so they must also undo what that says.
+  const Layout& own = blueprint.recipe.layout;
+  add(choice.tensor > 1 || own.tensor > 1,
+      fmt::format("--tensor-model-parallel-size {}", choice.tensor));
   flags.sequence_parallel =
       add(choice.tensor > 1 && blueprint.recipe.sequence_length % choice.tensor == 0,
           "--sequence-parallel");
-  add(choice.pipeline > 1, fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
+  add(choice.pipeline > 1 || own.pipeline > 1,
+      fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
   if (choice.interleaved) {
     flags.blocks_per_chunk = ceil_div(blueprint.spec.layers, 2 * choice.pipeline);
     add(true, fmt::format("--num-layers-per-virtual-pipeline-stage {}", *flags.blocks_per_chunk));
+  } else if (own.chunks() > own.pipeline) {
+    add(true, fmt::format("--num-layers-per-virtual-pipeline-stage {}", blueprint.spec.layers));
   }
   flags.zero_stage = choice.zero_stage;
-  add(choice.zero_stage > 0, fmt::format("--zero-stage {}", choice.zero_stage));
+  add(choice.zero_stage > 0 || own.zero_stage > 0,
+      fmt::format("--zero-stage {}", choice.zero_stage));
   flags.offload_optimizer = add(choice.offloads > 0, "--offload-optimizer");
   flags.offload_weights = add(choice.offloads > 1, "--offload-param");
   add(choice.recomputes, "--recompute-granularity full");
@@ -120,10 +127,14 @@ Candidate weigh(Choice choice, const Blueprint& base, const Search& search) {
 }
 
 // Each step saves more memory and costs more time, so only the first that fits is worth weighing.
-std::vector<Choice> ladder(Choice choice, const Search& search) {
+std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& search) {
   const int data_ranks = search.ranks / choice.tensor / choice.pipeline;
   std::vector<Choice> steps;
+  // No flag switches offload off again.
+  const int least_offloads = own.offload_weights ? 2 : own.offload_optimizer ? 1 : 0;
   const auto add = [&](int zero_stage, int offloads) {
+    offloads = std::max(offloads, least_offloads);
+    if (offloads > 1) zero_stage = 3;
     std::tie(choice.zero_stage, choice.offloads) = std::pair(zero_stage, offloads);
     steps.push_back(choice);
   };
@@ -147,7 +158,8 @@ Candidate best_for(int tensor, int pipeline, const Blueprint& base, const Search
   for (const bool interleaved : {false, true}) {
     for (const bool recomputes : {false, true}) {
       if (interleaved && !can_interleave) break;
-      for (const Choice choice : ladder({tensor, pipeline, interleaved, recomputes}, search)) {
+      for (const Choice choice :
+           ladder({tensor, pipeline, interleaved, recomputes}, base.recipe.layout, search)) {
         if (weighed.emplace_back(weigh(choice, base, search)).fits) break;
       }
       // Recomputation is only worth it if it spares the dearer stages of ZeRO.
@@ -186,6 +198,11 @@ std::vector<Candidate> search_layouts(const Blueprint& blueprint, const Search& 
       if (unit % (data * recipe.micro_batch) != 0) continue;
       found.push_back(best_for(tensor, pipeline,
                                {blueprint.spec, recipe, blueprint.loads, blueprint.saves}, search));
+      if (search.names_the_batch || recipe.micro_batch != blueprint.recipe.micro_batch) {
+        std::string& flags = found.back().flags;
+        flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",
+                             flags.empty() ? "" : " ", recipe.micro_batch, batch.full);
+      }
     }
   }
   std::ranges::stable_sort(found, is_better);

@@ -37,6 +37,7 @@ struct Search {
   int64_t device_bytes = 0;
   bool may_offload = true;             // It frees nothing if the device is the CPU.
   bool may_lower_micro_batch = false;  // To share the global batch among more data ranks.
+  bool names_the_batch = false;  // In the flags, since the job's own would change with the layout.
 };
 
 // For each way to factor the ranks, the quickest choice of interleaving, ZeRO, recomputation and

@@ -5,68 +5,12 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
-#include "comm/socket.h"
-#include "model/self_check.h"
 #include "params/filling.h"
-#include "train/rehearsal.h"
+#include "train/preflight.h"
 #include "train/reporter.h"
 
 namespace megalith {
 namespace {
-
-Blueprint blueprint_of(const Job& job) {
-  return {job.model.spec, job.recipe, job.source.has_value(), job.destination.has_value()};
-}
-
-// cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
-void check_training(Backend& backend, const Recipe& recipe, const ModelSpec& spec) {
-  check_device(backend, spec, recipe.type, [&](const Model& model) {
-    Stepper stepper = staged_miniature(model);
-    stepper.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
-    stepper.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
-    stepper.finish();
-  });
-}
-
-void announce(const Job& job, const MemoryPlan& plan) {
-  const Layout& layout = job.recipe.layout;
-  if (layout.ranks() > 1 || layout.zero_stage > 0 || layout.offload_optimizer) {
-    info("layout: {}", describe(layout, job.model.spec.layers));
-  }
-  info("memory{}: {} ({} of model state, {} of activations){}",
-       layout.ranks() > 1 ? " on rank 0" : "", human_bytes(plan.device()), human_bytes(plan.state),
-       human_bytes(plan.activations + plan.scratch),
-       layout.offload_optimizer || layout.offload_weights
-           ? fmt::format(", and {} on the host", human_bytes(plan.host))
-           : "");
-  constexpr double kWasteful = 0.4;
-  if (const double bubble = pipeline_bubble(blueprint_of(job)); bubble > kWasteful) {
-    warn(
-        "the average stage will wait for {:.0f}% of each step; give the pipeline more than its {} "
-        "micro-batches (--global-batch-size), or move layers off the last stage "
-        "(--decoder-last-pipeline-num-layers)",
-        100 * bubble, job.recipe.micro_batches());
-  }
-}
-
-// The ranks of one host draw on the same memory, and each alone might seem to fit.
-void check_host_memory(World& world, int64_t bytes) {
-  const std::string host = host_name() + " ";
-  const int64_t free = available_memory();
-  int64_t total = 0, ranks = 0;
-  for (const std::string& claim : world.gather(host + std::to_string(bytes))) {
-    if (!claim.starts_with(host)) continue;
-    total += std::stoll(claim.substr(host.size()));
-    ++ranks;
-  }
-  if (total <= free) return;
-  throw Error(
-      Status::kRefused, cause::kHostOom,
-      fmt::format(
-          "this job needs {} of memory on {}for {} rank{}, and only {} is free; use a higher "
-          "--zero-stage, fewer ranks on a node or more nodes, or lower --micro-batch-size",
-          human_bytes(total), host, ranks, ranks == 1 ? "" : "s", human_bytes(free)));
-}
 
 class Trainer {
  public:
@@ -74,8 +18,8 @@ class Trainer {
       : job_(job),
         config_(job.config),
         recipe_(job.recipe),
-        model_(job.model.spec, blueprint_of(job).model_options(), workspace, mesh),
-        stepper_(model_, blueprint_of(job).step_shape()),
+        model_(job.model.spec, job.blueprint().model_options(), workspace, mesh),
+        stepper_(model_, job.blueprint().step_shape()),
         consensus_(stepper_.consensus()),
         state_(start()),
         saved_at_(state_.iteration) {
@@ -98,13 +42,8 @@ class Trainer {
       while (state_.iteration < recipe_.iterations && !consensus_.signal() && step()) {
         const bool last = state_.iteration == recipe_.iterations;
         if (last || state_.iteration % config_.eval_interval == 0) validate();
-        if (last || state_.iteration % config_.save_interval == 0 ||
-            config_.save_iterations.contains(state_.iteration))
-          save();
-        if (config_.exit_interval && state_.iteration % *config_.exit_interval == 0) break;
-        if (config_.exit_minutes &&
-            consensus_.vote(clock.seconds() >= 60 * *config_.exit_minutes) > 0)
-          break;
+        if (last || save_is_due()) save();
+        if (exit_is_due(clock.seconds())) break;
       }
       save();
       if (outcome_.loss && state_.iteration == recipe_.iterations) {
@@ -170,6 +109,17 @@ class Trainer {
       Filling(model_.params()).initialise(recipe_.seed);
     }
     return state;
+  }
+
+  bool save_is_due() const {
+    return state_.iteration % config_.save_interval == 0 ||
+           config_.save_iterations.contains(state_.iteration);
+  }
+
+  // The ranks' clocks differ, so that takes a vote.
+  bool exit_is_due(double seconds) {
+    if (config_.exit_interval && state_.iteration % *config_.exit_interval == 0) return true;
+    return config_.exit_minutes && consensus_.vote(seconds >= 60 * *config_.exit_minutes) > 0;
   }
 
   // False if an interruption cut it short, which leaves the weights and the state as they were.
@@ -312,15 +262,13 @@ Outcome train(const Job& job, Backend& backend) {
   const Recipe& recipe = job.recipe;
   const Mesh mesh(recipe.layout, job.world, backend);
   Workspace dry;
-  const MemoryPlan plan = rehearse(blueprint_of(job), job.world.rank(), dry).memory;
-  announce(job, plan);
-  if (job.world.size() > 1 || recipe.layout.offload_optimizer || recipe.layout.offload_weights) {
-    check_host_memory(job.world, backend.is_gpu() ? plan.host : plan.total());
-  }
-  check_training(backend, recipe, job.model.spec);
-  Workspace workspace(backend, dry,
-                      "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
-                      "or choose a smaller model; `megalith plan --device-memory` lists the layouts that fit");
+  const MemoryPlan plan = rehearse(job.blueprint(), job.world.rank(), dry).memory;
+  preflight(job, plan, backend);
+  Workspace workspace(
+      backend, dry,
+      "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
+      "or choose a smaller model; `megalith plan --device-memory` lists the layouts "
+      "that fit");
   workspace.host_threads = choose_threads(job.config.common.threads).count;
   Outcome outcome = before_start([&] {
                       return Trainer(job, mesh, workspace, backend.peak_flops(recipe.type));

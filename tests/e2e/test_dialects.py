@@ -71,6 +71,26 @@ def test_megatron_flags_are_honoured_listed_or_refused_by_name(megalith, text):
     assert "did you mean --overlap-grad-reduce?" in megalith.error(*tiny(overlap_grad_reduse=True))
 
 
+def test_what_scripts_leave_on_the_line(megalith, resolved, text):
+    config = resolved(*tiny(train_iters="1_000"), "--num_gpus", 2)
+    assert config["--global-batch-size"] == "4"
+    megalith(*tiny(split="'9,1,0'"))
+    assert "leave that word out" in megalith.error("train", "pretrain_gpt.py", *tiny()[1:])
+    assert "--deepspeed_config ds.json" in megalith.error(*tiny(), "--deepspeed", "ds.json")
+    assert "run" in megalith.error(*tiny(load="run", save="run", exit_on_missing_checkpoint=True))
+
+
+def test_a_listed_layout_keeps_the_batch_of_the_config(megalith, neox):
+    extra = '"model_parallel_size": 2, "gradient_accumulation_steps": 3'
+    job = ["plan", *neox(extra)[1:], "--vocab-size", 99, "--world-size", 4]
+    layouts = megalith.json(*job, "--device-memory", "3GiB")["layouts"]
+    assert len(layouts) > 2
+    for layout in layouts:
+        plan = megalith.json(*job, *layout["flags"].split())
+        assert plan["global_batch_size"] == 12
+        assert plan["data_parallel"] == layout["data_parallel"]
+
+
 def test_lengths_in_tokens(column, text):
     """A step is 64 tokens."""
     words = tiny(
@@ -137,7 +157,10 @@ def test_the_batch_triad_counts_data_ranks(resolved, deepspeed, triad, micro, wh
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     words = deepspeed(dict(zip(keys, triad, strict=True)), micro_batch_size=None)
     config = resolved(*words, "--nproc-per-node", 4, "--tensor-model-parallel-size", 2)
-    assert (int(config["--micro-batch-size"]), float(config["--global-batch-size"])) == (micro, whole)
+    assert (int(config["--micro-batch-size"]), float(config["--global-batch-size"])) == (
+        micro,
+        whole,
+    )
 
 
 def test_flags_override_the_json_unless_deepspeed_is_given(megalith, resolved, deepspeed):
@@ -221,6 +244,11 @@ def test_base64_in_place_of_a_path(resolved, text):
         ('{"train_batch_size": $BATCH}', "got '$BATCH'"),
         ('{"fp16": {},\n"fp16": {}}', "ds.json:2: fp16 is set twice"),
         ('{"fp16": {\n"enabled": true\n', "missing comma, quote or bracket"),
+        ('{\n"gradient_clipping": ,}', "ds.json:2: a key has no value"),
+        ({"bf16": {"enable": True}}, "did you mean bf16.enabled?"),
+        ({"fp16": True}, '{"enabled": true}'),
+        ({"optimizer": {"params": {"learning_rate": 1}}}, "learning_rate is unknown"),
+        ({"scheduler": {"params": {"warmup_num_steps": 1}}}, "add scheduler.type"),
         ("", "holds no settings"),
         ("[" * 10_000, "ds.json:1"),
     ],
@@ -246,7 +274,9 @@ LOG = [math.log(k + 1) / math.log(4) for k in range(4)]
 @pytest.mark.parametrize(
     ("kind", "params", "shares"),
     [
-        ("WarmupLR", {"warmup_max_lr": 0.01}, [0, *LOG, 1, 1, 1]),
+        ("WarmupLR", {"warmup_max_lr": 0.02}, [0, *(2 * x for x in LOG), 2, 2, 2]),
+        ("WarmupLR", {}, [0, *LOG, 1, 1, 1]),
+        ("WarmupCosineLR", {"total_num_steps": 5, "cos_min_ratio": 0}, [0, *LOG, 0, 0, 0]),
         (
             "WarmupLR",
             {"warmup_max_lr": "auto", "warmup_type": "linear"},
@@ -329,6 +359,9 @@ def test_neox_defaults_and_formulae(resolved, neox):
     }
     assert expected.items() <= config.items()
     assert {"--disable-bias-linear", "--add-attention-bias"} <= config.keys()
+    old = resolved(*neox('"mlp_type": "llama"'), "--hidden-size", 4096, "--num-attention-heads", 32)
+    assert old["--ffn-hidden-size"] == "11008"
+    assert {"--swiglu", "--disable-bias-linear", "--add-attention-bias"} <= old.keys()
     assert "--no-bias-gelu-fusion" in resolved(*neox())
     assert "--openai-gelu" in resolved(*neox('"bias_gelu_fusion": true'))
 

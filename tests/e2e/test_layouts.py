@@ -22,6 +22,7 @@ FAMILIES = {
         "disable_bias_linear": True,
         "num_query_groups": 4,
         "qk_layernorm": True,
+        "kv_channels": 8,
     },
 }
 # An odd vocabulary, and layers that no number of stages divides.

@@ -1,5 +1,6 @@
 // Prints docs/reference.md, from the tables that the program itself reads.
 #include <cstdio>
+#include <utility>
 
 #include "base/strings.h"
 #include "config/dialects/known.h"
@@ -20,7 +21,8 @@ void print_flags() {
     if (std::exchange(group, flag.group) != flag.group) {
       fmt::print("\n### {}\n\n| Flag | Meaning |\n|---|---|\n", group);
     }
-    std::string names = fmt::format("`{}{}{}`", flag.name, flag.value_name.empty() ? "" : " ", flag.value_name);
+    std::string names =
+        fmt::format("`{}{}{}`", flag.name, flag.value_name.empty() ? "" : " ", flag.value_name);
     for (const std::string& alias : flag.aliases) names += fmt::format(", `{}`", alias);
     fmt::print("| {} | {} |\n", cell(names), cell(flag.help));
   }
@@ -33,7 +35,9 @@ void print_known(std::string_view title, std::span<const Known> table) {
     Values names;
     for (const KnownName& known : names_of({&row, 1})) {
       const bool harmless = row.fate == Fate::kRefused && !known.values.value_or("").empty();
-      names.push_back(fmt::format("`{}`{}", known.name, harmless ? " (unless " + join(split(known.values.value_or(""), '|'), " or ") + ")" : ""));
+      names.push_back(fmt::format(
+          "`{}`{}", known.name,
+          harmless ? " (unless " + join(split(known.values.value_or(""), '|'), " or ") + ")" : ""));
     }
     fmt::print("| {} | {} | {} |\n", join(names, ", "), kFates[int(row.fate)], cell(row.note));
   }
@@ -47,7 +51,8 @@ int main() try {
   fmt::print(
       "# Reference\n\n"
       "Every flag of `train` and `plan`, and what becomes of each setting of the other trainers.\n"
-      "[migrating.md](migrating.md) has the rules. A `*` stands for any ending. A refused key that is\n"
+      "[migrating.md](migrating.md) has the rules. A `*` stands for any ending. A refused key that "
+      "is\n"
       "false, zero or empty does no harm.\n\n"
       "This page is generated: `build/release/print_reference > docs/reference.md`.\n\n## Flags\n");
   print_flags();

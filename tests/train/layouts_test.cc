@@ -16,14 +16,17 @@ constexpr std::string_view kRun =
     "--ffn-hidden-size 20 --seq-length 8 --global-batch-size 12 --micro-batch-size 2 "
     "--train-iters 4 --lr 0.01 --init-method-std 0.2 --hidden-dropout 0.1 --attention-dropout 0.2 "
     "--eval-iters 1 --eval-interval 2";
+// With heads of four channels, the QK norm magnifies one rounding a thousandfold even on one rank.
 constexpr const char* kQwen =
     "--swiglu --normalization RMSNorm --position-embedding-type rope --num-query-groups 2 "
-    "--qk-layernorm --untie-embeddings-and-output-weights";
+    "--qk-layernorm --kv-channels 8 --untie-embeddings-and-output-weights";
 
 struct Case {
   std::string name;
   int ranks;
   std::string model, layout;
+
+  friend void PrintTo(const Case& c, std::ostream* out) { *out << c.name; }
 };
 
 std::vector<Case> cases() {
@@ -31,18 +34,21 @@ std::vector<Case> cases() {
                     pipeline = " --pipeline-model-parallel-size 2",
                     interleaved = pipeline + " --num-layers-per-virtual-pipeline-stage 2",
                     recompute = " --recompute-granularity full";
+  // The strict back end pays for every page at every collective, and tensor ranks make many.
+  const std::string brief = " --num-layers 2 --global-batch-size 2", qwen = kQwen;
   return {{"data", 2, "", ""},
           {"zero1_offloaded", 3, "", "--zero-stage 1 --offload-optimizer"},
           {"zero2", 2, kQwen, "--zero-stage 2" + recompute},
           {"zero3", 2, "", "--zero-stage 3"},
           {"offloaded_alone", 1, "", "--zero-stage 3 --offload-optimizer --offload-param"},
-          {"tensor_overlapped", 4, "", "--tensor-model-parallel-size 4 --tp-comm-overlap"},
-          {"sequence", 2, kQwen, tensor + " --sequence-parallel"},
-          {"sequence_overlapped", 4, "",
+          {"tensor_overlapped", 2, brief, tensor + " --tp-comm-overlap"},
+          {"sequence", 2, qwen + brief, tensor + " --sequence-parallel"},
+          {"sequence_overlapped", 4, brief + " --num-layers 1",
            "--tensor-model-parallel-size 4 --sequence-parallel --tp-comm-overlap"},
           {"three_stages", 3, "", "--pipeline-model-parallel-size 3" + recompute},
           {"interleaved_zero3", 4, "", interleaved + " --zero-stage 3 --offload-param"},
-          {"all_three", 8, kQwen, tensor + pipeline + " --sequence-parallel --zero-stage 1"}};
+          {"all_three", 8, qwen + brief + " --global-batch-size 8",
+           tensor + pipeline + " --sequence-parallel --zero-stage 1"}};
 }
 
 class Layouts : public testing::TestWithParam<std::tuple<std::string, Case>> {

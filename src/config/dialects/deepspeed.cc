@@ -57,14 +57,17 @@ class DeepSpeed {
     const Entry* brain =
         keys_.find(keys_.find("bf16.enabled") ? "bf16.enabled" : "bfloat16.enabled");
     // GPT-NeoX's old way to ask for bf16.
-    if (const Entry* type = keys_.find("fp16.type"); type && type->text() == "bfloat16" && !brain)
+    if (const Entry* type = keys_.find("fp16.type");
+        host_ == kNeox && type && type->text() == "bfloat16" && !brain)
       std::swap(half, brain);
     if (half && brain && half->is_on() && brain->is_on()) {
       refuse("{} and {} are both true; keep one", half->where(), brain->key);
     }
     for (const auto& [flag, entry] :
          {std::pair<std::string, const Entry*>{"--fp16", half}, {"--bf16", brain}}) {
-      const bool on = entry && entry->is_on(), open = keys_.is_auto(flag.substr(2) + ".enabled");
+      const bool on = entry && entry->is_on(),
+                 open = keys_.is_auto(flag.substr(2) + ".enabled") ||
+                        (flag == "--bf16" && keys_.is_auto("bfloat16.enabled"));
       const bool other = to_.typed("--fp32") || to_.typed(flag == "--fp16" ? "--bf16" : "--fp16");
       if (host_ == kMegatron && !open && (on ? other : to_.typed(flag))) {
         disagree(on ? "another precision" : flag,
@@ -80,7 +83,8 @@ class DeepSpeed {
       decide("--zero-stage", {old->is_on() ? "1" : "0"}, *old);
     } else if (stage) {
       decide("--zero-stage", {stage->text()}, *stage);
-    } else if (host_ == kMegatron && to_.number("--zero-stage") > 0) {
+    } else if (host_ == kMegatron && to_.number("--zero-stage") > 0 &&
+               !keys_.is_auto("zero_optimization.stage")) {
       to_.overrule("--zero-stage", "under --deepspeed the JSON decides, and it has no ZeRO stage");
     }
     offload("--offload-optimizer", "offload_optimizer", {"cpu_offload"}, 1);
@@ -186,10 +190,10 @@ class DeepSpeed {
         return to_.without_effect(*accumulation);
       }
       refuse_layout(
-          fmt::format("{} is {}, but the batch of {} is not that times the micro-batch of {} times "
-                      "{} data ranks; "
-                      "leave one of the three out",
-                      accumulation->where(), steps, *whole, *part, data));
+          fmt::format("{} is {}, so a batch of {} in micro-batches of {} takes {:.3g} data ranks, "
+                      "and the job has {}; start that many "
+                      "(--nproc-per-node; for plan, --world-size), or leave one of the three out",
+                      accumulation->where(), steps, *whole, *part, *whole / *part / steps, data));
     }
     // With "auto", the rest is left to our own defaults.
     const Entry* from = accumulation ? accumulation : global;
@@ -203,7 +207,9 @@ class DeepSpeed {
       to_.offer(micro_flag, *whole / steps / double(data), *from);
     } else if (whole && accumulation && std::fmod(*whole, steps * double(data)) == 0) {
       to_.offer(micro_flag, *whole / steps / double(data), *accumulation);
-    } else if (!whole && accumulation) {
+    } else if (whole && accumulation) {
+      to_.without_effect(*accumulation);
+    } else if (accumulation) {
       to_.assume(micro_flag, {"1"}, kDeepSpeed);
       to_.offer(global_flag, part.value_or(1) * steps * double(data), *accumulation);
     }
@@ -231,7 +237,9 @@ class DeepSpeed {
     const Entry* decay = keys_.find("optimizer.params.weight_decay");
     if (host_ == kNeox) {  // Its own key for that wins.
       if (decay) to_.without_effect(*decay);
-    } else if (type) {
+    } else if (!type) {
+      to_.offer("--weight-decay", decay);
+    } else {
       to_.offer("--weight-decay", decay);
       if (!keys_.is_auto("optimizer.params.weight_decay"))
         to_.assume("--weight-decay", {"0"}, kDeepSpeed);
@@ -251,6 +259,13 @@ class DeepSpeed {
 
   void scheduler() {
     const Entry* type = keys_.find("scheduler.type");
+    for (const Entry& entry : keys_.entries()) {
+      if (!entry.key.starts_with("scheduler.params.") || keys_.is_auto(entry.key)) continue;
+      if (!type) refuse("{} belongs to no scheduler; add scheduler.type", entry.where());
+      // The cosine takes shares of the optimizer's rate, and the other two take rates.
+      const bool cosine = type->text() == "WarmupCosineLR";
+      if (entry.key.ends_with(cosine ? "_lr" : "_ratio")) to_.without_effect(entry);
+    }
     if (!type) return;
     const std::map<std::string, std::string> styles{
         {"WarmupLR", "constant"}, {"WarmupDecayLR", "linear"}, {"WarmupCosineLR", "cosine"}};
@@ -281,14 +296,16 @@ class DeepSpeed {
       take("--min-lr-ratio", "cos_min_ratio", "0.0001");
       return;
     }
-    // These two schedules take no notice of the optimizer's rate.
-    if (!to_.typed("--lr") && !keys_.is_auto("scheduler.params.warmup_max_lr")) {
+    // The optimizer's rate counts only where WarmupLR has none of its own.
+    if (!to_.typed("--lr") && !keys_.is_auto("scheduler.params.warmup_max_lr") &&
+        (find("warmup_max_lr") || type->text() != "WarmupLR")) {
       const Entry* rate = keys_.find("optimizer.params.lr");
       const double most = find("warmup_max_lr") ? find("warmup_max_lr")->number() : 0.001;
       if (rate && rate->number() != most) to_.without_effect(*rate);
       to_.drop("--lr");
     }
-    take("--lr", "warmup_max_lr", "0.001");
+    if (find("warmup_max_lr") || !keys_.is_auto("optimizer.params.lr"))
+      take("--lr", "warmup_max_lr", "0.001");
     to_.offer("--lr-warmup-init", find("warmup_min_lr"));
     if (type->text() == "WarmupDecayLR") to_.offer("--min-lr", find("warmup_min_lr"));
   }

@@ -46,6 +46,10 @@ constexpr Known kKeys[] = {
      "zero_optimization.elastic_checkpoint zero_optimization.legacy_stage1 "
      "zero_optimization.ignore_unused_parameters zero_optimization.memory_efficient_linear "
      "zero_optimization.zero_hpz_partition_size zero_optimization.mics_* "
+     "zero_optimization.enable_sanity_checks zero_optimization.parameter_alignment "
+     "zero_optimization.compute_grad_norm zero_optimization.allgather_sequential "
+     "zero_optimization.module_granularity_threshold "
+     "zero_optimization.use_all_reduce_for_fetch_params zero_optimization.adaptive_prefetch_* "
      "zero_optimization.pipeline_loading_checkpoint zero_optimization.override_module_apply "
      "zero_optimization.log_trace_cache_warnings zero_optimization.leaf_module.* "
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer aio.* activation_checkpointing.* "
@@ -65,14 +69,20 @@ constexpr Known kKeys[] = {
      "the log line, --metrics-file and --tensorboard-dir are all that is written"},
     {kNoEffect,
      "curriculum_learning.* data_efficiency.* progressive_layer_drop.* amp.* elasticity.* "
-     "eigenvalue.* torch_autocast.* scheduler.params.last_batch_iteration dataloader_drop_last",
+     "eigenvalue.* torch_autocast.* dataloader_drop_last",
      "it tunes something that is not in use"},
 
     {kRefused, "curriculum_learning.enabled data_efficiency.enabled progressive_layer_drop.enabled",
      "curricula and dropping layers"},
     {kRefused, "amp.enabled torch_autocast.enabled", "Apex's AMP or autocast; enable fp16 or bf16"},
+    {kRefused, "fp16 bf16 bfloat16",
+     "a precision that is no block; write it as {\"enabled\": true}"},
+    {kRefused, "scheduler.params.last_batch_iteration=-1",
+     "starting in the middle of a schedule; resume with --load"},
     {kRefused, "elasticity.enabled", "elastic batch sizes"},
-    {kRefused, "optimizer.params.freeze_step optimizer.params.cuda_aware optimizer.params.comm_backend_name optimizer.params.var_*",
+    {kRefused,
+     "optimizer.params.freeze_step optimizer.params.cuda_aware optimizer.params.comm_backend_name "
+     "optimizer.params.var_*",
      "1-bit Adam and its kin; use AdamW"},
     {kRefused, "scheduler.params.cycle_* scheduler.params.decay_* scheduler.params.lr_range_test_*",
      "OneCycle and LRRangeTest; use WarmupLR, WarmupDecayLR or WarmupCosineLR"},

@@ -49,6 +49,16 @@ std::string without_c_comments(std::string text) {
   return text;
 }
 
+// YAML would take `"key": ,` for null. In JSON it is a value that went missing.
+void require_values(const std::string& json, const std::string& file) {
+  for (size_t at = json.find("\":"); at != json.npos; at = json.find("\":", at + 1)) {
+    const size_t next = json.find_first_not_of(" \r\n", at + 2);
+    if (next == json.npos || (json[next] != ',' && json[next] != '}')) continue;
+    refuse("{}:{}: a key has no value; was a shell variable unset when the file was written?", file,
+           std::ranges::count(json.substr(0, at), '\n') + 1);
+  }
+}
+
 // Nothing unless it decodes to what starts like a JSON object.
 std::optional<std::string> from_base64(std::string text) {
   std::ranges::replace(text, '-', '+');
@@ -164,9 +174,11 @@ Keys Keys::read_deepspeed(const std::string& path_or_base64) {
   std::error_code too_long;
   const auto decoded =
       fs::exists(path_or_base64, too_long) ? std::nullopt : from_base64(path_or_base64);
+  const std::string file = decoded ? "--deepspeed_config" : path_or_base64;
+  const std::string json = without_c_comments(decoded ? *decoded : text_of(path_or_base64));
+  require_values(json, file);
   Keys keys;
-  keys.entries_ = Flattener(decoded ? "--deepspeed_config" : path_or_base64, /*neox=*/false)
-                      .run(without_c_comments(decoded ? *decoded : text_of(path_or_base64)));
+  keys.entries_ = Flattener(file, /*neox=*/false).run(json);
   return keys;
 }
 
@@ -184,7 +196,11 @@ void Keys::merge(const Keys& other) {
 
 void Keys::lift(const std::string& block) {
   for (Entry& entry : entries_) {
-    if (entry.key.starts_with(block + ".")) entry.key.erase(0, block.size() + 1);
+    if (!entry.key.starts_with(block + ".")) continue;
+    const std::string key = entry.key.substr(block.size() + 1);
+    if (find(key))
+      refuse("{} is also set at the top, on line {}; keep one", entry.where(), find(key)->line);
+    entry.key = key;
   }
 }
 

@@ -13,7 +13,8 @@ constexpr Known kFlags[] = {
      "--no-bias-swiglu-fusion --no-rope-fusion --no-gradient-accumulation-fusion "
      "--no-persist-layer-norm --cross-entropy-loss-fusion --cross-entropy-fusion-impl= "
      "--disable-mem-efficient-ln --use-fused-weighted-squared-relu --transformer-impl= "
-     "--use-mcore-models --use-legacy-models --disable-jit-fuser --ds-fused-adam --fused-rmsnorm "
+     "--use-mcore-models --use-legacy-models --disable-jit-fuser --ds_fused_adam "
+     "--delay-wgrad-compute "
      "--use-dataset-only= --enable-cuda-graph --external-cuda-graph --cuda-graph-impl= "
      "--cuda-graph-scope=+ --cuda-graph-warmup-steps= --te-rng-tracker --use-te-activation-func "
      "--fused-single-qkv-rope --enable-experimental --enable-zbh1-pipeline "
@@ -24,7 +25,9 @@ constexpr Known kFlags[] = {
      "--no-query-key-layer-scaling --apply-query-key-layer-scaling --fp16-lm-cross-entropy "
      "--fp32-residual-connection --disable-bf16-reduced-precision-matmul "
      "--use-precision-aware-optimizer --main-grads-dtype= --main-params-dtype= --exp-avg-dtype= "
-     "--exp-avg-sq-dtype= --apply-layernorm-1p --deterministic-mode",
+     "--exp-avg-sq-dtype= --apply-layernorm-1p --embedding-weights-in-fp32 "
+     "--no-gradient-reduce-div-fusion --ddp-reduce-scatter-with-fp32-accumulation "
+     "--deterministic-mode",
      "it changes only rounding; sums, gradients and the optimizer's state are fp32"},
     {kNoEffect,
      "--overlap-grad-reduce --overlap-param-gather --overlap-param-gather-with-optimizer-step "
@@ -38,7 +41,9 @@ constexpr Known kFlags[] = {
      "--tp-comm-bootstrap-backend= --tp-comm-overlap-rs-dgrad --disable-tp-comm-overlap-ag "
      "--disable-tp-comm-overlap-rs --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad "
      "--disable-tp-comm-split-ag --disable-tp-comm-split-rs --nccl-communicator-config-path= "
-     "--use-tp-pp-dp-mapping --disable-gloo-process-groups --use-sharp --use-nccl-ub "
+     "--use-tp-pp-dp-mapping --disable-gloo-process-groups --use-sharp --sharp-enabled-group= "
+     "--train-sync-interval= --pipeline-model-parallel-comm-backend= "
+     "--disable-symmetric-registration --use-nccl-ub "
      "--high-priority-stream-groups=+ --microbatch-group-size-per-virtual-pipeline-stage= "
      "--num-distributed-optimizer-instances= --cp-comm-type=+ --no-pipeline-parallel "
      "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split "
@@ -55,10 +60,10 @@ constexpr Known kFlags[] = {
      "--cpu-optimizer --cpu_torch_adam --scattered-embeddings --split-transformers "
      "--memory-centric-tiled-linear --tile-factor= --optimizer-offload-fraction= "
      "--use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-grads "
-     "--no-pin-cpu-params --no-clone-scatter-output-in-embedding",
+     "--no-pin-cpu-params --cpu-offloading-num-layers= --no-clone-scatter-output-in-embedding",
      "memory is planned and taken once; `plan` shows it"},
-    {kNoEffect,
-     "--make-vocab-size-divisible-by=", "the vocabulary is padded with rows that take no part"},
+    {kNoEffect, "--make-vocab-size-divisible-by= --padded-vocab-size=",
+     "the vocabulary is padded with rows that take no part"},
     {kNoEffect, "--calculate-per-token-loss",
      "the loss is always a mean over the global batch's tokens"},
     {kNoEffect, "--data-parallel-random-init --no-load-rng --no-save-rng",
@@ -76,10 +81,11 @@ constexpr Known kFlags[] = {
      "--ckpt-assume-constant-structure --dist-ckpt-strictness= --dist-ckpt-save-pre-mcore-014 "
      "--dist-ckpt-optim-fully-reshardable --async-save --use-persistent-ckpt-worker "
      "--universal-checkpoint --use-checkpoint-args --use-mp-args-from-checkpoint-args "
-     "--no-use-tokenizer-model-from-checkpoint-args --exit-on-missing-checkpoint "
+     "--no-use-tokenizer-model-from-checkpoint-args --load-main-params-from-ckpt "
      "--non-persistent-save-interval= --non-persistent-ckpt-type= "
      "--non-persistent-global-ckpt-dir= "
-     "--non-persistent-local-ckpt-dir= --save-retain-interval=",
+     "--non-persistent-local-ckpt-dir= --save-retain-interval= --non-persistent-local-ckpt-algo= "
+     "--distrib-optim-fully-reshardable-mem-efficient",
      "checkpoints are Hugging Face folders, and --load tells any format by itself"},
     {kNoEffect,
      "--override-opt_param-scheduler --override-opt-param-scheduler --override-lr-scheduler",
@@ -103,14 +109,16 @@ constexpr Known kFlags[] = {
      "--enable-one-logger --one-logger-project= --one-logger-run-name= --one-logger-async "
      "--app-tag-run-name= --app-tag-run-version= --config-logger-dir= --record-memory-history "
      "--memory-snapshot-path= --profile-step-start= --profile-step-end= --profile-ranks=+ "
-     "--use-pytorch-profiler --profile-steps= --profile-trace-path=",
+     "--use-pytorch-profiler --profile-steps= --profile --test-mode",
      "the log line, --metrics-file and --tensorboard-dir are all that is written"},
     {kNoEffect,
      "--moe-loss-coeff= --moe-train-capacity-factor= --moe-eval-capacity-factor= "
      "--moe-min-capacity= --disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling "
      "--expert-interval= --topk= --mlp-type= --use-tutel --create-moe-param-group "
      "--enable-expert-tensor-parallelism --sgd-momentum= --fp8-margin= --fp8-interval= "
-     "--fp8-amax-history-len= --fp8-amax-compute-algo= --mask-prob= --short-seq-prob=",
+     "--fp8-amax-history-len= --fp8-amax-compute-algo= --mask-prob= --short-seq-prob= "
+     "--tiktoken-pattern= --tiktoken-num-special-tokens= --tiktoken-special-tokens=+ "
+     "--tokenizer-metadata=",
      "it tunes something that is not in use"},
 
     {kRefused,
@@ -124,9 +132,10 @@ constexpr Known kFlags[] = {
      "--context-parallel-size=1 --ds-sequence-parallel-size=1 --ds-sequence-parallel-fpdt*",
      "context parallelism; use --tensor-model-parallel-size with --sequence-parallel"},
     {kRefused,
-     "--use-torch-fsdp2 --use-custom-fsdp --use-megatron-fsdp --data-parallel-sharding-strategy",
+     "--use-torch-fsdp2 --use-custom-fsdp --use-megatron-fsdp "
+     "--data-parallel-sharding-strategy=no_shard",
      "FSDP by that name; use --zero-stage 3"},
-    {kRefused, "--optimizer=adam|adamw", "optimizers other than AdamW"},
+    {kRefused, "--optimizer=adam|adamw --muon-*", "optimizers other than AdamW"},
     {kRefused, "--decoupled-lr --decoupled-min-lr", "a separate rate for the embedding"},
     {kRefused, "--squared-relu --quick-geglu --onnx-safe", "that activation; use GELU or --swiglu"},
     {kRefused, "--apply-residual-connection-post-layernorm", "residuals from the norm's output"},
@@ -150,14 +159,17 @@ constexpr Known kFlags[] = {
     {kRefused, "--iterations-to-skip --reset-iteration",
      "skipping or renumbering steps; see --finetune"},
     {kRefused,
-     "--use-checkpoint-opt_param-scheduler --use-checkpoint-lr-scheduler --no-load-lr-state",
+     "--use-checkpoint-opt_param-scheduler --use-checkpoint-opt-param-scheduler "
+     "--use-checkpoint-lr-scheduler --no-load-lr-state",
      "that switch; our checkpoints supply every rate flag that is left out, and theirs need the "
      "flags"},
     {kRefused, "--ckpt-step --load-tag", "choosing a step by flag; give --load that step's folder"},
     {kRefused, "--skip-train --inference --ds-inference",
      "evaluating under train; use `megalith eval`"},
     {kRefused, "--ckpt-convert-*", "converting under train; use `megalith convert`"},
-    {kRefused, "--profile", "profiling switches; run under nsys or perf"},
+    {kRefused, "--kill-switch-file", "a file that stops the run; send SIGTERM, which saves"},
+    {kRefused, "--full-validation --multiple-validation-sets",
+     "those kinds of validation; leave --eval-iters out, or use `megalith eval`"},
     {kRefused, "--yaml-cfg --spec --pipeline-model-parallel-layout",
      "Megatron's own config files and layer specs; give the flags"},
     {kRefused,

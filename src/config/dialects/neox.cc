@@ -41,7 +41,27 @@ void check_attention(const Keys& keys) {
   }
 }
 
+bool is_old_llama(const Keys& keys) {
+  return choose(keys.find("mlp_type"), "regular", "MLP", {{"regular", ""}, {"llama", "llama"}}) ==
+         "llama";
+}
+
+// Before "activation": "swiglu", the gate had a key of its own, and the size was a branch's.
+void translate_old_llama_mlp(const Keys& keys, Translation& to) {
+  const Entry& type = *keys.find("mlp_type");
+  choose(keys.find("activation"), "silu", "gate", {{"silu", ""}, {"swish", ""}, {"swiglu", ""}});
+  to.offer("--swiglu", Values(), type);
+  to.offer("--ffn-hidden-size", keys.find("intermediate_size"));
+  const Entry* multiple = keys.find("mlp_multiple_of");
+  if (const auto hidden = to.number("--hidden-size")) {
+    const int64_t unit = multiple ? integer_value(multiple->where(), multiple->text(), kSize) : 256;
+    to.assume("--ffn-hidden-size", {std::to_string(round_up(8 * int64_t(*hidden) / 3, unit))},
+              kNeox);
+  }
+}
+
 void translate_mlp(const Keys& keys, Translation& to) {
+  if (is_old_llama(keys)) return translate_old_llama_mlp(keys, to);
   const Entry* activation = keys.find("activation");
   const std::string gelu =
       keys.is_on("bias_gelu_fusion") ? "--openai-gelu" : "--no-bias-gelu-fusion";
@@ -96,7 +116,8 @@ void translate_model(const Keys& keys, Translation& to) {
 
   const Entry* attention = keys.find("use_bias_in_attn_linear");
   const Entry* mlp = keys.find("use_bias_in_mlp");
-  const bool in_attention = !attention || attention->is_on(), in_mlp = !mlp || mlp->is_on();
+  const bool in_attention = !attention || attention->is_on(),
+             in_mlp = !is_old_llama(keys) && (!mlp || mlp->is_on());
   if (!(in_attention && in_mlp) && !to.typed("--disable-bias-linear")) {
     set(to, "--disable-bias-linear", {}, in_attention ? mlp : attention);
     if (in_attention) set(to, "--add-attention-bias", {}, attention);
@@ -127,6 +148,7 @@ void translate_data(const Keys& keys, Translation& to) {
   for (const std::string split : {"train", "valid", "test"}) {
     const Entry* paths = keys.find(split + "_data_paths");
     const Entry* weights = keys.find(split + "_data_weights");
+    if (!paths && weights) to.without_effect(*weights);
     if (!paths) continue;
     if (weights && weights->values.size() != paths->values.size()) {
       refuse("{} has {} weights for {} paths; give one for each", weights->where(),
@@ -193,6 +215,10 @@ void translate_ranks(const Keys& keys, Translation& to) {
   if (const Entry* stages = keys.find("pipe_parallel_size")) {
     to.offer("--pipeline-model-parallel-size", std::max(1.0, stages->number()), *stages);
   }
+  for (const auto& [flag, key] :
+       {std::pair("--nproc-per-node", "num_gpus"), {"--nnodes", "num_nodes"}}) {
+    if (keys.find(key) && keys.find(key)->text() != "-1") to.offer(flag, keys.find(key));
+  }
   // Files made for Slurm name a hostfile that is never there.
   if (const Entry* hosts = keys.find("hostfile")) {
     fs::exists(hosts->text()) ? to.offer("--hostfile", hosts) : to.without_effect(*hosts);
@@ -226,15 +252,21 @@ void translate_neox(const Keys& keys, Translation& to) {
   translate_saving(keys, to);
   translate_ranks(keys, to);
 
-  to.offer("--lr", keys.find("optimizer.params.lr") ? nullptr : keys.find("lr"));
+  if (const Entry* rate = keys.find("lr")) {
+    keys.find("optimizer.params.lr") ? to.without_effect(*rate) : to.offer("--lr", rate);
+  }
   if (const Entry* share = keys.find("lr_decay_fraction"); share && !keys.find("lr_decay_iters")) {
     to.offer("--lr-decay-iters",
              std::max(1.0, std::floor(share->number() * to.number("--train-iters").value_or(1000))),
              *share);
   }
-  if (keys.find("warmup_iters") && keys.find("warmup") && !to.typed("--lr-warmup-fraction")) {
-    to.drop("--lr-warmup-fraction");
-    to.without_effect(*keys.find("warmup"));
+  // Of two keys for one thing, the newer wins.
+  for (const auto& [newer, older, flag] :
+       {std::tuple("warmup_iters", "warmup", "--lr-warmup-fraction"),
+        {"decay_lr_to", "min_lr", "--min-lr"}}) {
+    if (!keys.find(newer) || !keys.find(older) || to.typed(flag)) continue;
+    to.drop(flag);
+    to.without_effect(*keys.find(older));
   }
   translate_deepspeed(keys, DeepSpeedHost::kNeox, to);
   for (const auto& [flag, value] : {std::pair("--lr", "0.001"),
@@ -257,7 +289,7 @@ Settings neox_model_settings(const std::vector<fs::path>& files) {
     if (known && known->row->fate == Fate::kFlag) to.offer(std::string(known->row->note), &entry);
   }
   for (const std::string key : {"moe_num_experts", "num_experts", "use_mup", "num_unique_layers",
-                                "gpt_j_tied", "use_qk_layernorm", "mlp_type"}) {
+                                "gpt_j_tied", "use_qk_layernorm", "opt_pos_emb_offset"}) {
     const Entry* entry = keys.find(key);
     if (entry && !entry->is_idle())
       find_known(neox_keys(), key).value().require_harmless(entry->values, entry->where());

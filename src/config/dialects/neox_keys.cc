@@ -46,8 +46,6 @@ constexpr Known kKeys[] = {
     {kFlag, "eval_interval", "--eval-interval"},
     {kFlag, "log_interval", "--log-interval"},
     {kFlag, "tensorboard_dir", "--tensorboard-dir"},
-    {kFlag, "num_gpus", "--nproc-per-node"},
-    {kFlag, "num_nodes", "--nnodes"},
     {kFlag, "master_addr", "--master-addr"},
     {kFlag, "master_port", "--master-port"},
 
@@ -73,6 +71,8 @@ constexpr Known kKeys[] = {
      "valid_data_weights test_data_weights",
      "the data, split and ordered as GPT-NeoX does it"},
     {kHonoured, "tokenizer_type vocab_file merge_file", "the tokenizer"},
+    {kHonoured, "num_gpus num_nodes", "--nproc-per-node and --nnodes; -1 is all"},
+    {kHonoured, "mlp_type", "llama is the older way to ask for SwiGLU without biases"},
     {kHonoured, "finetune", "--finetune, if there is something to load"},
     {kHonoured, "hostfile distributed_backend",
      "--hostfile, if it exists; --distributed-backend gloo"},
@@ -121,24 +121,26 @@ constexpr Known kKeys[] = {
      "it is for generation or evaluation"},
     {kNoEffect,
      "moe_* expert_interval use_tutel enable_expert_tensor_parallelism create_moe_param_group "
-     "mamba_* gmlp_attn_dim rpe_* opt_pos_emb_offset scalenorm_epsilon sparsity_config.* mup_* "
+     "mamba_* gmlp_attn_dim rpe_* soft_prompt_tuning.* rwkv_fla load_universal allow_chopped "
+     "scalenorm_epsilon sparsity_config.* mup_* "
      "coord_check save_base_shapes base_shapes_file te_fp8_* dpo_* kto_*",
      "it tunes something that is not in use"},
 
     {kRefused, "moe_num_experts=1 num_experts=1", "mixture of experts"},
     {kRefused, "train_impl=normal dataset_impl=gpt2 z_loss",
      "objectives other than next-token prediction"},
+    {kRefused, "opt_pos_emb_offset", "an offset in the positions"},
+    {kRefused, "serve_model_weights", "serving weights"},
     {kRefused, "use_mup", "muP"},
-    {kRefused, "soft_prompt_tuning.*", "soft prompts"},
+    {kRefused, "soft_prompt_tuning.enabled", "soft prompts"},
     {kRefused, "num_unique_layers param_sharing_style=grouped", "sharing weights between layers"},
     {kRefused, "gpt_j_tied", "one norm for both branches of a block"},
     {kRefused, "use_qk_layernorm", "LayerNorm on queries and keys"},
-    {kRefused, "mlp_type=regular", "that older spelling; use \"activation\": \"swiglu\""},
     {kRefused, "dim_att head_size ffn_dim", "RWKV"},
     {kRefused, "te_fp8_mha", "FP8"},
     {kRefused, "use_bnb_optimizer", "8-bit optimizers"},
     {kRefused, "scheduler.*", "a DeepSpeed scheduler under GPT-NeoX; use lr_decay_style"},
-    {kRefused, "pack_impl=packed allow_chopped=true", "that packing of documents"},
+    {kRefused, "pack_impl=packed", "that packing of documents"},
     {kRefused, "weight_by_num_documents", "weights from document counts; give train_data_weights"},
     {kRefused,
      "train_label_data_paths valid_label_data_paths test_label_data_paths label_data_paths pos_* "

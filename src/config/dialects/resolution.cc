@@ -49,15 +49,23 @@ Resolution resolve(const Settings& given, int ranks) {
   if (neox) translate_neox(read_neox_files(neox_paths(given)), to);
   if (json) {
     const Keys keys = Keys::read_deepspeed(given.at("--deepspeed_config").at(0));
-    // DeepSpeed itself passes over unknown keys, except in this block.
-    to.sort(keys, {deepspeed_keys()},
-            [](const Entry& entry) { return !entry.key.starts_with("zero_optimization."); });
+    // DeepSpeed itself passes over unknown keys, except in these blocks.
+    to.sort(keys, {deepspeed_keys()}, [](const Entry& entry) {
+      return !entry.key.starts_with("zero_optimization.") && !entry.key.starts_with("optimizer.") &&
+             !entry.key.starts_with("scheduler.");
+    });
     translate_deepspeed(keys, megatron_deepspeed ? DeepSpeedHost::kMegatron : DeepSpeedHost::kNone,
                         to);
   }
   if (megatron_deepspeed) to.assume("--sample-order", {"megatron-deepspeed"}, "Megatron-DeepSpeed");
   translate_null_tokenizer(to);
   return to.finish();
+}
+
+Settings Resolution::stated() const {
+  Settings stated = settings;
+  for (const std::string& flag : assumed) stated.erase(flag);
+  return stated;
 }
 
 Error Resolution::explained(const Error& error) const {

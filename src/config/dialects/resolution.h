@@ -1,6 +1,8 @@
 // A command line with its config files worked in.
 #pragma once
 
+#include <set>
+
 #include "base/error.h"
 #include "config/flags.h"
 
@@ -9,8 +11,10 @@ namespace megalith {
 struct Resolution {
   Settings settings;
   std::map<std::string, std::string> origins;  // Of the flags that were not typed.
+  std::set<std::string> assumed;               // Those that are only a dialect's default.
   Values notes, warnings;                      // For the log.
 
+  Settings stated() const;  // Without the assumed.
   // The error, with the origins of the flags that it names.
   Error explained(const Error& error) const;
 };

@@ -4,6 +4,26 @@
 
 namespace megalith {
 
+namespace {
+
+// "bf16.*" has no effect, but that must not cover for a misspelt "bf16.enabled".
+void refuse_if_misspelt(const Entry& entry, const std::string& pattern,
+                        const std::vector<std::span<const Known>>& tables) {
+  const std::string block = pattern.substr(0, pattern.size() - 1);
+  Values others;
+  for (const auto table : tables) {
+    for (const KnownName& known : names_of(table)) {
+      if (known.name.starts_with(block) && known.name != pattern)
+        others.push_back(known.name.substr(block.size()));
+    }
+  }
+  if (const auto meant = closest(entry.key.substr(block.size()), others)) {
+    refuse("{} is unknown; did you mean {}{}?", entry.where(), block, *meant);
+  }
+}
+
+}  // namespace
+
 Translation::Translation(const Settings& given, int ranks)
     : given_(given), ranks_(ranks), result_{.settings = given} {
   add_train_flags(table_, scratch_);
@@ -43,6 +63,7 @@ void Translation::set(const std::string& flag, Values values, std::string origin
   }
   result_.settings[flag] = std::move(values);
   result_.origins[flag] = std::move(origin);
+  result_.assumed.erase(flag);
 }
 
 void Translation::offer(const std::string& flag, Values values, const Entry& from) {
@@ -71,8 +92,9 @@ void Translation::offer(const std::string& flag, const Entry* from) {
 }
 
 void Translation::assume(const std::string& flag, Values values, std::string_view dialect) {
-  if (!rival(flag, result_.settings))
-    set(flag, std::move(values), fmt::format("{}'s default", dialect));
+  if (rival(flag, result_.settings)) return;
+  set(flag, std::move(values), fmt::format("{}'s default", dialect));
+  result_.assumed.insert(flag);
 }
 
 void Translation::overrule(const std::string& flag, const std::string& why) {
@@ -108,6 +130,7 @@ void Translation::sort(const Keys& keys, const std::vector<std::span<const Known
     } else if (known->row->fate == Fate::kFlag) {
       flags.emplace_back(&entry, known->row);
     } else if (known->row->fate == Fate::kNoEffect) {
+      if (known->name.ends_with(".*")) refuse_if_misspelt(entry, known->name, tables);
       without_effect(entry);
     } else if (known->row->fate == Fate::kRefused) {
       const bool may_idle = known->values != "true";

@@ -1,0 +1,73 @@
+#include "train/preflight.h"
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/strings.h"
+#include "comm/socket.h"
+#include "model/self_check.h"
+#include "train/evaluate.h"
+
+namespace megalith {
+namespace {
+
+bool offloads(const Layout& layout) { return layout.offload_optimizer || layout.offload_weights; }
+
+// cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
+void check_training(Backend& backend, const Recipe& recipe, const ModelSpec& spec) {
+  check_device(backend, spec, recipe.type, [&](const Model& model) {
+    Stepper stepper = staged_miniature(model);
+    stepper.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
+    stepper.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
+    stepper.finish();
+  });
+}
+
+void announce(const Job& job, const MemoryPlan& plan) {
+  const Layout& layout = job.recipe.layout;
+  if (layout.ranks() > 1 || layout.zero_stage > 0 || offloads(layout)) {
+    info("layout: {}", describe(layout, job.model.spec.layers));
+  }
+  info("memory{}: {} ({} of model state, {} of activations){}",
+       layout.ranks() > 1 ? " on rank 0" : "", human_bytes(plan.device()), human_bytes(plan.state),
+       human_bytes(plan.activations + plan.scratch),
+       offloads(layout) ? fmt::format(", and {} on the host", human_bytes(plan.host)) : "");
+  constexpr double kWasteful = 0.4;
+  if (const double bubble = pipeline_bubble(job.blueprint()); bubble > kWasteful) {
+    warn(
+        "the average stage will wait for {:.0f}% of each step; give the pipeline more than its {} "
+        "micro-batches (--global-batch-size), or move layers off the last stage "
+        "(--decoder-last-pipeline-num-layers)",
+        100 * bubble, job.recipe.micro_batches());
+  }
+}
+
+// The ranks of one host draw on the same memory, and each alone might seem to fit.
+void check_host_memory(World& world, int64_t bytes) {
+  const std::string host = host_name() + " ";
+  const int64_t free = available_memory();
+  int64_t total = 0, ranks = 0;
+  for (const std::string& claim : world.gather(host + std::to_string(bytes))) {
+    if (!claim.starts_with(host)) continue;
+    total += std::stoll(claim.substr(host.size()));
+    ++ranks;
+  }
+  if (total <= free) return;
+  throw Error(
+      Status::kRefused, cause::kHostOom,
+      fmt::format(
+          "this job needs {} of memory on {}for {} rank{}, and only {} is free; use a higher "
+          "--zero-stage, fewer ranks on a node or more nodes, or lower --micro-batch-size",
+          human_bytes(total), host, ranks, ranks == 1 ? "" : "s", human_bytes(free)));
+}
+
+}  // namespace
+
+void preflight(const Job& job, const MemoryPlan& plan, Backend& backend) {
+  announce(job, plan);
+  if (job.world.size() > 1 || offloads(job.recipe.layout)) {
+    check_host_memory(job.world, backend.is_gpu() ? plan.host : plan.total());
+  }
+  check_training(backend, job.recipe, job.model.spec);
+}
+
+}  // namespace megalith
