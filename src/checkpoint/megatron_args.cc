@@ -272,11 +272,12 @@ void read_run(const PyValue& top, Source& source) {
       .updated_samples = first_count(
           {&top["opt_param_scheduler"]["num_steps"], &top["lr_scheduler"]["num_steps"]})};
   if (state.iteration == 0 || fs::weakly_canonical(source.folder).filename() == "release") return;
+  state.updates =
+      std::clamp<int64_t>(top["lr_scheduler"]["num_iters"].count().value_or(
+                              state.iteration - top["skipped_steps"].count().value_or(0)),
+                          0, state.iteration);
   if (state.updated_samples == 0) {  // Other schedulers count updates, and not samples.
-    const int64_t updates = top["lr_scheduler"]["num_iters"].count().value_or(
-        state.iteration - top["skipped_steps"].count().value_or(0));
-    state.updated_samples = std::clamp<int64_t>(updates, 0, state.iteration) *
-                            (state.consumed_samples / state.iteration);
+    state.updated_samples = state.updates * (state.consumed_samples / state.iteration);
   }
   source.state = state;
 }

@@ -30,6 +30,25 @@ bool holds_no_model(const fs::path& folder) {
   return true;
 }
 
+bool is_neox(const Checkpoint& checkpoint) { return checkpoint.format().starts_with("GPT-NeoX"); }
+
+// Their checkpoints supply no flags. One that differs moves the data's order or the schedule.
+void warn_of_changes(const std::map<std::string, std::string>& stored, const Recipe& recipe) {
+  Values changes;
+  for (const auto& [name, ours] : {std::pair("seed", double(recipe.seed)),
+                                   {"seq_length", double(recipe.sequence_length)},
+                                   {"global_batch_size", double(recipe.batch.full)},
+                                   {"train_iters", double(recipe.iterations)},
+                                   {"lr", recipe.rate.peak},
+                                   {"min_lr", recipe.rate.least}}) {
+    const auto theirs = stored.contains(name) ? parse_real(stored.at(name)) : std::nullopt;
+    if (theirs && *theirs != ours)
+      changes.push_back(fmt::format("{} {} in place of {}", name, ours, *theirs));
+  }
+  if (!changes.empty())
+    warn("this run differs from the one that it resumes: it has {}", join(changes, ", "));
+}
+
 }  // namespace
 
 Job::Job(const Settings& typed, World& world, Purpose purpose)
@@ -78,8 +97,11 @@ std::optional<RunState> Job::earlier_state() const {
   if (resumes()) return source->manifest()->state;
   if (!source || takes_only_weights_ || !source->foreign_state()) return std::nullopt;
   RunState state = *source->foreign_state();
-  if (state.consumed_samples == 0) state.consumed_samples = state.iteration * recipe.batch.full;
-  if (state.updated_samples == 0) state.updated_samples = state.consumed_samples;
+  // GPT-NeoX goes by steps, whatever DeepSpeed has counted for it.
+  if (state.consumed_samples == 0 || is_neox(*source)) {
+    state.consumed_samples = state.iteration * recipe.batch.full;
+    state.updated_samples = state.updates * recipe.batch.full;
+  }
   return state;
 }
 
@@ -137,8 +159,17 @@ void Job::open_destination() {
 void Job::choose_model() {
   if (source) {
     model = source->config();
-    model.spec = confirmed_spec(given.stated(), model.spec);
+    Settings stated = given.stated();
+    // The same YAML gave a gated MLP other sizes in earlier versions, so the tensors are believed.
+    for (const std::string flag : {"--ffn-hidden-size", "--add-mlp-bias"}) {
+      if (is_neox(*source) && model.spec.gated() && given.origins.contains(flag))
+        stated.erase(flag);
+    }
+    if (is_neox(*source) && model.spec.mlp_bias && stated.contains("--disable-bias-linear"))
+      stated["--add-mlp-bias"];
+    model.spec = confirmed_spec(stated, model.spec);
     recipe = make_recipe(config, model.spec, &model.dropout, world.size());
+    if (!resumes() && earlier_state()) warn_of_changes(source->arguments(), recipe);
     return;
   }
   const DataConfig& data = config.data;
@@ -176,6 +207,14 @@ void Job::open_data() {
                                     .tokenizer = tokenizer.get(),
                                     .threads = choose_threads(config.common.threads).count});
   train = corpus.shuffled(Split::kTrain, recipe.samples);
+  // A run that had a larger batch is further on than this recipe would be.
+  if (const std::optional<RunState> earlier = earlier_state()) {
+    int64_t end = earlier->consumed_samples, left = recipe.iterations - earlier->iteration;
+    for (; left > 0 && recipe.batch.at(end) < recipe.batch.full; --left)
+      end += recipe.batch.at(end);
+    end += std::max<int64_t>(left, 0) * recipe.batch.full;
+    if (end > train->size()) train = corpus.shuffled(Split::kTrain, end);
+  }
   train_size = corpus.describe(Split::kTrain);
   info("training data: {}; the run makes {:.3g} passes over it", train_size,
        double(recipe.samples) / double(train->samples_per_epoch()));

@@ -204,7 +204,7 @@ JSON = """{
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(resolved, text, encoding, newline):
     (text.parent / "d s.json").write_text(JSON, encoding=encoding, newline=newline)
     assert (

@@ -189,3 +189,8 @@ def test_a_second_run_on_one_folder_is_refused(megalith, text, tmp_path):
         assert process.wait() == 143
     done = [row["iteration"] for row in steps(tmp_path / "run.jsonl")]
     assert done == list(range(1, saved(tmp_path / "run")[-1] + 1))
+
+
+def test_a_smaller_batch_goes_on_past_the_samples_that_it_would_have_planned(megalith, text):
+    megalith(*tiny(save="run", global_batch_size=400, train_iters=4, exit_interval=3))
+    assert megalith.json(*resume(), "--global-batch-size", 2)["iteration"] == 4

@@ -272,7 +272,7 @@ def test_gpt_neox(megalith, run, kind):
         model = random_model("gpt_neox", use_parallel_residual=parallel)
         settings = {"rotary-pct": 0.5, "gpt-j-residual": parallel}
     folder = run / "global_step30"
-    args = {"num_attention_heads": HEADS, "model_parallel_size": 2}
+    args = {"num_attention_heads": HEADS, "model_parallel_size": 2, "seq_length": 16}
     top = {"args": args, "iteration": 30, "global_samples": 240}
     if kind == "sequential":
         for rank in range(2):
@@ -287,6 +287,13 @@ def test_gpt_neox(megalith, run, kind):
     (folder / "configs/model.yml").write_text(json.dumps(NEOX | settings))
     report = assert_loads_as(megalith, model)
     assert (report["iteration"], report["consumed_samples"]) == (30, 240)
+
+    # With its own file the run goes on, from the sample that GPT-NeoX would take next.
+    job = ["train", folder / "configs/model.yml", "--load", "run", "--mock-data", "--seq-length", 8]
+    job += ["--tensor-model-parallel-size", 1, "--pipeline-model-parallel-size", 1]
+    log = megalith(*job, "--global-batch-size", 2, "--train-iters", 31).stderr
+    assert "goes on from sample 60 " in log
+    assert "seq_length 8 in place of 16" in log
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ std::string text_of(const fs::path& path) {
              human_bytes(kMostBytes));
     }
   }
+  if (text.find('\n') == text.npos) std::ranges::replace(text, '\r', '\n');
   return text;
 }
 
