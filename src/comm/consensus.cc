@@ -77,7 +77,8 @@ int Consensus::signal() const { return world_.size() == 1 ? interrupt_signal() :
 
 void require_same(World& world, const std::vector<std::pair<std::string, std::string>>& facts) {
   std::string text;
-  for (const auto& [name, value] : facts) text += fmt::format("{1}{0}{2}{0}", kSeparator, name, value);
+  for (const auto& [name, value] : facts)
+    text += fmt::format("{1}{0}{2}{0}", kSeparator, name, value);
   // The facts themselves travel only if they differ.
   const auto hashes = world.gather(std::to_string(std::hash<std::string>()(text)));
   const auto odd =

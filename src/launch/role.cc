@@ -116,7 +116,7 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
 }  // namespace
 
 ProcessRole choose_role(const LaunchConfig& config, const Environment& env,
-                 const std::function<int()>& gpus) {
+                        const std::function<int()>& gpus) {
   const std::optional<Launcher> launcher = find_launcher(env);
   if (launcher && env.contains(kReportVariable)) return as_rank(config, env, *launcher);
   if (launcher && !config.hostfile.empty()) info("no effect under a launcher: --hostfile");

@@ -31,7 +31,7 @@ using ProcessRole = std::variant<Alone, NodeRole, RankRole>;
 
 // `gpus` counts the cards that the job may use here. It is slow, and called only if that matters.
 ProcessRole choose_role(const LaunchConfig& config, const Environment& environment,
-                 const std::function<int()>& gpus);
+                        const std::function<int()>& gpus);
 
 // This process's command line.
 std::vector<std::string> current_command();

@@ -107,7 +107,8 @@ int ParamStore::window_of(int unit) const {
 
 std::span<const Bucket> ParamStore::buckets_of(int unit) const {
   const auto from = [&](int first) {
-    return std::ranges::partition_point(buckets_, [&](const Bucket& b) { return b.layout->unit < first; });
+    return std::ranges::partition_point(buckets_,
+                                        [&](const Bucket& b) { return b.layout->unit < first; });
   };
   return {from(unit), from(unit + 1)};
 }
