@@ -12,6 +12,7 @@ static int setting(const char* name) { return std::atoi(std::getenv(name)); }
 extern "C" {
 int cuInit(unsigned) { return setting("DRIVER_STATUS"); }
 int cuDriverGetVersion(int* version) { *version = setting("DRIVER_VERSION"); return 0; }
+int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuGetErrorString(int, const char** text) { *text = "system not yet initialized"; return 0; }
 }
 """

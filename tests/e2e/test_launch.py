@@ -212,7 +212,12 @@ def test_what_cannot_be_launched_is_refused_with_the_way_out(megalith):
     log = megalith("train", "--hostfile", "hosts", "--mock-data", status=2).stderr
     line = "train --mock-data --nnodes 2 --node-rank 1 --nproc-per-node 8 --master-addr a\n"
     assert "\n  on b: " in log and log.endswith(line)
-    assert "use gloo" in megalith.error(*job(nproc_per_node=2, distributed_backend="nccl"))
+
+
+def test_a_line_that_names_nccl_runs_on_the_cpu_with_a_warning(megalith):
+    log = megalith(*job(nproc_per_node=2, distributed_backend="nccl")).stderr
+    assert "warning: --distributed-backend nccl needs GPUs" in log
+    assert "over Gloo" in log
 
 
 @pytest.fixture
