@@ -13,6 +13,16 @@
 
 namespace megalith {
 
+// The bytes of a text from `begin` up to `end`.
+struct TextRange {
+  size_t begin = 0, end = 0;
+};
+
+// A special token found in a text: where its spelling begins, and its place among the ids.
+struct FoundMark {
+  size_t offset, index;
+};
+
 // Every method is safe from many threads at once.
 class Tokenizer {
  public:
@@ -22,9 +32,26 @@ class Tokenizer {
   virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
   // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
   virtual std::vector<int32_t> encode_prompt(std::string_view text) const = 0;
+  // As those two, but text that spells a special token stays text.
+  void encode_plain(std::string_view text, std::vector<int32_t>& ids) const;
+  virtual std::vector<int32_t> encode_plain_prompt(std::string_view text) const {
+    return encode_prompt(text);
+  }
+  // Appends the ids of a text that a chat template wrote. Special tokens become their ids, except
+  // where they touch `plain`, which is sorted. Returns places from which encoding can start afresh.
+  virtual std::vector<FoundMark> encode_marked(std::string_view text,
+                                               std::span<const TextRange> /*plain*/,
+                                               std::vector<int32_t>& ids) const {
+    encode(text, ids);
+    return {};
+  }
   // Bytes, which may end inside a character. Ids that have no token give nothing. Some
   // tokenizers drop the space that starts a text, so decode a continuation with its prompt.
   virtual std::string decode(std::span<const int32_t> ids) const = 0;
+
+  // The id of the token that the vocabulary spells so, special or not.
+  virtual std::optional<int32_t> find(const std::string& /*token*/) const { return std::nullopt; }
+  virtual bool is_special(int32_t id) const { return id == end_of_document(); }
 
   virtual int64_t vocab_size() const = 0;  // One past the largest id.
   virtual std::optional<int32_t> end_of_document() const = 0;
@@ -45,5 +72,9 @@ struct TokenizerConfig {
 // The tokenizer that `config` names; if it names none, the one in `model_folder`; else null.
 std::unique_ptr<Tokenizer> open_tokenizer(const TokenizerConfig& config,
                                           const fs::path& model_folder = {});
+
+// `tokenizer` with further special tokens. Those that it lacks get the ids after its last.
+std::unique_ptr<Tokenizer> with_special_tokens(const Tokenizer& tokenizer,
+                                               std::span<const std::string> tokens);
 
 }  // namespace megalith
