@@ -45,11 +45,15 @@ void check(const op::ScatterAdd& o) {
 }
 
 void check(const op::MatMul& o) {
-  const int64_t m = o.c.rows(), n = o.c.columns(), k = o.depth();
+  const int64_t m = o.c.rows(), n = o.width(), k = o.depth();
   const DType type = o.a.type();
-  MEGALITH_CHECK(matrix(o.c) && (o.c.type() == type || o.c.type() == kF32) && k > 0);
-  MEGALITH_CHECK(is(o.a, type, o.transpose_a ? Shape(k, m) : Shape(m, k)));
-  MEGALITH_CHECK(is(o.b, type, o.transpose_b ? Shape(n, k) : Shape(k, n)));
+  const auto has_columns = [](ConstTensor wide, int64_t first, int64_t count) {
+    return matrix(wide) && first >= 0 && first + count <= wide.columns();
+  };
+  MEGALITH_CHECK(matrix(o.b) && o.b.type() == type && k > 0);
+  MEGALITH_CHECK(has_columns(o.c, o.c_column, n) && (o.c.type() == type || o.c.type() == kF32));
+  MEGALITH_CHECK(has_columns(o.a, o.a_column, o.transpose_a ? m : k) &&
+                 o.a.rows() == (o.transpose_a ? k : m));
   MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && !o.accumulate && o.c.type() == type));
 }
 

@@ -31,13 +31,14 @@ struct Heads {
 };
 
 // Column c of a row (in attention, key c of its sequence) is dropped when the 16-bit number c % 8
-// of draw(key, c / 8, first_token + row, first_head + head) is below threshold(). The rest are
-// scaled up.
+// of draw(key, first_block + c / 8, first_token + row, first_head + head) is below threshold(). The
+// rest are scaled up.
 struct Dropout {
   float rate = 0;
   RandomKey key;
   int64_t first_token = 0;  // Row 0's place in the global batch.
   int64_t first_head = 0;   // In attention, head 0's place among the whole model's query heads.
+  int64_t first_block = 0;  // Elsewhere, column 0's place in the whole row, in eights.
 
   constexpr explicit operator bool() const { return rate > 0; }
   constexpr uint32_t threshold() const { return uint32_t(rate * 65536); }
@@ -110,8 +111,11 @@ struct MatMul {
   bool transpose_a = false;
   bool transpose_b = false;
   bool accumulate = false;
+  // a and c may be wider than that. The product then takes their columns from these on.
+  int64_t a_column = 0, c_column = 0;
 
-  int64_t depth() const { return transpose_a ? a.rows() : a.columns(); }
+  int64_t depth() const { return transpose_b ? b.columns() : b.rows(); }  // k
+  int64_t width() const { return transpose_b ? b.rows() : b.columns(); }  // n
 };
 
 // sums += the sum of x's rows
@@ -120,12 +124,13 @@ struct ColumnSum {
   Tensor sums;    // [width] fp32
 };
 
-// out = residual + dropout(branch). With no residual it is also its own backward pass.
+// out = residual + scale · dropout(branch). With no residual it is also its own backward pass.
 struct DropoutAdd {
   ConstTensor branch;  // [tokens, width]
   Dropout dropout;
   ConstTensor residual;  // Optional.
   Tensor out;            // May be either input.
+  float scale = 1;
 };
 
 // y = gain · (x - mean) / sqrt(variance + epsilon) + bias, where RMSNorm takes the mean as 0.

@@ -36,6 +36,36 @@ TEST_P(Conformance, MatMul) {
   }
 }
 
+TEST_P(Conformance, MatMulTakesSomeColumnsAndLeavesTheRest) {
+  constexpr int64_t kN = 24, kK = 40, kFirstOfA = 8, kFirstOfC = 16;
+  for (const int64_t m : {2, 32}) {
+    for (const bool transpose_a : {false, true}) {
+      const Shape used = transpose_a ? Shape(kK, m) : Shape(m, kK);
+      const Operand a = random({used.rows(), used.columns() + 24}, 0.2), b = random({kN, kK});
+      const Operand c = random({m, kN + 24});
+      Matrix want = c;
+      for (int64_t i = 0; i < m; ++i) {
+        for (int64_t j = 0; j < kN; ++j) {
+          for (int64_t k = 0; k < kK; ++k) {
+            want(i, kFirstOfC + j) +=
+                (transpose_a ? a(k, kFirstOfA + i) : a(i, kFirstOfA + k)) * b(j, k);
+          }
+        }
+      }
+      run(op::MatMul{a.tensor,
+                     b.tensor,
+                     {},
+                     c.tensor,
+                     transpose_a,
+                     /*transpose_b=*/true,
+                     /*accumulate=*/true,
+                     kFirstOfA,
+                     kFirstOfC});
+      EXPECT_TRUE(near(c.tensor, want, 4e-6));
+    }
+  }
+}
+
 TEST_P(Conformance, AttentionAndItsGradient) {
   struct Case {
     Heads heads;

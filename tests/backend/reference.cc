@@ -57,8 +57,8 @@ Matrix columns_of(const Matrix& a, int64_t first, int64_t count) {
 
 double dropout_factor(const Dropout& dropout, int64_t row, int64_t column, int64_t head) {
   if (!dropout) return 1;
-  const uint32_t word =
-      draw(dropout.key, column / 8, dropout.first_token + row, head)[column % 8 / 2];
+  const uint32_t word = draw(dropout.key, dropout.first_block + column / 8,
+                             dropout.first_token + row, head)[column % 8 / 2];
   const uint32_t number = column % 2 ? word >> 16 : word & 0xFFFF;
   return number < dropout.threshold() ? 0 : dropout.scale();
 }

@@ -103,6 +103,18 @@ TEST_P(Conformance, DropoutAdd) {
   }
 }
 
+TEST_P(Conformance, DropoutAddScalesSomeColumnsOfAWiderRow) {
+  const Operand branch = random({5, 77});
+  Dropout dropout = kDropout;
+  dropout.first_block = 3;
+  Matrix want = dropped(branch, dropout);
+  for (int64_t i = 0; i < want.rows(); ++i) {
+    for (int64_t j = 0; j < want.columns(); ++j) want(i, j) *= 0.375;
+  }
+  run(op::DropoutAdd{branch.tensor, dropout, {}, branch.tensor, /*scale=*/0.375F});
+  EXPECT_TRUE(near(branch.tensor, want));
+}
+
 TEST_P(Conformance, NormAndItsGradient) {
   for (const Shape shape : kShapes) {
     for (const NormKind kind : {NormKind::kLayer, NormKind::kRms}) {

@@ -37,6 +37,9 @@ struct Span {
   int64_t pieces(int64_t size) const { return ceil_div(count, size); }
 };
 
+Row a_row(const op::MatMul& op, int64_t row) { return Row(op.a, row) + op.a_column; }
+Row c_row(const op::MatMul& op, int64_t row) { return Row(op.c, row) + op.c_column; }
+
 // Packing reads short runs from far-apart rows, which no hardware prefetcher follows.
 HWY_INLINE void prefetch_later_run(ConstTensor matrix, int64_t row, Span columns) {
   constexpr int64_t kAhead = 8;
@@ -54,15 +57,15 @@ bool packs_a(const op::MatMul& op) { return op.transpose_a || op.a.type() != DTy
 void pack_panels(const op::MatMul& op, Span rows, Span depth, float* panels) {
   if (!op.transpose_a) {
     for (int64_t i = 0; i < rows.count; ++i) {
-      prefetch_later_run(op.a, rows.first + i, depth);
-      copy_row(Row(op.a, rows.first + i) + depth.first, depth.count, Row(panels + i * depth.count));
+      prefetch_later_run(op.a, rows.first + i, {op.a_column + depth.first, depth.count});
+      copy_row(a_row(op, rows.first + i) + depth.first, depth.count, Row(panels + i * depth.count));
     }
     return;
   }
   float line[kPackRows] = {};
   for (int64_t k = 0; k < depth.count; ++k) {
-    prefetch_later_run(op.a, depth.first + k, rows);
-    copy_row(Row(op.a, depth.first + k) + rows.first, rows.count, Row(line));
+    prefetch_later_run(op.a, depth.first + k, {op.a_column + rows.first, rows.count});
+    copy_row(a_row(op, depth.first + k) + rows.first, rows.count, Row(line));
     for (int64_t i = 0; i < rows.count; i += kTileRows) {
       std::memcpy(panels + i * depth.count + k * kTileRows, line + i, sizeof(float) * kTileRows);
     }
@@ -152,8 +155,8 @@ void multiply_block(const op::MatMul& op, const Slab& slab, Span rows, Span colu
       const Span mine = rows.piece(index, kTileRows);
       const Dense panel = packs_a(op)
                               ? Dense{slab.panel(level, mine.first), depth.count}
-                              : Dense{const_cast<float*>(op.a.data<float>()), op.depth()}.at(
-                                    mine.first, depth.first);
+                              : Dense{const_cast<float*>(op.a.data<float>()), op.a.columns()}.at(
+                                    mine.first, op.a_column + depth.first);
       const Dense c =
           slab.sums.at(mine.first - slab.rows.first, columns.first - slab.columns.first);
       multiply_panel({.a = op.transpose_a ? Strided{panel.data, 1, kTileRows} : panel.plain(),
@@ -164,7 +167,7 @@ void multiply_block(const op::MatMul& op, const Slab& slab, Span rows, Span colu
                      mine.count, columns.count, panel.at(kTileRows, 0));
       for (int64_t i = 0; narrows && last && i < mine.count; ++i) {
         (op.accumulate ? add_row : copy_row)(Row(c[i]), columns.count,
-                                             Row(op.c, mine.first + i) + columns.first);
+                                             c_row(op, mine.first + i) + columns.first);
       }
     }
   }
@@ -195,14 +198,14 @@ void multiply_slab(const op::MatMul& op, const Slab& slab, float* blocks, Team& 
 
 // c = a·bᵀ for a few rows of a, as in decoding: b streams past once, four rows at a time.
 void multiply_few_rows(const op::MatMul& op, Team& team) {
-  const int64_t n = op.c.columns(), k = op.depth();
+  const int64_t n = op.width(), k = op.depth();
   team.for_each_row(ceil_div(n, 4), 4 * k, [&](int64_t group) HWY_ATTR {
     const Span columns = Span{0, n}.piece(group, 4);
     const auto b_row = [&](int64_t j)
                            HWY_ATTR { return Row(op.b, std::min(columns.first + j, n - 1)); };
     const Row b[] = {b_row(0), b_row(1), b_row(2), b_row(3)};
     for (int64_t i = 0; i < op.c.rows(); ++i) {
-      const Row a(op.a, i), c = Row(op.c, i) + columns.first;
+      const Row a = a_row(op, i), c = c_row(op, i) + columns.first;
       Vec sums[] = {splat(0), splat(0), splat(0), splat(0)};
       for (const Part p : Parts{k}) {
         const Vec left = a[p];
@@ -219,7 +222,7 @@ void multiply_few_rows(const op::MatMul& op, Team& team) {
 }
 
 void matmul(const op::MatMul& op, Team& team) {
-  const Span m{0, op.c.rows()}, n{0, op.c.columns()}, k{0, op.depth()};
+  const Span m{0, op.c.rows()}, n{0, op.width()}, k{0, op.depth()};
   if (m.count <= kFewRows && op.transpose_b && !op.transpose_a) return multiply_few_rows(op, team);
 
   const bool narrows = op.c.type() != DType::kF32;
@@ -234,8 +237,9 @@ void matmul(const op::MatMul& op, Team& team) {
   float* panels = blocks + block_floats;
 
   for (int64_t i = 0; i < m.pieces(rows); ++i) {
-    const Dense sums = narrows ? Dense{panels + panel_floats, columns}
-                               : Dense{op.c.data<float>(), n.count}.at(i * rows, 0);
+    const Dense sums = narrows
+                           ? Dense{panels + panel_floats, columns}
+                           : Dense{op.c.data<float>(), op.c.columns()}.at(i * rows, op.c_column);
     for (int64_t j = 0; j < n.pieces(columns); ++j) {
       for (int64_t l = 0; l < k.pieces(depth); ++l) {
         multiply_slab(

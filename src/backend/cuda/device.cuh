@@ -163,7 +163,7 @@ __device__ inline float block_max(float value) {
 // What dropout multiplies columns 8·block to 8·block + 7 of a row by.
 __device__ inline Eight dropout_factors(const Dropout& dropout, int64_t row, int64_t block,
                                         int64_t head = 0) {
-  const auto words = draw(dropout.key, block, dropout.first_token + row, head);
+  const auto words = draw(dropout.key, dropout.first_block + block, dropout.first_token + row, head);
   return eight([&](int i) {
     return (words[i / 2] >> (i % 2 * 16) & 0xFFFF) < dropout.threshold() ? 0.0F : dropout.scale();
   });
@@ -172,7 +172,7 @@ __device__ inline Eight dropout_factors(const Dropout& dropout, int64_t row, int
 // One part of op::DropoutAdd.
 template <typename Row>
 __device__ void dropout_add_part(const op::DropoutAdd& op, int64_t row, Part p) {
-  Eight value = Row(op.branch, row)[p];
+  Eight value = Row(op.branch, row)[p] * op.scale;
   if (op.dropout) value = value * dropout_factors(op.dropout, row, p.at / 8);
   Row(op.out, row).set(p, op.residual ? Row(op.residual, row)[p] + value : value);
 }
