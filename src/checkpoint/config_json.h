@@ -15,6 +15,7 @@ struct ModelConfig {
   std::vector<int32_t> end_tokens;
   std::vector<std::string> without_effect;  // Keys that change nothing here.
   std::string text;                         // The file itself.
+  std::string base;  // What loads the weights that adapters go on: a full path or a hub name.
 };
 
 // Refuses by name any setting that would change the maths in a way that we do not implement.
@@ -22,6 +23,8 @@ ModelConfig parse_model_config(std::string text, const std::string& origin);
 
 // The config.json in `folder`, with the end tokens of its generation_config.json.
 ModelConfig read_model_config(const fs::path& folder);
+// Only the latter. A chat model's end of turn is often listed nowhere else.
+void add_end_tokens(const fs::path& folder, ModelConfig& config);
 
 // The ids that a config.json or a generation_config.json gives as "eos_token_id".
 std::vector<int32_t> end_tokens_of(const Json& config);

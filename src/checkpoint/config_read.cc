@@ -287,11 +287,14 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
 ModelConfig read_model_config(const fs::path& folder) {
   ModelConfig config =
       parse_model_config(read_file(folder / "config.json"), folder / "config.json");
-  // A chat model's end of turn is often listed only here.
+  add_end_tokens(folder, config);
+  return config;
+}
+
+void add_end_tokens(const fs::path& folder, ModelConfig& config) {
   if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
     for (const int32_t id : end_tokens_of(read_json(path))) config.end_tokens.push_back(id);
   }
-  return config;
 }
 
 }  // namespace megalith

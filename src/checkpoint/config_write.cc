@@ -125,6 +125,8 @@ std::string saved_config_text(const ModelConfig& config, DType type) {
                                         : type == DType::kBF16 ? "bfloat16"
                                                                : "float16";
   if (config.family != "gpt2") json["max_position_embeddings"] = config.spec.max_positions;
+  json["vocab_size"] = config.spec.vocab;
+  json["tie_word_embeddings"] = config.spec.tied_head;
   return dump_json(json, 2) + "\n";
 }
 

@@ -7,6 +7,7 @@
 #include "base/interrupt.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/disk.h"
 #include "checkpoint/megatron_args.h"
 #include "checkpoint/run_folder.h"
 #include "formats/safetensors.h"
@@ -73,13 +74,6 @@ class Writer {
     file.sync();
   }
 
-  static void write_small(const fs::path& folder, const std::map<std::string, std::string>& files) {
-    for (const auto& file : files) {
-      write_file(folder / file.first, [&](const ByteSink& sink) { sink(file.second); });
-    }
-    sync_folder(folder);
-  }
-
   void write_hugging_face(const fs::path& folder) {
     const TensorFilesPlan plan = plan_tensor_files("model", headings_);
     const bool sharded = plan.files.size() > 1;
@@ -93,7 +87,7 @@ class Writer {
     std::map<std::string, std::string> small = conversion_.side_files;
     small["config.json"] = saved_config_text(conversion_.config, main_type());
     if (sharded) small[plan.index_name] = plan.index;
-    write_small(folder, small);
+    write_small_files(folder, small);
   }
 
   void write_megatron(const fs::path& folder) {
@@ -113,8 +107,8 @@ class Writer {
                        [&](size_t index, const ByteSink& sink) { stream(index, sink); });
     });
     sync_folder(rank);
-    write_small(release, conversion_.side_files);
-    write_small(folder, {{std::string(kLatestName), "release"}});
+    write_small_files(release, conversion_.side_files);
+    write_small_files(folder, {{std::string(kLatestName), "release"}});
   }
 
   const Conversion& conversion_;
@@ -124,16 +118,6 @@ class Writer {
   int64_t bytes_ = 0, done_ = 0;
   std::optional<Progress> progress_;
 };
-
-void check_room(const fs::path& parent, int64_t bytes) {
-  std::error_code unknown;
-  const uintmax_t free = fs::space(parent, unknown).available;
-  if (unknown || free >= uintmax_t(bytes)) return;
-  throw Error(Status::kRefused, cause::kDiskFull,
-              fmt::format("the model takes {} and the disk of {} has {} free; free some space or "
-                          "choose another disk",
-                          human_bytes(bytes), parent.string(), human_bytes(int64_t(free))));
-}
 
 }  // namespace
 
@@ -150,7 +134,7 @@ std::optional<int64_t> write_converted(const Conversion& conversion, const fs::p
   catch_interrupts();
   before_start([&] {
     make_folders(target.parent_path());
-    check_room(target.parent_path(), writer.bytes());
+    check_room(target.parent_path(), "the model", writer.bytes());
     // A rename can replace an empty folder, but not one that is mounted or is being worked in.
     if (fs::exists(target) && (fs::equivalent(target, ".") || rmdir(target.c_str()) != 0)) {
       refuse("--save {0} cannot be replaced; name a new folder, such as {0}/model",

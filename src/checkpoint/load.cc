@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/adapter.h"
 #include "checkpoint/matcher.h"
 #include "checkpoint/upload.h"
 #include "formats/safetensors.h"
@@ -51,39 +52,89 @@ void upload(const Weights& weights, const ParamStore& params, const RoleOf& role
   Progress progress("loading", total, {.bytes = true});
   const Upload upload(params);
   for (const Param param : params.table().all()) {
+    if (weights[param.index].shape().rank() == 0) continue;
     upload(weights[param.index], param, role_of(param));
     progress.update(done += bytes(weights[param.index]));
+  }
+}
+
+Source read_model(const Location& location, const std::string& name, HubFiles needs) {
+  using enum Location::Format;
+  Source source = location.format == kHuggingFace ? read_hugging_face(location, name, needs)
+                  : location.format == kMegatron  ? read_megatron(location)
+                  : location.format == kTorchDist ? read_torch_dist(location.folder)
+                                                  : read_deepspeed(location.folder);
+  if (location.format != kHuggingFace)
+    info("format of {}: {}", location.folder.string(), source.format);
+  source.config.base = !fs::exists(name)        ? fs::path(name)
+                       : fs::is_directory(name) ? fs::canonical(location.folder)
+                                                : fs::absolute(name);
+  return source;
+}
+
+Source read_base(const AdapterConfig& adapter, HubFiles needs) {
+  try {
+    const Location location = locate_checkpoint(locate_model(adapter.base, needs));
+    if (location.format == Location::Format::kAdapter) refuse("it is an adapter too");
+    return read_model(location, adapter.base, needs);
+  } catch (const Error& error) {
+    not_loaded(
+        "the adapter's base does not load: {}. If it has moved, correct base_model_name_or_path in "
+        "{}",
+        error.what(), adapter.path.string());
   }
 }
 
 }  // namespace
 
 Checkpoint::Checkpoint(const std::string& name, HubFiles needs) {
-  using enum Location::Format;
   const Location location = locate_checkpoint(locate_model(name, needs));
-  if (location.format == kHuggingFace) {
-    source_ = read_hugging_face(location, name, needs);
-    manifest_ = read_manifest(folder());
+  if (location.format == Location::Format::kAdapter) {
+    const AdapterConfig adapter = read_adapter_config(location.folder);
+    info("{} is a LoRA adapter on {}", location.folder.string(), adapter.base);
+    source_ = read_adapter(adapter, read_base(adapter, needs));
   } else {
-    source_ = location.format == kMegatron    ? read_megatron(location)
-              : location.format == kTorchDist ? read_torch_dist(location.folder)
-                                              : read_deepspeed(location.folder);
-    info("format of {}: {}", location.folder.string(), format());
+    source_ = read_model(location, name, needs);
+  }
+  if (location.format == Location::Format::kHuggingFace || config().spec.lora)
+    manifest_ = read_manifest(folder());
+  if (manifest_ && manifest_->context && config().spec.positions != Positions::kLearned) {
+    source_.config.spec.max_positions = *manifest_->context;
+    validate(config().spec, (folder() / kManifestName).string());
   }
   if (!config().without_effect.empty()) {
     info("no effect here, in config.json: {}", join(config().without_effect, ", "));
   }
 }
 
-Weights Checkpoint::weights(const ParamTable& table, Share rank) const {
-  if (manifest_) verify_files(folder(), *manifest_, "model", rank);
-  return source_.weights(table);
+fs::path Checkpoint::tokenizer_folder() const {
+  const bool own = source_.base_folder.empty() || fs::exists(folder() / "tokenizer.json") ||
+                   fs::exists(folder() / "tokenizer.model") || fs::exists(folder() / "vocab.json");
+  return own ? folder() : source_.base_folder;
 }
 
-void Checkpoint::load_weights(const Model& model) const {
+fs::path Checkpoint::side_file(const std::string& name) const {
+  const bool own = source_.base_folder.empty() || fs::exists(folder() / name);
+  return (own ? folder() : source_.base_folder) / name;
+}
+
+Weights Checkpoint::weights(const ParamTable& table, Share rank) const {
+  const bool adapter = bool(config().spec.lora);
+  if (manifest_) verify_files(folder(), *manifest_, adapter ? kAdapterStem : "model", rank);
+  if (const auto base = adapter ? read_manifest(source_.base_folder) : std::nullopt)
+    verify_files(source_.base_folder, *base, "model", rank);
+  const ParamTable own = table_of(config().spec);
+  return carry_over(source_.weights(own), own, table);
+}
+
+void Checkpoint::load_weights(const Model& model, uint32_t seed) const {
   const ParamStore& params = model.params();
-  upload(weights(params.table(), model.mesh().all().place()), params,
-         [&](Param param) { return params.source_role(param); });
+  const Weights values = weights(params.table(), model.mesh().all().place());
+  upload(values, params, [&](Param param) { return params.source_role(param); });
+  const Filling filling(params);
+  for (const Param param : params.table().all()) {
+    if (values[param.index].shape().rank() == 0) filling.initialise(param, seed);
+  }
 }
 
 void Checkpoint::load_training_state(const Model& model) const {
@@ -106,9 +157,25 @@ void Checkpoint::load_training_state(const Model& model) const {
   }
 }
 
+Weights carry_over(const Weights& weights, const ParamTable& from, const ParamTable& to) {
+  Weights carried;
+  for (const Param param : to.all()) {
+    const ParamSpec& wanted = to[param];
+    Param old = from.find(wanted.name);
+    if (!old && is_vocabulary(wanted.name)) old = from.find("tokens.weight");  // It was tied.
+    Mosaic& values = carried.emplace_back(old ? weights[old.index] : Mosaic());
+    if (const int64_t added = wanted.shape.rows() - values.shape().rows(); old && added > 0) {
+      values = Mosaic::stacked(std::array{values, values.mean_rows(added)});
+    } else if (old && added < 0) {
+      values = values.rows({0, wanted.shape.rows()});
+    }
+  }
+  return carried;
+}
+
 ParamTable table_of(const ModelSpec& spec) {
   Workspace dry(Workspace::Notes::kNone);
-  return Model(spec, {.positions = 1}, dry).params().table();
+  return Model(spec, {.positions = 1, .trainable = true}, dry).params().table();
 }
 
 }  // namespace megalith

@@ -16,6 +16,9 @@ class Checkpoint {
 
   const std::string& format() const { return source_.format; }
   const fs::path& folder() const { return source_.folder; }
+  // Where its tokenizer would be: an adapter that has none uses its base's.
+  fs::path tokenizer_folder() const;
+  fs::path side_file(const std::string& name) const;  // Likewise.
   const ModelConfig& config() const { return source_.config; }
   const std::optional<Manifest>& manifest() const { return manifest_; }
   // Of a Megatron, DeepSpeed or GPT-NeoX run that can go on: its iteration, consumed_samples and
@@ -25,9 +28,11 @@ class Checkpoint {
   const std::map<std::string, std::string>& arguments() const { return source_.arguments; }
 
   // Where each parameter lies in the files. The ranks of a job share the work of the checksums.
+  // The table may have new adapters, which get an empty mosaic, and a larger vocabulary.
   Weights weights(const ParamTable& table, Share rank = {}) const;
 
-  void load_weights(const Model& model) const;
+  // The seed is for new adapters.
+  void load_weights(const Model& model, uint32_t seed = 0) const;
   // The weights with their fp32 masters and Adam's moments. It takes a manifest.
   void load_training_state(const Model& model) const;
 
@@ -39,8 +44,12 @@ class Checkpoint {
 // The parameters of a whole model, with no memory behind them.
 ParamTable table_of(const ModelSpec& spec);
 
-// The optimizer's files hold a tensor "PREFIX.NAME" for each of these and each parameter. An fp32
-// run saves no masters, since they are its weights.
+// The weights of one table, for another. New rows of the vocabulary start as the mean of the old,
+// so that the model gives the new tokens little probability and does not change otherwise.
+Weights carry_over(const Weights& weights, const ParamTable& from, const ParamTable& to);
+
+// The optimizer's files hold a tensor "PREFIX.NAME" for each of these and each parameter. Adapters
+// and fp32 runs have no masters there, since those are their weights.
 inline constexpr std::pair<Role, std::string_view> kOptimizerTensors[] = {
     {Role::kMaster, "master"}, {Role::kMean, "exp_avg"}, {Role::kVariance, "exp_avg_sq"}};
 

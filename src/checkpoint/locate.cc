@@ -21,6 +21,7 @@ std::optional<Location::Format> format_with(const std::string& name) {
 
 // Nothing unless the weights are in this very folder.
 std::optional<Location> recognise(const fs::path& folder) {
+  if (fs::exists(folder / kAdapterConfigName)) return Location{kAdapter, folder};
   const bool has_config = fs::exists(folder / "config.json");
   if (const auto file = TensorFiles::find(folder, "model"); file && has_config) {
     return Location{kHuggingFace, folder, *file};
@@ -87,7 +88,8 @@ Location locate_checkpoint(const fs::path& path) {
   if (fs::is_directory(path)) return locate_in_folder(path);
   const fs::path folder = fs::absolute(path).parent_path();
   const std::string name = path.filename();
-  if (name == "config.json") return locate_in_folder(folder);
+  if (name == "config.json" || name == kAdapterConfigName || path.stem() == kAdapterStem)
+    return locate_in_folder(folder);
   if (const auto format = format_with(name); format && format != kMegatron)
     return {*format, folder};
   if (std::ranges::count(kMegatronFiles, name) > 0) {

@@ -6,7 +6,7 @@
 namespace megalith {
 
 struct Location {
-  enum class Format { kHuggingFace, kMegatron, kTorchDist, kDeepSpeed };
+  enum class Format { kHuggingFace, kMegatron, kTorchDist, kDeepSpeed, kAdapter };
 
   Format format = Format::kHuggingFace;  // Ours too, and whatever is not recognised.
   fs::path folder;
@@ -14,6 +14,9 @@ struct Location {
 };
 
 Location locate_checkpoint(const fs::path& path);
+
+inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
+inline constexpr std::string_view kAdapterStem = "adapter_model";
 
 // Megatron's name for a rank's file, and the one that it had for a while in 2022.
 inline constexpr std::string_view kMegatronFiles[] = {"model_optim_rng.pt", "model_rng.pt"};

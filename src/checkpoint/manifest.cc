@@ -55,6 +55,9 @@ std::string manifest_text(const Manifest& manifest) {
                {"owes_validation", state.owes_validation},
                {"data", manifest.data},
                {"settings", manifest.settings}};
+  if (state.best_loss)
+    json["best"] = {{"validation_loss", *state.best_loss}, {"iteration", state.best_iteration}};
+  if (manifest.context) json["context"] = *manifest.context;
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
   }
@@ -85,6 +88,11 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
                                count(scale, "overflows")},
                 .owes_validation = top.get("owes_validation", false)},
       .data = top.get<std::string>("data", "")};
+  if (top.has("context")) manifest.context = count(top, "context");
+  if (top.has("best")) {
+    manifest.state.best_loss = top.object("best").get<double>("validation_loss");
+    manifest.state.best_iteration = count(top.object("best"), "iteration");
+  }
   if (const double value = manifest.state.loss_scale.value; value <= 0) {
     damaged(path, fmt::format("has a loss scale of {}", value));
   }

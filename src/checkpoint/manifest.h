@@ -21,6 +21,9 @@ struct RunState {
   int64_t updated_samples = 0;  // Their samples: the learning rate's clock.
   LossScale loss_scale;
   bool owes_validation = false;  // An interruption cut this iteration's short.
+  // The lowest validation loss of the checkpoints that --keep-best has kept, and where it was.
+  std::optional<double> best_loss;
+  int64_t best_iteration = 0;
 };
 
 struct FileDigest {
@@ -46,6 +49,7 @@ struct Manifest {
   Settings settings;  // The run's flags, defaults included.
   std::string data;   // The training data's size, in words, to notice a change.
   std::map<std::string, FileDigest> files;  // The tensor files.
+  std::optional<int64_t> context;           // An adapter's, which may be longer than its base's.
 };
 
 std::string manifest_text(const Manifest& manifest);

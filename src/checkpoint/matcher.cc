@@ -18,14 +18,15 @@ NamedMosaics weights_among(const StoredTensors& tensors, const std::string& orig
 Weights Matcher::take(const std::string& family, const std::string& prefix) {
   const Param tied = spec_.tied_head ? table_.find("tokens.weight") : Param();
   Weights weights;
-  for (const Param param : table_.all()) weights.emplace_back(table_[param].shape);
+  for (const Param param : table_.all())
+    weights.push_back(table_[param].frozen ? Mosaic() : Mosaic(table_[param].shape));
   for (NamedTensor& layout : name_tensors(family, spec_, table_)) {
     layout.name.insert(0, prefix);
     const Mosaic found = take_one(layout, layout.param == tied);
     weights[layout.param.index].scatter(layout.transposed ? found.transposed() : found,
                                         layout.runs);
   }
-  if (tied) drop_tied_head(weights[tied.index]);
+  if (tied && !table_[tied].frozen) drop_tied_head(weights[tied.index]);
   return weights;
 }
 

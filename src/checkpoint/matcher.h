@@ -21,7 +21,7 @@ class Matcher {
       : left_(std::move(tensors)), origin_(std::move(origin)), spec_(spec), table_(table) {}
 
   bool has(const std::string& name) const { return left_.contains(name); }
-  // One tensor for each parameter, by the family's names after `prefix`.
+  // One tensor for each parameter that is not frozen, by the family's names after `prefix`.
   Weights take(const std::string& family, const std::string& prefix = "");
   void require_none_left() const;
 

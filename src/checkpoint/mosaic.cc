@@ -145,7 +145,9 @@ DType Mosaic::type() const {
   const auto plain = [&](const Patch& patch) {
     return patch.type == patches_[0].type && !patch.adds;
   };
-  return !patches_.empty() && std::ranges::all_of(patches_, plain) ? patches_[0].type : DType::kF32;
+  return !patches_.empty() && products_.empty() && std::ranges::all_of(patches_, plain)
+             ? patches_[0].type
+             : DType::kF32;
 }
 
 void Mosaic::place(const Mosaic& part, int64_t row, int64_t column) {
@@ -155,6 +157,13 @@ void Mosaic::place(const Mosaic& part, int64_t row, int64_t column) {
     patch.rows = shifted(patch.rows, row);
     patch.columns = shifted(patch.columns, column);
     patches_.push_back(std::move(patch));
+  }
+  for (Product product : part.products_) {
+    product.rows = shifted(product.rows, row);
+    product.columns = shifted(product.columns, column);
+    product.row_origin += row;
+    product.column_origin += column;
+    products_.push_back(std::move(product));
   }
 }
 
@@ -186,6 +195,11 @@ Mosaic Mosaic::rows(Span rows) const {
       some.patches_.push_back(std::move(*part));
     }
   }
+  for (Product product : products_) {
+    product.rows = shifted(product.rows.within(rows), -rows.first);
+    product.row_origin -= rows.first;
+    if (!product.rows.empty()) some.products_.push_back(std::move(product));
+  }
   return some;
 }
 
@@ -195,6 +209,11 @@ Mosaic Mosaic::transposed() const {
   for (Patch& patch : other.patches_) {
     std::swap(patch.rows, patch.columns);
     std::swap(patch.row_stride, patch.column_stride);
+  }
+  for (Product& product : other.products_) {
+    std::swap(product.rows, product.columns);
+    std::swap(product.row_origin, product.column_origin);
+    std::swap(product.by_row, product.by_column);
   }
   return other;
 }
@@ -236,6 +255,8 @@ void Mosaic::read(Span rows, Span columns, char* to) const {
       part->evict();
     }
   }
+  for (const Product& product : products_)
+    product.add_to(reinterpret_cast<float*>(to), rows, columns);
 }
 
 void Mosaic::stream(DType to_type, const ByteSink& sink) const {

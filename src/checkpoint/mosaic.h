@@ -14,6 +14,8 @@ class Mosaic {
   // Refuses what cannot be a weight, calling it `label`.
   Mosaic(const StoredTensor& stored, const std::string& label);
   static Mosaic ones(Shape shape);
+  // `count` rows that each hold the mean of this one's.
+  Mosaic mean_rows(int64_t count) const;
   static Mosaic stacked(std::span<const Mosaic> parts);  // One under another.
 
   const Shape& shape() const { return shape_; }
@@ -21,6 +23,8 @@ class Mosaic {
 
   void place(const Mosaic& part, int64_t row, int64_t column = 0);
   void add(const Mosaic& term);
+  // Adds scale · left · right to the rows from `row`. The two are thin, and are read now.
+  void add_product(int64_t row, const Mosaic& left, const Mosaic& right, float scale);
   // Takes the rows of `part` in turn, and puts them at the runs. gather() is its inverse.
   void scatter(const Mosaic& part, std::span<const NamedTensor::Run> runs);
   Mosaic gather(std::span<const NamedTensor::Run> runs) const;
@@ -34,6 +38,8 @@ class Mosaic {
   void stream(DType type, const ByteSink& sink) const;  // All of it, a bounded piece at a time.
 
  private:
+  using Floats = std::shared_ptr<const std::vector<float>>;
+
   struct Patch {
     Span rows, columns;
     const char* data;  // Of its first element.
@@ -41,6 +47,7 @@ class Mosaic {
     DType type;
     bool adds = false;  // To what earlier patches gave.
     std::shared_ptr<const MappedFile> file;
+    Floats computed;  // Holds the data, in place of a file.
 
     const char* at(int64_t row, int64_t column) const;
     std::optional<Patch> within(Span some_rows, Span some_columns) const;
@@ -48,8 +55,20 @@ class Mosaic {
     void evict() const;
   };
 
+  // A factor holds `depth` numbers for each row, or for each column, from its origin on.
+  struct Product {
+    Span rows, columns;
+    int64_t row_origin, column_origin, depth;
+    Floats by_row, by_column;
+
+    void add_to(float* to, Span some_rows, Span some_columns) const;
+  };
+
+  std::vector<float> floats() const;
+
   Shape shape_;
   std::vector<Patch> patches_;
+  std::vector<Product> products_;
 };
 
 using NamedMosaics = std::map<std::string, Mosaic>;

@@ -93,6 +93,16 @@ std::vector<NamedTensor::Run> runs_of(Arrangement layout, const ModelSpec& spec,
   }
 }
 
+std::string_view section_of(const Entry& entry) {
+  using enum Arrangement;
+  static const std::map<Arrangement, std::string_view> sections{{kQuery, "attention.query"},
+                                                                {kKey, "attention.key"},
+                                                                {kValue, "attention.value"},
+                                                                {kGate, "mlp.gate"},
+                                                                {kUp, "mlp.value"}};
+  return sections.contains(entry.layout) ? sections.at(entry.layout) : entry.ours;
+}
+
 }  // namespace
 
 Shape NamedTensor::shape(const ParamTable& table) const {
@@ -106,6 +116,7 @@ std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec
                                       const ParamTable& table) {
   std::vector<NamedTensor> tensors;
   for (const Param param : table.all()) {
+    if (table[param].frozen) continue;
     const auto& [name, shape] = std::tie(table[param].name, table[param].shape);
     if (family == "megalith") {
       tensors.push_back({name, param, {{0, shape.rows()}}});
@@ -128,6 +139,33 @@ std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec
     MEGALITH_CHECK(tensors.size() > before);
   }
   return tensors;
+}
+
+std::vector<Module> block_modules(const std::string& family, const ModelSpec& spec) {
+  const Family& names = family_named(family);
+  const std::map<std::string_view, int64_t> outputs{
+      {"attention.qkv", spec.heads.qkv_width()},
+      {"attention.out", spec.width},
+      {"mlp.up", (spec.gated() ? 2 : 1) * spec.mlp_width},
+      {"mlp.down", spec.width}};
+  std::vector<Module> modules;
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    for (Entry entry : names.entries) {
+      // An architecture of our own borrows Llama's names, and may have no gate.
+      if (!spec.gated() && entry.layout == Arrangement::kUp) entry.layout = Arrangement::kPlain;
+      if (!outputs.contains(entry.ours) || (!spec.gated() && entry.layout == Arrangement::kGate))
+        continue;
+      modules.push_back({fmt::format("{}{}.{}", names.block, layer, entry.theirs),
+                         fmt::format("blocks.{}.{}", layer, entry.ours),
+                         fmt::format("blocks.{}.{}", layer, section_of(entry)),
+                         runs_of(entry.layout, spec, outputs.at(entry.ours))});
+    }
+  }
+  return modules;
+}
+
+std::string vocabulary_module(const std::string& family, std::string_view ours) {
+  return std::string(std::ranges::find(family_named(family).entries, ours, &Entry::ours)->theirs);
 }
 
 std::vector<std::string> other_spellings(const std::string& name) {

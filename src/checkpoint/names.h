@@ -21,8 +21,20 @@ struct NamedTensor {
 };
 
 // The family "megalith" gives our own names and layouts, one tensor for each parameter.
+// Frozen parameters are left out.
 std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec& spec,
                                       const ParamTable& table);
+
+// A matrix of a block as its family has it, and as PEFT would adapt it.
+struct Module {
+  std::string name;    // "model.layers.0.self_attn.q_proj"
+  std::string matrix;  // Ours that holds it: "blocks.0.attention.qkv".
+  std::string site;    // Of an adapter on it alone: the matrix, or one of its sections.
+  std::vector<NamedTensor::Run> runs;  // Its rows in the matrix.
+};
+std::vector<Module> block_modules(const std::string& family, const ModelSpec& spec);
+// The family's module for "tokens" or "head".
+std::string vocabulary_module(const std::string& family, std::string_view ours);
 
 // Other names that published files use for the same tensor.
 std::vector<std::string> other_spellings(const std::string& name);

@@ -1,15 +1,19 @@
 #include "checkpoint/save.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
+#include <cstring>
 #include <random>
 #include <thread>
 
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/disk.h"
+#include "checkpoint/locate.h"
 
 namespace megalith {
 namespace {
@@ -17,6 +21,7 @@ namespace {
 // Hidden, and never taken for a checkpoint. The lock makes any that we find ours to remove.
 constexpr std::string_view kSaving = ".megalith-saving", kDeleting = ".megalith-deleting";
 constexpr std::string_view kProbe = ".megalith-probe-";
+constexpr std::string_view kBestName = "best";
 
 // A name is never used twice: another node's cache might still lead it to the renamed folder.
 fs::path staging_folder(const fs::path& root, int64_t iteration) {
@@ -27,7 +32,7 @@ fs::path staging_folder(const fs::path& root, int64_t iteration) {
 
 SaveFolder::SaveFolder(fs::path root, World& world) : root_(std::move(root)), world_(world) {
   if (!in_charge()) return;
-  if (fs::exists(root_ / "config.json")) {
+  if (fs::exists(root_ / "config.json") || fs::exists(root_ / kAdapterConfigName)) {
     refuse("--save {} is a model's own folder; choose a new folder for this run", root_.string());
   }
   make_folders(root_);
@@ -99,14 +104,7 @@ void SaveFolder::require_shared() const {
 }
 
 void SaveFolder::check_room(const Model& model) const {
-  std::error_code unknown;
-  const uintmax_t free = fs::space(root_, unknown).available;
-  if (!in_charge() || unknown || free >= uintmax_t(checkpoint_bytes(model))) return;
-  throw Error(Status::kRefused, cause::kDiskFull,
-              fmt::format("a checkpoint takes {} and the disk of --save {} has {} free; free some "
-                          "space or choose another disk",
-                          human_bytes(checkpoint_bytes(model)), root_.string(),
-                          human_bytes(int64_t(free))));
+  if (in_charge()) megalith::check_room(root_, "a checkpoint", checkpoint_bytes(model));
 }
 
 fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) const {
@@ -145,12 +143,31 @@ void SaveFolder::publish(int64_t iteration) const {
   write_file_atomically(own_pointer(root_), std::to_string(iteration));
 }
 
-void SaveFolder::prune(int64_t iteration, int64_t keep) const {
+fs::path SaveFolder::mark_best(int64_t iteration) const {
+  const fs::path link = root_ / kBestName, fresh = root_ / fmt::format("{}-best", kSaving);
+  if (!in_charge()) return link;
+  if (symlink(iteration_folder("", iteration).c_str(), fresh.c_str()) != 0 ||
+      rename(fresh.c_str(), link.c_str()) != 0) {
+    warn("{} cannot be made a link ({}), so the best checkpoint has only its own name",
+         link.string(), std::strerror(errno));
+    unlink(fresh.c_str());
+    return iteration_folder(root_, iteration);
+  }
+  sync_folder(root_);
+  return link;
+}
+
+void SaveFolder::remove(int64_t iteration) const {
+  const fs::path folder = iteration_folder(root_, iteration);
+  if (in_charge() && fs::exists(folder / kManifestName)) discard(folder);
+}
+
+void SaveFolder::prune(int64_t iteration, int64_t keep, int64_t spared) const {
   if (!in_charge()) return;
   std::vector<int64_t> iterations = saved_iterations(root_);
   std::erase_if(iterations, [&](int64_t other) { return other > iteration; });
   for (int64_t i = 0; i + keep < std::ssize(iterations); ++i) {
-    discard(iteration_folder(root_, iterations[i]));
+    if (iterations[i] != spared) remove(iterations[i]);
   }
 }
 

@@ -24,8 +24,12 @@ class SaveFolder {
   // Writes, syncs, renames, and only then names the checkpoint as the latest.
   fs::path save(CheckpointContents contents, Consensus& consensus) const;
 
-  // Deletes all but the newest `keep` of our checkpoints up to `iteration`.
-  void prune(int64_t iteration, int64_t keep) const;
+  // Points the link `best` at a checkpoint, and returns the path to load it by.
+  fs::path mark_best(int64_t iteration) const;
+
+  void remove(int64_t iteration) const;
+  // Deletes all but the newest `keep` of our checkpoints up to `iteration`, and one other.
+  void prune(int64_t iteration, int64_t keep, int64_t spared = -1) const;
 
  private:
   bool in_charge() const { return world_.rank() == 0; }

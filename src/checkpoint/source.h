@@ -10,11 +10,12 @@ namespace megalith {
 
 struct Source {
   std::string format;  // In words: "Megatron, TP 2 x PP 2".
-  fs::path folder;     // Where a tokenizer would be.
+  fs::path folder;
   ModelConfig config;
   std::optional<RunState> state;                 // Of another program's run.
   std::map<std::string, std::string> arguments;  // Its stored args, as Python prints them.
   std::function<Weights(const ParamTable&)> weights;
+  fs::path base_folder;  // An adapter's.
 };
 
 Source read_megatron(const Location& location);

@@ -4,6 +4,8 @@
 
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/adapter.h"
+#include "checkpoint/disk.h"
 #include "checkpoint/download.h"
 #include "checkpoint/load.h"
 
@@ -24,15 +26,15 @@ struct FolderPlan {
   std::map<std::string, std::string> small_files;
 };
 
-void plan_files(const std::string& stem, const std::string& family,
+void plan_files(const std::string& stem, const std::vector<NamedTensor>& tensors,
                 const std::vector<std::pair<Role, std::string>>& prefixes,
                 const CheckpointContents& contents, const Download& download, FolderPlan& plan) {
   const ParamTable& table = contents.model.params().table();
   std::vector<TensorHeading> headings;
   std::vector<std::vector<Download::Piece>> pieces;
   for (const auto& [role, prefix] : prefixes) {
-    for (NamedTensor& named : name_tensors(family, contents.model.spec(), table)) {
-      const NamedTensor& layout = plan.layouts.emplace_back(std::move(named));
+    for (const NamedTensor& named : tensors) {
+      const NamedTensor& layout = plan.layouts.emplace_back(named);
       const Shape shape = layout.shape(table);
       headings.push_back(
           {prefix + layout.name, download.type_of(role), {shape.rows(), shape.columns()}});
@@ -40,14 +42,17 @@ void plan_files(const std::string& stem, const std::string& family,
       pieces.push_back(download.pieces(layout, role));
     }
   }
-  const TensorFilesPlan files = plan_tensor_files(stem, headings, contents.file_bytes);
+  const bool one_file = stem == kAdapterStem;  // PEFT reads no shards.
+  TensorFilesPlan files =
+      plan_tensor_files(stem, headings, one_file ? INT64_MAX : contents.file_bytes);
+  if (one_file) files.files[0].name = stem + ".safetensors";
   auto next = pieces.begin();
   for (const auto& [name, header, tensors] : files.files) {
     std::vector<Download::Piece>& all =
         plan.tensor_files.emplace_back(TensorFile{name, header}).pieces;
     for (size_t i = 0; i < tensors; ++i, ++next) all.insert(all.end(), next->begin(), next->end());
   }
-  plan.small_files[files.index_name] = files.index;
+  if (!one_file) plan.small_files[files.index_name] = files.index;
 }
 
 // Writes files at once, one for each of as many ranks. In a round every writer collects a piece,
@@ -95,11 +100,17 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
   return mine ? fmt::format("{} {} {}\n", mine->name, digest.bytes, digest.xxh3) : "";
 }
 
+// Otherwise the weights that are saved are the masters themselves.
+bool saves_masters(const Model& model) {
+  return model.params().type() != DType::kF32 && !model.spec().lora;
+}
+
 }  // namespace
 
 int64_t checkpoint_bytes(const Model& model) {
-  const DType type = model.params().type();
-  return model.params().table().count() * (12 + (type == DType::kF32 ? 0 : size_of(type)));
+  const ParamStore& params = model.params();
+  return params.table().trained_count() *
+         (12 + (saves_masters(model) ? size_of(params.type()) : 0));
 }
 
 void write_checkpoint(const fs::path& folder, CheckpointContents contents, Consensus& consensus) {
@@ -108,15 +119,27 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
   Download download(params, contents.model.mesh());
 
   FolderPlan plan{.small_files = contents.side_files};
-  plan.small_files["config.json"] = saved_config_text(contents.config, params.type());
+  const ModelSpec& spec = contents.model.spec();
+  const std::string& family = contents.config.family;
+  if (spec.lora) {
+    plan.small_files[std::string(kAdapterConfigName)] = adapter_config_text(contents.config);
+    plan_files(std::string(kAdapterStem), name_adapter_tensors(family, spec, params.table()),
+               {{Role::kMaster, ""}}, contents, download, plan);
+    contents.manifest.context = spec.max_positions;
+  } else {
+    plan.small_files["config.json"] = saved_config_text(contents.config, params.type());
+    plan_files("model", name_tensors(family, spec, params.table()), {{Role::kWeight, ""}}, contents,
+               download, plan);
+  }
   std::vector<std::pair<Role, std::string>> optimizer;
   for (const auto& [role, prefix] : kOptimizerTensors) {
-    if (role == Role::kMaster && params.type() == DType::kF32) continue;
+    if (role == Role::kMaster && !saves_masters(contents.model)) continue;
     optimizer.emplace_back(role, std::string(prefix) + ".");
   }
-  plan_files("model", contents.config.family, {{Role::kWeight, ""}}, contents, download, plan);
-  if (contents.with_optimizer)
-    plan_files("optimizer", "megalith", optimizer, contents, download, plan);
+  if (contents.with_optimizer) {
+    plan_files("optimizer", name_tensors("megalith", spec, params.table()), optimizer, contents,
+               download, plan);
+  }
 
   std::string digests;
   consensus.together([&] { make_folders(folder); });
@@ -139,12 +162,7 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
       fail("{} is not as its writer left it; choose a --save that all the nodes see alike",
            (folder / name).string());
     }
-    for (const auto& [name, bytes] : plan.small_files) {
-      FileWriter file(folder / name);
-      file.write(bytes);
-      file.sync();
-    }
-    sync_folder(folder);
+    write_small_files(folder, plan.small_files);
   });
 }
 

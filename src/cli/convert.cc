@@ -5,6 +5,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "checkpoint/adapter.h"
 #include "checkpoint/load.h"
 #include "cli/command.h"
 #include "config/common_flags.h"
@@ -21,6 +22,7 @@ class ConvertCommand final : public Command {
     table.add("--save", "DIR", save_, "A new folder for the result");
     table.add_choice<Conversion::Target, Conversion::Target>(
         "--to", target_, {{"hf", kHuggingFace}, {"megatron", kMegatron}}, "(default hf)");
+    table.add("--merge-lora", merge_, "Add an adapter into its base's weights");
     table.add("--fp32", precision_.fp32, "Write fp32 (default: each tensor's stored type)");
     table.add("--bf16", precision_.bf16, "Write bf16");
     table.add("--fp16", precision_.fp16, "Write fp16");
@@ -36,10 +38,20 @@ class ConvertCommand final : public Command {
     const Checkpoint checkpoint(load_);
     ModelConfig config = checkpoint.config();
     info("model: {}: {}", checkpoint.folder().string(), describe(config.spec));
-    const ParamTable table = table_of(config.spec);
-    const Weights weights = checkpoint.weights(table);
+    if (merge_ && !config.spec.lora) refuse("{} is no adapter; leave --merge-lora out", load_);
+    if (!merge_ && config.spec.lora)
+      refuse("{} is a LoRA adapter; add --merge-lora to make a whole model of it", load_);
+    ParamTable table = table_of(config.spec);
+    Weights weights = checkpoint.weights(table);
+    const DType stored = weights[table.find("final_norm.weight").index].type();
+    if (merge_) {
+      weights = merge_adapters(config, table, std::move(weights));
+      config.spec = config.spec.base();
+      table = table_of(config.spec);
+    }
 
     Conversion conversion{config, table, weights, side_files(checkpoint, config), target_};
+    if (merge_) conversion.type = stored;
     if (precision_.fp32 || type != DType::kF32) conversion.type = type;
     if (target_ == Conversion::Target::kHuggingFace && config.family == "megalith") {
       warn("no Hugging Face class has this architecture, so only Megalith will open the result");
@@ -59,19 +71,19 @@ class ConvertCommand final : public Command {
   std::map<std::string, std::string> side_files(const Checkpoint& checkpoint,
                                                 ModelConfig& config) const {
     std::map<std::string, std::string> files;
-    if (const auto tokenizer = open_tokenizer(tokenizer_, checkpoint.folder())) {
+    if (const auto tokenizer = open_tokenizer(tokenizer_, checkpoint.tokenizer_folder())) {
       if (tokenizer->vocab_size() > config.spec.vocab) {
         warn("the tokenizer has {} tokens and the model {}; is it the model's own?",
              human_count(tokenizer->vocab_size()), human_count(config.spec.vocab));
       }
       files = tokenizer->files();
-      if (!fs::exists(checkpoint.folder() / "config.json")) {
+      if (config.end_tokens.empty() && !fs::exists(checkpoint.folder() / "config.json")) {
         config = make_model_config(config.spec, config.dropout, tokenizer->end_of_document());
       }
     } else {
       warn("{} has no tokenizer, so the result has none; --tokenizer-model adds one", load_);
     }
-    if (const fs::path path = checkpoint.folder() / "generation_config.json"; fs::exists(path)) {
+    if (const fs::path path = checkpoint.side_file("generation_config.json"); fs::exists(path)) {
       files[path.filename()] = read_file(path);
     }
     return files;
@@ -81,7 +93,7 @@ class ConvertCommand final : public Command {
   Conversion::Target target_ = Conversion::Target::kHuggingFace;
   Precision precision_;
   TokenizerConfig tokenizer_;
-  bool json_ = false;
+  bool merge_ = false, json_ = false;
 };
 
 }  // namespace

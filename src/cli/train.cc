@@ -64,20 +64,43 @@ class TrainCommand final : public Command {
       result["checkpoint"] = outcome.checkpoint.string();
       line += ", checkpoint " + outcome.checkpoint.string();
     }
+    if (job.config.target_loss) result["reached_target"] = outcome.reached_target;
+    if (outcome.best_loss) {
+      add_loss("best_validation_loss", "best validation loss", *outcome.best_loss);
+      result["best_checkpoint"] = outcome.best.string();
+      line += " in " + outcome.best.string();
+    }
     try {
       print_result((config_.common.json ? dump_json(result) : line) + "\n");
     } catch (const Error&) {
       if (!outcome.signal) throw;  // Ctrl-C also ends the `tee` that was reading.
     }
 
-    if (job.destination && latest_checkpoint(config_.save) &&
-        outcome.iteration < job.recipe.iterations) {
+    const bool finished = outcome.iteration >= job.recipe.iterations || outcome.reached_target;
+    if (finished && job.config.target_loss && !outcome.reached_target)
+      warn("the run ended without reaching --target-validation-loss {}", *job.config.target_loss);
+    if (finished && job.source && !outcome.checkpoint.empty()) {
+      say_how_to_use(job, outcome.best.empty() ? outcome.checkpoint : outcome.best);
+    } else if (!finished && job.destination && latest_checkpoint(config_.save)) {
       const bool spread =
           config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
       info("to go on{}: {}", spread ? ", starting the ranks as before" : "",
            command_to_resume(job.given.settings));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
+  }
+
+  void say_how_to_use(const Job& job, const fs::path& checkpoint) const {
+    std::string model = shell_quoted(checkpoint.string());
+    if (job.tokenizer) info("to try it: megalith generate --load {} --prompt 'Hello'", model);
+    if (job.model.family == "megalith") return;  // No server knows it.
+    std::string merge;
+    if (job.model.spec.lora) {
+      const std::string merged = shell_quoted((checkpoint.parent_path() / "merged").string());
+      merge = fmt::format("megalith convert --load {} --merge-lora --save {} && ", model, merged);
+      model = merged;
+    }
+    info("to serve it: {}vllm serve {}", merge, model);
   }
 
   // A checkpoint never chooses which files a run writes or how it is laid out, so those flags are

@@ -138,6 +138,20 @@ void add_memory_flags(FlagTable& table, RunConfig& c) {
   table.add("--recompute-num-layers", c.recompute_layers, kSize, "See --recompute-method");
 }
 
+std::map<std::string, std::string> submission_of(const Values& values) {
+  std::map<std::string, std::string> submission;
+  for (const std::string& value : values) {
+    const std::string key = value.substr(0, value.find('='));
+    if (!std::set<std::string>{"org", "platform", "division", "status"}.contains(key) ||
+        value.size() <= key.size() + 1) {
+      refuse("--mlperf-submission {} is not org=, platform=, division= or status= with a value",
+             value);
+    }
+    submission[key] = value.substr(key.size() + 1);
+  }
+  return submission;
+}
+
 void add_output_flags(FlagTable& table, RunConfig& c) {
   table.begin_group("Checkpoints");
   table.add("--load", "MODEL", c.load, "Resume a run, or start from a Hugging Face folder or name");
@@ -155,6 +169,10 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
             "Save and stop after training this long");
   table.add("--metrics-file", "FILE", c.metrics_file, "A line of JSON for every step");
   table.add("--tensorboard-dir", "DIR", c.tensorboard_folder, "TensorBoard events for every step");
+  table.add("--mlperf-log", "FILE", c.mlperf_log, "The events of MLPerf's Llama 2 LoRA benchmark");
+  table.add_custom("--mlperf-submission", Flag::Arity::kList, "KEY=VALUE",
+                   "That log's org, platform, division and status",
+                   [&c](const Values& values) { c.mlperf_submission = submission_of(values); });
 
   table.begin_group("Intervals");
   table.add("--save-interval", c.save_interval, kPositive, "Steps between checkpoints")
@@ -165,6 +183,10 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
                        c.save_iterations.insert(integer_value("--save-iters", value, kCount));
                    });
   table.add("--keep-last", c.keep_last, kPositive, "Delete all but this many checkpoints");
+  table.add("--keep-best", c.keep_best,
+            "Keep the checkpoint with the lowest validation loss, as DIR/best");
+  table.add("--target-validation-loss", c.target_loss, kAny, "Save and stop on reaching this");
+  table.add("--start-eval-at-iter", c.first_evaluation, kCount, "No validation before this step");
   table.add("--log-interval", c.log_interval, kPositive,
             "Steps between log lines (default every 10 s)");
   table.add("--eval-interval", c.eval_interval, kPositive, "Steps between validations");
@@ -207,7 +229,9 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
   if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
   if (c.save.empty())
-    unused("without --save", {"--save-interval", "--save-iters", "--keep-last", "--no-save-optim"});
+    unused("without --save",
+           {"--save-interval", "--save-iters", "--keep-last", "--keep-best", "--no-save-optim"});
+  if (c.mlperf_log.empty()) unused("without --mlperf-log", {"--mlperf-submission"});
   if (loads_weights)
     unused("with loaded weights",
            {"--init-method-std", "--init-method", "--output-layer-init-method"});
@@ -222,6 +246,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_data_flags(table, config.data);
   add_tokenizer_flags(table, config.tokenizer);
   add_model_flags(table, config.model);
+  add_lora_flags(table, config.lora);
   add_batch_flags(table, config);
   add_optimizer_flags(table, config);
   add_memory_flags(table, config);

@@ -6,6 +6,7 @@
 #include "config/common_flags.h"
 #include "config/launch_flags.h"
 #include "config/layout_flags.h"
+#include "config/lora_flags.h"
 #include "config/model_flags.h"
 #include "optim/adamw.h"
 #include "optim/loss_scale.h"
@@ -26,6 +27,7 @@ struct RunConfig {
   TokenizerConfig tokenizer;
   DataConfig data;
   ModelFlags model;
+  LoraFlags lora;
   LayoutFlags layout;
   Precision precision;
 
@@ -67,7 +69,11 @@ struct RunConfig {
 
   std::optional<int64_t> log_interval, eval_iterations;
   int64_t eval_interval = 1000;
-  std::string metrics_file, tensorboard_folder;
+  std::optional<int64_t> first_evaluation;
+  std::optional<double> target_loss;
+  bool keep_best = false;
+  std::string metrics_file, tensorboard_folder, mlperf_log;
+  std::map<std::string, std::string> mlperf_submission;
 
   bool print_config = false;
   Values without_effect;  // Flags that were given and change nothing here.

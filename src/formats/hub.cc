@@ -21,11 +21,12 @@ namespace {
 const std::string kSettings[] = {"config.json",           "generation_config.json",
                                  "tokenizer_config.json", "special_tokens_map.json",
                                  "added_tokens.json",     "chat_template.jinja",
-                                 "chat_template.json"};
+                                 "chat_template.json",    "adapter_config.json"};
 const std::string kTokenizers[] = {"tokenizer.json", "tokenizer.model", "merges.txt", "vocab.json"};
 // In the order of preference.
-const std::string kWeights[] = {"model.safetensors", "model.safetensors.index.json",
-                                "pytorch_model.bin", "pytorch_model.bin.index.json"};
+const std::string kWeights[] = {"model.safetensors",         "model.safetensors.index.json",
+                                "pytorch_model.bin",         "pytorch_model.bin.index.json",
+                                "adapter_model.safetensors", "adapter_model.bin"};
 
 bool is_offline() {
   const std::string value =
@@ -88,12 +89,20 @@ bool has_tokenizer(const Has& has) {
          (has("vocab.json") && has("merges.txt"));
 }
 
+template <typename Has>
+const std::string* find_weights(const Has& has) {
+  return std::ranges::find_if(kWeights, [&](const std::string& file) {
+    return has(file) && file.starts_with("adapter") == has("adapter_config.json");
+  });
+}
+
 bool is_complete(const fs::path& snapshot, HubFiles files) {
   const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
   if (files == HubFiles::kTokenizer) return has_tokenizer(has);
-  if (files == HubFiles::kShape) return has("config.json");
-  const auto* weights = std::ranges::find_if(kWeights, has);
-  return has("config.json") && weights != std::end(kWeights) &&
+  const bool adapter = has("adapter_config.json");
+  if (files == HubFiles::kShape && !adapter) return has("config.json");
+  const auto* weights = find_weights(has);
+  return (adapter || has("config.json")) && weights != std::end(kWeights) &&
          std::ranges::all_of(shards_of(snapshot / *weights), has);
 }
 
@@ -107,7 +116,9 @@ fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubNa
         "trained from",
         name.repository());
   }
-  const auto* weights = std::ranges::find_if(kWeights, has);
+  // An adapter's shape is read from its tensors.
+  if (files == HubFiles::kShape && has("adapter_config.json")) files = HubFiles::kModel;
+  const auto* weights = find_weights(has);
   if (files == HubFiles::kModel && weights == std::end(kWeights)) {
     refuse(
         "{} has no model.safetensors or pytorch_model.bin; name a revision that has "

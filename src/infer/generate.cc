@@ -61,7 +61,7 @@ Generation generate(const GenerateConfig& config, Backend& backend,
                     const std::function<void(std::string_view)>& show) {
   const Checkpoint checkpoint(config.load);
   const ModelSpec& spec = checkpoint.config().spec;
-  const auto tokenizer = open_tokenizer(config.tokenizer, checkpoint.folder());
+  const auto tokenizer = open_tokenizer(config.tokenizer, checkpoint.tokenizer_folder());
   std::vector<int32_t> ids = prompt_ids(config, tokenizer.get(), spec);
   std::vector<int32_t> ends = checkpoint.config().end_tokens;
   if (const auto end = tokenizer ? tokenizer->end_of_document() : std::nullopt)

@@ -49,17 +49,20 @@ void Norm::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor
                             .dy = dy,
                             .d_residual = d_residual,
                             .dx = dx,
-                            .d_gain = pass.params.gradient(gain_),
-                            .d_bias = pass.params.gradient(bias_)});
+                            .d_gain = pass.gradient_or_sink(gain_),
+                            .d_bias = pass.gradient_or_sink(bias_)});
 }
 
 Mlp::Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init)
     : spec_(spec),
       width_(spec.mlp_width / table.layout().tensor),
       up_(table, name + ".up",
-          {spec.width, branches() * spec.mlp_width, spec.mlp_bias, init.input,
-           std::vector(branches(), spec.mlp_width)}),
-      down_(table, name + ".down", {spec.mlp_width, spec.width, spec.mlp_bias, init.output}) {}
+          {spec.width, branches() * spec.mlp_width, spec.mlp_bias, init.input, spec.lora,
+           spec.gated()
+               ? Sections{{name + ".gate", spec.mlp_width}, {name + ".value", spec.mlp_width}}
+               : Sections()}),
+      down_(table, name + ".down",
+            {spec.mlp_width, spec.width, spec.mlp_bias, init.output, spec.lora}) {}
 
 Mlp::Saved Mlp::reserve(const Pass& pass) const {
   return {pass.keep(branches() * width_), pass.keep(width_)};
@@ -92,9 +95,13 @@ SelfAttention::SelfAttention(ParamTable& table, const std::string& name, const M
             spec.heads.qkv_width(),
             spec.qkv_bias,
             init.input,
-            {spec.heads.query_width(), spec.heads.kv_width(), spec.heads.kv_width()}}),
-      out_(table, name + ".out",
-           {spec.heads.query_width(), spec.width, spec.attention_out_bias, init.output}) {
+            spec.lora,
+            {{name + ".query", spec.heads.query_width()},
+             {name + ".key", spec.heads.kv_width()},
+             {name + ".value", spec.heads.kv_width()}}}),
+      out_(
+          table, name + ".out",
+          {spec.heads.query_width(), spec.width, spec.attention_out_bias, init.output, spec.lora}) {
   if (!spec.qk_norm) return;
   const auto add_gain = [&](const std::string& ending) {
     return table.add({.name = name + ending, .shape = heads_.size, .partial = true, .constant = 1});
@@ -148,8 +155,8 @@ void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, c
   if (spec_.qk_norm) {
     pass.run(op::HeadNormBackward{heads_, float(spec_.norm_epsilon), s.projected,
                                   pass.params.weight(query_gain_), pass.params.weight(key_gain_),
-                                  d_qkv, pass.params.gradient(query_gain_),
-                                  pass.params.gradient(key_gain_)});
+                                  d_qkv, pass.gradient_or_sink(query_gain_),
+                                  pass.gradient_or_sink(key_gain_)});
   }
   qkv_.backward(pass, x, d_qkv, dx);
 }

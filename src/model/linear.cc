@@ -10,13 +10,13 @@ Product add_product(ParamTable& table, const std::string& name, const LinearOpti
   Product product{table.add({.name = name + ".weight",
                              .shape = {options.out, options.in},
                              .cut = cut,
-                             .sections = options.sections,
+                             .sections = sizes_of(options.sections),
                              .deviation = options.deviation})};
   if (!options.bias) return product;
   product.bias = table.add({.name = name + ".bias",
                             .shape = options.out,
                             .cut = cut == Cut::kRows ? cut : Cut::kNone,
-                            .sections = options.sections});
+                            .sections = sizes_of(options.sections)});
   return product;
 }
 
@@ -33,17 +33,20 @@ void Product::input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const 
 
 void Product::add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy) const {
   const Tensor d_weight = pass.params.gradient(weight);
+  if (!d_weight) return;  // Frozen.
   if (bias) pass.run(op::ColumnSum{dy, pass.params.gradient(bias)});
   pass.run(op::MatMul{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true});
 }
 
 ColumnLinear::ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-    : product_(add_product(table, name, options, Cut::kRows)) {}
+    : product_(add_product(table, name, options, Cut::kRows)),
+      adapters_(table, name, options, Cut::kRows) {}
 
 void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Arena::Scope scope(pass.scratch);
   gather_rows(pass, x, [&](Share tokens, ConstTensor rows) {
     product_.forward(pass, rows, y.part(tokens));
+    adapters_.forward(pass, tokens, rows, y.part(tokens));
   });
 }
 
@@ -51,27 +54,44 @@ void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
 // other.
 void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  AllRows inputs(pass, x);
+  const Tensor d_low = adapters_.take_low(pass);
+  std::optional<AllRows> inputs;
+  if (adapters_ || pass.params.gradient(product_.weight)) inputs.emplace(pass, x);
   sum_rows(
       pass, dx,
-      [&](Share tokens, Tensor rows) { product_.input_gradient(pass, dy.part(tokens), rows); },
-      [&] { product_.add_gradients(pass, inputs.get(), dy); });
+      [&](Share tokens, Tensor rows) {
+        product_.input_gradient(pass, dy.part(tokens), rows);
+        adapters_.add_input_gradient(pass, tokens, dy.part(tokens), d_low, rows);
+      },
+      [&] {
+        if (!inputs) return;
+        const ConstTensor all_x = inputs->get();
+        product_.add_gradients(pass, all_x, dy);
+        adapters_.add_gradients(pass, all_x, dy, d_low);
+      });
 }
 
 RowLinear::RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-    : product_(add_product(table, name, options, Cut::kColumns)) {}
+    : product_(add_product(table, name, options, Cut::kColumns)),
+      adapters_(table, name, options, Cut::kColumns) {}
 
 void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Product term{product_.weight, pass.tensor.rank() == 0 ? product_.bias : Param()};
-  sum_rows(pass, y, [&](Share tokens, Tensor rows) { term.forward(pass, x.part(tokens), rows); });
+  sum_rows(pass, y, [&](Share tokens, Tensor rows) {
+    term.forward(pass, x.part(tokens), rows);
+    adapters_.forward(pass, tokens, x.part(tokens), rows);
+  });
 }
 
 void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
+  const Tensor d_low = adapters_.take_low(pass);
   const ConstTensor all_dy = gather_rows(pass, dy, [&](Share tokens, ConstTensor rows) {
     product_.input_gradient(pass, rows, dx.part(tokens));
+    adapters_.add_input_gradient(pass, tokens, rows, d_low, dx.part(tokens));
   });
   product_.add_gradients(pass, x, all_dy);
+  adapters_.add_gradients(pass, x, all_dy, d_low);
 }
 
 }  // namespace megalith

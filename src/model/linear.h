@@ -2,16 +2,9 @@
 // what lies between the two needs no other rank.
 #pragma once
 
-#include "model/unit.h"
+#include "model/lora.h"
 
 namespace megalith {
-
-struct LinearOptions {
-  int64_t in, out;
-  bool bias;
-  float deviation;
-  std::vector<int64_t> sections;  // Of the outputs, if the matrix is several fused.
-};
 
 // The arithmetic on one rank's part of a matrix.
 struct Product {
@@ -32,6 +25,7 @@ class ColumnLinear {
 
  private:
   Product product_;
+  Adapters adapters_;
 };
 
 // From this rank's inputs, for every token, to the stream.
@@ -44,6 +38,7 @@ class RowLinear {
 
  private:
   Product product_;
+  Adapters adapters_;
 };
 
 }  // namespace megalith

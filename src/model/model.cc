@@ -31,7 +31,9 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
   }
   table_.begin_unit();
   units_.push_back(std::make_unique<Head>(table_, spec_, init, tokens));
-  if (!options.trainable) table_.freeze_all();
+  table_.freeze([&](const ParamSpec& param) {
+    return !options.trainable || (spec_.lora && !trained_with(spec_.lora, param.name));
+  });
   table_.pack();
   return table_;
 }

@@ -18,6 +18,8 @@ ModelSpec miniature(ModelSpec spec) {
   spec.mlp_width = 128 + spec.mlp_width % 8;
   spec.heads = {2, spec.heads.group() > 1 ? 1 : 2, spec.heads.size};
   if (!spec.windows.empty()) spec.windows = {kMiniatureLength / 4};
+  std::erase_if(spec.lora.sites, [](const auto& site) { return !site.starts_with("blocks.0."); });
+  spec.lora.rank = std::min<int64_t>(spec.lora.rank, 64);
   return spec;
 }
 

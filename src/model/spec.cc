@@ -60,21 +60,33 @@ std::string describe(const ModelSpec& spec) {
                   spec.norm == NormKind::kLayer ? "LayerNorm" : "RMSNorm",
                   kPositions[int(spec.positions)], human_count(spec.vocab));
   if (!spec.windows.empty()) text += fmt::format(", window {}", std::ranges::max(spec.windows));
+  if (spec.lora) {
+    text += fmt::format("; {} LoRA adapters of rank {}, alpha {}, dropout {}",
+                        spec.lora.sites.size(), spec.lora.rank, spec.lora.alpha, spec.lora.dropout);
+  }
   return text;
+}
+
+ModelSpec ModelSpec::base() const {
+  ModelSpec plain = *this;
+  plain.lora = {};
+  return plain;
 }
 
 double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length) {
   const int64_t projections =
       spec.heads.qkv_width() + spec.heads.query_width() + (spec.gated() ? 3 : 2) * spec.mlp_width;
-  double products = double(spec.width) * double(spec.layers * projections + spec.vocab);
+  // Each product is done once forward and twice backward, or once if its weight is frozen.
+  double products =
+      (spec.lora ? 2 : 3) * double(spec.width) * double(spec.layers * projections + spec.vocab);
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     const auto length = double(sequence_length);
     const double window =
         spec.window(layer) ? std::min(length, double(spec.window(layer))) : length;
     const double mean_keys = window - window * window / (2 * length);
-    products += 2 * mean_keys * double(spec.heads.query_width());
+    products += 3 * 2 * mean_keys * double(spec.heads.query_width());
   }
-  return 6 * products;  // A multiply and an add, once forward and twice backward.
+  return 2 * products;  // A multiply and an add.
 }
 
 // Frequencies and angles are fp32 on purpose: published weights were trained on that rounding.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,22 @@ struct RotarySpec {
   double low_turns = 0, high_turns = 0;
 
   bool operator==(const RotarySpec&) const = default;
+};
+
+// Low-rank adapters. Only they are trained.
+struct LoraSpec {
+  int64_t rank = 0;
+  double alpha = 0;
+  bool stabilised = false;  // rsLoRA
+  double dropout = 0;
+  // The matrices that have one, such as "blocks.0.attention.qkv", and the parts of fused matrices
+  // that have their own, such as "blocks.0.attention.query".
+  std::set<std::string> sites;
+  bool trains_vocabulary = false;  // The embedding and the head are trained too, in full.
+
+  explicit operator bool() const { return rank > 0; }
+  double scale() const { return alpha / (stabilised ? std::sqrt(rank) : double(rank)); }
+  bool operator==(const LoraSpec&) const = default;
 };
 
 struct ModelSpec {
@@ -46,7 +63,9 @@ struct ModelSpec {
   bool tied_head = true;
   // PyTorch's padding_idx: looking this token up sends no gradient to its embedding.
   std::optional<int64_t> padding_token;
+  LoraSpec lora;
 
+  ModelSpec base() const;  // Without adapters.
   bool gated() const { return activation == ActivationKind::kSwiglu; }
   int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }
   bool operator==(const ModelSpec&) const = default;
@@ -63,7 +82,7 @@ void validate(const ModelSpec& spec, std::string_view origin);
 std::string describe(const ModelSpec& spec);
 
 // The arithmetic of a training step for one token: the products with weights, and attention
-// counted at half for being causal. Recomputation is not counted.
+// counted at half for being causal. Recomputation and adapters are not counted.
 double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length);
 
 // [positions, channels]: each position's cosines, then its sines.

@@ -26,6 +26,7 @@ struct Batch {
   // For training.
   ConstTensor loss_scale;
   DropoutRates dropout;
+  bool training = false;  // Whether adapters apply their dropout.
   uint32_t seed = 0, step = 0;
   int64_t first_token = 0;  // Its place in the global batch.
 
@@ -52,6 +53,13 @@ struct Pass {
   void run(const Op& op) const { queue.run(op); }
   Tensor keep(int64_t width) const { return slot.take(type, {batch.size(), width}); }
   Tensor temporary(int64_t width) const { return scratch.take(type, {batch.size(), width}); }
+  // For an operation that cannot leave a frozen parameter's gradient out.
+  Tensor gradient_or_sink(Param param) const {
+    if (!param || !params.table()[param].frozen) return params.gradient(param);
+    const Tensor sink = scratch.take(DType::kF32, params.table().stored_shape(param));
+    run(op::Fill{sink});
+    return sink;
+  }
   Shape on_stream(int64_t width) const { return {own_tokens.size(batch.size()), width}; }
 
   Dropout dropout(double rate, int64_t site) const {

@@ -73,11 +73,12 @@ void Embedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
 }
 
 void Embedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) const {
+  if (!pass.params.gradient(tokens_)) return;
   const Batch& batch = pass.batch;
   const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite);
   const ConstTensor d_sum = AllRows(pass, through(pass, dropout, dy)).get();
-  if (positions_)
-    pass.run(op::ScatterAdd{d_sum, batch.positions, pass.params.gradient(positions_)});
+  if (const Tensor d_positions = pass.params.gradient(positions_))
+    pass.run(op::ScatterAdd{d_sum, batch.positions, d_positions});
 
   const Span ids = own_ids(pass, spec_);
   const Tensor d_tokens = pass.params.gradient(tokens_).slice(0, ids.size());

@@ -10,6 +10,16 @@ uint32_t site_of(std::string_view name) {
   return hash;
 }
 
+std::vector<float> draw_uniform(RandomKey key, float bound, Span rows, Span columns) {
+  std::vector<float> values;
+  for (int64_t row = rows.first; row < rows.end; ++row) {
+    for (int64_t column = columns.first; column < columns.end; ++column) {
+      values.push_back(bound * (2 * uniform(draw(key, column / 4, row, 0)[column % 4]) - 1));
+    }
+  }
+  return values;
+}
+
 }  // namespace
 
 Filling::Filling(const ParamStore& params)
@@ -62,21 +72,28 @@ void Filling::fill(Param param, Role role, Span rows, const Source& source) cons
   }
 }
 
-void Filling::initialise(uint32_t seed) const {
+void Filling::initialise(Param param, uint32_t seed) const {
   constexpr uint32_t kBeforeAllSteps = 0xFFFFFFFF;  // Keeps these draws apart from dropout's.
-  for (const Param param : params_.table().all()) {
-    const ParamSpec& spec = params_.table()[param];
-    const RandomKey key{seed, kBeforeAllSteps, site_of(spec.name)};
-    fill(param, params_.source_role(param), {0, spec.shape.rows()}, [&](Span rows, Span columns) {
-      const Tensor values = landed_.as(DType::kF32, {rows.size(), columns.size()});
-      if (spec.deviation > 0) {
-        queue_.run(op::FillNormal{values, spec.deviation, key, rows.first, columns.first});
-      } else {
-        queue_.run(op::Fill{values, spec.constant});
-      }
-      return values;
-    });
-  }
+  const ParamSpec& spec = params_.table()[param];
+  const RandomKey key{seed, kBeforeAllSteps, site_of(spec.name)};
+  std::vector<float> drawn;  // Only adapters are uniform, and they are small.
+  fill(param, params_.source_role(param), {0, spec.shape.rows()}, [&](Span rows, Span columns) {
+    const Tensor values = landed_.as(DType::kF32, {rows.size(), columns.size()});
+    if (spec.bound > 0) {
+      drawn = draw_uniform(key, spec.bound, rows, columns);
+      return Tensor::on_host(drawn.data(), DType::kF32, values.shape());
+    }
+    if (spec.deviation > 0) {
+      queue_.run(op::FillNormal{values, spec.deviation, key, rows.first, columns.first});
+    } else {
+      queue_.run(op::Fill{values, spec.constant});
+    }
+    return values;
+  });
+}
+
+void Filling::initialise(uint32_t seed) const {
+  for (const Param param : params_.table().all()) initialise(param, seed);
 }
 
 }  // namespace megalith

@@ -19,8 +19,9 @@ class Filling {
   // Fills what this rank keeps of those rows. A master brings its weight with it.
   void fill(Param param, Role role, Span rows, const Source& source) const;
 
-  // Draws every parameter, from the seed, its name and its elements' global places.
-  void initialise(uint32_t seed) const;
+  // Draws a parameter, from the seed, its name and its elements' global places.
+  void initialise(Param param, uint32_t seed) const;
+  void initialise(uint32_t seed) const;  // All of them.
 
  private:
   void put(ConstTensor from, Tensor to) const;

@@ -41,8 +41,9 @@ ParamStore::Windows ParamStore::take_windows(Role role, DType type) {
     int64_t& size = sizes[window_of(bucket.unit)];
     size = std::max(size, needs[bucket.unit] += bucket.size);
   }
+  int64_t working = 0;  // Windows count as working memory, and not as state.
   for (int i = 0; i < kWindows; ++i) {
-    if (sizes[i] > 0) windows[i] = zeros(type, sizes[i], /*on_host=*/false, bytes_.windows);
+    if (sizes[i] > 0) windows[i] = zeros(type, sizes[i], /*on_host=*/false, working);
   }
   return windows;
 }

@@ -33,7 +33,6 @@ struct Bucket {
 // The bytes of a rank's model state on the device, by what they are.
 struct StateBytes {
   int64_t weights = 0, gradients = 0, optimizer = 0;
-  int64_t windows = 0;
 };
 
 class ParamStore {

@@ -40,8 +40,8 @@ Param ParamTable::borrow(Param tied) {
   return tied;
 }
 
-void ParamTable::freeze_all() {
-  for (ParamSpec& spec : specs_) spec.frozen = true;
+void ParamTable::freeze(const std::function<bool(const ParamSpec&)>& chosen) {
+  for (ParamSpec& spec : specs_) spec.frozen = chosen(spec);
 }
 
 void ParamTable::pack() {
@@ -79,6 +79,12 @@ std::vector<Param> ParamTable::all() const {
 int64_t ParamTable::count() const {
   int64_t count = 0;
   for (const ParamSpec& spec : specs_) count += spec.shape.size();
+  return count;
+}
+
+int64_t ParamTable::trained_count() const {
+  int64_t count = 0;
+  for (const ParamSpec& spec : specs_) count += spec.frozen ? 0 : spec.shape.size();
   return count;
 }
 

@@ -36,7 +36,8 @@ struct ParamSpec {
   int64_t row_multiple = 1;       // Memory holds rows of zeros up to a multiple of this.
   bool partial = false;           // Uncut, and each tensor rank finds only a term of its gradient.
   float constant = 0;             // The initial value, or
-  float deviation = 0;            // if not 0, the deviation of a normal one.
+  float deviation = 0;            // if not 0, the deviation of a normal one, or
+  float bound = 0;                // if not 0, the bound of a uniform one around 0.
   bool frozen = false;            // No gradient, master copy or optimizer state.
 
   bool decays() const { return shape.rank() == 2; }  // Megatron's rule: no gains, no biases.
@@ -74,7 +75,7 @@ class ParamTable {
   void begin_unit() { units_.emplace_back(); }
   Param add(ParamSpec spec);
   Param borrow(Param tied);
-  void freeze_all();
+  void freeze(const std::function<bool(const ParamSpec&)>& chosen);
   // Fills the buckets, once all is added.
   void pack();
 
@@ -84,6 +85,7 @@ class ParamTable {
   std::vector<Param> all() const;
   const std::vector<Unit>& units() const { return units_; }
   int64_t count() const;  // Logical elements, tied ones once.
+  int64_t trained_count() const;
 
   const std::vector<BucketLayout>& buckets() const { return buckets_; }
   const Position& position(Param param) const { return positions_[param.index]; }

@@ -47,8 +47,9 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
   if (data.split.empty() && !data.paths.empty()) data.split = "0,1,0";
   const bool only_test = data.valid_paths.empty() && !data.test_paths.empty();
   const Split split = only_test ? Split::kTest : Split::kValid;
-  const auto tokenizer =
-      needs_tokenizer(data) ? open_tokenizer(config.tokenizer, checkpoint.folder()) : nullptr;
+  const auto tokenizer = needs_tokenizer(data)
+                             ? open_tokenizer(config.tokenizer, checkpoint.tokenizer_folder())
+                             : nullptr;
   settle_document_rules(data.documents, tokenizer.get(), checkpoint.config().end_tokens,
                         spec.positions == Positions::kLearned);
   const Corpus corpus(data, {.sequence_length = length,

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
+#include "checkpoint/adapter.h"
 #include "train/fingerprint.h"
 
 namespace megalith {
@@ -125,10 +126,14 @@ void Job::open_source() {
   } else {
     source.emplace(config.load, needs);
   }
+  // New adapters start a new run.
+  if (config.lora.rank && source && !source->config().spec.lora) takes_only_weights_ = true;
+  if (config.lora.rank && !source && !plans())
+    refuse("--lora-rank adapts a trained model; add --load MODEL");
 }
 
 void Job::open_its_tokenizer() {
-  tokenizer = open_tokenizer(config.tokenizer, source ? source->folder() : fs::path());
+  tokenizer = open_tokenizer(config.tokenizer, source ? source->tokenizer_folder() : fs::path());
   if (!tokenizer && !source && needs_tokenizer(config.data)) {
     info("no tokenizer was named, so the text is read as bytes; --tokenizer-model names another");
     tokenizer = open_tokenizer({.type = "bytes"});
@@ -138,8 +143,8 @@ void Job::open_its_tokenizer() {
     side_files = tokenizer->files();
   }
   if (const fs::path name = "generation_config.json";
-      source && fs::exists(source->folder() / name)) {
-    side_files[name] = read_file(source->folder() / name);
+      source && fs::exists(source->side_file(name))) {
+    side_files[name] = read_file(source->side_file(name));
   }
 }
 
@@ -168,6 +173,7 @@ void Job::choose_model() {
     if (is_neox(*source) && model.spec.mlp_bias && stated.contains("--disable-bias-linear"))
       stated["--add-mlp-bias"];
     model.spec = confirmed_spec(stated, model.spec);
+    model.spec.lora = choose_lora(config.lora, model);
     recipe = make_recipe(config, model.spec, &model.dropout, world.size());
     if (!resumes() && earlier_state()) warn_of_changes(source->arguments(), recipe);
     return;
@@ -187,12 +193,13 @@ void Job::choose_model() {
     refuse("--vocab-size {} is below the tokenizer's {}; leave the flag out", *config.model.vocab,
            tokenizer->vocab_size());
   }
-  const ModelSpec spec =
-      new_spec(config.model, tokenizer ? tokenizer->vocab_size() : kAnyVocabulary,
-               config.sequence_length.value_or(256));
+  ModelSpec spec = new_spec(config.model, tokenizer ? tokenizer->vocab_size() : kAnyVocabulary,
+                            config.sequence_length.value_or(256));
+  spec.lora = choose_lora(config.lora, make_model_config(spec, {}, {}));
   recipe = make_recipe(config, spec, nullptr, world.size());
-  model = make_model_config(spec, recipe.dropout,
+  model = make_model_config(spec.base(), recipe.dropout,
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
+  model.spec = spec;
   if (model.family == "megalith" && !config.save.empty()) {
     warn("no Hugging Face class has this architecture, so only Megalith will open its checkpoints");
   }

@@ -1,6 +1,8 @@
 // A training run's flags, turned into a model, a recipe and data. No device is touched.
 #pragma once
 
+#include <chrono>
+
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "comm/world.h"
@@ -26,6 +28,7 @@ struct Job {
     return {model.spec, recipe, source.has_value(), !config.save.empty()};
   }
 
+  std::chrono::system_clock::time_point started = std::chrono::system_clock::now();
   World& world;
   Purpose purpose;
   Resolution given;   // The command line and its config files.

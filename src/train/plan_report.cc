@@ -9,7 +9,7 @@ namespace {
 
 // A rank's memory by kind. They add up to its total.
 std::vector<std::pair<std::string, int64_t>> kinds(const Rehearsal& rank) {
-  const auto [weights, gradients, optimizer, windows] = rank.state;
+  const auto [weights, gradients, optimizer] = rank.state;
   return {{"weights", weights},
           {"gradients", gradients},
           {"optimizer", optimizer},

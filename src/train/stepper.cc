@@ -114,6 +114,7 @@ bool Stepper::run(const StepNoise* noise) {
                    .batch =
                        [&](int index, Arena& arena, bool upload) {
                          Batch batch = take_batch(index, arena, upload);
+                         batch.training = backward;
                          if (noise)
                            std::tie(batch.dropout, batch.seed, batch.step) =
                                std::tie(noise->dropout, noise->seed, noise->step);

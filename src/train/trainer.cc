@@ -5,28 +5,32 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
-#include "params/filling.h"
+#include "train/mlperf_log.h"
 #include "train/preflight.h"
 #include "train/reporter.h"
+#include "train/start.h"
 
 namespace megalith {
 namespace {
 
 class Trainer {
  public:
-  Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, double peak_flops)
+  Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, const Backend& backend)
       : job_(job),
         config_(job.config),
         recipe_(job.recipe),
         model_(job.model.spec, job.blueprint().model_options(), workspace, mesh),
         stepper_(model_, job.blueprint().step_shape()),
         consensus_(stepper_.consensus()),
-        state_(start()),
+        state_(start_run(job, model_)),
         saved_at_(state_.iteration) {
+    if (job.earlier_state()) outcome_.checkpoint = job.source->folder();
     consensus_.together([&] {
       if (job.world.rank() > 0) return;
+      if (!config_.mlperf_log.empty()) mlperf_.emplace(job, backend.describe());
       const double flops = training_flops_per_token(model_.spec(), recipe_.sequence_length);
-      reporter_.emplace(config_, recipe_, state_, Flops{flops, peak_flops, job.world.size()});
+      reporter_.emplace(config_, recipe_, state_,
+                        Flops{flops, backend.peak_flops(recipe_.type), job.world.size()});
     });
   }
 
@@ -39,14 +43,15 @@ class Trainer {
         saved_at_ = -1;
         save();
       }
-      while (state_.iteration < recipe_.iterations && !consensus_.signal() && step()) {
-        const bool last = state_.iteration == recipe_.iterations;
-        if (last || state_.iteration % config_.eval_interval == 0) validate();
-        if (last || save_is_due()) save();
+      while (!finished() && !consensus_.signal() && step()) {
+        if (finished() || validation_is_due()) validate();
+        if (finished() || save_is_due(state_.iteration)) save();
         if (exit_is_due(clock.seconds())) break;
       }
+      if (!outcome_.reached_target) note([&](MlperfLog& log, int64_t at) { log.stop(at, false); });
       save();
-      if (outcome_.loss && state_.iteration == recipe_.iterations) {
+      keep_best();
+      if (outcome_.loss && finished()) {
         outcome_.test = evaluate_on(Split::kTest, job_.test.get(), 0, job_.test_samples);
       }
       stepper_.settle();
@@ -66,54 +71,21 @@ class Trainer {
   }
 
  private:
-  RunState start() {
-    const int64_t parameters = model_.params().table().count();
-    info("model: {} parameters in {}; {}", human_count(parameters), name_of(recipe_.type),
-         describe(model_.spec()));
-    info(
-        "recipe: {} steps of {} x {} tokens, {} samples at a time; learning rate {}, weight decay "
-        "{}, dropout {} (attention {})",
-        human_count(recipe_.iterations), recipe_.batch.full, recipe_.sequence_length,
-        recipe_.micro_batch, recipe_.rate.peak, recipe_.weight_decay.end, recipe_.dropout.hidden,
-        recipe_.dropout.attention);
-    if (job_.destination) {
-      job_.destination->check_room(model_);
-    } else {
-      warn("there is no --save, so the trained model will not be kept");
-    }
-
-    const LossScale fresh = LossScale::first(recipe_.loss_scale);
-    RunState state{.loss_scale = fresh};
-    if (const std::optional<RunState> earlier = job_.earlier_state()) {
-      state = *earlier;
-      const bool whole = job_.resumes() && !config_.skip_loading_optimizer;
-      whole ? job_.source->load_training_state(model_) : job_.source->load_weights(model_);
-      if (!whole) state.updates = 0;
-      const bool was_fp16 = whole && job_.source->manifest()->settings.contains("--fp16");
-      if (!recipe_.loss_scale.dynamic || !was_fp16) state.loss_scale = fresh;
-      outcome_.checkpoint = job_.source->folder();
-      info("resuming {} after iteration {}", outcome_.checkpoint.string(), state.iteration);
-      if (!whole) {
-        warn(
-            "the run goes on from sample {} at a learning rate of {:.3g}, but Adam's moments start "
-            "afresh",
-            human_count(state.consumed_samples), recipe_.rate.at(state.updated_samples));
-      }
-      if (state.iteration >= recipe_.iterations) {
-        warn("that run is already finished; raise --train-iters to train on");
-      }
-    } else if (job_.source) {
-      job_.source->load_weights(model_);
-      info("starting from the weights of {}", job_.source->folder().string());
-    } else {
-      Filling(model_.params()).initialise(recipe_.seed);
-    }
-    return state;
+  bool finished() const {
+    return state_.iteration >= recipe_.iterations || outcome_.reached_target;
   }
 
-  bool save_is_due() const {
-    return state_.iteration % config_.save_interval == 0 ||
-           config_.save_iterations.contains(state_.iteration);
+  bool validation_is_due() const {
+    return state_.iteration % config_.eval_interval == 0 &&
+           state_.iteration >= config_.first_evaluation.value_or(0);
+  }
+
+  bool save_is_due(int64_t iteration) const {
+    return iteration % config_.save_interval == 0 || config_.save_iterations.contains(iteration);
+  }
+
+  void note(const std::function<void(MlperfLog&, int64_t samples)>& event) {
+    if (mlperf_) consensus_.attempt([&] { event(*mlperf_, state_.consumed_samples); });
   }
 
   // The ranks' clocks differ, so that takes a vote.
@@ -125,6 +97,7 @@ class Trainer {
   // False if an interruption cut it short, which leaves the weights and the state as they were.
   bool step() {
     job_.world.note_step(state_.iteration + 1);
+    note(&MlperfLog::before_step);
     const Stopwatch clock;
     StepRecord record{.samples = recipe_.batch.at(state_.consumed_samples),
                       .learning_rate = recipe_.rate.at(state_.updated_samples),
@@ -192,13 +165,41 @@ class Trainer {
     return result;
   }
 
-  // Validation moves on through its stream. Its place follows from the iteration, and needs no
-  // state.
+  // Validation moves on through its stream, unless its losses are to be compared. Its place follows
+  // from the iteration, and needs no state.
   void validate() {
-    const int64_t first = (state_.iteration - 1) / config_.eval_interval * job_.validation_samples;
-    outcome_.validation =
-        evaluate_on(Split::kValid, job_.validation.get(), first, job_.validation_samples);
-    state_.owes_validation = job_.validation && !outcome_.validation;
+    if (!job_.validation) return;
+    const int64_t round = config_.keep_best ? 0 : (state_.iteration - 1) / config_.eval_interval;
+    note(&MlperfLog::before_evaluation);
+    const auto result = outcome_.validation =
+        evaluate_on(Split::kValid, job_.validation.get(), round * job_.validation_samples,
+                    job_.validation_samples);
+    note([&](MlperfLog& log, int64_t at) { log.after_evaluation(at, result); });
+    state_.owes_validation = !result;
+    if (!result) return;
+
+    if (config_.target_loss && result->loss <= *config_.target_loss) {
+      outcome_.reached_target = true;
+      note([&](MlperfLog& log, int64_t at) { log.stop(at, true); });
+      info("the validation loss has reached its target of {}", *config_.target_loss);
+    }
+    if (config_.keep_best && result->loss < state_.best_loss.value_or(INFINITY)) {
+      const int64_t beaten = std::exchange(state_.best_iteration, state_.iteration);
+      const bool saved_for_that = state_.best_loss && !save_is_due(beaten);
+      state_.best_loss = result->loss;
+      saved_at_ = -1;
+      save();
+      keep_best();
+      if (saved_for_that && job_.destination && beaten != state_.iteration)
+        consensus_.together([&] { job_.destination->remove(beaten); });
+    }
+  }
+
+  void keep_best() {
+    if (!job_.destination || !state_.best_loss) return;
+    consensus_.together(
+        [&] { outcome_.best = job_.destination->mark_best(state_.best_iteration); });
+    outcome_.best_loss = state_.best_loss;
   }
 
   void save() {
@@ -223,7 +224,10 @@ class Trainer {
                                                   !config_.skip_saving_optimizer},
                                                  consensus_);
     if (config_.keep_last)
-      consensus_.together([&] { job_.destination->prune(state_.iteration, *config_.keep_last); });
+      consensus_.together([&] {
+        job_.destination->prune(state_.iteration, *config_.keep_last,
+                                state_.best_loss ? state_.best_iteration : -1);
+      });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
   }
 
@@ -253,7 +257,8 @@ class Trainer {
   RunState state_;
   int64_t saved_at_;
   int64_t last_batch_ = 0, skips_in_a_row_ = 0;
-  std::optional<Reporter> reporter_;  // Rank 0's.
+  std::optional<Reporter> reporter_;  // Rank 0's, as is the next.
+  std::optional<MlperfLog> mlperf_;
 };
 
 }  // namespace
@@ -270,9 +275,7 @@ Outcome train(const Job& job, Backend& backend) {
       "or choose a smaller model; `megalith plan --device-memory` lists the layouts "
       "that fit");
   workspace.host_threads = choose_threads(job.config.common.threads).count;
-  Outcome outcome = before_start([&] {
-                      return Trainer(job, mesh, workspace, backend.peak_flops(recipe.type));
-                    }).run();
+  Outcome outcome = before_start([&] { return Trainer(job, mesh, workspace, backend); }).run();
   outcome.planned = plan;
   outcome.used = workspace.peaks();
   for (const std::string& peak : job.world.gather(std::to_string(outcome.used.total()))) {

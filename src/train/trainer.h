@@ -11,7 +11,10 @@ struct Outcome {
   std::optional<double> loss;  // Of the last step, if this run took one.
   std::optional<Evaluation> validation, test;
   fs::path checkpoint;  // The latest, if there is one.
-  int signal = 0;       // If the run was interrupted.
+  fs::path best;        // With --keep-best.
+  std::optional<double> best_loss;
+  bool reached_target = false;
+  int signal = 0;  // If the run was interrupted.
   MemoryPlan planned, used;
   std::vector<int64_t> peak_bytes;  // Each rank's total of what it used.
 };

@@ -181,6 +181,34 @@ def test_an_overflow_skips_the_step_on_every_rank(megalith, text, alone, layout)
     assert curve(text.parent / "spread") == pytest.approx(alone(*words), rel=2e-2)
 
 
+ADAPTED = [
+    {"family": "gpt2", **CUBE, "sequence": True, "overlap": True, "zero": 1},
+    {"family": "llama", "data": 3, "zero": 3, "offload": "both", "recompute": True},
+    {"family": "neox", "data": 2, "pipeline": "interleaved", "zero": 2, "offload": "optimizer"},
+    {"family": "llama", "data": 2, "tensor": 2, "zero": 3, "overlap": True},
+    {"family": "llama", "tensor": 4, "sequence": True, "fused": True},
+]
+
+
+@pytest.mark.parametrize("layout", ADAPTED, ids=name)
+def test_adapters_match_one_process_and_resume(megalith, text, layout):
+    megalith(*command(layout["family"], ffn_hidden_size=64, train_iters=1, save="base"))
+    words = ["--load", "base", "--data-path", text, "--split", "90,10,0", "--seq-length", 16]
+    words += ["--global-batch-size", 12, "--train-iters", 8, "--lr", 0.01, "--lora-rank", 3]
+    words += ["--lora-dropout", 0.2, "--lora-target-modules", "all-linear"]
+    words += ["qkv_proj"] * layout.get("fused", False)
+    megalith("train", *words, "--metrics-file", "alone")
+    spread = [*words, *flags(layout)]
+    result = megalith.json("train", *spread, "--metrics-file", "spread", "--save", "whole")
+    assert curve(text.parent / "spread") == pytest.approx(curve(text.parent / "alone"), rel=1e-4)
+    plan = megalith.json("plan", *spread, "--save", "whole")
+    assert result["peak_bytes"] == [rank["peak_bytes"] for rank in plan["ranks"]]
+
+    megalith("train", *spread, "--save", "run", "--exit-interval", 5)
+    megalith(*resume(), *flags(layout))
+    assert contents(latest(text.parent / "run")) == contents(latest(text.parent / "whole"))
+
+
 def test_a_batch_ramp_and_chosen_stage_sizes(megalith, text, alone):
     words = command(train_iters=None, train_samples=200, rampup_batch_size=[4, 4, 100])
     ends = ["--decoder-first-pipeline-num-layers", 0, "--decoder-last-pipeline-num-layers", 1]

@@ -52,6 +52,16 @@ TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
             generate(config, *make_cpu_backend({}), quiet).tokens);
 }
 
+TEST_F(EmulatedGpu, TrainsAdaptersAsTheCpuDoes) {
+  const TempFolder folder;
+  cpu_loss(kQwen + ("--save " + folder.path().string()));
+  const std::string flags =
+      "--num-query-groups 1 --lora-rank 4 --lora-dropout 0.2 --load " + folder.path().string();
+  EXPECT_NEAR(loss(flags), cpu_loss(flags), 1e-5);
+  EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), cpu_loss(flags), 1e-5);
+  EXPECT_NEAR(loss(flags + " --bf16"), cpu_loss(flags), 2e-2);
+}
+
 TEST_F(EmulatedGpu, AFaultyCardIsCaughtBeforeTheFirstStep) {
   controls.product_error = 0.01F;
   EXPECT_THAT(error_of([] { loss(""); }),

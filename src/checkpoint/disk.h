@@ -1,0 +1,16 @@
+// What every writer of checkpoints asks of the disk.
+#pragma once
+
+#include <map>
+
+#include "base/file.h"
+
+namespace megalith {
+
+// Refuses now what would otherwise fail half-way. `what` is to take the bytes: "the model".
+void check_room(const fs::path& folder, std::string_view what, int64_t bytes);
+
+// By name. They and the folder are synced.
+void write_small_files(const fs::path& folder, const std::map<std::string, std::string>& files);
+
+}  // namespace megalith

@@ -1,0 +1,66 @@
+// LoRA: y += scale · B·A·dropout(x) beside a frozen matrix, where A and B are thin.
+//
+// The tensor ranks cut whichever of the two has the dimension that the matrix is cut in. Each holds
+// all of the other and finds a term of its gradient, so adapters add no collective to a pass.
+#pragma once
+
+#include "model/unit.h"
+
+namespace megalith {
+
+// A run of a fused matrix's outputs.
+struct Section {
+  std::string name;
+  int64_t rows;
+};
+using Sections = std::vector<Section>;
+std::vector<int64_t> sizes_of(const Sections& sections);
+
+struct LinearOptions {
+  int64_t in, out;
+  bool bias;
+  float deviation;
+  const LoraSpec& lora;
+  Sections sections;  // If the matrix is several fused.
+};
+
+// An adapter's parameters are its site's name with these: [rank, in] and [out, rank].
+inline constexpr std::string_view kLoraA = ".lora_A", kLoraB = ".lora_B";
+bool is_adapter(std::string_view param);
+bool is_vocabulary(std::string_view param);
+bool trained_with(const LoraSpec& lora, std::string_view param);
+
+// Those of one matrix: none, one for all of it, or one for each of some sections. x, y and their
+// gradients are this rank's columns, for `tokens` of the batch or else for all.
+class Adapters {
+ public:
+  Adapters(ParamTable& table, const std::string& name, const LinearOptions& options, Cut cut);
+  explicit operator bool() const { return !adapters_.empty(); }
+
+  // y +=
+  void forward(const Pass& pass, Share tokens, ConstTensor x, Tensor y) const;
+
+  // Room for the gradient between each A and its B, which the next leaves for the one after.
+  Tensor take_low(const Pass& pass) const;
+  void add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
+                          Tensor dx) const;
+  void add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy, ConstTensor d_low) const;
+
+ private:
+  struct Adapter {
+    Param a, b;
+    int64_t column;  // Its first output among this rank's.
+  };
+  struct Lowered {
+    ConstTensor x, low;  // dropout(x), and scale · A times that.
+  };
+
+  Dropout dropout(const Pass& pass, const Adapter& adapter, Share tokens) const;
+  Lowered lower(const Pass& pass, const Adapter& adapter, Share tokens, ConstTensor x) const;
+
+  const LoraSpec& lora_;
+  int64_t first_input_ = 0;  // This rank's.
+  std::vector<Adapter> adapters_;
+};
+
+}  // namespace megalith

@@ -1,0 +1,78 @@
+#include "train/start.h"
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "params/filling.h"
+
+namespace megalith {
+namespace {
+
+void announce(const Job& job, const Model& model) {
+  const Recipe& recipe = job.recipe;
+  const ParamTable& table = model.params().table();
+  info("model: {} parameters in {}; {}", human_count(table.count()), name_of(recipe.type),
+       describe(model.spec()));
+  if (model.spec().lora) {
+    info("training {} of them ({:.2g}%){}", human_count(table.trained_count()),
+         100 * double(table.trained_count()) / double(table.count()),
+         model.spec().lora.trains_vocabulary ? ", the embedding and the head included" : "");
+  }
+  info(
+      "recipe: {} steps of {} x {} tokens, {} samples at a time; learning rate {}, weight decay "
+      "{}, dropout {} (attention {})",
+      human_count(recipe.iterations), recipe.batch.full, recipe.sequence_length, recipe.micro_batch,
+      recipe.rate.peak, recipe.weight_decay.end, recipe.dropout.hidden, recipe.dropout.attention);
+}
+
+RunState resume(const Job& job, const Model& model, RunState state) {
+  const Recipe& recipe = job.recipe;
+  const Checkpoint& source = job.source.value();
+  const bool whole = job.resumes() && !job.config.skip_loading_optimizer;
+  whole ? source.load_training_state(model) : source.load_weights(model, recipe.seed);
+  if (!whole) state.updates = 0;
+  const bool was_fp16 = whole && source.manifest().value().settings.contains("--fp16");
+  if (!recipe.loss_scale.dynamic || !was_fp16)
+    state.loss_scale = LossScale::first(recipe.loss_scale);
+  // The best so far may be in another folder than this run's.
+  if (!fs::exists(iteration_folder(job.config.save, state.best_iteration))) state.best_loss.reset();
+
+  info("resuming {} after iteration {}", source.folder().string(), state.iteration);
+  if (!whole) {
+    warn(
+        "the run goes on from sample {} at a learning rate of {:.3g}, but Adam's moments start "
+        "afresh",
+        human_count(state.consumed_samples), recipe.rate.at(state.updated_samples));
+  }
+  if (state.iteration >= recipe.iterations) {
+    warn("that run is already finished; raise --train-iters to train on");
+  }
+  return state;
+}
+
+}  // namespace
+
+RunState start_run(const Job& job, const Model& model) {
+  const RunConfig& config = job.config;
+  if (!job.validation && (config.keep_best || config.target_loss)) {
+    refuse("{} needs validation data; add --valid-data-path, or hold some out with --split",
+           config.keep_best ? "--keep-best" : "--target-validation-loss");
+  }
+  announce(job, model);
+  if (job.destination) {
+    job.destination->check_room(model);
+  } else {
+    warn("there is no --save, so the trained model will not be kept");
+  }
+
+  if (const std::optional<RunState> earlier = job.earlier_state())
+    return resume(job, model, *earlier);
+  if (job.source) {
+    job.source->load_weights(model, job.recipe.seed);
+    info("starting from the weights of {}", job.source->folder().string());
+  } else {
+    Filling(model.params()).initialise(job.recipe.seed);
+  }
+  return {.loss_scale = LossScale::first(job.recipe.loss_scale)};
+}
+
+}  // namespace megalith

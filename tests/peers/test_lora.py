@@ -1,0 +1,147 @@
+"""Adapters, against PEFT itself."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from support.pytorch import PROSE, mean_loss, open_model
+from support.runs import edit_json, steps
+
+GOLDENS = Path(__file__).resolve().parents[1] / "goldens"
+ROUNDING = 1e-5
+DATA = ["--data-path", "p_text_document", "--split", "1,0,0"]
+LENGTH = 15
+RECIPE = (
+    f"--seq-length {LENGTH} --global-batch-size 4 --micro-batch-size 2 --train-iters 10 --seed 5 "
+    "--lr 3e-3 --lr-decay-style constant --clip-grad 0.3 --weight-decay 0.1 --adam-eps 1e-4 "
+    "--metrics-file metrics.jsonl --save out"
+).split()
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
+
+
+@pytest.fixture(autouse=True)
+def ids(megalith):
+    """Those of p_text_document, which fit the goldens' vocabularies."""
+    text = "".join(chr(14 + ord(c) % 15) for c in PROSE)
+    (megalith.folder / "p.txt").write_text(text)
+    megalith("preprocess", "--input", "p.txt", "--output-prefix", "p", "--tokenizer-type=bytes")
+    return list(text.encode())
+
+
+def samples(megalith, count):
+    program = Path(megalith.program).with_name("print_samples")
+    printed = subprocess.check_output(
+        [program, str(LENGTH), "5", "0", str(count), *DATA], cwd=megalith.folder
+    )
+    return torch.tensor([list(map(int, line.split())) for line in printed.splitlines()])[:count]
+
+
+def peft_adapter(megalith, base, **settings):
+    """One of PEFT's own, with B away from zero, saved as `adapter`."""
+    torch.manual_seed(1)
+    config = LoraConfig(r=3, lora_alpha=5, task_type="CAUSAL_LM", **settings)
+    model = get_peft_model(open_model(GOLDENS / base), config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(megalith.folder / "adapter")
+    return model
+
+
+def our_loss(megalith, model):
+    return megalith.json("eval", "--load", model, *DATA[:2], "--seq-length", LENGTH)["loss"]
+
+
+def assert_same_steps(megalith, model):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=3e-3, eps=1e-4, weight_decay=0.1)
+    ours = steps(megalith.folder / "metrics.jsonl")
+    for row, batch in zip(ours, samples(megalith, 40).split(4), strict=True):
+        logits = model(batch[:, :-1]).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, 0.3)
+        optimizer.step()
+        assert row["loss"] == pytest.approx(loss.item(), abs=ROUNDING)
+        assert row["grad_norm"] == pytest.approx(norm.item(), rel=ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [
+        ("gpt2", {"target_modules": "all-linear"}),
+        ("neox_parallel", {"target_modules": "all-linear", "use_rslora": True}),
+        ("llama3", {"target_modules": "all-linear"}),
+        ("qwen3", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}),
+    ],
+)
+def test_ten_steps_match_and_each_loads_the_others(megalith, ids, base, settings):
+    model = peft_adapter(megalith, base, **settings)
+    result = megalith.json("train", "--load", "adapter", *DATA, *RECIPE)
+    assert_same_steps(megalith, model)
+
+    ours = PeftModel.from_pretrained(
+        open_model(GOLDENS / base), megalith.folder / result["checkpoint"]
+    )
+    torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=ROUNDING)
+
+    megalith("convert", "--load", "out", "--merge-lora", "--save", "merged")
+    tokens = torch.tensor([ids[:LENGTH]])
+    merged = open_model(megalith.folder / "merged")
+    torch.testing.assert_close(merged(tokens).logits, ours(tokens).logits, rtol=0, atol=2e-5)
+    assert our_loss(megalith, "out") == pytest.approx(mean_loss(ours, ids, LENGTH), abs=ROUNDING)
+
+
+def test_the_fused_adapter_is_three_of_pefts_with_one_a(megalith):
+    base = GOLDENS / "llama3"
+    lora = ["--lora-rank", 4, "--lora-target-modules", "qkv_proj", "o_proj", "--save-iters", 0]
+    log = megalith("train", "--load", base, *DATA, *RECIPE, *lora).stderr
+    model = PeftModel.from_pretrained(
+        open_model(base), megalith.folder / "out/iter_0000000", is_trainable=True
+    )
+    for layer in model.base_model.model.model.layers:
+        attention = layer.self_attn
+        a = attention.q_proj.lora_A.default.weight
+        assert 0.8 < a.abs().max() * a.shape[1] ** 0.5 <= 1
+        for other in (attention.k_proj, attention.v_proj):
+            assert torch.equal(other.lora_A.default.weight, a)
+            other.lora_A.default.weight = a
+    assert f"training {model.get_nb_trainable_parameters()[0]:,} of them" in log
+    assert_same_steps(megalith, model)
+
+
+@pytest.mark.parametrize(
+    ("base", "saved"), [("llama3", ["embed_tokens", "lm_head"]), ("gpt2", ["lm_head"])]
+)
+def test_a_saved_embedding_or_head_takes_the_bases_place(megalith, ids, base, saved):
+    model = peft_adapter(megalith, base, modules_to_save=saved)
+    expected = pytest.approx(mean_loss(model, ids, LENGTH), abs=ROUNDING)
+    assert our_loss(megalith, "adapter") == expected
+    megalith("convert", "--load", "adapter", "--merge-lora", "--save", "merged")
+    assert mean_loss(open_model(megalith.folder / "merged"), ids, LENGTH) == expected
+
+
+def test_an_old_pickled_adapter_loads(megalith, ids):
+    model = peft_adapter(megalith, "mistral")
+    model.save_pretrained(megalith.folder / "old", safe_serialization=False)
+    assert our_loss(megalith, "old") == pytest.approx(mean_loss(model, ids, LENGTH), abs=ROUNDING)
+
+
+def test_other_variants_and_other_bases_are_refused(megalith):
+    def error():
+        return megalith.error("eval", "--load", "adapter", *DATA[:2])
+
+    peft_adapter(megalith, "llama3", use_dora=True)
+    assert '"use_dora": true' in error()
+    peft_adapter(megalith, "llama3", target_modules=["q_proj", "embed_tokens"])
+    assert "embed_tokens" in error()
+    peft_adapter(megalith, "llama3")
+    config = megalith.folder / "adapter/adapter_config.json"
+    edit_json(config, lambda c: c.update(r=4))
+    assert "at rank 4 needs" in error()
+    edit_json(config, lambda c: c.update(base_model_name_or_path=str(GOLDENS / "gpt2")))
+    assert "adapts no matrix" in error()
