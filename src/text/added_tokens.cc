@@ -60,6 +60,11 @@ AddedToken read_added_token(const JsonObject& token, int64_t id) {
           .rstrip = token.get("rstrip", false)};
 }
 
+bool touches(std::span<const TextRange> ranges, TextRange range) {
+  const auto next = std::ranges::upper_bound(ranges, range.begin, {}, &TextRange::end);
+  return next != ranges.end() && next->begin < range.end;
+}
+
 void TokenFinder::add(std::string_view spelling, const AddedToken& token) {
   if (spelling.empty()) return;
   starts_token_[static_cast<uint8_t>(spelling[0])] = true;
@@ -88,13 +93,15 @@ TokenFinder::Found TokenFinder::longest_prefix(std::string_view text) const {
   return found;
 }
 
-void TokenFinder::split(Piece piece, std::vector<int32_t>& ids, const PieceSink& between) const {
+void TokenFinder::split(Piece piece, std::vector<int32_t>& ids, const PieceSink& between,
+                        const StaysText& stays_text, std::vector<FoundMark>* marks) const {
   const std::string_view text = piece.text;
   size_t done = 0;
   for (size_t at = 0; at < text.size() && !tokens_.empty();) {
     const auto [token, length] =
         starts_token_[static_cast<uint8_t>(text[at])] ? longest_prefix(text.substr(at)) : Found{};
-    if (token == nullptr) {
+    if (token == nullptr ||
+        (token->special && stays_text && stays_text(*token, {at, at + length}))) {
       ++at;
       continue;
     }
@@ -103,6 +110,7 @@ void TokenFinder::split(Piece piece, std::vector<int32_t>& ids, const PieceSink&
     if (token->single_word && touches_word(text.substr(0, begin), text.substr(at))) continue;
     const size_t end = token->lstrip ? skip_space_back(text, begin, done) : begin;
     if (done < end) between(piece.slice(done, end));
+    if (marks && token->special) marks->push_back({begin, ids.size()});
     ids.push_back(static_cast<int32_t>(token->id));
     done = token->rstrip ? skip_space(text, at) : at;
   }

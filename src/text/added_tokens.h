@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "text/stage.h"
+#include "text/tokenizer.h"
 
 namespace megalith {
 
@@ -23,6 +24,12 @@ struct AddedToken {
 
 AddedToken read_added_token(const JsonObject& token, int64_t id);
 
+// Whether `range` overlaps one of `ranges`, which are sorted.
+bool touches(std::span<const TextRange> ranges, TextRange range);
+
+// Says of a special token, spelt at a place in the piece, that it is only text there.
+using StaysText = std::function<bool(const AddedToken&, TextRange)>;
+
 // Finds the leftmost token, and the longest of those that start there.
 class TokenFinder {
  public:
@@ -30,7 +37,8 @@ class TokenFinder {
   void add(std::string_view spelling, const AddedToken& token);
 
   // Appends the ids of the tokens found, and passes on the text between them, all in order.
-  void split(Piece piece, std::vector<int32_t>& ids, const PieceSink& between) const;
+  void split(Piece piece, std::vector<int32_t>& ids, const PieceSink& between,
+             const StaysText& stays_text = {}, std::vector<FoundMark>* marks = nullptr) const;
 
  private:
   static constexpr int32_t kNone = -1;

@@ -52,6 +52,9 @@ class BytesTokenizer final : public Tokenizer {
     return text;
   }
 
+  std::optional<int32_t> find(const std::string& token) const override {
+    return token == "<|endoftext|>" ? std::optional(kEndOfDocument) : std::nullopt;
+  }
   int64_t vocab_size() const override { return kEndOfDocument + 1; }
   std::optional<int32_t> end_of_document() const override { return kEndOfDocument; }
   std::string describe() const override { return "plain bytes"; }

@@ -3,27 +3,34 @@
 #include <sentencepiece_processor.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 #include "text/byte_level.h"
 #include "text/pattern.h"
+#include "text/utf8.h"
 
 namespace megalith {
 namespace {
 
 constexpr std::string_view kSpaceMark = "▁";
+// normalizer_spec { add_dummy_prefix: false }. Protobuf merges it into a model that it follows.
+const std::string kNoDummyPrefix("\x1A\x02\x18\x00", 4);
 
 class SentencePieceTokenizer final : public Tokenizer {
  public:
   SentencePieceTokenizer(const std::string& model, const std::string& origin, const SideFiles& side)
-      : origin_(origin), space_mark_(Pattern::literal(kSpaceMark, origin)) {
+      : origin_(origin), side_(side), space_mark_(Pattern::literal(kSpaceMark, origin)) {
     if (!processor_.LoadFromSerializedProto(model).ok()) {
       refuse(
           "{} is neither JSON nor a whole SentencePiece model; copy it again, or name the "
           "model's tokenizer.json (Llama 3's tokenizer.model is another format)",
           origin);
     }
+    MEGALITH_CHECK(spaceless_.LoadFromSerializedProto(model + kNoDummyPrefix).ok());
     for (const AddedToken& token : side.added_tokens()) {
+      if (token.special && token.id == vocab_size() && !find(token.content))
+        extra_.push_back(token.content);
       if (find(token.content) == token.id) continue;
       refuse(
           "{} lacks the token \"{}\", which the files beside it add; name the model's "
@@ -45,17 +52,35 @@ class SentencePieceTokenizer final : public Tokenizer {
     Json defaults = {{"tokenizer_class", "PreTrainedTokenizerFast"},
                      {"add_bos_token", before_prompt_.has_value()},
                      {"unk_token", processor_.IdToPiece(processor_.unk_id())}};
-    if (begin) defaults["bos_token"] = processor_.IdToPiece(*begin);
-    if (end_of_document_) defaults["eos_token"] = processor_.IdToPiece(*end_of_document_);
+    if (begin) defaults["bos_token"] = piece_of(*begin);
+    if (end_of_document_) defaults["eos_token"] = piece_of(*end_of_document_);
     files_ = side.files(defaults);
     files_["tokenizer.model"] = model;
+    gather_marks();
   }
 
   void encode(std::string_view text, std::vector<int32_t>& ids) const override {
-    std::vector<int> pieces;
-    const auto status = processor_.Encode(text, &pieces);
-    if (!status.ok()) fail("{} cannot encode \"{:.40}\": {}", origin_, text, status.ToString());
+    const std::vector<int> pieces = pieces_of(processor_, text);
     ids.insert(ids.end(), pieces.begin(), pieces.end());
+  }
+
+  void encode_plain(std::string_view text, std::vector<int32_t>& ids) const override {
+    append_plain(processor_, text, ids);
+  }
+
+  // Whether a space goes before the text that follows a mark is for transformers' settings to say.
+  std::vector<FoundMark> encode_marked(std::string_view text, std::span<const TextRange> plain,
+                                       std::vector<int32_t>& ids) const override {
+    const auto between = [&](Piece piece) {
+      const bool spaced = piece.text.starts_with(' ') || piece.text.starts_with(kSpaceMark);
+      const bool add = spacing_.at_start && (piece.starts_text || spacing_.after_marks) &&
+                       (!spaced || spacing_.doubles);
+      append_plain(add ? processor_ : spaceless_, piece.text, ids);
+    };
+    const auto stays_text = [&](const AddedToken&, TextRange at) { return touches(plain, at); };
+    std::vector<FoundMark> marks;
+    marks_.split({text, /*starts_text=*/true}, ids, between, stays_text, &marks);
+    return marks;
   }
 
   std::vector<int32_t> encode_prompt(std::string_view text) const override {
@@ -66,13 +91,22 @@ class SentencePieceTokenizer final : public Tokenizer {
     return ids;
   }
 
+  std::vector<int32_t> encode_plain_prompt(std::string_view text) const override {
+    std::vector<int32_t> ids;
+    if (before_prompt_) ids.push_back(*before_prompt_);
+    encode_plain(text, ids);
+    if (after_prompt_) ids.push_back(*after_prompt_);
+    return ids;
+  }
+
   // The library's own decoder turns the bytes of an unfinished character into U+FFFD.
   std::string decode(std::span<const int32_t> ids) const override {
     std::string text;
     for (const int32_t id : ids) {
       if (id < 0 || id >= vocab_size()) continue;
-      const std::string& piece = processor_.IdToPiece(id);
-      if (const auto byte = fallback_byte(piece); byte && processor_.IsByte(id)) {
+      const std::string& piece = piece_of(id);
+      if (const auto byte = fallback_byte(piece);
+          byte && !is_special(id) && processor_.IsByte(id)) {
         text += static_cast<char>(*byte);
       } else {
         text += space_mark_.replace(piece, " ");
@@ -81,19 +115,92 @@ class SentencePieceTokenizer final : public Tokenizer {
     return adds_space_ && text.starts_with(' ') ? text.substr(1) : text;
   }
 
-  int64_t vocab_size() const override { return processor_.GetPieceSize(); }
+  std::optional<int32_t> find(const std::string& token) const override {
+    const int id = processor_.PieceToId(token);  // That of <unk> for any stranger.
+    if (processor_.IdToPiece(id) == token) return id;
+    const auto extra = std::ranges::find(extra_, token);
+    if (extra == extra_.end()) return std::nullopt;
+    return processor_.GetPieceSize() + (extra - extra_.begin());
+  }
+  bool is_special(int32_t id) const override { return special_ids_.contains(id); }
+
+  int64_t vocab_size() const override { return processor_.GetPieceSize() + std::ssize(extra_); }
   std::optional<int32_t> end_of_document() const override { return end_of_document_; }
   std::string describe() const override { return fmt::format("SentencePiece from {}", origin_); }
   Files files() const override { return files_; }
+  std::unique_ptr<Tokenizer> with_files(const Files& files) const override {
+    return make_sentencepiece_tokenizer(files.at("tokenizer.model"), origin_,
+                                        side_.replaced(files));
+  }
 
  private:
-  std::optional<int32_t> find(const std::string& token) const {
-    const int id = processor_.PieceToId(token);  // That of <unk> for any stranger.
-    return processor_.IdToPiece(id) == token ? std::optional(id) : std::nullopt;
+  using Processor = sentencepiece::SentencePieceProcessor;
+
+  const std::string& piece_of(int32_t id) const {
+    const int past = id - processor_.GetPieceSize();
+    return past < 0 ? processor_.IdToPiece(id) : extra_[past];
+  }
+
+  std::vector<int> pieces_of(const Processor& processor, std::string_view text) const {
+    std::vector<int> pieces;
+    const auto status = processor.Encode(text, &pieces);
+    if (!status.ok()) fail("{} cannot encode \"{:.40}\": {}", origin_, text, status.ToString());
+    return pieces;
+  }
+
+  // The library finds user-defined pieces in any text, and some of those are special.
+  void append_plain(const Processor& processor, std::string_view text,
+                    std::vector<int32_t>& ids) const {
+    for (const int id : pieces_of(processor, text)) {
+      if (!is_special(id) || processor_.IsUnknown(id)) {
+        ids.push_back(id);
+        continue;
+      }
+      const std::string_view piece = piece_of(id);
+      const size_t first = first_character(piece).length;
+      for (const auto part : {piece.substr(0, first), piece.substr(first)}) {
+        std::ranges::copy(pieces_of(spaceless_, part), std::back_inserter(ids));
+      }
+    }
+  }
+
+  // What transformers looks for in a text before it runs the model on the rest.
+  void gather_marks() {
+    const JsonObject settings = side_.settings();
+    std::map<int64_t, AddedToken> tokens;
+    for (const AddedToken& token : side_.added_tokens()) tokens[token.id] = token;
+    const auto make_special = [&](int32_t id) {
+      tokens.try_emplace(id, AddedToken{piece_of(id), id}).first->second.special = true;
+    };
+    for (int id = 0; id < processor_.GetPieceSize(); ++id) {
+      if (processor_.IsControl(id) || processor_.IsUnknown(id)) make_special(id);
+    }
+    for (const std::string& text : side_.special_tokens()) {
+      if (const auto id = find(text)) make_special(*id);
+    }
+    const bool specials_are_text = settings.get("split_special_tokens", false);
+    for (const auto& [id, token] : tokens) {
+      if (token.special) special_ids_.insert(id);
+      if (!token.special || !specials_are_text) marks_.add(token.content, token);
+    }
+    const bool llama = side_.rebuilding_class() == "LlamaTokenizer";
+    const bool legacy = settings.get("legacy", !llama);
+    spacing_ = {.at_start = !llama || settings.get("add_prefix_space", true),
+                .after_marks = legacy,
+                .doubles = legacy && !llama};
   }
 
   std::string origin_;
-  sentencepiece::SentencePieceProcessor processor_;
+  SideFiles side_;
+  Processor processor_;
+  Processor spaceless_;             // The same, but it puts no space before a text.
+  std::vector<std::string> extra_;  // The added tokens whose ids follow the model's.
+  std::set<int64_t> special_ids_;
+  TokenFinder marks_;
+  struct {
+    bool at_start, after_marks;
+    bool doubles;  // Even before a space.
+  } spacing_{};
   Pattern space_mark_;
   bool adds_space_ = false;  // At the start of a text.
   std::optional<int32_t> before_prompt_, after_prompt_, end_of_document_;

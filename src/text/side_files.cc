@@ -14,6 +14,7 @@ const std::string kSettings = "tokenizer_config.json";
 const std::string kRoles = "special_tokens_map.json";
 const std::string kAdded = "added_tokens.json";
 const std::string kModel = "config.json";
+const std::string kCopied[] = {kRoles, kAdded, "chat_template.jinja", "chat_template.json"};
 
 // A token is written as its text, or as an object that holds it.
 std::optional<std::string> token_at(const JsonObject& file, const std::string& key) {
@@ -30,10 +31,22 @@ SideFiles::SideFiles(const fs::path& folder) : folder_(folder), parsed_(std::mak
   for (const std::string& name : {kSettings, kRoles, kAdded, kModel}) {
     (*parsed_)[name] = present(name) ? read_json(folder / name) : Json::object();
   }
-  for (const std::string name :
-       {kRoles.c_str(), kAdded.c_str(), "chat_template.jinja", "chat_template.json"}) {
+  for (const std::string& name : kCopied) {
     if (present(name)) files_[name] = read_file(folder / name);
   }
+}
+
+SideFiles SideFiles::replaced(const Files& files) const {
+  SideFiles other({});
+  other.folder_ = folder_;
+  (*other.parsed_)[kModel] = parsed_->at(kModel);
+  for (const std::string& name : {kSettings, kRoles, kAdded}) {
+    if (files.contains(name)) (*other.parsed_)[name] = parse_json(files.at(name), name);
+  }
+  for (const std::string& name : kCopied) {
+    if (files.contains(name)) other.files_[name] = files.at(name);
+  }
+  return other;
 }
 
 JsonObject SideFiles::parsed(const std::string& name) const {
@@ -82,6 +95,32 @@ std::vector<std::string> SideFiles::special_tokens() const {
     }
   }
   return tokens;
+}
+
+std::map<std::string, std::string> SideFiles::roles() const {
+  std::map<std::string, std::string> roles;
+  if (const std::string kind = rebuilding_class(); kind == "LlamaTokenizer") {
+    roles = {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+  } else if (kind == "GPT2Tokenizer") {
+    roles["bos_token"] = roles["eos_token"] = roles["unk_token"] = "<|endoftext|>";
+  }
+  for (const JsonObject& file : {settings(), parsed(kRoles)}) {
+    for (const auto& [key, value] : file.json().items()) {
+      if (!key.ends_with("_token")) continue;
+      if (value.is_null()) roles.erase(key);
+      if (value.is_string() || value.is_object()) roles[key] = *token_at(file, key);
+    }
+    if (file.has("added_tokens_decoder")) break;  // Settings of this age make the map obsolete.
+  }
+  return roles;
+}
+
+std::string SideFiles::rebuilding_class() const {
+  const Json type = parsed(kModel).json().value("model_type", Json());
+  const Json kind = settings().json().value("tokenizer_class", Json());
+  if (type == "mistral" || type == "qwen2" || !kind.is_string()) return {};
+  const auto name = kind.get<std::string>();
+  return name.substr(0, name.rfind("Fast"));
 }
 
 std::optional<int32_t> SideFiles::id_of(const std::string& role, const Lookup& lookup,

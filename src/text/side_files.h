@@ -20,6 +20,8 @@ class SideFiles {
  public:
   // An empty path gives none.
   explicit SideFiles(const fs::path& folder);
+  // With `files` in place of the tokenizer's. The model's config.json stays.
+  SideFiles replaced(const Files& files) const;
 
   JsonObject settings() const;  // tokenizer_config.json, which is empty if there is none.
 
@@ -28,6 +30,13 @@ class SideFiles {
 
   // The tokens that have a role, such as "eos_token" or "pad_token".
   std::vector<std::string> special_tokens() const;
+
+  // "bos_token" and the like, by name, as transformers shows them to a chat template.
+  std::map<std::string, std::string> roles() const;
+
+  // The class from which transformers rebuilds the tokenizer's rules, such as "LlamaTokenizer".
+  // Empty where the model's type overrules it.
+  std::string rebuilding_class() const;
 
   // The id of the "bos" or "eos" token, if tokenizer_config.json, special_tokens_map.json or
   // config.json gives one. They are asked in that order.

@@ -140,6 +140,10 @@ fs::path named_path(const TokenizerConfig& config, Kind kind) {
 
 }  // namespace
 
+std::unique_ptr<Tokenizer> Tokenizer::with_files(const Files& files) const {
+  return remake_json_tokenizer(files, describe(), SideFiles({}));
+}
+
 std::unique_ptr<Tokenizer> open_tokenizer(const TokenizerConfig& config,
                                           const fs::path& model_folder) {
   const Kind kind = kind_of(config.type);

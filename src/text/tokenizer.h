@@ -33,12 +33,15 @@ class Tokenizer {
   // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
   virtual std::vector<int32_t> encode_prompt(std::string_view text) const = 0;
   // As those two, but text that spells a special token stays text.
-  void encode_plain(std::string_view text, std::vector<int32_t>& ids) const;
+  virtual void encode_plain(std::string_view text, std::vector<int32_t>& ids) const {
+    encode(text, ids);
+  }
   virtual std::vector<int32_t> encode_plain_prompt(std::string_view text) const {
     return encode_prompt(text);
   }
-  // Appends the ids of a text that a chat template wrote. Special tokens become their ids, except
-  // where they touch `plain`, which is sorted. Returns places from which encoding can start afresh.
+  // Appends the ids that transformers gives to a text that a chat template wrote, except that
+  // special tokens which touch `plain` (sorted, none empty) stay text. Returns places from which
+  // encoding can start afresh.
   virtual std::vector<FoundMark> encode_marked(std::string_view text,
                                                std::span<const TextRange> /*plain*/,
                                                std::vector<int32_t>& ids) const {
@@ -59,6 +62,9 @@ class Tokenizer {
 
   // The files, by name, that make a folder open with both us and transformers' AutoTokenizer.
   virtual std::map<std::string, std::string> files() const = 0;
+  // The tokenizer that those files describe, once they have been edited.
+  virtual std::unique_ptr<Tokenizer> with_files(
+      const std::map<std::string, std::string>& files) const;
 };
 
 // The tokenizer flags. Empty means not given.

@@ -1,14 +1,14 @@
 #include "text/tokenizer_json.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "text/bpe.h"
+#include "text/cutter.h"
 #include "text/decoder.h"
-#include "text/normalizer.h"
-#include "text/pre_tokenizer.h"
 
 namespace megalith {
 namespace {
@@ -58,9 +58,10 @@ class JsonTokenizer final : public Tokenizer {
  public:
   JsonTokenizer(const JsonObject& file, Files sources, const SideFiles& side)
       : origin_(file.origin()),
-        normalizer_(file),
-        pre_tokenizer_(file),
-        model_(file.object("model"), pre_tokenizer_.byte_level()),
+        side_(side),
+        cutter_(file),
+        rebuilt_cutter_(Cutter::as_transformers_rebuilds(side, cutter_.byte_level())),
+        model_(file.object("model"), cutter_.byte_level()),
         decoder_(file) {
     add_tokens(file, side);
     marks_ = read_post_processor(file, vocab_size());
@@ -77,18 +78,31 @@ class JsonTokenizer final : public Tokenizer {
   }
 
   void encode(std::string_view text, std::vector<int32_t>& ids) const override {
-    const PieceSink plain =
-        pre_tokenizer_.feeding([&](Piece word) { model_.encode(word.text, ids); });
-    std::string storage;
-    raw_tokens_.split({text, /*starts_text=*/true}, ids, [&](Piece piece) {
-      piece.text = normalizer_.apply(piece.text, storage);
-      normalized_tokens_.split(piece, ids, plain);
-    });
+    cutter_.encode(text, {}, model_, ids);
+  }
+
+  void encode_plain(std::string_view text, std::vector<int32_t>& ids) const override {
+    const TextRange all[] = {{0, text.size()}};
+    cutter_.encode(text, all, model_, ids);
+  }
+
+  std::vector<FoundMark> encode_marked(std::string_view text, std::span<const TextRange> plain,
+                                       std::vector<int32_t>& ids) const override {
+    std::vector<FoundMark> marks;
+    (rebuilt_cutter_ ? *rebuilt_cutter_ : cutter_).encode(text, plain, model_, ids, &marks);
+    return marks;
   }
 
   std::vector<int32_t> encode_prompt(std::string_view text) const override {
     std::vector<int32_t> ids = marks_.before;
     encode(text, ids);
+    ids.insert(ids.end(), marks_.after.begin(), marks_.after.end());
+    return ids;
+  }
+
+  std::vector<int32_t> encode_plain_prompt(std::string_view text) const override {
+    std::vector<int32_t> ids = marks_.before;
+    encode_plain(text, ids);
     ids.insert(ids.end(), marks_.after.begin(), marks_.after.end());
     return ids;
   }
@@ -104,10 +118,19 @@ class JsonTokenizer final : public Tokenizer {
     return decoder_.decode(std::move(tokens));
   }
 
+  std::optional<int32_t> find(const std::string& token) const override {
+    const auto added = added_ids_.find(token);
+    return added != added_ids_.end() ? added->second : model_.vocabulary().find(token);
+  }
+  bool is_special(int32_t id) const override { return special_ids_.contains(id); }
+
   int64_t vocab_size() const override { return std::ssize(model_tokens()) + std::ssize(extra_); }
   std::optional<int32_t> end_of_document() const override { return end_of_document_; }
   std::string describe() const override { return fmt::format("BPE from {}", origin_); }
   Files files() const override { return files_; }
+  std::unique_ptr<Tokenizer> with_files(const Files& files) const override {
+    return remake_json_tokenizer(files, origin_, side_);
+  }
 
  private:
   const std::vector<std::string>& model_tokens() const { return model_.vocabulary().tokens(); }
@@ -115,11 +138,6 @@ class JsonTokenizer final : public Tokenizer {
   const std::string& token_of(int32_t id) const {
     const int64_t past = id - std::ssize(model_tokens());
     return past < 0 ? model_tokens()[id] : extra_[past];
-  }
-
-  std::optional<int32_t> find(const std::string& token) const {
-    const auto added = added_ids_.find(token);
-    return added != added_ids_.end() ? added->second : model_.vocabulary().find(token);
   }
 
   // The side files may list tokens that tokenizer.json does not, and transformers adds those too.
@@ -132,7 +150,8 @@ class JsonTokenizer final : public Tokenizer {
       }
     }
     for (const AddedToken& token : side.added_tokens()) tokens.push_back(token);
-    for (const std::string& text : side.special_tokens()) {
+    const std::vector<std::string> with_roles = side.special_tokens();
+    for (const std::string& text : with_roles) {
       if (const auto id = find(text))
         tokens.push_back({.content = text, .id = *id, .special = true});
     }
@@ -141,14 +160,13 @@ class JsonTokenizer final : public Tokenizer {
     for (AddedToken& token : tokens) {
       if (token.content.empty() || added_ids_.contains(token.content)) continue;
       token.id = assign_id(token);
-      if (token.special && specials_are_text) continue;
-      if (std::string storage; token.normalized) {
-        const std::string_view spelling = normalizer_.apply(token.content, storage);
-        normalized_tokens_.add(spelling, token);
-        normalized_spellings_[token.id] = spelling;
-      } else {
-        raw_tokens_.add(token.content, token);
-      }
+      const bool stays_text = token.special && specials_are_text;
+      token.special |= std::ranges::count(with_roles, token.content) > 0;
+      if (token.special) special_ids_.insert(token.id);
+      if (stays_text) continue;
+      std::string spelling = cutter_.add(token);
+      if (token.normalized) normalized_spellings_[token.id] = std::move(spelling);
+      if (rebuilt_cutter_) rebuilt_cutter_->add(token);
     }
   }
 
@@ -164,15 +182,15 @@ class JsonTokenizer final : public Tokenizer {
   }
 
   std::string origin_;
-  TokenFinder raw_tokens_;
-  Normalizer normalizer_;
-  TokenFinder normalized_tokens_;
-  PreTokenizer pre_tokenizer_;
+  SideFiles side_;
+  Cutter cutter_;
+  std::optional<Cutter> rebuilt_cutter_;
   Bpe model_;
   Marks marks_;
   Decoder decoder_;
 
   std::map<std::string, int32_t> added_ids_;
+  std::set<int64_t> special_ids_;
   std::map<int64_t, std::string> normalized_spellings_;  // Such a token decodes to what it matched.
   std::vector<std::string> extra_;  // The added tokens whose ids follow the model's.
   std::optional<int32_t> end_of_document_;
@@ -193,6 +211,14 @@ std::unique_ptr<Tokenizer> make_json_tokenizer(const JsonObject& file, Files sou
   if (!unused.empty()) info("no effect here, in {}: {}", file.origin(), join(unused, ", "));
   if (file.get<std::string>("version", "1.0") != "1.0") refuse_setting(file, "version", "1.0");
   return std::make_unique<JsonTokenizer>(file, std::move(sources), side);
+}
+
+std::unique_ptr<Tokenizer> remake_json_tokenizer(const Files& files, const std::string& origin,
+                                                 const SideFiles& side) {
+  const auto& source = *files.find("tokenizer.json");
+  const Json file = parse_json(source.second, origin);
+  return std::make_unique<JsonTokenizer>(JsonObject(file, origin), Files{source},
+                                         side.replaced(files));
 }
 
 }  // namespace megalith

@@ -10,4 +10,8 @@ namespace megalith {
 std::unique_ptr<Tokenizer> make_json_tokenizer(const JsonObject& file, Files sources,
                                                const SideFiles& side);
 
+// The same, from files that hold a tokenizer.json and take the place of those in `side`.
+std::unique_ptr<Tokenizer> remake_json_tokenizer(const Files& files, const std::string& origin,
+                                                 const SideFiles& side);
+
 }  // namespace megalith

@@ -1,0 +1,117 @@
+#include "text/jinja/operators.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace megalith::jinja {
+namespace {
+
+const Collection* as_list(const Value& value) {
+  const Collection* all = value.as_collection();
+  return all && all->kind == Collection::kList ? all : nullptr;
+}
+
+bool contains(const Value& whole, const Value& part) {
+  if (const Text* text = whole.as_text()) {
+    return find_text(text->bytes, part.text().bytes) != std::string::npos;
+  }
+  const std::vector<Value> elements = whole.elements();
+  return std::find(elements.begin(), elements.end(), part) != elements.end();
+}
+
+Value arithmetic(std::string_view sign, int64_t a, int64_t b) {
+  constexpr int64_t kLimit = INT32_MAX;  // Nothing below can then overflow.
+  if (a > kLimit || a < -kLimit || b > kLimit || b < -kLimit) stop("it uses a very large number");
+  if (sign == "+") return a + b;
+  if (sign == "-") return a - b;
+  if (sign == "*") return a * b;
+  if (sign != "%" && sign != "//") stop("it uses the operator {}", sign);
+  if (b == 0) stop("it divides by zero");
+  const int64_t remainder = (a % b + b) % b;
+  return sign == "%" ? remainder : (a - remainder) / b;
+}
+
+Text repeated(const Text& text, int64_t times) {
+  Text all;
+  for (int64_t i = 0; i < times && text.weight() > 0; ++i) all.append(text);
+  return all;
+}
+
+}  // namespace
+
+size_t find_text(std::string_view text, std::string_view part, size_t from) {
+  if (part.empty()) return from;
+  const void* found = memmem(text.data() + from, text.size() - from, part.data(), part.size());
+  return found ? static_cast<const char*>(found) - text.data() : text.npos;
+}
+
+Value operate(std::string_view sign, const Value& left, const Value& right) {
+  if (sign == "==") return left == right;
+  if (sign == "!=") return left != right;
+  if (sign == "in") return contains(right, left);
+  if (sign == "~" || (sign == "+" && left.as_text())) {
+    Text sum = left.printed();
+    sum.append(sign == "~" ? right.printed() : right.text());
+    return sum;
+  }
+  if (sign == "+" && as_list(left) && as_list(right)) {
+    Collection sum = *as_list(left);
+    for (const Value& value : as_list(right)->values) sum.add(value);
+    return sum;
+  }
+  if (sign == "*" && left.as_text()) return repeated(left.text(), right.integer());
+  if (sign[0] == '<' || sign[0] == '>') {
+    const auto order = left.as_text() ? left.text().bytes <=> right.text().bytes
+                                      : left.integer() <=> right.integer();
+    return order == 0 ? sign.ends_with('=') : (order < 0) == (sign[0] == '<');
+  }
+  return arithmetic(sign, left.integer(), right.integer());
+}
+
+Value member_of(const Value& object, std::string_view name) {
+  if (object.as<Value::Undefined>()) stop("it asks an undefined value for \"{:.40}\"", name);
+  const Collection* all = object.as_collection();
+  if (const Value* value = all ? all->find(name) : nullptr) return *value;
+  return {};
+}
+
+Value item_of(const Value& object, const Value& key) {
+  if (key.as_text()) return member_of(object, key.text().bytes);
+  if (object.as<Value::Undefined>()) stop("it asks an undefined value for an item");
+  if (!key.as<int64_t>() && !key.as<bool>()) return {};
+  const auto pick = [index = key.integer()](const std::vector<Value>& values) {
+    const int64_t place = index < 0 ? index + std::ssize(values) : index;
+    return place >= 0 && place < std::ssize(values) ? values[place] : Value();
+  };
+  if (object.as_text()) return pick(object.elements());
+  return as_list(object) ? pick(as_list(object)->values) : Value();
+}
+
+Value slice_of(const Value& object, const Value& start, const Value& end, const Value& step) {
+  const Collection* list = as_list(object);
+  const std::vector<size_t> offsets =
+      list ? std::vector<size_t>() : character_offsets(object.text().bytes);
+  const int64_t size = list ? std::ssize(list->values) : std::ssize(offsets) - 1;
+  const int64_t stride =
+      step.as<Value::None>() ? 1 : std::clamp(step.integer(), -size - 1, size + 1);
+  if (stride == 0) stop("it slices with a step of 0");
+  const int64_t low = stride > 0 ? 0 : -1, high = low + size;
+  const auto place = [&](const Value& bound, int64_t fallback) {
+    if (bound.as<Value::None>()) return fallback;
+    return std::clamp(bound.integer() + (bound.integer() < 0 ? size : 0), low, high);
+  };
+  const int64_t first = place(start, stride > 0 ? low : high);
+  const int64_t last = place(end, stride > 0 ? high : low);
+  if (!list && stride == 1) {
+    return object.text().slice(offsets[first], offsets[std::max(first, last)]);
+  }
+  Collection values;
+  Text text;
+  for (int64_t i = first; stride > 0 ? i < last : i > last; i += stride) {
+    list ? values.add(list->values[i])
+         : text.append(object.text().slice(offsets[i], offsets[i + 1]));
+  }
+  return list ? Value(std::move(values)) : Value(std::move(text));
+}
+
+}  // namespace megalith::jinja

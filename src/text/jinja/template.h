@@ -1,0 +1,32 @@
+// The part of Jinja that chat templates use, as transformers sets it up. A template is untrusted:
+// its steps, depth and output are bounded, and whatever else it reaches is refused.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/jinja/value.h"
+
+namespace megalith::jinja {
+
+using Variables = std::vector<std::pair<std::string_view, Value>>;
+
+class Template {
+ public:
+  // `origin` names the source in errors.
+  Template(std::string_view source, std::string origin);
+
+  // Safe from many threads at once.
+  Text render(Variables variables) const;
+
+ private:
+  [[noreturn]] void refuse_at(int line, const Stop& stop) const;
+
+  std::string origin_;
+  std::shared_ptr<const Node> root_;
+};
+
+}  // namespace megalith::jinja

@@ -1,0 +1,195 @@
+#include "text/jinja/value.h"
+
+#include <algorithm>
+
+#include "text/utf8.h"
+
+namespace megalith::jinja {
+namespace {
+
+constexpr size_t kMaxWeight = 64 << 20;
+constexpr size_t kMaxKeys = 256;
+constexpr int kMaxDepth = 32;
+
+void check_weight(size_t weight) {
+  if (weight > kMaxWeight) stop("it makes a value of more than {} MiB", kMaxWeight >> 20);
+}
+
+bool is_space(int32_t code) {
+  if (code < 0x80) return (code >= '\t' && code <= '\r') || (code >= 0x1C && code <= ' ');
+  const auto category = utf8proc_category(code);
+  return code == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+}
+
+// Only a namespace could close a cycle, so nothing may hold one.
+void account_for(const Value& value, Collection& holder) {
+  if (const Collection* inner = value.as_collection()) {
+    if (inner->kind == Collection::kNamespace) stop("it stores a namespace in another value");
+    holder.depth = std::max(holder.depth, inner->depth + 1);
+    if (holder.depth > kMaxDepth) stop("it nests values more than {} deep", kMaxDepth);
+  }
+  if (holder.kind != Collection::kNamespace) check_weight(holder.weight += value.weight());
+}
+
+}  // namespace
+
+void Text::append(const Text& more) {
+  check_weight(weight() + more.weight());
+  for (const Span& span : more.spans) {
+    spans.push_back({bytes.size() + span.begin, bytes.size() + span.end, span.source});
+  }
+  bytes += more.bytes;
+}
+
+Text Text::slice(size_t begin, size_t end) const {
+  Text part{bytes.substr(begin, end - begin)};
+  auto span = std::ranges::lower_bound(spans, begin, {}, &Span::end);
+  for (; span != spans.end() && span->begin <= end; ++span) {
+    const size_t from = std::max(span->begin, begin), to = std::min(span->end, end);
+    if (from < to || begin == end || span->begin == span->end) {
+      part.spans.push_back({from - begin, to - begin, span->source});
+    }
+  }
+  return part;
+}
+
+Value::Value(Collection collection) : data_(std::make_shared<Collection>(std::move(collection))) {}
+
+Value Value::borrowing(const Text& text) {
+  Value value;
+  value.data_ = std::shared_ptr<const Text>(std::shared_ptr<void>(), &text);
+  return value;
+}
+
+const Text* Value::as_text() const {
+  const auto* text = as<std::shared_ptr<const Text>>();
+  return text ? text->get() : nullptr;
+}
+
+Collection* Value::as_collection() const {
+  const auto* collection = as<std::shared_ptr<Collection>>();
+  return collection ? collection->get() : nullptr;
+}
+
+int64_t Value::integer() const {
+  if (as<bool>()) return *as<bool>();
+  if (!as<int64_t>()) stop("it uses {} as a number", type_name());
+  return *as<int64_t>();
+}
+
+const Text& Value::text() const {
+  if (!as_text()) stop("it uses {} as a string", type_name());
+  return *as_text();
+}
+
+bool Value::truthy() const {
+  if (as<bool>() || as<int64_t>()) return integer() != 0;
+  if (const Text* text = as_text()) return !text->bytes.empty();
+  if (const Collection* all = as_collection()) {
+    return !all->values.empty() || all->kind == Collection::kGenerator ||
+           all->kind == Collection::kNamespace;
+  }
+  return as<const Node*>() != nullptr;
+}
+
+Text Value::printed() const {
+  if (as<Undefined>()) return {};
+  if (as<None>()) return {"None"};
+  if (as<bool>()) return {truthy() ? "True" : "False"};
+  if (as<int64_t>()) return {std::to_string(integer())};
+  return text();
+}
+
+std::vector<Value> Value::elements() const {
+  Collection result;
+  if (const Text* text = as_text()) {
+    const std::vector<size_t> at = character_offsets(text->bytes);
+    for (size_t i = 1; i < at.size(); ++i) result.add(text->slice(at[i - 1], at[i]));
+  } else if (Collection* all = as_collection(); all && all->kind != Collection::kNamespace) {
+    if (all->kind == Collection::kList) return all->values;
+    if (all->kind == Collection::kGenerator) return std::exchange(all->values, {});
+    for (const std::string& key : all->keys) result.add(Text{key});
+  } else if (!as<Undefined>()) {
+    stop("it loops over {}", type_name());
+  }
+  return std::move(result.values);
+}
+
+size_t Value::weight() const {
+  constexpr size_t kOwn = 64;
+  if (const Text* text = as_text()) return kOwn + text->weight();
+  return kOwn + (as_collection() ? as_collection()->weight : 0);
+}
+
+std::string_view Value::type_name() const {
+  constexpr std::string_view kKinds[] = {"a list", "a generator", "a dict", "a namespace"};
+  constexpr std::string_view kTypes[] = {"an undefined value", "none", "a boolean", "a number",
+                                         "a string",           "",     "a function"};
+  return as_collection() ? kKinds[as_collection()->kind] : kTypes[data_.index()];
+}
+
+bool Value::operator==(const Value& other) const {
+  const auto numeric = [](const Value& value) { return value.as<bool>() || value.as<int64_t>(); };
+  if (numeric(*this) && numeric(other)) return integer() == other.integer();
+  if (data_.index() != other.data_.index()) return false;
+  if (as_text()) return text().bytes == other.text().bytes;
+  if (const auto* macro = as<const Node*>()) return *macro == *other.as<const Node*>();
+  const Collection *a = as_collection(), *b = other.as_collection();
+  if (a == b) return true;
+  if (a->kind != b->kind || a->values.size() != b->values.size()) return false;
+  if (a->kind != Collection::kDict) return a->kind == Collection::kList && a->values == b->values;
+  for (size_t i = 0; i < a->keys.size(); ++i) {
+    const Value* twin = b->find(a->keys[i]);
+    if (!twin || *twin != a->values[i]) return false;
+  }
+  return true;
+}
+
+const Value* Collection::find(std::string_view key) const {
+  const auto place = std::ranges::find(keys, key);
+  return place == keys.end() ? nullptr : &values[place - keys.begin()];
+}
+
+void Collection::add(Value value) {
+  account_for(value, *this);
+  values.push_back(std::move(value));
+}
+
+void Collection::set(std::string_view key, Value value) {
+  account_for(value, *this);
+  const size_t place = std::ranges::find(keys, key) - keys.begin();
+  if (place == keys.size()) {
+    if (place == kMaxKeys) stop("it makes a dict of more than {} keys", kMaxKeys);
+    check_weight(weight += key.size());
+    keys.emplace_back(key);
+    values.emplace_back();
+  }
+  values[place] = std::move(value);
+}
+
+std::vector<size_t> character_offsets(std::string_view text) {
+  std::vector<size_t> offsets{0};
+  for (size_t at = 0; at < text.size();) {
+    offsets.push_back(at += first_character(text.substr(at)).length);
+  }
+  return offsets;
+}
+
+size_t after_space(std::string_view text) {
+  size_t begin = 0;
+  while (begin < text.size()) {
+    const auto [code, length] = first_character(text.substr(begin));
+    if (!is_space(code)) break;
+    begin += length;
+  }
+  return begin;
+}
+
+size_t before_space(std::string_view text) {
+  while (!text.empty() && is_space(last_character(text).code)) {
+    text.remove_suffix(last_character(text).length);
+  }
+  return text.size();
+}
+
+}  // namespace megalith::jinja

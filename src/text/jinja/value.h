@@ -1,0 +1,110 @@
+// What a template computes with: Python's values, in strings that remember where they came from.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace megalith::jinja {
+
+// Ends the parsing or the rendering. Template turns it into a refusal that names the line.
+struct Stop {
+  std::string reason;
+  bool raised = false;  // By the template itself, which objects to its input.
+};
+
+template <typename... Args>
+[[noreturn]] void stop(fmt::format_string<Args...> format, Args&&... args) {
+  throw Stop{fmt::format(format, std::forward<Args>(args)...)};
+}
+
+// Bytes that the template was given, and did not write. An empty span still marks its place.
+struct Span {
+  size_t begin, end;
+  int64_t source;
+};
+
+struct Text {
+  std::string bytes;
+  std::vector<Span> spans = {};  // In order.
+
+  size_t weight() const { return bytes.size() + spans.size() * sizeof(Span); }
+  void append(const Text& more);
+  Text slice(size_t begin, size_t end) const;
+};
+
+struct Node;
+struct Collection;
+
+class Value {
+ public:
+  struct Undefined {};
+  struct None {};
+
+  Value() = default;
+  Value(None none) : data_(none) {}
+  Value(bool flag) : data_(flag) {}
+  Value(int64_t number) : data_(number) {}
+  Value(Text text) : data_(std::make_shared<const Text>(std::move(text))) {}
+  Value(Collection collection);
+  explicit Value(const Node* macro) : data_(macro) {}
+  Value(const char*) = delete;  // It would become a bool.
+
+  // Refers to `text`, which must outlive it. Threads then share it without sharing a counter.
+  static Value borrowing(const Text& text);
+
+  template <typename T>  // Undefined, None, bool, int64_t or const Node*.
+  const T* as() const {
+    return std::get_if<T>(&data_);
+  }
+  const Text* as_text() const;
+  Collection* as_collection() const;
+
+  // These stop on a value of another type.
+  int64_t integer() const;
+  const Text& text() const;
+
+  bool truthy() const;
+  Text printed() const;
+  std::vector<Value> elements() const;  // What a loop visits.
+  size_t weight() const;                // About its size in bytes, with all that it holds.
+  std::string_view type_name() const;
+
+  bool operator==(const Value& other) const;
+
+ private:
+  std::variant<Undefined, None, bool, int64_t, std::shared_ptr<const Text>,
+               std::shared_ptr<Collection>, const Node*>
+      data_;
+};
+
+struct Collection {
+  // A generator is a list that is always true and is used up by a loop. Only a namespace changes.
+  enum Kind { kList, kGenerator, kDict, kNamespace };
+
+  Kind kind = kList;
+  std::vector<Value> values = {};
+  std::vector<std::string> keys = {};  // Of a dict or a namespace: one for each value.
+  size_t weight = 0;
+  int depth = 0;
+
+  bool has_keys() const { return kind >= kDict; }
+  const Value* find(std::string_view key) const;
+  void add(Value value);
+  void set(std::string_view key, Value value);
+};
+
+// The offset of each character, and then the length.
+std::vector<size_t> character_offsets(std::string_view text);
+
+// Where Python's white space ends at the start of `text`, and where it begins at the end.
+size_t after_space(std::string_view text);
+size_t before_space(std::string_view text);
+
+}  // namespace megalith::jinja
