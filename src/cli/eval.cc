@@ -15,7 +15,7 @@ class EvalCommand final : public Command {
     table.begin_group("Evaluation");
     table.add("--load", "MODEL", config_.load, "A checkpoint, or a Hugging Face folder or name");
     table.add("--seq-length", config_.sequence_length, kSize,
-              "Tokens in a window (default the model's context, up to 1024)");
+              "Tokens in a window (default the model's context, up to 1024; from the examples)");
     table.add("--micro-batch-size", config_.micro_batch, kSize,
               "Windows in a pass (default about 2048 tokens)");
     table.add("--eval-iters", config_.iterations, kPositive, "Stop after this many passes");

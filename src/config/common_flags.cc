@@ -9,8 +9,10 @@ DType Precision::type() const {
 
 void add_precision_flags(FlagTable& table, Precision& precision) {
   table.begin_group("Precision");
-  table.add("--fp32", precision.fp32, "Weights and activations in fp32 (the default)").topic =
-      "type";
+  table
+      .add("--fp32", precision.fp32,
+           "Weights and activations in fp32 (the default, except in tuning on a GPU)")
+      .topic = "type";
   table.add("--bf16", precision.bf16, "In bf16").topic = "type";
   table.add("--fp16", precision.fp16, "In fp16").topic = "type";
 }
@@ -20,12 +22,14 @@ void add_data_flags(FlagTable& table, DataConfig& config) {
   const auto paths = [&](const std::string& name, Values& target, const std::string& help) {
     table.add(name, "[WEIGHT] PATH", target, help).topic = "data";
   };
-  paths("--data-path", config.paths, "Text, JSON Lines, or the prefix of a .bin and .idx pair");
+  paths("--data-path", config.paths,
+        "Text, JSON Lines, examples in JSON or CSV, or the prefix of a .bin and .idx pair");
   paths("--train-data-path", config.train_paths, "Or the data of each split: for training");
   paths("--valid-data-path", config.valid_paths, "For validation");
   paths("--test-data-path", config.test_paths, "For the final test");
   table.add("--mock-data", config.mock, "Or made-up tokens, for benchmarks").topic = "data";
-  table.add("--split", "T,V,T", config.split, "Shares of --data-path (in training, 969,30,1)");
+  table.add("--split", "T,V,T", config.split,
+            "Shares of --data-path (in training, 969,30,1; of examples, 95,5,0)");
   table.add("--json-keys", "KEY", config.json_key, "The field that holds the text (default text)");
   table.add_choice<Ordering, Ordering>("--sample-order", config.ordering,
                                        {{"megatron", Ordering::kMegatron},
@@ -41,6 +45,23 @@ void add_data_flags(FlagTable& table, DataConfig& config) {
   table.add("--eod-id", config.documents.end_token, {0, kSize.most},
             "That token (default the tokenizer's or the model's)");
   table.add("--data-cache-path", "DIR", config.cache_folder, "Keep the tokens of text files here");
+
+  table.begin_group("Examples");
+  ExampleRules& rules = config.examples;
+  table.add_choice<std::optional<DataKind>, DataKind>(
+      "--data-kind", config.kind,
+      {{"examples", DataKind::kExamples}, {"documents", DataKind::kDocuments}},
+      "Keep each row whole and apart, or lay them end to end (default: told from the fields)");
+  table
+      .add_custom("--sft", Flag::Arity::kSwitch, "", "The same as examples",
+                  [&config](const Values&) { config.kind = DataKind::kExamples; })
+      .topic = "--data-kind";
+  table.add("--prompt-key", "KEY", rules.prompt_key, "The field that holds the prompt");
+  table.add("--completion-key", "KEY", rules.completion_key, "The field that holds its answer");
+  table.add("--train-on-prompt", rules.train_on_prompt, "Count the prompts in the loss too");
+  table.add("--chat-template", "NAME", rules.chat_template,
+            "chatml, llama2, llama3, mistral, a Jinja file, or none (default the tokenizer's)");
+  table.add("--no-packing", rules.no_packing, "One example in a row");
 }
 
 void add_common_flags(FlagTable& table, CommonConfig& config) {

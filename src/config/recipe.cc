@@ -8,6 +8,8 @@
 namespace megalith {
 namespace {
 
+constexpr int64_t kUsualSteps = 1000;
+
 std::optional<double> in_samples(const Duration& duration, std::string_view stem,
                                  const Recipe& recipe) {
   const int64_t batch = recipe.batch.full;
@@ -17,6 +19,21 @@ std::optional<double> in_samples(const Duration& duration, std::string_view stem
   }
   if (duration.iterations) return double(*duration.iterations) * double(batch);
   return duration.samples;
+}
+
+// Documents stop at the last whole batch, as in GPT-NeoX. Every example is seen.
+std::optional<int64_t> steps_for_epochs(const RunConfig& c, int64_t batch) {
+  if (c.length.iterations || c.length.samples) {
+    refuse("--epochs and --train-{} both set the length; keep one",
+           c.length.iterations ? "iters" : "samples");
+  }
+  constexpr double kRounding = 1e-9;
+  if (c.epoch.samples == 0) return std::nullopt;
+  const double steps =
+      c.epoch.ends_with_a_step
+          ? std::ceil(*c.epochs * double(ceil_div(c.epoch.samples, batch)) - kRounding)
+          : std::floor(*c.epochs * double(c.epoch.samples) / double(batch) + kRounding);
+  return int64_t(std::clamp(steps, 1.0, 0x1p53));
 }
 
 void choose_batches(RunConfig& c, Recipe& recipe) {
@@ -71,9 +88,12 @@ void choose_batches(RunConfig& c, Recipe& recipe) {
   const int64_t token_limit =
       c.length.tokens ? round_up(ceil_div(*c.length.tokens, recipe.sequence_length), batch.full)
                       : 0;
-  if (!c.length.iterations && !c.length.samples && !c.length.tokens) c.length.iterations = 1000;
+  if (!c.length.iterations && !c.length.samples && !c.length.tokens && !c.epochs)
+    c.length.iterations = kUsualSteps;
+  const std::optional<int64_t> steps =
+      c.epochs ? steps_for_epochs(c, batch.full).value_or(kUsualSteps) : c.length.iterations;
   const double samples =
-      in_samples({c.length.iterations, c.length.samples}, "--train", recipe).value_or(token_limit);
+      in_samples({steps, c.length.samples}, "--train", recipe).value_or(token_limit);
   if (samples * double(recipe.sequence_length) > 0x1p53) {
     refuse("a run of {:.3g} samples is too long to count; lower --train-iters or --train-samples",
            samples);
@@ -210,7 +230,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutRates* load
   // Not every config.json has a place for the hidden rate, so a new model's is stored as a flag.
   if (!loaded) c.hidden_dropout = recipe.dropout.hidden;
 
-  c.rate = c.rate.value_or(loaded ? 2e-5 : 6e-4);
+  c.rate = c.rate.value_or(spec.lora ? 2e-4 : loaded ? 2e-5 : 6e-4);
   recipe.rate = rate_schedule(c, recipe);
   recipe.weight_decay = weight_decay_schedule(c, recipe);
   recipe.loss_scale = loss_scale_policy(c, recipe.type);

@@ -19,15 +19,20 @@ void add_batch_flags(FlagTable& table, RunConfig& c) {
   table.begin_group("Batches and length");
   table
       .add("--seq-length", c.sequence_length, kSize,
-           "Tokens in a sample (default 256; a loaded model's context, up to 1024)")
+           "Tokens in a sample (default 256; a loaded model's context, up to 1024; from the "
+           "examples)")
       .alias("--encoder-seq-length");
   table.add("--micro-batch-size", c.micro_batch, kSize,
             "Samples in a pass (default about 2048 tokens)");
   table.add("--global-batch-size", c.global_batch, kSize,
-            "Samples in a step (default one pass on each data rank)");
+            "Samples in a step (default one pass on each data rank; about 16 examples)");
   table.add("--rampup-batch-size", "START STEP SAMPLES", c.batch_ramp,
             "Grow the global batch from START by STEP over SAMPLES; needs --train-samples");
   add_duration(table, "--train", c.length, kPositive, "Steps to train for (default 1000)");
+  table
+      .add("--epochs", c.epochs, {.least = 1e-9, .most = 1e6},
+           "The same, in passes over the data (default 1 for examples)")
+      .topic = "--train";
   table.add("--train-tokens", c.length.tokens, kPositive,
             "Stop after this many, if that is sooner");
   table.add("--seed", c.seed, {0, 0xFFFFFFFF}, "Seeds the weights, dropout and the samples' order");
@@ -36,7 +41,8 @@ void add_batch_flags(FlagTable& table, RunConfig& c) {
 void add_optimizer_flags(FlagTable& table, RunConfig& c) {
   using enum Decay;
   table.begin_group("Optimizer");
-  table.add("--lr", c.rate, kAny, "Peak learning rate (default 6e-4; 2e-5 for loaded weights)");
+  table.add("--lr", c.rate, kAny,
+            "Peak learning rate (default 6e-4; 2e-5 for loaded weights; 2e-4 with LoRA)");
   table.add("--min-lr", c.least_rate, kAny, "Final learning rate");
   table.add("--min-lr-ratio", c.least_rate_ratio, kFraction, "The same, as a share of --lr").topic =
       "--min-lr";
@@ -191,7 +197,7 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
             "Steps between log lines (default every 10 s)");
   table.add("--eval-interval", c.eval_interval, kPositive, "Steps between validations");
   table.add("--eval-iters", c.eval_iterations, kCount,
-            "Global batches in one (default one pass over the data, up to 100)");
+            "Global batches in one (default one pass over the data, up to 100; all examples)");
 }
 
 void add_dialect_flags(FlagTable& table, RunConfig& c) {
@@ -245,6 +251,8 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
 void add_train_flags(FlagTable& table, RunConfig& config) {
   add_data_flags(table, config.data);
   add_tokenizer_flags(table, config.tokenizer);
+  table.add("--add-special-tokens", "TOKEN", config.special_tokens,
+            "Add these to the tokenizer, and grow the embedding and the head to hold them");
   add_model_flags(table, config.model);
   add_lora_flags(table, config.lora);
   add_batch_flags(table, config);

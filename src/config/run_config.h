@@ -19,12 +19,19 @@ struct Duration {
   std::optional<int64_t> iterations, samples, tokens;
 };
 
+// One pass over the training data. No flag says it: Job finds it, for --epochs.
+struct Epoch {
+  int64_t samples = 0;            // 0 in a plan that has no data.
+  bool ends_with_a_step = false;  // Its last batch is filled with empty rows.
+};
+
 enum class InitMethod { kNormal, kScaled, kSingleScaled, kSmall, kWang };
 
 struct RunConfig {
   CommonConfig common;
   LaunchConfig launch;
   TokenizerConfig tokenizer;
+  Values special_tokens;
   DataConfig data;
   ModelFlags model;
   LoraFlags lora;
@@ -35,6 +42,8 @@ struct RunConfig {
   std::optional<int64_t> earlier_micro_batch;  // A resumed run's, which another layout may lower.
   Values batch_ramp;
   Duration length;
+  std::optional<double> epochs;
+  Epoch epoch;
   int64_t seed = 1234;
   double init_deviation = 0.02;
   InitMethod init_method = InitMethod::kNormal, output_init_method = InitMethod::kScaled;

@@ -11,13 +11,16 @@ namespace {
 
 // The model and the tokenizer travel as files, and the other groups belong to one invocation.
 bool travels(const Flag& flag) {
-  return flag.group == "Data" || flag.group == "Batches and length" || flag.group == "Optimizer" ||
-         flag.group == "Precision" || flag.group == "Recomputation" || flag.group == "Intervals";
+  return flag.group == "Data" || flag.group == "Examples" || flag.group == "Batches and length" ||
+         flag.group == "Optimizer" || flag.group == "Precision" || flag.group == "Recomputation" ||
+         flag.group == "Intervals";
 }
 
 // A run may be resumed from another folder, where a relative path is another file or none.
 Values anchored(const Flag& flag, Values values) {
-  if (flag.topic != "data" && flag.name != "--data-cache-path") return values;
+  const bool template_file =
+      flag.name == "--chat-template" && std::filesystem::is_regular_file(values.at(0));
+  if (flag.topic != "data" && flag.name != "--data-cache-path" && !template_file) return values;
   for (std::string& value : values) {
     const bool weight = flag.topic == "data" && values.size() > 1 && parse_real(value);
     if (!weight && !value.empty()) value = std::filesystem::absolute(value);

@@ -16,18 +16,17 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr const char* kSplitNames[] = {"training", "validation", "test"};
-constexpr const char* kSplitFlags[] = {"--train-data-path", "--valid-data-path",
-                                       "--test-data-path"};
 constexpr const char* kDefaultSplit = "969,30,1";
 constexpr int64_t kMockEpoch = 1024;  // Mock data has no end, and evaluation needs one.
 constexpr double kSurplus = 0.005;    // What Megatron builds of a part beyond its share.
+
+}  // namespace
 
 std::array<const Words*, 3> per_split_paths(const DataConfig& config) {
   return {&config.train_paths, &config.valid_paths, &config.test_paths};
 }
 
-void check_flags_agree(const DataConfig& config) {
+void check_data_flags(const DataConfig& config) {
   Words given;
   if (config.mock) given.emplace_back("--mock-data");
   if (!config.paths.empty()) given.emplace_back("--data-path");
@@ -68,12 +67,6 @@ std::array<double, 3> parse_split(const std::string& text) {
   return weights;
 }
 
-struct PathList {
-  Words paths;
-  std::vector<double> weights;  // Empty, or one for each path.
-};
-
-// "A B" or "0.7 A 0.3 B". A file whose name is a number is written ./NUMBER.
 PathList parse_paths(const std::string& flag, const Words& given) {
   Words words = given;
   // Scripts often quote the whole weighted list.
@@ -103,6 +96,8 @@ PathList parse_paths(const std::string& flag, const Words& given) {
   }
   return list;
 }
+
+namespace {
 
 // What one split draws on.
 struct Source {
@@ -225,7 +220,7 @@ Corpus::Corpus(const DataConfig& config, const DataContext& context)
   MEGALITH_CHECK(context.sequence_length > 0 && context.vocab_size > 0);
   parts_->context.ordering = config.ordering;
   parts_->context.documents = config.documents;
-  check_flags_agree(config);
+  check_data_flags(config);
   const auto split = parse_split(config.split.empty() ? kDefaultSplit : config.split);
   if (config.mock && !config.split.empty()) info("no effect on --mock-data: --split");
   if (!config.cache_folder.empty() && !needs_tokenizer(config)) {

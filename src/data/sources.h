@@ -20,6 +20,18 @@ struct DocumentRules {
   bool any() const { return reset_positions || reset_attention || mask_loss; }
 };
 
+// Documents are laid end to end and cut anywhere. Examples stay whole and apart.
+enum class DataKind { kDocuments, kExamples };
+
+// The flags that only examples have.
+struct ExampleRules {
+  std::string prompt_key, completion_key;
+  std::string chat_template;  // Empty: the tokenizer's. "none": the plain layout.
+  bool train_on_prompt = false, no_packing = false;
+
+  bool operator==(const ExampleRules&) const = default;
+};
+
 // The data flags. A list of paths may be weighted: "0.7 A 0.3 B".
 struct DataConfig {
   std::vector<std::string> paths;  // --data-path
@@ -30,7 +42,23 @@ struct DataConfig {
   std::string cache_folder;       // --data-cache-path: where such files' tokens are kept.
   Ordering ordering = Ordering::kMegatron;
   DocumentRules documents;
+  std::optional<DataKind> kind;  // If not given, the files tell.
+  ExampleRules examples;
 };
+
+// Refuses data that is named twice over, or not at all.
+void check_data_flags(const DataConfig& config);
+
+// The weights of --split.
+std::array<double, 3> parse_split(const std::string& text);
+
+struct PathList {
+  std::vector<std::string> paths;
+  std::vector<double> weights;  // Empty, or one for each path.
+};
+
+// "A B" or "0.7 A 0.3 B". A file whose name is a number is written ./NUMBER.
+PathList parse_paths(const std::string& flag, const std::vector<std::string>& given);
 
 // Fills in the end token if the rules need one, or refuses. Rotary positions are never reset, as in
 // Megatron.
@@ -52,6 +80,13 @@ struct DataContext {
 };
 
 enum class Split { kTrain, kValid, kTest };
+
+inline constexpr const char* kSplitNames[] = {"training", "validation", "test"};
+inline constexpr const char* kSplitFlags[] = {"--train-data-path", "--valid-data-path",
+                                              "--test-data-path"};
+
+// What those flags were given.
+std::array<const std::vector<std::string>*, 3> per_split_paths(const DataConfig& config);
 
 // The files of a run, opened and checked once. Data sets keep alive what they need of it.
 class Corpus {

@@ -70,16 +70,27 @@ struct DocumentReader::Parser {
   }
 };
 
-DocumentReader::DocumentReader(const fs::path& path, std::vector<std::string> keys)
-    : path_(path), keys_(std::move(keys)), stream_(path), parser_(std::make_unique<Parser>()) {
+bool is_table_name(const fs::path& path) {
+  return extension_of(path) == ".csv" || extension_of(path) == ".tsv";
+}
+
+bool is_plain_text_name(const fs::path& path) { return extension_of(path) == ".txt"; }
+
+DocumentReader::DocumentReader(const fs::path& path)
+    : path_(path), keys_{"text"}, stream_(path), parser_(std::make_unique<Parser>()) {
   const std::string extension = extension_of(path);
-  if (extension == ".csv" || extension == ".tsv") {
+  json_ =
+      extension == ".json" || extension == ".jsonl" || extension == ".ndjson" || looks_like_json();
+}
+
+DocumentReader::DocumentReader(const fs::path& path, std::vector<std::string> keys)
+    : DocumentReader(path) {
+  keys_ = std::move(keys);
+  if (is_table_name(path)) {
     refuse("{} is a table; write its text column as JSON Lines, or name it .txt to take it whole",
            path_);
   }
-  json_ =
-      extension == ".json" || extension == ".jsonl" || extension == ".ndjson" || looks_like_json();
-  if (json_ && extension == ".txt") {
+  if (json_ && is_plain_text_name(path)) {
     warn("{} looks like JSON, and is read as plain text; name it .jsonl to read its \"{}\"", path_,
          keys_.front());
     json_ = false;
@@ -170,6 +181,15 @@ size_t DocumentReader::object_length() {
       "{}, line {}: the object `{}` is cut off, or a string in it holds a raw line break; mend "
       "or remove the line, or copy the file again",
       path_, line_, excerpt(std::string_view(buffer_).substr(at_)));
+}
+
+bool DocumentReader::read_unparsed(std::string& object, int64_t& line) {
+  if (!skip_to_object()) return false;
+  const size_t length = object_length();
+  object.assign(buffer_, at_, length);
+  check_utf8(object, path_, line = line_);
+  consume(length);
+  return true;
 }
 
 bool DocumentReader::read_object(std::vector<Field>& fields) {

@@ -12,17 +12,25 @@ namespace megalith {
 // What one key of a JSON object holds: a string, or a list of strings.
 using Field = std::vector<std::string>;
 
+// What a file's name says, apart from its compression.
+bool is_table_name(const fs::path& path);  // CSV or TSV.
+bool is_plain_text_name(const fs::path& path);
+
 // Streams one file. It is JSON if its name or its first characters say so, and then the objects
 // may lie one to a line, be spread over lines, or be the items of one list.
 class DocumentReader {
  public:
   DocumentReader(const fs::path& path, std::vector<std::string> keys);
+  // For a caller that finds the fields itself. A table is plain text to it.
+  explicit DocumentReader(const fs::path& path);
   ~DocumentReader();
 
   bool is_json() const { return json_; }
 
   // JSON: the next object's fields, one for each key. False at the end.
   bool read_object(std::vector<Field>& fields);
+  // JSON: the next object as it is written, and the line that it starts on. False at the end.
+  bool read_unparsed(std::string& object, int64_t& line);
   // Plain text: appends whole characters, with "\n" for every kind of line end. False at the end.
   bool read_text(std::string& text);
 

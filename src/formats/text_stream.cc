@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace megalith {
 
@@ -181,6 +182,14 @@ class Recoder final : public Decoder {
 };
 
 void refuse_if_not_text(const fs::path& path, std::string_view head) {
+  if (head.starts_with("PAR1\x15")) {
+    refuse(
+        "{} is a Parquet file; write it as JSON Lines: python3 -c 'import sys, pandas; "
+        "pandas.read_parquet(sys.argv[1]).to_json(sys.argv[2], orient=\"records\", lines=True)' "
+        "{} {}",
+        path.string(), shell_quoted(path.string()),
+        shell_quoted(fs::path(path).replace_extension(".jsonl").string()));
+  }
   constexpr std::string_view kExport =
       "write it as JSON Lines, in Python with datasets' .to_json(FILE) or with pandas' "
       ".to_json(FILE, orient='records', lines=True)";
@@ -188,7 +197,6 @@ void refuse_if_not_text(const fs::path& path, std::string_view head) {
     size_t at;
     std::string_view magic, what, way_out;
   } kForeign[] = {
-      {0, "PAR1\x15", "a Parquet file", kExport},
       {0, "ARROW1\0"sv, "an Arrow file", kExport},
       {0, "\xFF\xFF\xFF\xFF", "an Arrow stream", kExport},
       {0, "PK\3\4", "a zip archive or an office document", "unpack it, or save it as plain text"},

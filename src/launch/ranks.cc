@@ -63,11 +63,7 @@ int usable_cards(const CommonConfig& common) {
 }
 
 Transport choose_transport(const LaunchConfig& launch, int cards) {
-  if (launch.nccl == true && cards == 0) {
-    warn("--distributed-backend nccl needs GPUs, and this job is on the CPU, so it uses Gloo");
-    return Transport::kGloo;
-  }
-  return launch.nccl.value_or(cards > 0) ? Transport::kNccl : Transport::kGloo;
+  return cards > 0 && launch.nccl.value_or(true) ? Transport::kNccl : Transport::kGloo;
 }
 
 std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& role,
@@ -78,6 +74,8 @@ std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& rol
   const int cards = usable_cards(common);
   const Share on_cards = among_alike(world, cards_key());
   const Transport transport = choose_transport(launch, cards);
+  if (launch.nccl == true && cards == 0)
+    warn("--distributed-backend nccl needs GPUs, and this job is on the CPU, so it uses Gloo");
   if (transport == Transport::kNccl) check_cards(on_cards.count, cards);
   if (cards > 0) common.gpu.ordinal = on_cards.index % cards;
   if (on_cards.count < cards && !launch.ranks_per_node && role.launcher.name != "megalith") {

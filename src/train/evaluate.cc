@@ -3,8 +3,10 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/progress.h"
+#include "base/strings.h"
 #include "checkpoint/upload.h"
 #include "config/recipe.h"
+#include "data/packing.h"
 #include "model/self_check.h"
 
 namespace megalith {
@@ -35,13 +37,37 @@ Stepper staged_miniature(const Model& model) {
   return stepper;
 }
 
-Evaluation evaluate_model(EvalConfig config, Backend& backend) {
-  const Checkpoint checkpoint(config.load);
+namespace {
+
+struct EvalData {
+  std::unique_ptr<Dataset> samples;
+  int64_t length = 0;
+};
+
+EvalData open_examples(const EvalConfig& config, const Checkpoint& checkpoint, Split split,
+                       const Tokenizer* tokenizer, bool on_gpu) {
+  const ModelConfig& model = checkpoint.config();
+  const ExampleEncoder encoder(tokenizer, config.data.examples, model.end_tokens);
+  ExampleFiles files = read_examples(config.data, encoder, model.spec.vocab,
+                                     choose_threads(config.common.threads).count);
+  const auto k = size_t(split);
+  if (files.splits[k].empty()) {
+    refuse("there are no {} examples; give them a larger share of --split, or {}", kSplitNames[k],
+           kSplitFlags[k]);
+  }
+  const bool packs = !config.data.examples.no_packing;
+  const int64_t length = config.sequence_length
+                             ? sequence_length_for(model.spec, config.sequence_length)
+                             : length_for(files, model.spec.max_positions, packs);
+  const PackedExamples examples(std::move(files.splits[k]), length, packs);
+  examples.report("evaluation");
+  if (files.has_messages) info("format: {}", encoder.describe());
+  return {examples.serve({.plain_padding = !packs && on_gpu}), length};
+}
+
+EvalData open_data(EvalConfig& config, const Checkpoint& checkpoint, bool on_gpu) {
   const ModelSpec& spec = checkpoint.config().spec;
   const int64_t length = sequence_length_for(spec, config.sequence_length);
-  const int64_t batch = config.micro_batch.value_or(usual_micro_batch(length));
-  info("model: {}: {}", checkpoint.folder().string(), describe(spec));
-
   // With no --split, all of --data-path counts.
   DataConfig& data = config.data;
   if (data.split.empty() && !data.paths.empty()) data.split = "0,1,0";
@@ -50,14 +76,32 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
   const auto tokenizer = needs_tokenizer(data)
                              ? open_tokenizer(config.tokenizer, checkpoint.tokenizer_folder())
                              : nullptr;
+  data.kind = choose_kind(data, look_at(data), /*prefers_examples=*/false);
+  if (const Values unused = unused_data_flags(data); !unused.empty())
+    info("no effect here: {}", join(unused, ", "));
+  if (data.kind == DataKind::kExamples)
+    return open_examples(config, checkpoint, split, tokenizer.get(), on_gpu);
+
   settle_document_rules(data.documents, tokenizer.get(), checkpoint.config().end_tokens,
                         spec.positions == Positions::kLearned);
   const Corpus corpus(data, {.sequence_length = length,
                              .vocab_size = spec.vocab,
                              .tokenizer = tokenizer.get(),
                              .threads = choose_threads(config.common.threads).count});
-  const std::unique_ptr<Dataset> samples = corpus.in_order(split);
+  std::unique_ptr<Dataset> samples = corpus.in_order(split);
   info("data: {}, in windows of {}", corpus.describe(split), length);
+  return {std::move(samples), length};
+}
+
+}  // namespace
+
+Evaluation evaluate_model(EvalConfig config, Backend& backend) {
+  const Checkpoint checkpoint(config.load);
+  const ModelSpec& spec = checkpoint.config().spec;
+  info("model: {}: {}", checkpoint.folder().string(), describe(spec));
+  const EvalData data = open_data(config, checkpoint, backend.is_gpu());
+  const int64_t length = data.length, samples = data.samples->samples_per_epoch();
+  const int64_t batch = config.micro_batch.value_or(usual_micro_batch(length));
 
   const ModelOptions options{.type = config.precision.type(), .positions = length};
   const StepShape shape{.sequence_length = length, .micro_batch = batch, .global_batch = batch};
@@ -75,10 +119,9 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
   checkpoint.load_weights(model);
   Stepper stepper(model, shape);
 
-  const int64_t batches =
-      std::min(ceil_div(samples->size(), batch), config.iterations.value_or(INT64_MAX));
+  const int64_t batches = std::min(ceil_div(samples, batch), config.iterations.value_or(INT64_MAX));
   const Evaluation result =
-      evaluate(stepper, *samples, 0, std::min(samples->size(), batches * batch)).value();
+      evaluate(stepper, *data.samples, 0, std::min(samples, batches * batch)).value();
   if (!std::isfinite(result.loss)) {
     throw Error(
         Status::kFailed, cause::kNonFiniteLoss,

@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "checkpoint/adapter.h"
 #include "train/fingerprint.h"
+#include "train/tuning.h"
 
 namespace megalith {
 namespace {
@@ -82,14 +83,28 @@ void Job::prepare() {
   }
   list_unused_flags(given.stated(), config, source.has_value());
 
-  if (!plans() || !(source || config.model.vocab || purpose == Purpose::kPrint))
-    open_its_tokenizer();
-  choose_model();
+  Tuning tuning(*this, config.lora.rank || (source && source->config().spec.lora));
+  if (!plans() || !(source || config.model.vocab || purpose == Purpose::kPrint)) {
+    open_its_tokenizer(tuning.has_only_ids());
+  } else if (tuning.can_read()) {
+    try {
+      open_its_tokenizer(tuning.has_only_ids());
+    } catch (const Error& error) {
+      info("the plan goes without a tokenizer: {}", error.what());
+    }
+  }
+  choose_model(tuning);
+  tuning.finish_defaults();
   if (!config.without_effect.empty()) info("no effect here: {}", join(config.without_effect, ", "));
   if (plans()) return;
   stored_settings = settings_to_store(settings, config);
   if (!config.save.empty()) open_destination();
-  open_data();
+  tuning.has_examples() ? tuning.serve() : open_documents();
+  corpus_.reset();
+  if (const std::string was = resumes() ? source->manifest()->data : "";
+      !was.empty() && was != train_size) {
+    warn("the training data has changed since the checkpoint, when it was {}", was);
+  }
   require_one_job(*this);
   if (destination) destination->require_shared();
 }
@@ -132,9 +147,9 @@ void Job::open_source() {
     refuse("--lora-rank adapts a trained model; add --load MODEL");
 }
 
-void Job::open_its_tokenizer() {
+void Job::open_its_tokenizer(bool needs_none) {
   tokenizer = open_tokenizer(config.tokenizer, source ? source->tokenizer_folder() : fs::path());
-  if (!tokenizer && !source && needs_tokenizer(config.data)) {
+  if (!tokenizer && !source && !needs_none && needs_tokenizer(config.data)) {
     info("no tokenizer was named, so the text is read as bytes; --tokenizer-model names another");
     tokenizer = open_tokenizer({.type = "bytes"});
   }
@@ -161,7 +176,8 @@ void Job::open_destination() {
   destination->claim(earlier ? source->folder() : fs::path(), iteration);
 }
 
-void Job::choose_model() {
+void Job::choose_model(Tuning& tuning) {
+  const int64_t new_tokens = tuning.add_special_tokens();
   if (source) {
     model = source->config();
     Settings stated = given.stated();
@@ -174,7 +190,13 @@ void Job::choose_model() {
       stated["--add-mlp-bias"];
     model.spec = confirmed_spec(stated, model.spec);
     model.spec.lora = choose_lora(config.lora, model);
-    recipe = make_recipe(config, model.spec, &model.dropout, world.size());
+    if (new_tokens > 0) {
+      const int64_t vocab = model.spec.vocab;
+      model.spec.vocab = tokenizer ? std::max(vocab, tokenizer->vocab_size()) : vocab + new_tokens;
+      model.spec.lora.trains_vocabulary = bool(model.spec.lora);
+    }
+    tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
+    choose_recipe(model.spec, tuning);
     if (!resumes() && earlier_state()) warn_of_changes(source->arguments(), recipe);
     return;
   }
@@ -184,7 +206,8 @@ void Job::choose_model() {
   }
   if (!tokenizer && !config.model.vocab && purpose != Purpose::kPrint) {
     // A mistyped path also ends up here, and then that is the fault to name.
-    if (!plans()) const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
+    if (!plans() && !tuning.has_examples())
+      const Corpus readable(data, {.sequence_length = 1, .vocab_size = INT32_MAX});
     refuse(
         "the vocabulary's size is unknown; name the data's tokenizer with --tokenizer-model or "
         "--tokenizer-type, or give --vocab-size");
@@ -193,10 +216,12 @@ void Job::choose_model() {
     refuse("--vocab-size {} is below the tokenizer's {}; leave the flag out", *config.model.vocab,
            tokenizer->vocab_size());
   }
-  ModelSpec spec = new_spec(config.model, tokenizer ? tokenizer->vocab_size() : kAnyVocabulary,
-                            config.sequence_length.value_or(256));
+  const int64_t vocab = tokenizer ? tokenizer->vocab_size() : kAnyVocabulary;
+  tuning.read(config.model.vocab.value_or(vocab),
+              config.model.max_positions.value_or(int64_t(kSize.most)), {});
+  ModelSpec spec = new_spec(config.model, vocab, config.sequence_length.value_or(256));
   spec.lora = choose_lora(config.lora, make_model_config(spec, {}, {}));
-  recipe = make_recipe(config, spec, nullptr, world.size());
+  choose_recipe(spec, tuning);
   model = make_model_config(spec.base(), recipe.dropout,
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
   model.spec = spec;
@@ -205,14 +230,27 @@ void Job::choose_model() {
   }
 }
 
-void Job::open_data() {
+void Job::choose_recipe(const ModelSpec& spec, const Tuning& tuning) {
+  if (config.epochs && !tuning.has_examples() && !plans())
+    config.epoch.samples = documents(spec).samples_per_epoch(Split::kTrain);
+  recipe = make_recipe(config, spec, source ? &model.dropout : nullptr, world.size());
+}
+
+const Corpus& Job::documents(const ModelSpec& spec) {
+  if (corpus_) return *corpus_;
   settle_document_rules(config.data.documents, tokenizer.get(), model.end_tokens,
-                        model.spec.positions == Positions::kLearned);
-  const Corpus corpus(config.data, {.sequence_length = recipe.sequence_length,
-                                    .vocab_size = model.spec.vocab,
-                                    .seed = recipe.seed,
-                                    .tokenizer = tokenizer.get(),
-                                    .threads = choose_threads(config.common.threads).count});
+                        spec.positions == Positions::kLearned);
+  corpus_ = std::make_unique<Corpus>(
+      config.data, DataContext{.sequence_length = sequence_length_for(spec, config.sequence_length),
+                               .vocab_size = spec.vocab,
+                               .seed = uint32_t(config.seed),
+                               .tokenizer = tokenizer.get(),
+                               .threads = choose_threads(config.common.threads).count});
+  return *corpus_;
+}
+
+void Job::open_documents() {
+  const Corpus& corpus = documents(model.spec);
   train = corpus.shuffled(Split::kTrain, recipe.samples);
   // A run that had a larger batch is further on than this recipe would be.
   if (const std::optional<RunState> earlier = earlier_state()) {
@@ -225,10 +263,8 @@ void Job::open_data() {
   train_size = corpus.describe(Split::kTrain);
   info("training data: {}; the run makes {:.3g} passes over it", train_size,
        double(recipe.samples) / double(train->samples_per_epoch()));
-  if (const std::string was = resumes() ? source->manifest()->data : "";
-      !was.empty() && was != train_size) {
-    warn("the training data has changed since the checkpoint, when it was {}", was);
-  }
+  train_rows = corpus.samples_per_epoch(Split::kTrain);
+  validation_rows = corpus.samples_per_epoch(Split::kValid);
 
   // The requests are Megatron's, because the samples' order depends on them.
   const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {

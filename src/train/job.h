@@ -11,6 +11,8 @@
 
 namespace megalith {
 
+class Tuning;
+
 struct Job {
   // A plan stops at the model and the recipe. It opens no data, weights or --save. To print the
   // config takes no tokenizer either.
@@ -45,17 +47,23 @@ struct Job {
   std::unique_ptr<Dataset> train, validation, test;  // The last two may be null.
   std::string train_size;                            // In words.
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
+  int64_t train_rows = 0, validation_rows = 0;       // In one pass over each.
+  std::string sample_prompt;                         // One example's, if the data has prompts.
+  bool chats = false;                                // Whether it is put in a chat format.
 
  private:
   bool plans() const { return purpose != Purpose::kTrain; }
   void prepare();
   void open_source();
-  void open_its_tokenizer();
+  void open_its_tokenizer(bool needs_none);
   void open_destination();
-  void choose_model();
-  void open_data();
+  void choose_model(Tuning& tuning);
+  void choose_recipe(const ModelSpec& spec, const Tuning& tuning);
+  const Corpus& documents(const ModelSpec& spec);
+  void open_documents();
 
   bool takes_only_weights_ = false;
+  std::unique_ptr<const Corpus> corpus_;  // During the preparation.
 };
 
 }  // namespace megalith

@@ -3,6 +3,7 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <cstdlib>
 #include <set>
 
 #include "base/error.h"
@@ -13,10 +14,19 @@
 namespace megalith {
 namespace {
 
-constexpr size_t kMostBytes = 4 << 20;
+constexpr size_t kMostBytes = 4 << 20, kMostPipedBytes = 64 << 10;
 constexpr int kMostNodes = 200'000, kMostDepth = 32;  // Aliases can multiply a small file.
 
+// A pipe can be read once. Its text is kept in the environment, where a second reading finds it,
+// and so do the ranks that this process starts.
+std::string variable_for(const fs::path& pipe) {
+  std::string name = "MEGALITH_PIPE_";
+  for (const char c : pipe.string()) name += fmt::format("{:02X}", uint8_t(c));
+  return name;
+}
+
 std::string text_of(const fs::path& path) {
+  if (const char* kept = std::getenv(variable_for(path).c_str())) return kept;
   TextStream stream(path);
   std::string text;
   while (stream.read(text)) {
@@ -26,6 +36,13 @@ std::string text_of(const fs::path& path) {
     }
   }
   if (text.find('\n') == text.npos) std::ranges::replace(text, '\r', '\n');
+  if (!fs::is_regular_file(path)) {
+    if (text.size() > kMostPipedBytes) {
+      refuse("{} is a pipe of over {}; save it as a file", path.string(),
+             human_bytes(kMostPipedBytes));
+    }
+    setenv(variable_for(path).c_str(), text.c_str(), /*replace=*/1);
+  }
   return text;
 }
 

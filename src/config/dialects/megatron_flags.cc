@@ -176,9 +176,9 @@ constexpr Known kFlags[] = {
      "--curriculum-learning* --data-efficiency* --random-ltd --compression-training --kd* --mos "
      "--load-teacher --use-mup",
      "curricula, compression, distillation and muP"},
-    {kRefused,
-     "--decoder-seq-length --decoder-num-layers --bert-* --retro-* --ict-* --vision-* --sft*",
+    {kRefused, "--decoder-seq-length --decoder-num-layers --bert-* --retro-* --ict-* --vision-*",
      "models and objectives other than a GPT's"},
+    {kRefused, "--sft-*", "Megatron's own prompt formats; see --chat-template"},
     {kRefused, "--batch-size", "this retired flag; use --micro-batch-size"},
     {kRefused, "--warmup", "this retired flag; use --lr-warmup-fraction"},
     {kRefused, "--model-parallel-size", "this retired flag; use --tensor-model-parallel-size"},

@@ -197,7 +197,7 @@ void translate_saving(const Keys& keys, Translation& to) {
     constexpr double kLeastGrowth = 1.01;
     if (factor->number() < kLeastGrowth)
       refuse("{} must be above {} on the log scale", factor->where(), kLeastGrowth);
-    const double last = to.number("--train-iters").value_or(1000);
+    const double last = to.number("--train-iters").value_or(to.has("--epochs") ? 1e9 : 1000);
     for (int power = 1; std::pow(factor->number(), power) < last; ++power) {
       steps.push_back(std::to_string(std::llrint(std::pow(factor->number(), power))));
     }
@@ -256,6 +256,8 @@ void translate_neox(const Keys& keys, Translation& to) {
     keys.find("optimizer.params.lr") ? to.without_effect(*rate) : to.offer("--lr", rate);
   }
   if (const Entry* share = keys.find("lr_decay_fraction"); share && !keys.find("lr_decay_iters")) {
+    if (to.has("--epochs"))
+      refuse("{} needs a length in steps; use train_iters, or lr_decay_iters", share->where());
     to.offer("--lr-decay-iters",
              std::max(1.0, std::floor(share->number() * to.number("--train-iters").value_or(1000))),
              *share);

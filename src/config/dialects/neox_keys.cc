@@ -25,6 +25,7 @@ constexpr Known kKeys[] = {
     {kFlag, "sequence_parallel", "--sequence-parallel"},
     {kFlag, "checkpoint_activations", "--checkpoint-activations"},
     {kFlag, "train_iters", "--train-iters"},
+    {kFlag, "train_epochs", "--epochs"},
     {kFlag, "lr_decay_iters", "--lr-decay-iters"},
     {kFlag, "lr_decay_style", "--lr-decay-style"},
     {kFlag, "min_lr", "--min-lr"},
@@ -146,7 +147,6 @@ constexpr Known kKeys[] = {
      "train_label_data_paths valid_label_data_paths test_label_data_paths label_data_paths pos_* "
      "neg_* train_reward_data_paths valid_reward_data_paths test_reward_data_paths",
      "separate files of labels or preferences"},
-    {kRefused, "train_epochs", "a length in epochs; use train_iters"},
     {kRefused, "use_checkpoint_lr_scheduler", "a schedule from their checkpoint"},
     {kRefused, "iteration", "choosing a step by key; give load that step's folder"},
     {kRefused, "s3_path", "uploads"},

@@ -12,6 +12,7 @@ struct Resolution {
   Settings settings;
   std::map<std::string, std::string> origins;  // Of the flags that were not typed.
   std::set<std::string> assumed;               // Those that are only a dialect's default.
+  bool settles_precision = false;              // A config says fp32 by saying nothing else.
   Values notes, warnings;                      // For the log.
 
   Settings stated() const;  // Without the assumed.

@@ -1,0 +1,238 @@
+#include "data/example_fields.h"
+
+#include <strings.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+bool same_name(const std::string& a, const std::string& b) {
+  return strcasecmp(a.c_str(), b.c_str()) == 0;
+}
+
+bool names_keys(const ExampleRules& rules) {
+  return !rules.prompt_key.empty() || !rules.completion_key.empty();
+}
+
+std::pair<std::string, std::string> pair_keys(const ExampleRules& rules) {
+  return {rules.prompt_key.empty() ? "prompt" : rules.prompt_key,
+          rules.completion_key.empty() ? "completion" : rules.completion_key};
+}
+
+// Null where the row lacks it.
+const Json& field(const Json& row, const std::string& key) {
+  static const Json absent;
+  if (row.contains(key)) return row[key];
+  for (auto item = row.begin(); row.is_object() && item != row.end(); ++item) {
+    if (same_name(item.key(), key)) return *item;
+  }
+  return absent;
+}
+
+[[noreturn]] void refuse_field(const std::string& key, const Json& value, std::string_view wanted) {
+  refuse("\"{}\" is {:.60}, and must be {}; mend or remove the row", key, dump_json(value), wanted);
+}
+
+// An answer may be a bare number, and OpenAI's content a list of parts.
+std::string text_in(const Json& row, const std::string& key) {
+  const Json& value = field(row, key);
+  if (value.is_string()) return value;
+  if (value.is_number() || value.is_boolean()) return dump_json(value);
+  if (!value.is_array()) refuse_field(key, value, "text");
+  std::string text;
+  for (const Json& part : value) {
+    const Json& piece = part.is_object() ? field(part, "text") : part;
+    if (!piece.is_string()) refuse_field(key, value, "text");
+    text += piece.get<std::string>();
+  }
+  return text;
+}
+
+std::string optional_text_in(const Json& row, const std::string& key) {
+  return field(row, key).is_null() ? "" : text_in(row, key);
+}
+
+// A table keeps a list as JSON in a cell.
+Json list_in(const Json& row, const std::string& key, std::string_view wanted) {
+  const Json& value = field(row, key);
+  if (value.is_array()) return value;
+  if (!value.is_string() || !value.get_ref<const std::string&>().starts_with('['))
+    refuse_field(key, value, wanted);
+  return parse_json(value.get<std::string>(), fmt::format("\"{}\"", key));
+}
+
+void add_messages(const Json& row, const std::string& key, std::vector<Message>& messages) {
+  constexpr std::string_view kWanted = R"(a list of {"role": ..., "content": ...})";
+  for (const Json& turn : list_in(row, key, kWanted)) {
+    const bool share_gpt = turn.contains("from");
+    const Json& speaker = field(turn, share_gpt ? "from" : "role");
+    if (!speaker.is_string()) refuse_field(key, turn, kWanted);
+    if (!field(turn, "tool_calls").empty()) {
+      refuse("a message has \"tool_calls\", which are not rendered; write them into its content");
+    }
+    std::string role = speaker;
+    for (const auto& [theirs, ours] : {std::pair("human", "user"),
+                                       {"user", "user"},
+                                       {"gpt", "assistant"},
+                                       {"chatgpt", "assistant"},
+                                       {"bot", "assistant"},
+                                       {"model", "assistant"},
+                                       {"assistant", "assistant"},
+                                       {"system", "system"}}) {
+      if (same_name(role, theirs)) role = ours;
+    }
+    messages.push_back({role, text_in(turn, share_gpt ? "value" : "content")});
+  }
+}
+
+// TRL's prompts and completions are strings, or lists of messages.
+void add_side(const Json& row, const std::string& key, const char* role,
+              std::vector<Message>& messages) {
+  if (field(row, key).is_array()) return add_messages(row, key, messages);
+  messages.push_back({role, text_in(row, key)});
+}
+
+void add_system_line(const Json& row, std::vector<Message>& messages) {
+  const std::string line = optional_text_in(row, "system");
+  if (!line.empty() && (messages.empty() || messages[0].role != "system"))
+    messages.insert(messages.begin(), {"system", line});
+}
+
+std::vector<Message> alpaca_messages(const Json& row) {
+  std::vector<Message> messages;
+  add_system_line(row, messages);
+  if (const Json& history = field(row, "history"); history.is_array()) {
+    for (const Json& pair : history) {
+      if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string())
+        refuse_field("history", history, "a list of [prompt, answer]");
+      messages.insert(messages.end(), {{"user", pair[0]}, {"assistant", pair[1]}});
+    }
+  }
+  const std::string input = optional_text_in(row, "input");
+  messages.push_back({"user", text_in(row, "instruction") + (input.empty() ? "" : "\n\n" + input)});
+  messages.push_back({"assistant", text_in(row, "output")});
+  return messages;
+}
+
+std::vector<int32_t> ids_in(const Json& row, const std::string& key, int64_t vocab_size) {
+  std::vector<int32_t> ids;
+  for (const Json& item : list_in(row, key, "a list of whole numbers")) {
+    if (!item.is_number() || item.get<double>() != std::trunc(item.get<double>()))
+      refuse("\"{}\" holds {:.60}, which is no whole number; mend the row", key, dump_json(item));
+    const auto id = item.get<double>();
+    if ((id < 0 || id >= double(vocab_size)) && !(key == "labels" && id == kIgnoredLabel)) {
+      refuse(
+          "\"{}\" holds {}, and only 0 to {} can be there; was it made with another model's "
+          "tokenizer?",
+          key, id, vocab_size - 1);
+    }
+    ids.push_back(int32_t(id));
+  }
+  return ids;
+}
+
+LabelledIds ready_ids(const Json& row, bool counts_all, int64_t vocab_size) {
+  const std::vector<int32_t> ids = ids_in(row, "input_ids", vocab_size);
+  const auto beside = [&](const std::string& key, int64_t limit, std::vector<int32_t> otherwise) {
+    if (field(row, key).is_null()) return otherwise;
+    std::vector<int32_t> values = ids_in(row, key, limit);
+    if (values.size() != ids.size()) {
+      refuse("\"{}\" has {} entries and \"input_ids\" has {}; give one for each id, unshifted", key,
+             values.size(), ids.size());
+    }
+    return values;
+  };
+  const std::vector<int32_t> labels = beside("labels", vocab_size, ids);
+  const std::vector<int32_t> seen = beside("attention_mask", 2, std::vector(ids.size(), 1));
+  LabelledIds tokens;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (!seen[i]) continue;  // Padding.
+    tokens.ids.push_back(ids[i]);
+    tokens.labels.push_back(counts_all && labels[i] == kIgnoredLabel ? ids[i] : labels[i]);
+  }
+  return tokens;
+}
+
+[[noreturn]] void refuse_fields(const Json& row, const DataConfig& config) {
+  std::vector<std::string> fields;
+  for (const auto& item : row.items()) fields.push_back(item.key());
+  const auto [prompt, completion] = pair_keys(config.examples);
+  // Half of a known pair is a broken row, and not another kind of file.
+  for (const auto& [first, second] : {std::pair(prompt, completion), {"instruction", "output"}}) {
+    const bool has_first = !field(row, first).is_null();
+    if (!has_first && field(row, second).is_null() && !names_keys(config.examples)) continue;
+    refuse(
+        "there is no value for \"{}\" among [{:.300}]; mend or remove the row, or name its fields "
+        "with --prompt-key and --completion-key",
+        has_first ? second : first, join(fields, ", "));
+  }
+  refuse(
+      "there is no key \"{}\", only [{:.300}]; name a prompt and its answer with --prompt-key and "
+      "--completion-key, or the text with --json-keys. Known without flags: prompt and completion, "
+      "instruction and output, messages, conversations, input_ids",
+      config.json_key, join(fields, ", "));
+}
+
+}  // namespace
+
+// A file of several forms that went through a table has every field in every row, most of them
+// null.
+std::vector<std::string> fields_of(const Json& row) {
+  std::vector<std::string> fields;
+  for (const auto& item : row.items()) {
+    if (!item.value().is_null()) fields.push_back(item.key());
+  }
+  return fields;
+}
+
+Form form_of(const std::vector<std::string>& fields, const DataConfig& config) {
+  const auto has = [&](const std::string& key) {
+    return std::ranges::any_of(fields, [&](const auto& name) { return same_name(name, key); });
+  };
+  const auto [prompt, completion] = pair_keys(config.examples);
+  const bool pair = has(prompt) && has(completion);
+  if (names_keys(config.examples)) return pair ? Form::kPair : Form::kUnknown;
+  if (config.json_key != "text") return has(config.json_key) ? Form::kText : Form::kUnknown;
+  if (has("input_ids")) return Form::kIds;
+  if (has("messages")) return Form::kMessages;
+  if (has("conversations")) return Form::kShareGpt;
+  if (pair) return Form::kPair;
+  if (has("instruction") && has("output")) return Form::kAlpaca;
+  return has("text") ? Form::kText : Form::kUnknown;
+}
+
+WrittenExample read_example(const Json& row, const DataConfig& config, int64_t vocab_size) {
+  WrittenExample example{.form = form_of(fields_of(row), config)};
+  switch (example.form) {
+    case Form::kUnknown:
+      refuse_fields(row, config);
+    case Form::kText:
+      example.text = text_in(row, config.json_key);
+      break;
+    case Form::kIds:
+      example.tokens = ready_ids(row, config.examples.train_on_prompt, vocab_size);
+      break;
+    case Form::kMessages:
+      add_messages(row, "messages", example.messages);
+      break;
+    case Form::kShareGpt:
+      add_messages(row, "conversations", example.messages);
+      add_system_line(row, example.messages);
+      break;
+    case Form::kPair:
+      add_side(row, pair_keys(config.examples).first, "user", example.messages);
+      example.prompt_messages = example.messages.size();
+      add_side(row, pair_keys(config.examples).second, "assistant", example.messages);
+      break;
+    case Form::kAlpaca:
+      example.messages = alpaca_messages(row);
+      break;
+  }
+  return example;
+}
+
+}  // namespace megalith

@@ -1,0 +1,35 @@
+// What a row's fields mean: the forms in which people keep examples.
+#pragma once
+
+#include "data/sources.h"
+#include "formats/json.h"
+#include "text/chat.h"
+
+namespace megalith {
+
+inline constexpr int32_t kIgnoredLabel = -100;
+
+// labels[i] belongs to ids[i], and is predicted from the ids before it.
+struct LabelledIds {
+  std::vector<int32_t> ids, labels;
+};
+
+enum class Form { kUnknown, kText, kIds, kMessages, kShareGpt, kPair, kAlpaca };
+
+// The form that a row with these fields has. A name's case does not matter.
+Form form_of(const std::vector<std::string>& fields, const DataConfig& config);
+std::vector<std::string> fields_of(const Json& row);
+
+// An example as it was written. Its form says which members hold it.
+struct WrittenExample {
+  Form form = Form::kUnknown;
+  std::string text;
+  LabelledIds tokens;
+  std::vector<Message> messages;
+  size_t prompt_messages = 0;  // So many at the start never count, even an assistant's.
+};
+
+// A refusal does not name the file or the line.
+WrittenExample read_example(const Json& row, const DataConfig& config, int64_t vocab_size);
+
+}  // namespace megalith

@@ -1,0 +1,293 @@
+#include "data/examples.h"
+
+#include <algorithm>
+#include <atomic>
+#include <nlohmann/json.hpp>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+#include "base/progress.h"
+#include "base/strings.h"
+#include "data/data_path.h"
+#include "formats/rows.h"
+
+namespace megalith {
+namespace {
+
+constexpr size_t kBatchBytes = 2 << 20;
+constexpr int kRowsToLookAt = 64;
+
+RowReader open_rows(const std::string& path, const DataConfig& config) {
+  return {path, [&config](const std::vector<std::string>& names) {
+            return form_of(names, config) != Form::kUnknown;
+          }};
+}
+
+void look_at_file(const std::string& path, const DataConfig& config, FirstLook& look) {
+  RowReader reader = open_rows(path, config);
+  look.seen = true;
+  if (is_table_name(path) && !reader.is_json()) {
+    look.lacks_text = true;
+    look.only_ids = false;
+    return;
+  }
+  if (!reader.is_json() || is_plain_text_name(path)) {
+    look.only_rows = false;
+    return;
+  }
+  RawRow row;
+  for (int i = 0; i < kRowsToLookAt && reader.read(row); ++i) {
+    const Json object = row.parse();
+    const Form form = form_of(fields_of(object), config);
+    const bool answers = form != Form::kUnknown && form != Form::kText;
+    look.lacks_text |= (i == 0 || answers) && !object.contains(config.json_key);
+    look.has_answers |= answers;
+    look.only_ids &= form == Form::kIds;
+  }
+}
+
+// One row on its way to being an example.
+struct Item {
+  RawRow row;
+  Form form = Form::kUnknown;
+  Example example;
+  std::string prompt;
+  std::exception_ptr error;
+};
+
+class Reader {
+ public:
+  Reader(const DataConfig& config, const ExampleEncoder& encoder, int64_t vocab_size, int threads)
+      : config_(config), encoder_(encoder), vocab_size_(vocab_size), threads_(threads) {}
+
+  void add(const std::string& flag, const std::vector<std::string>& words,
+           const std::array<double, 3>& weights) {
+    const PathList list = parse_paths(flag, words);
+    if (list.weights.size() > 1) {
+      refuse(
+          "{} has weights, and an epoch takes each example once; leave them out, and name a file "
+          "twice to count it twice",
+          flag);
+    }
+    for (const std::string& path : list.paths) {
+      std::vector<Example> examples = read_file(path);
+      const std::array<int64_t, 4> bounds = split_bounds(weights, std::ssize(examples));
+      for (size_t k = 0; k < 3; ++k) {
+        std::move(examples.begin() + bounds[k], examples.begin() + bounds[k + 1],
+                  std::back_inserter(files.splits[k]));
+      }
+    }
+  }
+
+  ExampleFiles files;
+
+ private:
+  void encode(Item& item, const std::string& path) const {
+    try {
+      const WrittenExample written = read_example(item.row.parse(), config_, vocab_size_);
+      item.form = written.form;
+      item.example = {encoder_.encode(written), written.form == Form::kText};
+      item.prompt = encoder_.prompt_of(written);
+      for (const int32_t id : item.example.ids) {
+        if (id < vocab_size_) continue;
+        refuse("the tokenizer gives the id {}, and the model has {} tokens; use the model's own",
+               id, vocab_size_);
+      }
+    } catch (const Error& error) {
+      refuse("{}, line {}: {}", path, item.row.line, error.what());
+    }
+  }
+
+  // Empty at the end of the file. An error waits its turn, so that the first one is reported.
+  std::vector<Item> next_batch(RowReader& reader, const std::string& path) const {
+    std::vector<Item> items;
+    try {
+      size_t bytes = 0;
+      for (RawRow row; bytes < kBatchBytes && reader.read(row);) {
+        bytes += items.emplace_back(Item{std::exchange(row, {})}).row.json.size();
+      }
+    } catch (const Error&) {
+      items.push_back({.error = std::current_exception()});
+    }
+    std::atomic<size_t> next = 0;
+    const auto work = [&] {
+      for (size_t i = next++; i < items.size(); i = next++) {
+        try {
+          if (!items[i].error) encode(items[i], path);
+        } catch (...) {
+          items[i].error = std::current_exception();
+        }
+      }
+    };
+    {
+      std::vector<std::jthread> others;
+      for (int i = 1; i < std::min<int64_t>(threads_, std::ssize(items)); ++i)
+        others.emplace_back(work);
+      work();
+    }
+    return items;
+  }
+
+  std::vector<Example> read_file(const std::string& path) {
+    if (!is_text_path(path, config_) && fs::exists(path + ".idx")) {
+      refuse("{} is tokenised documents, which cannot be examples; add --data-kind documents",
+             path);
+    }
+    RowReader reader = open_rows(path, config_);
+    if (!reader.is_json() && !is_table_name(path) && fs::is_regular_file(path) &&
+        !is_plain_text_name(path)) {
+      info("{} is not JSON, so it is read as a table", path);
+    }
+    Progress progress("tokenising " + path, fs::is_regular_file(path) ? fs::file_size(path) : 0,
+                      {.bytes = true});
+    std::vector<Example> examples;
+    int64_t idle = 0, first_idle = 0;
+    for (std::vector<Item> items; !(items = next_batch(reader, path)).empty();) {
+      for (Item& item : items) {
+        if (item.error) std::rethrow_exception(item.error);
+        const bool messages = item.form != Form::kText && item.form != Form::kIds;
+        if (messages) encoder_.require_format();
+        files.has_messages |= messages;
+        files.has_text |= item.form == Form::kText;
+        if (item.example.counted() == 0) {
+          if (idle++ == 0) first_idle = item.row.line;
+          continue;
+        }
+        if (files.sample_prompt.empty()) files.sample_prompt = item.prompt;
+        examples.push_back(std::move(item.example));
+      }
+      progress.update(reader.file_position());
+    }
+    if (examples.empty() && idle == 0) refuse("{} holds no examples; check the file", path);
+    if (examples.empty()) {
+      refuse(
+          "no row of {} has an answer or a label to learn; check its roles and labels, or add "
+          "--train-on-prompt",
+          path);
+    }
+    if (idle > 0) {
+      warn("{}: rows with no answer or label to learn are left out: {}, the first on line {}", path,
+           human_count(idle), first_idle);
+    }
+    return examples;
+  }
+
+  const DataConfig& config_;
+  const ExampleEncoder& encoder_;
+  int64_t vocab_size_;
+  int threads_;
+};
+
+}  // namespace
+
+int64_t Example::counted() const {
+  return ids.empty() ? 0 : places() - std::count(labels.begin() + 1, labels.end(), kIgnoredLabel);
+}
+
+FirstLook look_at(const DataConfig& config) {
+  FirstLook look{.only_rows = !config.mock};
+  const auto look_at_all = [&](const char* flag, const std::vector<std::string>& words) {
+    for (const std::string& path : parse_paths(flag, words).paths) {
+      std::error_code unreadable;
+      try {
+        if (!is_text_path(path, config)) {
+          look.only_rows &= path.find(".json") != path.npos || is_table_name(path);
+        } else if (fs::is_regular_file(path, unreadable)) {
+          look_at_file(path, config, look);
+        }
+      } catch (const Error&) {
+        continue;  // Whichever reader comes next will meet that fault, and name it.
+      }
+    }
+  };
+  look_at_all("--data-path", config.paths);
+  for (size_t k = 0; k < 3; ++k) look_at_all(kSplitFlags[k], *per_split_paths(config)[k]);
+  look.only_ids &= look.has_answers;
+  return look;
+}
+
+DataKind choose_kind(const DataConfig& config, const FirstLook& look, bool prefers_examples) {
+  if (config.kind) return *config.kind;
+  const bool asked = config.examples != ExampleRules() || prefers_examples;
+  if (look.lacks_text || (look.only_rows && asked)) return DataKind::kExamples;
+  if (look.has_answers) {
+    info(
+        "the rows are read as documents, by their \"{}\"; add --data-kind examples to learn only "
+        "their answers",
+        config.json_key);
+  }
+  return DataKind::kDocuments;
+}
+
+std::vector<std::string> unused_data_flags(const DataConfig& config) {
+  const bool examples = config.kind == DataKind::kExamples;
+  const ExampleRules& rules = config.examples;
+  std::vector<std::string> unused;
+  for (const auto& [flag, for_examples, given] :
+       {std::tuple("--prompt-key", true, !rules.prompt_key.empty()),
+        {"--completion-key", true, !rules.completion_key.empty()},
+        {"--chat-template", true, !rules.chat_template.empty()},
+        {"--train-on-prompt", true, rules.train_on_prompt},
+        {"--no-packing", true, rules.no_packing},
+        {"--data-cache-path", false, !config.cache_folder.empty()},
+        {"--eod-mask-loss", false, config.documents.mask_loss},
+        {"--sample-order", false, config.ordering != Ordering::kMegatron}}) {
+    if (given && for_examples != examples)
+      unused.push_back(fmt::format("{} (with {})", flag, examples ? "examples" : "documents"));
+  }
+  return unused;
+}
+
+ExampleFiles read_examples(const DataConfig& config, const ExampleEncoder& encoder,
+                           int64_t vocab_size, int threads) {
+  check_data_flags(config);
+  if (config.mock) refuse("--mock-data makes no examples; drop it, or --data-kind examples");
+  Reader reader(config, encoder, vocab_size, threads);
+  if (!config.paths.empty()) reader.add("--data-path", config.paths, parse_split(config.split));
+  for (size_t k = 0; k < 3; ++k) {
+    std::array<double, 3> whole{};
+    whole[k] = 1;
+    reader.add(kSplitFlags[k], *per_split_paths(config)[k], whole);
+  }
+  return std::move(reader.files);
+}
+
+std::string describe(std::span<const Example> examples) {
+  int64_t tokens = 0, counted = 0;
+  for (const Example& example : examples) {
+    tokens += std::ssize(example.ids);
+    counted += example.counted();
+  }
+  return fmt::format("{} example{}, {} tokens, {} counted", human_count(std::ssize(examples)),
+                     examples.size() == 1 ? "" : "s", human_count(tokens), human_count(counted));
+}
+
+std::string marked_text(const Example& example, const Tokenizer* tokenizer) {
+  constexpr size_t kEnd = 300;  // The bytes that each end of a part keeps.
+  const std::span<const int32_t> ids = example.ids;
+  const auto text_up_to = [&](size_t end) {
+    if (tokenizer) return tokenizer->decode(ids.first(end));
+    std::string numbers;
+    for (const int32_t id : ids.first(end)) numbers += fmt::format("{} ", id);
+    return numbers;
+  };
+  const auto counts = [&](size_t i) { return i > 0 && example.labels[i] != kIgnoredLabel; };
+  std::string shown;
+  for (size_t first = 0, end = 0, done = 0; first < ids.size(); first = end) {
+    if (shown.size() > 8 * kEnd) return printable(shown + " ...");
+    while (end < ids.size() && counts(end) == counts(first)) ++end;
+    const std::string text = text_up_to(end);
+    std::string part = text.substr(std::min(std::exchange(done, text.size()), text.size()));
+    if (const std::string_view view = part; part.size() > 3 * kEnd) {
+      const size_t head = whole_characters(view.substr(0, kEnd));
+      part.replace(head, whole_characters(view.substr(0, part.size() - kEnd)) - head, " ... ");
+    }
+    shown += counts(first) ? "[[" : "";
+    for (const char c : part) shown += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
+    shown += counts(first) ? "]]" : "";
+  }
+  return printable(shown);
+}
+
+}  // namespace megalith

@@ -1,0 +1,212 @@
+#include "train/tuning.h"
+
+#include <bit>
+#include <nlohmann/json.hpp>
+
+#include "backend/gpu_loader.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/strings.h"
+
+namespace megalith {
+namespace {
+
+constexpr int64_t kExamplesInAStep = 16, kValidations = 5, kFewSteps = 20;
+
+// `text` is a config.json or a generation_config.json.
+void add_end_token(std::string& text, const std::string& name, int32_t token) {
+  Json config = parse_json(text, name);
+  std::vector<int32_t> tokens = end_tokens_of(config);
+  if (std::ranges::count(tokens, token) > 0) return;
+  tokens.insert(tokens.begin(), token);
+  config["eos_token_id"] = tokens.size() == 1 ? Json(token) : Json(tokens);
+  text = dump_json(config, 2) + "\n";
+}
+
+}  // namespace
+
+Tuning::Tuning(Job& job, bool adapts) : job_(job), look_(look_at(job.config.data)) {
+  RunConfig& config = job.config;
+  // A run of examples stores that it is one, so any other goes on with documents.
+  const bool tunes = !job.resumes() && (adapts || (config.epochs && job.source));
+  if (choose_kind(config.data, look_, tunes) == DataKind::kExamples) {
+    assume("--data-kind", {"examples"});
+    assumed_.clear();
+    if (!config.data.paths.empty()) assume("--split", {"95,5,0"});
+    if (!config.length.tokens) assume("--epochs", {"1"});
+  }
+  for (const std::string& flag : unused_data_flags(config.data)) {
+    config.without_effect.push_back(flag);
+  }
+  if ((has_examples() || adapts) && !job.given.settles_precision) {
+    assume(on_gpu() ? "--bf16" : "--fp32", {});
+  }
+  // A stored template's file may be gone, and the checkpoint's tokenizer holds what it said.
+  if (std::string& chosen = config.data.examples.chat_template;
+      chosen.starts_with('/') && !job.given.settings.contains("--chat-template")) {
+    chosen.clear();
+  }
+}
+
+// A plan is for GPUs, wherever it is made.
+bool Tuning::on_gpu() const {
+  const Device device = job_.config.common.device;
+  if (device != Device::kAuto) return device == Device::kCuda;
+  return job_.purpose == Job::Purpose::kPlan || gpu_count() > 0;
+}
+
+// As if the flag were given, so that it is stored; unless another settles that matter.
+void Tuning::assume(const std::string& flag, const Values& values) {
+  FlagTable table;
+  add_train_flags(table, job_.config);
+  const std::string& topic = std::ranges::find(table.flags(), flag, &Flag::name)->topic;
+  for (const Flag& other : table.flags()) {
+    if (other.topic == topic && job_.settings.contains(other.name)) return;
+  }
+  table.apply({{flag, values}});
+  job_.settings[flag] = values;
+  job_.given.origins[flag] = "the defaults for tuning";
+  assumed_.push_back(spelt(flag, values));
+}
+
+int64_t Tuning::add_special_tokens() {
+  const Values& tokens = job_.config.special_tokens;
+  if (tokens.empty()) return 0;
+  if (!job_.tokenizer && plans()) return std::ssize(tokens);
+  if (!job_.tokenizer) refuse("--add-special-tokens needs a tokenizer; add --tokenizer-model");
+  const int64_t before = job_.tokenizer->vocab_size();
+  job_.tokenizer = with_special_tokens(*job_.tokenizer, tokens);
+  job_.side_files = [&] {
+    auto files = job_.tokenizer->files();
+    files.merge(job_.side_files);
+    return files;
+  }();
+  const int64_t added = job_.tokenizer->vocab_size() - before;
+  if (added > 0 && job_.resumes()) {
+    refuse("--add-special-tokens would change the model of a run that goes on; add --finetune");
+  }
+  info("special tokens: {}; new ids: {}", join(tokens, " "), added);
+  return added;
+}
+
+void Tuning::read(int64_t vocab_size, int64_t context, std::span<const int32_t> end_tokens) {
+  if (!has_examples()) return;
+  const RunConfig& config = job_.config;
+  try {
+    if (plans() && !look_.seen) refuse("they are not here");
+    encoder_.emplace(job_.tokenizer.get(), config.data.examples, end_tokens);
+    pack(read_examples(config.data, *encoder_, vocab_size,
+                       choose_threads(config.common.threads).count),
+         context);
+  } catch (const Error& error) {
+    if (!plans()) throw;
+    if (config.sequence_length && (config.global_batch || config.micro_batch)) return;
+    info("the examples cannot choose the length and the batch, so the run's may differ: {}",
+         error.what());
+  }
+}
+
+void Tuning::pack(ExampleFiles files, int64_t context) {
+  RunConfig& config = job_.config;
+  if (files.splits[0].empty()) {
+    refuse("there are no training examples; give them a larger share of --split, or {}",
+           kSplitFlags[0]);
+  }
+  std::tie(has_messages_, has_text_) = std::tie(files.has_messages, files.has_text);
+  job_.sample_prompt = files.sample_prompt;
+  job_.chats = has_messages_ && encoder_->chat();
+
+  const bool packs = !config.data.examples.no_packing;
+  const LayoutFlags& layout = config.layout;
+  if (!config.sequence_length) {
+    const int64_t grain = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;
+    const int64_t length =
+        std::min(round_up(length_for(files, context, packs), grain), context / grain * grain);
+    assume("--seq-length", {std::to_string(std::max<int64_t>(length, 1))});
+  }
+  for (size_t k = 0; k < 3; ++k) {
+    if (files.splits[k].empty()) continue;
+    splits_[k].emplace(std::move(files.splits[k]), *config.sequence_length, packs);
+    if (!plans() || splits_[k]->rows() == 0) splits_[k]->report(kSplitNames[k]);
+  }
+  const int64_t rows = splits_[0]->rows();
+  config.epoch = {.samples = rows, .ends_with_a_step = true};
+
+  if (config.micro_batch || !config.batch_ramp.empty()) return;
+  const int64_t wanted = kExamplesInAStep * rows / std::ssize(splits_[0]->examples());
+  const int64_t data_ranks =
+      std::max<int64_t>(1, job_.world.size() / (layout.tensor * layout.pipeline));
+  const auto batch = int64_t(std::bit_floor(uint64_t(std::clamp<int64_t>(wanted, 1, rows))));
+  assume("--global-batch-size", {std::to_string(round_up(batch, data_ranks))});
+}
+
+void Tuning::finish_defaults() {
+  if (has_examples()) {
+    assume("--lr", {fmt::format("{}", job_.recipe.rate.peak)});
+    const int64_t interval = ceil_div(job_.recipe.iterations, kValidations);
+    if (splits_[1])
+      assume("--eval-interval", {std::to_string(std::clamp<int64_t>(interval, 10, 1000))});
+  }
+  if (!assumed_.empty()) info("defaults for tuning: {}", join(assumed_, " "));
+}
+
+void Tuning::serve() {
+  const RunConfig& config = job_.config;
+  const Recipe& recipe = job_.recipe;
+  const PackedExamples& train = *splits_[0];
+  const bool plain_padding = config.data.examples.no_packing && on_gpu();
+  job_.train = train.serve({.batch = recipe.batch.increment ? 1 : recipe.batch.full,
+                            .seed = recipe.seed,
+                            .plain_padding = plain_padding});
+  job_.train_rows = train.rows();
+  job_.train_size = train.describe();
+
+  const auto hold_out = [&](const std::optional<PackedExamples>& examples, int64_t& samples) {
+    samples = examples ? examples->rows() : 0;
+    if (config.eval_iterations) {
+      samples = std::min(samples,
+                         std::min<int64_t>(*config.eval_iterations, 1 << 24) * recipe.batch.full);
+    }
+    return samples > 0 ? examples->serve({.most_rows = samples, .plain_padding = plain_padding})
+                       : nullptr;
+  };
+  job_.validation = hold_out(splits_[1], job_.validation_samples);
+  job_.test = hold_out(splits_[2], job_.test_samples);
+  job_.validation_rows = job_.validation_samples;
+  if (!splits_[1]) info("validation data: none");
+
+  if (has_messages_) info("format: {}", encoder_->describe());
+  info("an example, with [[ ]] around what counts: {}",
+       marked_text(train.examples().front(), job_.tokenizer.get()));
+  const double epochs = double(recipe.iterations) * double(recipe.batch.full) /
+                        double(job_.train->samples_per_epoch());
+  if (!config.epochs) info("the run makes {:.3g} passes over the examples", epochs);
+  if (config.epochs && recipe.iterations < kFewSteps) {
+    warn(
+        "the run has only {} step{}, and under {} teach a model little; raise --epochs, lower "
+        "--global-batch-size, or add examples",
+        recipe.iterations, recipe.iterations == 1 ? "" : "s", kFewSteps);
+  }
+
+  if (encoder_->chat() && !config.data.examples.chat_template.empty()) {
+    auto files = encoder_->chat()->files();
+    for (const auto& [name, bytes] : job_.tokenizer->files()) job_.side_files.erase(name);
+    job_.side_files.merge(files);
+  }
+  if (job_.chats) end_generation_at(encoder_->chat()->stop_ids().at(0));
+  if ((has_text_ || (has_messages_ && !job_.chats)) && encoder_->end_of_text())
+    end_generation_at(*encoder_->end_of_text());
+}
+
+void Tuning::end_generation_at(int32_t token) {
+  ModelConfig& model = job_.model;
+  const std::string name = "generation_config.json";
+  const bool known = std::ranges::count(model.end_tokens, token) > 0;
+  add_end_token(model.text, "config.json", token);
+  if (!known) model.end_tokens.push_back(token);
+  // An adapter's folder has no config.json to say it.
+  if (!known) job_.side_files.emplace(name, dump_json({{"eos_token_id", model.end_tokens}}, 2));
+  if (job_.side_files.contains(name)) add_end_token(job_.side_files[name], name, token);
+}
+
+}  // namespace megalith
