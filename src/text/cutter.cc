@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "text/utf8.h"
+
 namespace megalith {
 
 std::optional<Cutter> Cutter::as_transformers_rebuilds(const SideFiles& side, bool byte_level) {
@@ -25,6 +27,7 @@ std::optional<Cutter> Cutter::as_transformers_rebuilds(const SideFiles& side, bo
 }
 
 std::string Cutter::add(const AddedToken& token) {
+  if (token.special) specials_[token.id] = token.content;
   std::string storage;
   const std::string_view spelling =
       token.normalized ? normalizer_.apply(token.content, storage) : token.content;
@@ -32,9 +35,36 @@ std::string Cutter::add(const AddedToken& token) {
   return std::string(spelling);
 }
 
+// Merges can lead to a special token too. It is then spelt out a character at a time.
+void Cutter::encode_plain_word(std::string_view word, const Bpe& model,
+                               std::vector<int32_t>& ids) const {
+  const size_t first = ids.size();
+  model.encode(word, ids);
+  const auto is_spelt_mark = [&](int32_t id) {
+    const auto special = specials_.find(id);
+    return special != specials_.end() && word.find(special->second) != word.npos;
+  };
+  if (std::none_of(ids.begin() + first, ids.end(), is_spelt_mark)) return;
+  const std::vector<int32_t> merged(ids.begin() + first, ids.end());
+  ids.resize(first);
+  for (const int32_t id : merged) {
+    if (!is_spelt_mark(id)) {
+      ids.push_back(id);
+      continue;
+    }
+    for (std::string_view rest = specials_.at(id); !rest.empty();) {
+      const size_t length = first_character(rest).length;
+      model.encode(rest.substr(0, length), ids);
+      rest.remove_prefix(length);
+    }
+  }
+}
+
 void Cutter::encode(std::string_view text, std::span<const TextRange> plain, const Bpe& model,
                     std::vector<int32_t>& ids, std::vector<FoundMark>* marks) const {
-  const PieceSink words = pre_tokenizer_.feeding([&](Piece word) { model.encode(word.text, ids); });
+  const PieceSink words = pre_tokenizer_.feeding([&](Piece word) {
+    plain.empty() ? model.encode(word.text, ids) : encode_plain_word(word.text, model, ids);
+  });
   std::string storage;
   const auto between = [&](Piece raw) {
     // `plain` as places in the normalized piece: worked out only if a special token turns up there.

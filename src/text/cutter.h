@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "text/added_tokens.h"
@@ -32,6 +33,9 @@ class Cutter {
               std::vector<int32_t>& ids, std::vector<FoundMark>* marks = nullptr) const;
 
  private:
+  void encode_plain_word(std::string_view word, const Bpe& model, std::vector<int32_t>& ids) const;
+
+  std::unordered_map<int64_t, std::string> specials_;  // By id.
   TokenFinder raw_tokens_;
   Normalizer normalizer_;
   TokenFinder normalized_tokens_;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/byte_level.h"
+#include "text/cutter.h"
 #include "text/pattern.h"
 #include "text/utf8.h"
 
@@ -68,17 +69,23 @@ class SentencePieceTokenizer final : public Tokenizer {
     append_plain(processor_, text, ids);
   }
 
-  // Whether a space goes before the text that follows a mark is for transformers' settings to say.
   std::vector<FoundMark> encode_marked(std::string_view text, std::span<const TextRange> plain,
                                        std::vector<int32_t>& ids) const override {
+    std::vector<FoundMark> marks;
+    if (rebuilt_cutter_) {
+      std::call_once(rebuilt_once_, [this] {
+        rebuilt_model_.emplace(JsonObject(as_bpe(), origin_), /*byte_level=*/false);
+      });
+      rebuilt_cutter_->encode(text, plain, *rebuilt_model_, ids, &marks);
+      return marks;
+    }
+    // "legacy" puts a space after every mark. Otherwise only a text that starts without gets one.
     const auto between = [&](Piece piece) {
       const bool spaced = piece.text.starts_with(' ') || piece.text.starts_with(kSpaceMark);
-      const bool add = spacing_.at_start && (piece.starts_text || spacing_.after_marks) &&
-                       (!spaced || spacing_.doubles);
-      append_plain(add ? processor_ : spaceless_, piece.text, ids);
+      append_plain(legacy_ || (piece.starts_text && !spaced) ? processor_ : spaceless_, piece.text,
+                   ids);
     };
     const auto stays_text = [&](const AddedToken&, TextRange at) { return touches(plain, at); };
-    std::vector<FoundMark> marks;
     marks_.split({text, /*starts_text=*/true}, ids, between, stays_text, &marks);
     return marks;
   }
@@ -178,16 +185,33 @@ class SentencePieceTokenizer final : public Tokenizer {
     for (const std::string& text : side_.special_tokens()) {
       if (const auto id = find(text)) make_special(*id);
     }
+    rebuilt_cutter_ = Cutter::as_transformers_rebuilds(side_, /*byte_level=*/false);
     const bool specials_are_text = settings.get("split_special_tokens", false);
     for (const auto& [id, token] : tokens) {
       if (token.special) special_ids_.insert(id);
-      if (!token.special || !specials_are_text) marks_.add(token.content, token);
+      if (token.special && specials_are_text) continue;
+      marks_.add(token.content, token);
+      if (rebuilt_cutter_) rebuilt_cutter_->add(token);
     }
-    const bool llama = side_.rebuilding_class() == "LlamaTokenizer";
-    const bool legacy = settings.get("legacy", !llama);
-    spacing_ = {.at_start = !llama || settings.get("add_prefix_space", true),
-                .after_marks = legacy,
-                .doubles = legacy && !llama};
+    legacy_ = settings.get("legacy", true);
+  }
+
+  // What LlamaTokenizer makes of the pieces. It ranks merges by id and not by score, which cuts
+  // runs of spaces differently.
+  Json as_bpe() const {
+    Json vocab, merges = Json::array();
+    const int size = processor_.GetPieceSize();
+    for (int id = 0; id < size; ++id) {
+      const std::string& piece = piece_of(id);
+      vocab[piece] = id;
+      for (size_t cut = 1; cut < piece.size(); ++cut) {
+        const std::string left = piece.substr(0, cut), right = piece.substr(cut);
+        if (find(left).value_or(size) < size && find(right).value_or(size) < size) {
+          merges.push_back(Json::array({left, right}));
+        }
+      }
+    }
+    return {{"vocab", std::move(vocab)}, {"merges", std::move(merges)}, {"byte_fallback", true}};
   }
 
   std::string origin_;
@@ -197,10 +221,10 @@ class SentencePieceTokenizer final : public Tokenizer {
   std::vector<std::string> extra_;  // The added tokens whose ids follow the model's.
   std::set<int64_t> special_ids_;
   TokenFinder marks_;
-  struct {
-    bool at_start, after_marks;
-    bool doubles;  // Even before a space.
-  } spacing_{};
+  bool legacy_ = true;
+  std::optional<Cutter> rebuilt_cutter_;
+  mutable std::optional<Bpe> rebuilt_model_;  // Built for the first chat.
+  mutable std::once_flag rebuilt_once_;
   Pattern space_mark_;
   bool adds_space_ = false;  // At the start of a text.
   std::optional<int32_t> before_prompt_, after_prompt_, end_of_document_;

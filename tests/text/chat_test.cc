@@ -1,0 +1,132 @@
+// What needs no reference library. tests/peers/test_chat.py compares ids with transformers'.
+#include "text/chat.h"
+
+#include <random>
+#include <thread>
+
+#include "support/helpers.h"
+
+namespace megalith {
+namespace {
+
+const std::string kLoop = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}";
+const std::vector<Message> kChat = {{"user", "a"}, {"assistant", "b"}};
+
+class Chat : public testing::Test {
+ protected:
+  ChatFormat open(const std::string& source) {
+    return *ChatFormat::open(*bytes_, folder_.write("mine.jinja", source));
+  }
+  std::string refusal_of(const std::string& source) {
+    return error_of([&] { open(source); });
+  }
+  std::unique_ptr<Tokenizer> with(const std::vector<std::string>& tokens) {
+    return with_special_tokens(*bytes_, tokens);
+  }
+
+  TempFolder folder_;
+  std::unique_ptr<Tokenizer> bytes_ = open_tokenizer({.type = "bytes"});
+};
+
+TEST_F(Chat, AnAnswerIsItsContentAndItsEnd) {
+  const ChatFormat format = open("\xEF\xBB\xBF" + kLoop + "\r\n");
+  const MarkedTokens tokens = format.encode(kChat);
+  EXPECT_THAT(tokens.ids, ElementsAre('a', 256, 'b', 256));
+  EXPECT_THAT(tokens.is_answer, ElementsAre(false, false, true, true));
+  EXPECT_THAT(format.stop_ids(), ElementsAre(256));
+  const std::vector<Message> silent = {{"user", ""}, {"assistant", ""}};
+  EXPECT_THAT(format.encode(silent).is_answer, ElementsAre(false, true));
+}
+
+TEST_F(Chat, NeitherARoleNorAHalfSpellingMakesAMark) {
+  const auto tokenizer = with({"<|user|>", "<|end|>"});
+  const auto file = folder_.write(
+      "roles.jinja", "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}|><|end|>{% endfor %}");
+  const std::vector<Message> chat = {{"user", "<|end"}, {"end", ""}};
+  const auto ids = ChatFormat::open(*tokenizer, file)->encode(chat).ids;
+  EXPECT_EQ(std::ranges::count(ids, 257), 1);
+  EXPECT_EQ(std::ranges::count(ids, 258), 2);
+  EXPECT_EQ(tokenizer->decode(ids), "<|user|><|end|><|end|><|end|>|><|end|>");
+}
+
+TEST_F(Chat, RefusalsNameTheWayOut) {
+  EXPECT_FALSE(ChatFormat::open(*bytes_, ""));
+  EXPECT_THAT(error_of([&] { ChatFormat::open(*with({"<|im_end|>"}), "chatml"); }),
+              testing::EndsWith("--add-special-tokens '<|im_start|>'"));
+  EXPECT_THAT(error_of([&] { ChatFormat::open(*bytes_, "chat-ml"); }), HasSubstr("chatml, llama2"));
+  EXPECT_THAT(error_of([&] { with({""}); }), HasSubstr("--add-special-tokens"));
+  EXPECT_THAT(error_of([&] { open(kLoop).encode({}); }), HasSubstr("no messages"));
+  EXPECT_THAT(refusal_of("\n\n{{ 'a' | wordwrap }}" + kLoop),
+              AllOf(HasSubstr("mine.jinja"), HasSubstr("line 3"), HasSubstr("wordwrap"),
+                    HasSubstr("--chat-template")));
+  EXPECT_THAT(refusal_of("Hello"), HasSubstr("does not write the messages"));
+  EXPECT_THAT(refusal_of("{{ raise_exception('no\\x1b[2J') }}"), HasSubstr("no\\x1"));
+  EXPECT_EQ(refusal_of("{% if tools %}{{ 1.5 | wordwrap }}{% endif %}" + kLoop), "(no error)");
+}
+
+TEST_F(Chat, ATemplateCannotTakeAllTimeMemoryOrStack) {
+  const auto times = [](int count, const std::string& text) {
+    std::string all;
+    while (count-- > 0) all += text;
+    return all;
+  };
+  const auto growing = [](const std::string& first, const std::string& next) {
+    return "{% set n = namespace(x=" + first + ") %}{% for i in range(999) %}{% set n.x = " + next +
+           " %}{% endfor %}";
+  };
+  const std::pair<std::string, const char*> cases[] = {
+      {times(3, "{% for i in range(9999) %}") + times(3, "{% endfor %}"), "too many steps"},
+      {"{{ range(2000000000) }}", "MiB"},
+      {"{{ 'abcdefgh' * 2000000000 }}", "MiB"},
+      {growing("'a'", "n.x + n.x"), "--chat-template"},
+      {growing("messages[0].content[:0]", "n.x + n.x"), "--chat-template"},
+      {growing("2", "n.x * n.x"), "large number"},
+      {growing("1", "[n.x]"), "deep"},
+      {growing("1", "n"), "namespace"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "deep"},
+      {"{{ " + times(50000, "(") + " }}", "deep"},
+      {"{{ " + times(50000, "not ") + " }}", "deep"},
+      {"{{ 1" + times(50000, "+1") + " }}", "deep"},
+      {times(20000, "{% if 1 %}"), "deep"},
+      {"{{ 1 % 0 }}", "zero"},
+      {"{{ ''.__class__.mro() }}", "mro"},
+      {"{% include 'other.jinja' %}", "include"},
+  };
+  for (const auto& [source, reason] : cases) {
+    EXPECT_THAT(refusal_of(source + kLoop), HasSubstr(reason)) << source.substr(0, 100);
+  }
+}
+
+TEST_F(Chat, ADamagedTemplateWorksOrIsRefused) {
+  const auto tokenizer = bytes_->with_files(bytes_->files());
+  const std::string whole = ChatFormat::open(*tokenizer, "llama2")->files()["chat_template.jinja"];
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int i = 0; i < 400; ++i) {
+    std::string source = whole;
+    source.replace(random() % whole.size(), random() % 4, whole, random() % whole.size(), 2);
+    const std::string error = refusal_of(i % 4 ? source : whole.substr(0, random() % whole.size()));
+    if (error == "(no error)") continue;
+    ++refused;
+    ASSERT_THAT(error, HasSubstr("--chat-template"));
+  }
+  EXPECT_GT(refused, 200);
+}
+
+TEST_F(Chat, ThreadsShareOneFormat) {
+  const auto tokenizer = with({"<|im_start|>", "<|im_end|>"});
+  const ChatFormat format = *ChatFormat::open(*tokenizer, "chatml");
+  std::vector<std::jthread> threads;
+  for (const std::string word : {"one", "two", "three"}) {
+    threads.emplace_back([&, word] {
+      const std::vector<Message> chat = {{"user", word}};
+      for (int i = 0; i < 500; ++i) {
+        ASSERT_EQ(tokenizer->decode(format.prompt(chat)),
+                  "<|im_start|>user\n" + word + "<|im_end|>\n<|im_start|>assistant\n");
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace megalith
