@@ -1,0 +1,109 @@
+"""LoRA with Megalith and with PEFT, in turns: the same model, adapter start and packed batch."""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from runs import measure
+from shapes import SHAPES, WARM_UP_STEPS
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE = SHAPES["smollm2"]
+STEPS = WARM_UP_STEPS + SHAPE.steps
+RATE = 2e-4
+# The places that each example takes. Together they fill one row, which every step trains on.
+PLACES = [310, 250, 190, 154, 120]
+factory: Any = AutoModelForCausalLM
+
+
+def prepare(folder: Path, targets: list[str]) -> None:
+    settings: dict[str, Any] = SHAPE.transformers_config()
+    factory.from_config(AutoConfig.for_model(**settings)).save_pretrained(folder / "base")
+    modules = targets[0] if targets == ["all-linear"] else targets
+    config = LoraConfig(r=16, lora_alpha=32, target_modules=modules, task_type="CAUSAL_LM")
+    base = factory.from_pretrained(folder / "base")
+    get_peft_model(base, config).save_pretrained(str(folder / "adapter"))
+    with (folder / "examples.jsonl").open("w") as file:
+        for places in PLACES:
+            ids = random.Random(places).choices(range(SHAPE.vocab), k=places + 1)
+            prompt = places // 3
+            labels = [-100] * prompt + ids[prompt:]
+            print(json.dumps({"input_ids": ids, "labels": labels}), file=file)
+
+
+def train_with_peft(folder: Path, metrics_file: Path) -> None:
+    base = factory.from_pretrained(folder / "base", attn_implementation="sdpa")
+    model: Any = PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=RATE, weight_decay=0, fused=True)
+    examples = [json.loads(line) for line in (folder / "examples.jsonl").read_text().splitlines()]
+    tokens = torch.tensor([[id_ for each in examples for id_ in each["input_ids"][:-1]]])
+    labels = torch.tensor([id_ for each in examples for id_ in each["labels"][1:]])
+    # Where the positions start again, transformers keeps attention inside each example.
+    positions = torch.cat([torch.arange(places) for places in PLACES])[None]
+    with metrics_file.open("w") as metrics:
+        for _ in range(STEPS):
+            start = time.perf_counter()
+            logits = model(input_ids=tokens, position_ids=positions).logits[0]
+            loss: Any = torch.nn.functional.cross_entropy(logits, labels)
+            del logits
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            row = {"loss": loss.item(), "seconds": time.perf_counter() - start}
+            print(json.dumps(row), file=metrics, flush=True)
+
+
+def compare(folder: Path, args: argparse.Namespace) -> None:
+    flags = f"""--load {folder}/adapter --train-data-path {folder}/examples.jsonl --device cpu
+        --seq-length {SHAPE.length} --global-batch-size 1 --train-iters {STEPS} --lr {RATE}
+        --lr-decay-style constant --lr-warmup-iters 0 --weight-decay 0 --clip-grad 1"""
+    commands = [
+        [str(args.build / "megalith"), "train", *flags.split()],
+        [sys.executable, __file__, "--peer", str(folder)],
+    ]
+    threads = ["--threads", str(args.threads)]
+    rounds = [[measure(command + threads) for command in commands] for _ in range(args.rounds)]
+    sides = list(zip(*rounds, strict=True))
+    speeds = [SHAPE.tokens / median(run.seconds for run in runs) for runs in sides]
+    memory = [median(run.peak_bytes for run in runs) / 2**20 for runs in sides]
+    apart = max(abs(a - b) for a, b in zip(*(runs[0].losses for runs in sides), strict=True))
+    print(f"{args.threads} threads, medians of {args.rounds} rounds; losses within {apart:.1g}\n")
+    print(f"| Adapters on | Tokens/s | PEFT | Ratio | MiB | PEFT | Ratio |\n{'|---' * 7}|")
+    cells = [f"{a:,.0f} | {b:,.0f} | {a / b:.2f}×" for a, b in (speeds, memory)]
+    print(f"| {', '.join(args.targets)} | {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", default=["all-linear"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--build", type=Path, default=Path("build/release"))
+    parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--metrics-file", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    if args.peer:
+        return train_with_peft(args.peer, args.metrics_file)
+    with tempfile.TemporaryDirectory() as folder:
+        # In a process of its own: a child's peak memory counts from its parent's.
+        context = torch.multiprocessing.get_context("spawn")
+        preparation = context.Process(target=prepare, args=(Path(folder), args.targets))
+        preparation.start()
+        preparation.join()
+        return compare(Path(folder), args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The recipes in examples/, planned at full size and run shrunk, and MLPerf's own checker."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.runs import SENTENCES, TEXT, steps, tiny
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+# Rules about the real benchmark's values, which a small run cannot meet.
+REAL_VALUES = ["(v['value'] <= 0.925) and v['value'] > 0.0"]
+
+
+def run(megalith, name, *words, **variables):
+    script = type(megalith)(megalith.folder)
+    script.program = str(EXAMPLES / name / "run")
+    variables |= {"MEGALITH": megalith.program, "OMP_NUM_THREADS": "1"}
+    return script.json(*words, env=variables)
+
+
+@pytest.fixture
+def llama(megalith):
+    (megalith.folder / "text.txt").write_text(TEXT)
+    flags = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
+    shape = {"hidden_size": 64, "num_attention_heads": 8, "ffn_hidden_size": 64, "seq_length": 128}
+    megalith(*tiny(**shape, num_query_groups=4, train_iters=1, save="llama"), *flags.split())
+    return "llama"
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "ranks"),
+    [("llama2-70b-lora", 68_976_648_192 + 44_564_480, 8), ("llama2-7b-gsm8k", 6_738_415_616, 16)],
+)
+def test_plan_needs_no_model_or_data(megalith, name, parameters, ranks):
+    plan = run(megalith, name, "plan")
+    assert (plan["parameters"], len(plan["ranks"])) == (parameters, ranks)
+
+
+def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
+    ids = [list(TEXT[i * 32 : i * 32 + 32].encode()) for i in range(40)]
+    write_rows(megalith.folder / "train.jsonl", [{"input_ids": r, "labels": r} for r in ids[8:]])
+    masked = [{"input_ids": row, "labels": [-100] * 20 + row[20:]} for row in ids[:8]]
+    write_rows(megalith.folder / "validation.jsonl", masked)
+    shrunk = "--seq-length 32 --train-iters 6 --eval-interval 2 --start-eval-at-iter 4"
+    shrunk += " --recompute-num-layers 1 --mlperf-submission division=closed org=test"
+    result = run(megalith, "llama2-70b-lora", "train", *shrunk.split(), MODEL=llama)
+    assert (result["iteration"], result["reached_target"]) == (6, False)
+
+    log = (megalith.folder / "mlperf.log").read_text()
+    events = [json.loads(line.removeprefix(":::MLLOG ")) for line in log.splitlines()]
+    losses = {e["metadata"]["samples_count"]: e["value"] for e in events if "accuracy" in e["key"]}
+    assert list(losses) == [32, 48]
+    assert losses[48] == result["validation_loss"]
+    values = {event["key"]: event["value"] for event in events}
+    assert (values["train_samples"], values["gradient_accumulation_steps"]) == (32, 4)
+
+    checker = "-m mlperf_logging.compliance_checker --usage training --ruleset 4.0.0 mlperf.log"
+    report = subprocess.run(
+        [sys.executable, *checker.split()], cwd=megalith.folder, capture_output=True, text=True
+    )
+    failures = re.findall(r"(?i)failed checks?: *(.*)", report.stderr)
+    assert len(failures) == len(REAL_VALUES), report.stderr
+    assert all(rule in failure for rule, failure in zip(REAL_VALUES, failures, strict=True))
+
+
+def test_gsm8k_recipe_runs_on_sixteen_ranks(megalith, llama):
+    draw = random.Random(0)
+    pairs = [{"question": draw.choice(SENTENCES), "answer": "#### 42"} for _ in range(100)]
+    write_rows(megalith.folder / "train.jsonl", pairs)
+    shrunk = "--nnodes 1 --nproc-per-node 16 --seq-length 128 --lr 0.01 --metrics-file m"
+    result = run(megalith, "llama2-7b-gsm8k", "train", *shrunk.split(), MODEL=llama)
+    losses = [row["loss"] for row in steps(megalith.folder / "m")]
+    assert len(result["peak_bytes"]) == 16
+    assert losses[-1] < losses[0] / 2
+    assert (megalith.folder / result["best_checkpoint"] / "config.json").exists()
