@@ -10,8 +10,8 @@ void check_room(const fs::path& folder, std::string_view what, int64_t bytes) {
   const uintmax_t free = fs::space(folder, unknown).available;
   if (unknown || free >= uintmax_t(bytes)) return;
   throw Error(Status::kRefused, cause::kDiskFull,
-              fmt::format("{} takes {} and the disk of {} has {} free; free some space or choose "
-                          "another disk",
+              fmt::format("{} takes {} and the disk of {} has {} free; free some space or point "
+                          "--save at another disk",
                           what, human_bytes(bytes), folder.string(), human_bytes(int64_t(free))));
 }
 

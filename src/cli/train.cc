@@ -11,6 +11,20 @@
 namespace megalith {
 namespace {
 
+// The prompt of an example, as one word on one line, unless it is too long to be pasted.
+std::string prompt_to_try(const std::string& prompt) {
+  constexpr size_t kLongest = 1000;
+  if (prompt.empty() || prompt.size() > kLongest) return "'Hello'";
+  if (prompt.find_first_of("\n\t") == prompt.npos && printable(prompt) == prompt)
+    return shell_quoted(prompt);
+  std::string escaped;
+  for (const char c : prompt) {
+    if (c == '\\' || c == '\'') escaped += '\\';
+    escaped += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
+  }
+  return fmt::format("$'{}'", printable(escaped));
+}
+
 class TrainCommand final : public Command {
  public:
   void declare(FlagTable& table) override {
@@ -92,7 +106,10 @@ class TrainCommand final : public Command {
 
   void say_how_to_use(const Job& job, const fs::path& checkpoint) const {
     std::string model = shell_quoted(checkpoint.string());
-    if (job.tokenizer) info("to try it: megalith generate --load {} --prompt 'Hello'", model);
+    if (job.tokenizer) {
+      info("to try it: megalith generate --load {}{} --prompt {}", model,
+           job.chats ? " --chat" : "", prompt_to_try(job.sample_prompt));
+    }
     if (job.model.family == "megalith") return;  // No server knows it.
     std::string merge;
     if (job.model.spec.lora) {

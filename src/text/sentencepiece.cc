@@ -203,7 +203,7 @@ class SentencePieceTokenizer final : public Tokenizer {
     const int size = processor_.GetPieceSize();
     for (int id = 0; id < size; ++id) {
       const std::string& piece = piece_of(id);
-      vocab[piece] = id;
+      vocab[piece] = unsigned(id);  // As a parsed file would have it.
       for (size_t cut = 1; cut < piece.size(); ++cut) {
         const std::string left = piece.substr(0, cut), right = piece.substr(cut);
         if (find(left).value_or(size) < size && find(right).value_or(size) < size) {

@@ -127,7 +127,12 @@ class Weights : public testing::Test {
     const Checkpoint checkpoint(folder_.path());
     ModelRig rig("strict", checkpoint.config().spec, {});
     checkpoint.load_weights(rig.model);
-    const auto loaded = rig.as_saved("gpt2", Role::kWeight);
+    // This model is not trainable, so its own table names no tensor.
+    const ModelSpec& spec = rig.model.spec();
+    std::map<std::string, std::string> loaded;
+    for (const NamedTensor& layout : name_tensors("gpt2", spec, table_of(spec))) {
+      loaded[layout.name] = downloaded(rig.model.params(), layout, Role::kWeight);
+    }
     for (const auto& [name, tensor] : golden_.tensors()) {
       EXPECT_TRUE(loaded.at(name) == tensor.bytes) << name;
     }

@@ -238,7 +238,7 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
 @pytest.mark.skipif(not can_mount(), reason="user namespaces are not allowed here")
 def test_a_disk_without_room_for_one_checkpoint_is_refused(megalith, checkpoint):
     message = on_tmpfs(megalith, f"nr_blocks={pages_of(checkpoint) + 2}", resume(), status=2)
-    assert_names(message, "[disk-full]", "--save run", "KiB", "another disk")
+    assert_names(message, "[disk-full]", "disk of run", "KiB", "--save at another disk")
 
 
 def test_a_read_only_folder(megalith, checkpoint):

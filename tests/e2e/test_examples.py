@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import subprocess
 
 import pytest
 from support.runs import SENTENCES, contents, latest, resume, rows, steps, tiny, untimed_rows
@@ -225,6 +226,26 @@ def test_a_chosen_format_is_saved_with_its_tokens_and_its_end(megalith, base):
     command = ["eval", "--load", "run", "--data-path", "pairs.jsonl"]
     assert megalith.json(*command) == megalith.json(*command, *CHATML[:2])
     assert megalith.json(*command) != megalith.json(*command, "--chat-template", "none")
+
+
+ODD_PROMPT = '--it\'s $(false) \\n "é"\t\x1b1!'
+
+
+@pytest.mark.parametrize(
+    ("prompt", "flags", "expected"),
+    [
+        (ODD_PROMPT, [], ["--prompt", ODD_PROMPT + "\n"]),
+        ("It's $5?", CHATML, ["--chat", "--prompt", "It's $5?"]),
+        ("long " * 300, [], ["--prompt", "Hello"]),
+    ],
+    ids=["plain", "chat", "long"],
+)
+def test_the_command_to_try_asks_as_an_example_did(megalith, base, prompt, flags, expected):
+    data = write(megalith, "a.jsonl", lines([{"prompt": prompt, "completion": "x"}, *ROWS[:4]]))
+    log = megalith(*tune(*flags, "--save", "run", data=data)).stderr
+    (command,) = re.findall("^to try it: megalith (.*)", log, re.MULTILINE)
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], text=True)
+    assert words.split("\0")[3:-1] == expected
 
 
 def test_rows_of_text_stay_documents_unless_asked(megalith, base):

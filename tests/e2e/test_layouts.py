@@ -195,7 +195,7 @@ def test_adapters_match_one_process_and_resume(megalith, text, layout):
     megalith(*command(layout["family"], ffn_hidden_size=64, train_iters=1, save="base"))
     words = ["--load", "base", "--data-path", text, "--split", "90,10,0", "--seq-length", 16]
     words += ["--global-batch-size", 12, "--train-iters", 8, "--lr", 0.01, "--lora-rank", 3]
-    words += ["--lora-dropout", 0.2, "--lora-target-modules", "all-linear"]
+    words += ["--fp32", "--lora-dropout", 0.2, "--lora-target-modules", "all-linear"]
     words += ["qkv_proj"] * layout.get("fused", False)
     megalith("train", *words, "--metrics-file", "alone")
     spread = [*words, *flags(layout)]

@@ -32,7 +32,10 @@ def test_an_adapter_is_small_and_finds_its_base_from_anywhere(megalith, checkpoi
     assert merged == pytest.approx(unmerged, abs=1e-5)
     assert unmerged < base - 0.01
     words = ["--prompt", "The ", "--temperature", 0, "--max-new-tokens", 8]
-    texts = [megalith.json("generate", "--load", model, *words)["tokens"] for model in ("moved", "merged")]
+    texts = [
+        megalith.json("generate", "--load", model, *words)["tokens"]
+        for model in ("moved", "merged")
+    ]
     assert texts[0] == texts[1]
 
 
@@ -67,7 +70,9 @@ def test_a_lost_base_and_a_damaged_adapter_are_named(megalith, checkpoint, adapt
     evaluate = ["eval", "--load", "out", "--data-path", "text.txt"]
     checkpoint.rename(megalith.folder / "elsewhere")
     assert "correct base_model_name_or_path" in megalith.error(*evaluate)
-    edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path="elsewhere"))
+    edit_json(
+        adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path="elsewhere")
+    )
     megalith(*evaluate)
     tensors = adapter / "adapter_model.safetensors"
     tensors.write_bytes(tensors.read_bytes()[:-1] + b"\x7f")

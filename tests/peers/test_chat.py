@@ -19,7 +19,18 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = ["<|im_start|>", "<|im_end|>"]
 LLAMA3 = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 
-WORDS = ["Hi", "42", " padded ", "\nA line\n\n1.  2", "so:", "é日本 😀", "<b>", "a\tb\u00a0", "'s", "."]
+WORDS = [
+    "Hi",
+    "42",
+    " padded ",
+    "\nA line\n\n1.  2",
+    "so:",
+    "é日本 😀",
+    "<b>",
+    "a\tb\u00a0",
+    "'s",
+    ".",
+]
 
 
 def chat(*contents, system=None):
@@ -111,7 +122,9 @@ def test_smollm(megalith):
 def test_a_chosen_template_replaces_the_models_own(megalith):
     reference = check_format(megalith, "<|eot_id|>", model=SMOL, template="llama3", tokens=LLAMA3)
     assert reference.convert_tokens_to_ids(LLAMA3) == [49152, 49153, 49154, 49155]
-    assert reference.apply_chat_template(chat(" a "), add_generation_prompt=True, tokenize=False) == (
+    assert reference.apply_chat_template(
+        chat(" a "), add_generation_prompt=True, tokenize=False
+    ) == (
         "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\na<|eot_id|>"
         "<|start_header_id|>assistant<|end_header_id|>\n\n"
     )

@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from support.pytorch import PROSE, open_model
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, pipeline
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SENTENCES = [sentence.strip() + "." for sentence in PROSE.split(".")[:-1]]
@@ -16,14 +17,13 @@ def turns(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
-def make_model(megalith, name):
+def make_model(megalith, name, **changes):
     """Tiny and random, with weights so large that any wrong id or position moves the loss."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = LlamaConfig(
-        vocab_size=len(tokenizer), num_hidden_layers=2, initializer_range=0.5, **sizes
-    )
+    settings = {**sizes, "num_hidden_layers": 2, "initializer_range": 0.5, **changes}
+    config = LlamaConfig(vocab_size=len(tokenizer), **settings)
     model = LlamaForCausalLM(config)
     for part in (model, tokenizer):
         part.save_pretrained(megalith.folder / "base")
@@ -104,3 +104,29 @@ def test_a_base_model_takes_the_plain_layout_or_learns_a_format(megalith):
     model, tokenizer = open_model(folder), AutoTokenizer.from_pretrained(folder)
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.generation_config.eos_token_id
     check(megalith, folder, model, rows, [chat_example(tokenizer, turns(*pair)) for pair in PAIRS])
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_an_adapter_learns_new_tokens_and_chats_in_a_pipeline_once_merged(megalith, tied):
+    make_model(megalith, GPT2, initializer_range=0.02, tie_word_embeddings=tied)
+    pairs = [("Who left?", "The ferry."), ("When?", "At six, they say.")]
+    rows = [{"messages": turns(*pair)} for pair in pairs]
+    (megalith.folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = """--load base --data-path a.jsonl --split 1,0,0 --lora-rank 4 --epochs 100 --lr 0.03
+        --chat-template chatml --add-special-tokens <|im_start|> <|im_end|> --save out"""
+    adapter = megalith.folder / megalith.json("train", *flags.split())["checkpoint"]
+    megalith("convert", "--load", "out", "--merge-lora", "--save", "merged")
+
+    # An answer is whole, and no more, only if the new token was learnt and ends the generation.
+    chat = pipeline("text-generation", str(megalith.folder / "merged"))
+    for question, answer in pairs:
+        (result,) = chat(turns(question), do_sample=False)
+        assert result["generated_text"] == turns(question, answer)
+
+    unseen = turns(*PAIRS[0])
+    unmerged = AutoPeftModelForCausalLM.from_pretrained(adapter)
+    for folder, model in [(adapter, unmerged), ("merged", chat.model)]:
+        check(
+            megalith, folder, model, [{"messages": unseen}], [chat_example(chat.tokenizer, unseen)]
+        )

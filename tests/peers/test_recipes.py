@@ -12,7 +12,7 @@ from support.runs import SENTENCES, TEXT, steps, tiny
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 # Rules about the real benchmark's values, which a small run cannot meet.
-REAL_VALUES = ["(v['value'] <= 0.925) and v['value'] > 0.0"]
+REAL_VALUES = ["eval_accuracy : (v['value'] <= 0.925) and v['value'] > 0.0"]
 
 
 def run(megalith, name, *words, **variables):
@@ -27,7 +27,8 @@ def llama(megalith):
     (megalith.folder / "text.txt").write_text(TEXT)
     flags = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
     shape = {"hidden_size": 64, "num_attention_heads": 8, "ffn_hidden_size": 64, "seq_length": 128}
-    megalith(*tiny(**shape, num_query_groups=4, train_iters=1, save="llama"), *flags.split())
+    megalith(*tiny(**shape, num_query_groups=4, train_iters=1, save="run"), *flags.split())
+    megalith("convert", "--load", "run", "--save", "llama")  # As published: no run to resume.
     return "llama"
 
 
@@ -66,16 +67,17 @@ def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
     report = subprocess.run(
         [sys.executable, *checker.split()], cwd=megalith.folder, capture_output=True, text=True
     )
-    failures = re.findall(r"(?i)failed checks?: *(.*)", report.stderr)
-    assert len(failures) == len(REAL_VALUES), report.stderr
-    assert all(rule in failure for rule, failure in zip(REAL_VALUES, failures, strict=True))
+    assert "closed_llama2_70b_lora.yaml" in report.stderr
+    # One warning holds all the findings, with lines of dashes between them.
+    (findings,) = re.findall("WARNING - +(.*)\nERROR - FAILED", report.stderr, re.DOTALL)
+    assert re.split("\n-+\n", findings) == [f"Failed checks for {rule}" for rule in REAL_VALUES]
 
 
 def test_gsm8k_recipe_runs_on_sixteen_ranks(megalith, llama):
     draw = random.Random(0)
     pairs = [{"question": draw.choice(SENTENCES), "answer": "#### 42"} for _ in range(100)]
     write_rows(megalith.folder / "train.jsonl", pairs)
-    shrunk = "--nnodes 1 --nproc-per-node 16 --seq-length 128 --lr 0.01 --metrics-file m"
+    shrunk = "--nnodes 1 --nproc-per-node 16 --seq-length 128 --epochs 6 --lr 0.01 --metrics-file m"
     result = run(megalith, "llama2-7b-gsm8k", "train", *shrunk.split(), MODEL=llama)
     losses = [row["loss"] for row in steps(megalith.folder / "m")]
     assert len(result["peak_bytes"]) == 16
