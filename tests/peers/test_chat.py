@@ -222,29 +222,43 @@ JINJA = [
     "a\n  {% if true %}\n b\n\t{% endif %} \n {# c #}\n  {{ 1 }}\n {%+ if 1 +%}\n{% endif -%}\n d",
     "a\r\n  {{- ' b\r\n' -}}\r c {#- x -#} { {{ {'a': {'b': '}}'}}.a.b }} {{ 'a' \"b\" }}",
     r"{{ '\n\t\\ \' \x41\u00e9\U0001F600' }}",
-    "{{ 1 + 2 * 3 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ 1 ~ 2 * 2 }} {{ 'ab' * 2 }} {{ 3 - -1 }}",
-    "{{ none }} {{ true }} {{ nothing }} {{ 0 or '' or 'x' }} {{ 1 and 2 }} {{ not 1 == 2 }} {{ 1 == true }}",
-    "{{ 'a' < 'b' }} {{ 2 >= 2 }} {{ 'a' not in 'b' }} {{ 'role' in m }} {{ 1 in (1, 2) }} {{ 1 in nothing }}",
-    "{{ m.content[:2] }}|{{ m.content[-2:] }}|{{ m.content[::-1] }}|{{ m.content[9:1:-3] }}|{{ m.content[1] }}",
-    "{{ messages[1:] | length }} {{ messages[::-1][0].role }} {{ messages.0.role }} {{ messages[9] is defined }}",
-    "{{ m.content.strip() }}|{{ m.content.lstrip('\\n H') }}|{{ m.content.rstrip('😀.') }}|{{ m.content | length }}",
-    "{{ m.content.split(' ') | join('_') }} {{ m.content.split('i', 1)[-1] }} {{ m.content | replace(' ', '', 2) }}",
-    "{{ m.content.startswith(('Hi', ' ')) }} {{ m.content.endswith('.') }} {{ '-'.join(m.keys()) }}",
+    "{{ 1 + 2 * 3 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ 1 ~ 2 * 2 }} "
+    "{{ 'ab' * 2 }} {{ 3 - -1 }}",
+    "{{ none }} {{ true }} {{ nothing }} {{ 0 or '' or 'x' }} {{ 1 and 2 }} "
+    "{{ not 1 == 2 }} {{ 1 == true }}",
+    "{{ 'a' < 'b' }} {{ 2 >= 2 }} {{ 'a' not in 'b' }} {{ 'role' in m }} "
+    "{{ 1 in (1, 2) }} {{ 1 in nothing }}",
+    "{{ m.content[:2] }}|{{ m.content[-2:] }}|{{ m.content[::-1] }}|"
+    "{{ m.content[9:1:-3] }}|{{ m.content[1] }}",
+    "{{ messages[1:] | length }} {{ messages[::-1][0].role }} {{ messages.0.role }} "
+    "{{ messages[9] is defined }}",
+    "{{ m.content.strip() }}|{{ m.content.lstrip('\\n H') }}|"
+    "{{ m.content.rstrip('😀.') }}|{{ m.content | length }}",
+    "{{ m.content.split(' ') | join('_') }} {{ m.content.split('i', 1)[-1] }} "
+    "{{ m.content | replace(' ', '', 2) }}",
+    "{{ m.content.startswith(('Hi', ' ')) }} {{ m.content.endswith('.') }} "
+    "{{ '-'.join(m.keys()) }}",
     "{{ m.role | upper }} {{ m.role.title() }} {{ 'aB c' | capitalize }} {{ m.content | tojson }}",
-    "{{ m.get('x') }} {{ m.get('x', 1) }} {{ m.x | default('d') }} {{ '' | default('e', true) }} {{ m.content.x }}",
-    "{% for k, v in m.items() %}{{ k }}={{ v }}{% endfor %} {{ m | first }} {{ (messages | last).role }}",
+    "{{ m.get('x') }} {{ m.get('x', 1) }} {{ m.x | default('d') }} "
+    "{{ '' | default('e', true) }} {{ m.content.x }}",
+    "{% for k, v in m.items() %}{{ k }}={{ v }}{% endfor %} {{ m | first }} "
+    "{{ (messages | last).role }}",
     "{% set n = 0 %}{% for i in range(3) %}{% set n = n + 1 %}{{ n }}{% endfor %}{{ n }}",
     "{% set ns = namespace(n=0, l=[]) %}{% for i in range(9, 0, -2) %}{% if i == 7 %}{% continue %}"
-    "{% elif i < 3 %}{% break %}{% endif %}{% set ns.l = ns.l + [i] %}{% endfor %}{{ ns.l | join }}",
+    "{% elif i < 3 %}{% break %}{% endif %}{% set ns.l = ns.l + [i] %}{% endfor %}"
+    "{{ ns.l | join }}",
     "{% for t in messages if t.role != 'user' %}{{ loop.index }}{{ loop.revindex0 }}{{ loop.last }}"
     "{{ loop.length }}{{ loop.previtem is defined }}{% else %}none{% endfor %}",
     "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join(',') }}"
     "{{ messages | rejectattr('content') | list | length }}{{ 'y' if messages | selectattr('x') }}",
-    "{% set g = 1 %}{% macro f(a, b='b') %}{{ a }}{{ b }}{{ g }}{{ i }}{% if a %}{{ f(a - 1, b=a) }}"
+    "{% set g = 1 %}{% macro f(a, b='b') %}{{ a }}{{ b }}{{ g }}{{ i }}{% if a %}"
+    "{{ f(a - 1, b=a) }}"
     "{% endif %}{% endmacro %}{% for i in [2] %}{% set g = 5 %}{{ f(i) | trim }}{% endfor %}",
     "{% set x %} {{ m.content }} {% endset %}{{ x | trim }}{% generation %}g{% endgeneration %}",
-    "{% for v in [m, 'a', [], 1, true, none, nothing] %}{{ v is mapping }}{{ v is string }}{{ v is iterable }}"
-    "{{ v is sequence }}{{ v is number }}{{ v is none }}{{ v is not true }}{{ v is sameas true }}{% endfor %}",
+    "{% for v in [m, 'a', [], 1, true, none, nothing] %}{{ v is mapping }}"
+    "{{ v is string }}{{ v is iterable }}"
+    "{{ v is sequence }}{{ v is number }}{{ v is none }}{{ v is not true }}"
+    "{{ v is sameas true }}{% endfor %}",
     "{{ tools is none }} {{ bos_token is defined }} {{ eos_token }} {{ strftime_now is defined }}"
     "{{ strftime_now('%Y') }}{% if tools %}{{ tools | round(1.5) }}{% endif %}",
 ]

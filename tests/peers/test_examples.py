@@ -1,6 +1,7 @@
 """An example's ids, and which of them count, against transformers: by the loss that they give."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, pipeline
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SENTENCES = [sentence.strip() + "." for sentence in PROSE.split(".")[:-1]]
-PAIRS = list(zip(SENTENCES, SENTENCES[1:], strict=False))
+PAIRS = list(pairwise(SENTENCES))
 
 
 def turns(*texts):

@@ -163,7 +163,8 @@ __device__ inline float block_max(float value) {
 // What dropout multiplies columns 8·block to 8·block + 7 of a row by.
 __device__ inline Eight dropout_factors(const Dropout& dropout, int64_t row, int64_t block,
                                         int64_t head = 0) {
-  const auto words = draw(dropout.key, dropout.first_block + block, dropout.first_token + row, head);
+  const auto words =
+      draw(dropout.key, dropout.first_block + block, dropout.first_token + row, head);
   return eight([&](int i) {
     return (words[i / 2] >> (i % 2 * 16) & 0xFFFF) < dropout.threshold() ? 0.0F : dropout.scale();
   });
