@@ -158,8 +158,7 @@ LabelledIds ready_ids(const Json& row, bool counts_all, int64_t vocab_size) {
 }
 
 [[noreturn]] void refuse_fields(const Json& row, const DataConfig& config) {
-  std::vector<std::string> fields;
-  for (const auto& item : row.items()) fields.push_back(item.key());
+  const std::vector<std::string> fields = fields_of(row);
   const auto [prompt, completion] = pair_keys(config.examples);
   // Half of a known pair is a broken row, and not another kind of file.
   for (const auto& [first, second] : {std::pair(prompt, completion), {"instruction", "output"}}) {

@@ -53,8 +53,28 @@ struct Item {
   Form form = Form::kUnknown;
   Example example;
   std::string prompt;
+  bool has_blank = false;
   std::exception_ptr error;
 };
+
+// Rows that share an oddity, for one warning.
+struct OddRows {
+  int64_t count = 0, first_line = 0;
+
+  void add(const RawRow& row) {
+    if (count++ == 0) first_line = row.line;
+  }
+  void report(const std::string& path, std::string_view what) const {
+    if (count > 0)
+      warn("{}: {}: {}, the first on line {}", path, what, human_count(count), first_line);
+  }
+};
+
+// A table cannot tell an empty text from a missing one.
+bool is_blank(const Message& message) {
+  return message.role != "system" &&
+         message.content.find_first_not_of(" \t\n") == std::string::npos;
+}
 
 class Reader {
  public:
@@ -89,6 +109,7 @@ class Reader {
       item.form = written.form;
       item.example = {encoder_.encode(written), written.form == Form::kText};
       item.prompt = encoder_.prompt_of(written);
+      item.has_blank = std::ranges::any_of(written.messages, is_blank);
       for (const int32_t id : item.example.ids) {
         if (id < vocab_size_) continue;
         refuse("the tokenizer gives the id {}, and the model has {} tokens; use the model's own",
@@ -142,7 +163,7 @@ class Reader {
     Progress progress("tokenising " + path, fs::is_regular_file(path) ? fs::file_size(path) : 0,
                       {.bytes = true});
     std::vector<Example> examples;
-    int64_t idle = 0, first_idle = 0;
+    OddRows idle, blank;
     for (std::vector<Item> items; !(items = next_batch(reader, path)).empty();) {
       for (Item& item : items) {
         if (item.error) std::rethrow_exception(item.error);
@@ -151,25 +172,25 @@ class Reader {
         files.has_messages |= messages;
         files.has_text |= item.form == Form::kText;
         if (item.example.counted() == 0) {
-          if (idle++ == 0) first_idle = item.row.line;
+          idle.add(item.row);
           continue;
         }
+        if (item.has_blank) blank.add(item.row);
         if (files.sample_prompt.empty()) files.sample_prompt = item.prompt;
         examples.push_back(std::move(item.example));
       }
       progress.update(reader.file_position());
     }
-    if (examples.empty() && idle == 0) refuse("{} holds no examples; check the file", path);
+    if (examples.empty() && idle.count == 0) refuse("{} holds no examples; check the file", path);
     if (examples.empty()) {
       refuse(
           "no row of {} has an answer or a label to learn; check its roles and labels, or add "
           "--train-on-prompt",
           path);
     }
-    if (idle > 0) {
-      warn("{}: rows with no answer or label to learn are left out: {}, the first on line {}", path,
-           human_count(idle), first_idle);
-    }
+    idle.report(path, "rows with no answer or label to learn are left out");
+    blank.report(path,
+                 "rows with an empty prompt or answer count as they are, unless you remove them");
     return examples;
   }
 

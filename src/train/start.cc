@@ -44,7 +44,8 @@ RunState resume(const Job& job, const Model& model, RunState state) {
         human_count(state.consumed_samples), recipe.rate.at(state.updated_samples));
   }
   if (state.iteration >= recipe.iterations) {
-    warn("that run is already finished; raise --train-iters to train on");
+    warn("that run is already finished; raise {} to train on",
+         job.config.epochs ? "--epochs" : "--train-iters");
   }
   return state;
 }

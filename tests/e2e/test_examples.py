@@ -137,6 +137,13 @@ def test_a_broken_row_is_named_by_file_and_line(megalith, base):
     assert "reaches its answer" in megalith.error(*tune("--seq-length", 4))
 
 
+def test_an_empty_cell_draws_a_warning(megalith, base):
+    data = write(megalith, "a.csv", "prompt,completion\nx,y\nx,\n ,y\n")
+    log = megalith("eval", "--load", "base", "--data-path", data).stderr
+    assert re.search("warning: a.csv: .*empty prompt or answer.*: 2, the first on line 3", log)
+    assert "empty prompt" not in megalith(*tune()).stderr
+
+
 def test_only_answers_and_the_end_token_count(megalith, base):
     answers = sum(len(answer.encode()) + 1 for _, answer in PAIRS)
     assert evaluate(megalith, "pairs.jsonl")["tokens"] == answers
