@@ -91,7 +91,7 @@ class TrainCommand final : public Command {
     }
 
     const bool finished = outcome.iteration >= job.recipe.iterations || outcome.reached_target;
-    if (finished && job.config.target_loss && !outcome.reached_target)
+    if (finished && job.config.target_loss && outcome.validation && !outcome.reached_target)
       warn("the run ended without reaching --target-validation-loss {}", *job.config.target_loss);
     if (finished && job.source && !outcome.checkpoint.empty()) {
       say_how_to_use(job, outcome.best.empty() ? outcome.checkpoint : outcome.best);

@@ -38,8 +38,11 @@ Tuning::Tuning(Job& job, bool adapts) : job_(job), look_(look_at(job.config.data
   for (const std::string& flag : unused_data_flags(config.data)) {
     config.without_effect.push_back(flag);
   }
-  if ((has_examples() || adapts) && !job.given.settles_precision) {
-    assume(on_gpu() ? "--bf16" : "--fp32", {});
+  if (has_examples() || adapts) {
+    if (!job.given.settles_precision) assume(on_gpu() ? "--bf16" : "--fp32", {});
+    // Coming down from Megatron's 2^32 skips more steps than a short run has.
+    if (config.precision.fp16 && !config.static_loss_scale)
+      assume("--initial-loss-scale", {"65536"});
   }
   // A stored template's file may be gone, and the checkpoint's tokenizer holds what it said.
   if (std::string& chosen = config.data.examples.chat_template;

@@ -196,6 +196,13 @@ def test_the_start_says_what_it_chose_and_found(megalith, base):
     assert "the run has only" not in megalith(*tune("--epochs", 10)).stderr
 
 
+def test_a_short_run_in_fp16_is_not_spent_on_finding_the_loss_scale(megalith, base):
+    taken = [row for row in history(megalith, "--fp16", "--epochs", 4) if "skipped" in row]
+    assert taken[0]["loss_scale"] == 65536
+    assert sum(row["skipped"] for row in taken) < len(taken) / 2
+    assert history(megalith, "--fp16", "--initial-loss-scale", 8)[0]["loss_scale"] == 8
+
+
 def test_validation_is_the_whole_held_out_set_each_time(megalith, base):
     write(megalith, "held.jsonl", lines(ROWS[20:]))
     expected = evaluate(megalith, "held.jsonl")["loss"]

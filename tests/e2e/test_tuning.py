@@ -108,3 +108,4 @@ def test_a_run_stops_at_its_target(megalith, text):
     result = megalith.json(*words, "--target-validation-loss", losses[8] + 1e-6, "--save", "run")
     assert (result["iteration"], result["reached_target"]) == (8, True)
     assert saved(text.parent / "run") == [8]
+    assert "without reaching" not in megalith(*resume(), "--train-iters", 8).stderr
