@@ -17,7 +17,7 @@ from matplotlib import pyplot
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-TRAINED, HELD_OUT, INTERVAL, RATE = 96, 24, 5, 2e-4
+TRAINED, HELD_OUT, INTERVAL, RATE = 64, 16, 8, 2e-4
 Curve = dict[int, float]
 
 
@@ -25,7 +25,7 @@ def with_megalith(args: argparse.Namespace, lines: list[str]) -> Curve:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.jsonl").write_text("".join(lines[:TRAINED]))
         Path(folder, "valid.jsonl").write_text("".join(lines[TRAINED:]))
-        data = f"""--load {args.model} --valid-data-path {folder}/valid.jsonl --seq-length 1024
+        data = f"""--load {args.model} --valid-data-path {folder}/valid.jsonl --seq-length 512
             --prompt-key question --completion-key answer --micro-batch-size 1"""
         recipe = f"""--train-data-path {folder}/train.jsonl --lora-rank 16 --epochs 1 --lr {RATE}
             --global-batch-size 1 --lr-decay-style cosine --lr-warmup-iters 0 --weight-decay 0
