@@ -16,6 +16,10 @@ bool scalar(ConstTensor t) { return is(t, kF32, 1); }
 bool holds_heads(ConstTensor qkv, Heads heads) {
   return matrix(qkv) && heads.query % heads.kv == 0 && qkv.columns() == heads.qkv_width();
 }
+bool widens_to(ConstTensor t, DType type) { return t.type() == type || type == kF32; }
+bool owns(const Owners& owners, ConstTensor qkv) {
+  return is(owners.slots, kI32, qkv.rows()) && like(owners.indices, owners.slots);
+}
 Shape activated(ActivationKind kind, ConstTensor x) {
   return {x.rows(), x.columns() / (kind == ActivationKind::kSwiglu ? 2 : 1)};
 }
@@ -36,7 +40,8 @@ void check(const op::FillNormal& o) {
 
 void check(const op::Gather& o) {
   MEGALITH_CHECK(matrix(o.table) && is(o.ids, kI32, o.out.rows()));
-  MEGALITH_CHECK(is(o.out, o.table.type(), {o.ids.size(), o.table.columns()}));
+  MEGALITH_CHECK(is(o.out, o.out.type(), {o.ids.size(), o.table.columns()}));
+  MEGALITH_CHECK(widens_to(o.table, o.out.type()));
 }
 
 void check(const op::ScatterAdd& o) {
@@ -50,7 +55,7 @@ void check(const op::MatMul& o) {
   const auto has_columns = [](ConstTensor wide, int64_t first, int64_t count) {
     return matrix(wide) && first >= 0 && first + count <= wide.columns();
   };
-  MEGALITH_CHECK(matrix(o.b) && o.b.type() == type && k > 0);
+  MEGALITH_CHECK(matrix(o.b) && widens_to(o.b, type) && k > 0);
   MEGALITH_CHECK(has_columns(o.c, o.c_column, n) && (o.c.type() == type || o.c.type() == kF32));
   MEGALITH_CHECK(has_columns(o.a, o.a_column, o.transpose_a ? m : k) &&
                  o.a.rows() == (o.transpose_a ? k : m));
@@ -116,9 +121,20 @@ void check(const op::AttentionBackward& o) {
   MEGALITH_CHECK(like(o.d_out, o.forward.out) && like(o.d_qkv, o.forward.qkv));
 }
 
+void check(const op::MergeRuns& o) {
+  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && owns(o.owners, o.qkv));
+  MEGALITH_CHECK(is(o.places, kI32, {o.qkv.rows(), o.heads.kv}));
+  MEGALITH_CHECK(is(o.counts, kI32, {o.counts.rows(), 2}) && o.counts.rows() % o.heads.kv == 0);
+  MEGALITH_CHECK(is(o.rings, kF32, {o.counts.rows() * o.dmc.ring_rows(), 2 * o.heads.size + 1}));
+}
+
 void check(const op::CachedAttention& o) {
-  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && o.past + o.qkv.rows() <= o.cache.rows());
-  MEGALITH_CHECK(is(o.cache, o.qkv.type(), {o.cache.rows(), 2 * o.heads.kv_width()}));
+  const auto& [pool, table, most_pages, first_head] = o.cache;
+  MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && owns(o.owners, o.qkv));
+  MEGALITH_CHECK(!o.places || (is(o.places, kI32, {o.qkv.rows(), o.heads.kv}) && o.window == 0));
+  MEGALITH_CHECK(is(pool, o.qkv.type(), {pool.rows(), o.heads.size}));
+  MEGALITH_CHECK(is(table, kI32, table.shape()) && first_head + o.heads.kv <= table.columns());
+  MEGALITH_CHECK(most_pages > 0 && table.rows() % most_pages == 0);
   MEGALITH_CHECK(is(o.out, o.qkv.type(), {o.qkv.rows(), o.heads.query_width()}));
 }
 

@@ -35,6 +35,7 @@ Outputs outputs_of(const op::Activation& o) { return {"Activation", {o.y}}; }
 Outputs outputs_of(const op::ActivationBackward& o) { return {"ActivationBackward", {o.dx}}; }
 Outputs outputs_of(const op::Attention& o) { return {"Attention", {o.out, o.log_sums}}; }
 Outputs outputs_of(const op::AttentionBackward& o) { return {"AttentionBackward", {o.d_qkv}}; }
+Outputs outputs_of(const op::MergeRuns& o) { return {"MergeRuns", {o.qkv}}; }
 Outputs outputs_of(const op::CachedAttention& o) { return {"CachedAttention", {o.out}}; }
 Outputs outputs_of(const op::CrossEntropy& o) { return {"CrossEntropy", {o.losses, o.logits}}; }
 Outputs outputs_of(const op::LogitSummary& o) { return {"LogitSummary", {o.out}}; }

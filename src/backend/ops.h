@@ -52,6 +52,48 @@ struct Visibility {
   int64_t window = 0;           // The most keys that a token sees, itself included. 0: no limit.
 };
 
+// The keys and values of many sequences, each of which holds a slot. Every key head of every slot
+// has its own list of pages, and so its own length.
+struct PagedCache {
+  static constexpr int64_t kPage = 32;  // Entries.
+
+  Tensor pool;        // [pages · 2·kPage, head size]: a page's keys, then its values.
+  ConstTensor table;  // [slots · most_pages, the key heads of all layers] int32: page numbers.
+  int64_t most_pages = 0;
+  int64_t first_head = 0;  // This layer's.
+
+  // Where the table names the page of an entry.
+  constexpr int64_t cell(int64_t slot, int64_t head, int64_t entry) const {
+    return (slot * most_pages + entry / kPage) * table.columns() + first_head + head;
+  }
+  // The pool's row for that entry's key. Its value is kPage rows on.
+  static constexpr int64_t key_row(int64_t page, int64_t entry) {
+    return page * 2 * kPage + entry % kPage;
+  }
+};
+
+// Whose the rows of a pass are, when they continue sequences in a cache. Both are [tokens] int32.
+// One sequence's rows are neighbours, and in order.
+struct Owners {
+  ConstTensor slots;
+  ConstTensor indices;  // How many tokens of its sequence come before each.
+};
+
+// Dynamic Memory Compression (Nawrot et al., 2024), as its authors' code has it.
+struct Dmc {
+  static constexpr float kLeastWeight = 0x1p-7F;
+
+  float offset = 5;
+  int64_t window = 12;  // How many of a run's newest tokens enter its mean. 0: all.
+
+  constexpr int64_t ring_rows() const { return window > 0 ? window : 1; }
+};
+
+// The earliest key that `query` sees through a window, which is 0 if there is none.
+constexpr int64_t window_start(int64_t query, int64_t window) {
+  return window > 0 && query >= window ? query - window + 1 : 0;
+}
+
 // Where `id` lies among the `count` ids from `first_id`, or -1 if it is not one of them.
 constexpr int32_t place_of(int32_t id, int64_t first_id, int64_t count) {
   return id >= first_id && id < first_id + count ? int32_t(id - first_id) : -1;
@@ -87,7 +129,7 @@ struct FillNormal {
 
 // out[t] = table[ids[t] - first_id], or zeros if the table has no such row.
 struct Gather {
-  ConstTensor table;  // [entries, width]
+  ConstTensor table;  // [entries, width]. On a CPU it may be 16-bit beside an fp32 `out`.
   ConstTensor ids;    // [tokens] int32
   Tensor out;         // [tokens, width]
   bool accumulate = false;
@@ -105,7 +147,7 @@ struct ScatterAdd {
 // c = a·b + bias, or c += a·b.
 struct MatMul {
   ConstTensor a;     // [m, k], or [k, m] if transposed
-  ConstTensor b;     // [k, n], or [n, k] if transposed
+  ConstTensor b;     // [k, n], or [n, k] if transposed. On a CPU, may be 16-bit beside an fp32 a.
   ConstTensor bias;  // [n]. Optional; not with `accumulate`, nor with an fp32 c of 16-bit inputs.
   Tensor c;          // [m, n], of the inputs' type or fp32
   bool transpose_a = false;
@@ -221,14 +263,36 @@ struct AttentionBackward {
   Tensor d_qkv;
 };
 
-// Appends the tokens' keys and values to one sequence's cache, and attends over it.
+// DMC's choice, for each token and key head, between starting a run and joining the last one. A run
+// takes one entry of the cache. The last channels of the key and the query decide, before Rotary:
+//
+//   joins  = it is not its sequence's first token, and the key's channel > offset
+//   weight = sigmoid(the mean of the group's query channels + offset) + kLeastWeight
+//
+// Those channels are cleared, and the key and value become the weighted means of the run so far.
+struct MergeRuns {
+  Heads heads;
+  Dmc dmc;
+  Owners owners;
+  Tensor qkv;     // [tokens, qkv_width], in place
+  Tensor places;  // [tokens, key heads] int32: the entry that each token's run takes.
+  // What is carried from pass to pass. A sequence's first token resets both.
+  Tensor counts;  // [slots · key heads, 2] int32: the entries, and the tokens in the last run.
+  Tensor rings;  // [slots · key heads · ring_rows, 2·head size + 1] fp32: weight · (key, value, 1)
+};
+
+// Each token attends to the entries before its place, and to its own key and value. Those are left
+// at its place, unless a later token has the same. The pages must be there already.
 struct CachedAttention {
   Heads heads;
   int64_t window = 0;
-  int64_t past = 0;  // Rows of the cache that are already filled.
-  ConstTensor qkv;   // [tokens, qkv_width]
-  Tensor cache;      // [capacity, 2·kv_width]: keys, then values.
-  Tensor out;        // [tokens, query_width]
+  Owners owners;
+  // From MergeRuns; with them, the last channel of each key is cleared first. Optional: without
+  // them, a token's place is its index.
+  ConstTensor places;
+  Tensor qkv;  // [tokens, qkv_width]
+  PagedCache cache;
+  Tensor out;  // [tokens, query_width]
 };
 
 // losses[t] = weights[t] · -log softmax(logits[t])[labels[t]]
@@ -293,12 +357,12 @@ struct AdamW {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather, op::ScatterAdd,
-                 op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
-                 op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
-                 op::ActivationBackward, op::Attention, op::AttentionBackward, op::CachedAttention,
-                 op::CrossEntropy, op::LogitSummary, op::Sum, op::ClipFactor, op::AdamW>;
+using Op = std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather, op::ScatterAdd,
+                        op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
+                        op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
+                        op::ActivationBackward, op::Attention, op::AttentionBackward, op::MergeRuns,
+                        op::CachedAttention, op::CrossEntropy, op::LogitSummary, op::Sum,
+                        op::ClipFactor, op::AdamW>;
 
 // Fails unless the tensors have the memory, types and shapes given above.
 void check_contract(const Op& op);

@@ -24,6 +24,7 @@ std::string human_bytes(int64_t bytes);     // "1.5 GiB"
 std::string human_count(int64_t count);     // "1,234,567"
 std::string human_seconds(double seconds);  // "1h 02m"
 
+std::string lower_case(std::string text);  // Of ASCII letters alone, whatever the locale.
 std::string join(std::span<const std::string> parts, std::string_view separator);
 std::vector<std::string> split(std::string_view text, char separator);
 

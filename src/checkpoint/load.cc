@@ -52,7 +52,7 @@ void upload(const Weights& weights, const ParamStore& params, const RoleOf& role
   Progress progress("loading", total, {.bytes = true});
   const Upload upload(params);
   for (const Param param : params.table().all()) {
-    if (weights[param.index].shape().rank() == 0) continue;
+    if (weights[param.index].shape().rank() == 0 || params.table()[param].lent) continue;
     upload(weights[param.index], param, role_of(param));
     progress.update(done += bytes(weights[param.index]));
   }
@@ -127,14 +127,17 @@ Weights Checkpoint::weights(const ParamTable& table, Share rank) const {
   return carry_over(source_.weights(own), own, table);
 }
 
-void Checkpoint::load_weights(const Model& model, uint32_t seed) const {
+void load_weights(const Weights& weights, const Model& model, uint32_t seed) {
   const ParamStore& params = model.params();
-  const Weights values = weights(params.table(), model.mesh().all().place());
-  upload(values, params, [&](Param param) { return params.source_role(param); });
+  upload(weights, params, [&](Param param) { return params.source_role(param); });
   const Filling filling(params);
   for (const Param param : params.table().all()) {
-    if (values[param.index].shape().rank() == 0) filling.initialise(param, seed);
+    if (weights[param.index].shape().rank() == 0) filling.initialise(param, seed);
   }
+}
+
+void Checkpoint::load_weights(const Model& model, uint32_t seed) const {
+  megalith::load_weights(weights(model.params().table(), model.mesh().all().place()), model, seed);
 }
 
 void Checkpoint::load_training_state(const Model& model) const {

@@ -41,6 +41,9 @@ class Checkpoint {
   std::optional<Manifest> manifest_;
 };
 
+// A parameter with an empty mosaic gets its initial value, from `seed`.
+void load_weights(const Weights& weights, const Model& model, uint32_t seed = 0);
+
 // The parameters of a whole model, with no memory behind them.
 ParamTable table_of(const ModelSpec& spec);
 

@@ -238,6 +238,21 @@ Mosaic Mosaic::folded(Shape shape) const {
   return matrix;
 }
 
+std::string_view Mosaic::as_stored() const {
+  if (patches_.empty() || !products_.empty()) return {};
+  const Patch& first = patches_[0];
+  const int64_t size = size_of(first.type), width = shape_.columns();
+  const auto origin = [&](const Patch& patch) {
+    return uintptr_t(patch.data) - (patch.rows.first * width + patch.columns.first) * size;
+  };
+  const auto in_place = [&](const Patch& patch) {
+    return patch.file && patch.file == first.file && patch.type == first.type && !patch.adds &&
+           patch.row_stride == width && patch.column_stride == 1 && origin(patch) == origin(first);
+  };
+  if (!std::ranges::all_of(patches_, in_place) || origin(first) % size != 0) return {};
+  return {first.at(0, 0), size_t(shape_.size() * size)};
+}
+
 void Mosaic::read(Span rows, Span columns, char* to) const {
   const DType to_type = type();
   for (const Patch& patch : patches_) {

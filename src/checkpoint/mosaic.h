@@ -33,6 +33,9 @@ class Mosaic {
   Mosaic transposed() const;
   Mosaic folded(Shape shape) const;  // A vector, as the rows of a matrix of its size.
 
+  // Its bytes in type(), if they lie in one file just as they would in memory. Else empty.
+  std::string_view as_stored() const;
+
   // These two leave none of the files' pages in the resident set.
   void read(Span rows, Span columns, char* to) const;   // Densely, in type().
   void stream(DType type, const ByteSink& sink) const;  // All of it, a bounded piece at a time.

@@ -77,6 +77,16 @@ std::optional<int64_t> iteration_of(const fs::path& folder) {
   return name == "release" ? std::optional<int64_t>(0) : std::nullopt;
 }
 
+std::vector<fs::path> enclosing_folders(const fs::path& folder) {
+  std::vector<fs::path> folders;
+  fs::path path = (fs::absolute(folder.empty() ? "." : folder) / "").lexically_normal();
+  for (int left = 2; left > 0;) {
+    path = folders.emplace_back(path.parent_path());
+    left -= !iteration_of(path) && !path.filename().string().starts_with("mp_rank_");
+  }
+  return folders;
+}
+
 fs::path own_pointer(const fs::path& root) {
   const auto named = named_by(root / kLatestName);
   const bool taken = named && !fs::exists(*named / kManifestName);

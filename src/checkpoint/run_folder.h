@@ -19,6 +19,8 @@ std::vector<int64_t> saved_iterations(const fs::path& root);
 
 // From its name: iter_N or global_stepN, and 0 for release.
 std::optional<int64_t> iteration_of(const fs::path& folder);
+// `folder` and those above it: through any that a run makes, to the model's own and its parent.
+std::vector<fs::path> enclosing_folders(const fs::path& folder);
 
 // The file that names our latest checkpoint in `root`, or would.
 fs::path own_pointer(const fs::path& root);

@@ -101,6 +101,7 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
     CLI::Option* option = declare(app, flag);
     option->each([&settings, &flag, option](const std::string&) {
       const Values values = values_of(flag, *option);
+      if (flag.repeats) return settings[flag.name].push_back(values[0]);
       Values& kept = settings.try_emplace(flag.name, values).first->second;
       if (kept == values) return;
       warn("{} replaces the earlier {}", spelt(flag.name, values), spelt(flag.name, kept));

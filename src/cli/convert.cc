@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/adapter.h"
+#include "checkpoint/dmc.h"
 #include "checkpoint/load.h"
 #include "cli/command.h"
 #include "config/common_flags.h"
@@ -38,6 +39,7 @@ class ConvertCommand final : public Command {
     const Checkpoint checkpoint(load_);
     ModelConfig config = checkpoint.config();
     info("model: {}: {}", checkpoint.folder().string(), describe(config.spec));
+    warn_of_dmc(checkpoint, "which the copy will not record; run it with `generate --dmc`");
     if (merge_ && !config.spec.lora) refuse("{} is no adapter; leave --merge-lora out", load_);
     if (!merge_ && config.spec.lora)
       refuse("{} is a LoRA adapter; add --merge-lora to make a whole model of it", load_);

@@ -20,6 +20,7 @@ class EvalCommand final : public Command {
               "Windows in a pass (default about 2048 tokens)");
     table.add("--eval-iters", config_.iterations, kPositive, "Stop after this many passes");
     add_data_flags(table, config_.data);
+    add_dmc_flags(table, config_.dmc);
     add_tokenizer_flags(table, config_.tokenizer);
     add_precision_flags(table, config_.precision);
     add_common_flags(table, config_.common);
@@ -31,10 +32,13 @@ class EvalCommand final : public Command {
     const auto backend = config_.common.open();
     const Evaluation result = evaluate_model(config_, *backend);
     if (config_.common.json) {
-      print_result(dump_json({{"loss", result.loss},
-                              {"perplexity", result.perplexity()},
-                              {"tokens", result.tokens}}) +
-                   "\n");
+      Json fields = {
+          {"loss", result.loss}, {"perplexity", result.perplexity()}, {"tokens", result.tokens}};
+      if (!result.compression_by_layer.empty()) {
+        fields["cache_compression"] = result.compression;
+        fields["cache_compression_by_layer"] = result.compression_by_layer;
+      }
+      print_result(dump_json(fields) + "\n");
     } else {
       print_result(fmt::format("loss {:.6f}, perplexity {:.4f}, over {} tokens\n", result.loss,
                                result.perplexity(), human_count(result.tokens)));

@@ -1,6 +1,10 @@
 #include "infer/generate.h"
 
+#include <unistd.h>
+
+#include <iostream>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/log.h"
 #include "base/strings.h"
@@ -10,48 +14,127 @@
 namespace megalith {
 namespace {
 
+Json fields_of(const Generation& result) {
+  constexpr const char* kFinishes[] = {"end", "stop", "length", "context", "cache"};
+  return {{"text", result.text},
+          {"tokens", result.tokens},
+          {"finish_reason", kFinishes[int(result.finish)]},
+          {"prompt_tokens", result.prompt_tokens},
+          {"tokens_per_second", result.tokens_per_second},
+          {"cache_compression", result.compression.overall()},
+          {"cache_compression_by_layer", result.compression.by_layer()},
+          {"prompt_tokens_per_second", result.rates.prompt.per_second()},
+          {"batch_tokens_per_second", result.rates.decoding.per_second()},
+          {"cache_bytes", result.cache_bytes}};
+}
+
+// The next line that says something.
+std::optional<std::string> read_turn() {
+  const bool typed = isatty(STDIN_FILENO);
+  std::string line;
+  while (line.find_first_not_of(" \t\r") == std::string::npos) {
+    if (typed) std::cerr << "> ";
+    if (std::getline(std::cin, line)) continue;
+    if (typed) std::cerr << "\n";
+    return std::nullopt;
+  }
+  if (line.ends_with('\r')) line.pop_back();
+  return line;
+}
+
 class GenerateCommand final : public Command {
  public:
   void declare(FlagTable& table) override {
+    declare_prompts(table);
     table.begin_group("Generation");
-    table.add("--load", "MODEL", config_.load, "A checkpoint, or a Hugging Face folder or name");
-    table.add_custom("--prompt", Flag::Arity::kOne, "TEXT", "The text to continue",
-                     [this](const Values& values) { config_.prompt = values[0]; });
-    table.add_custom("--prompt-tokens", Flag::Arity::kOne, "1,2,3", "Or its ids",
-                     [this](const Values& values) { read_ids(values[0]); });
-    table.add("--max-new-tokens", config_.max_new_tokens, kSize, "Stop after this many");
-    table.add("--temperature", config_.temperature, {}, "0 is greedy");
+    table.add("--max-new-tokens", config_.max_new_tokens, kSize,
+              "Stop after this many (default 128; in a chat, 1024)");
+    Sampling& sampling = config_.sampling;
+    table.add("--temperature", sampling.temperature, {}, "0 is greedy");
+    table.add("--top-k", sampling.top_k, {0, kSize.most}, "Draw from this many tokens; 0 is all")
+        .alias("--generate-top-k");
+    table.add("--top-p", sampling.top_p, kFraction, "Draw from the likeliest that hold this share");
+    table.add("--repetition-penalty", sampling.repetition_penalty, {0.01, 100},
+              "Above 1, makes the text's own tokens less likely");
     table.add("--seed", config_.seed, {0, 0xFFFFFFFF}, "Seeds the sampling");
+    table
+        .add_custom("--stop", Flag::Arity::kOne, "TEXT", "End before this text. May be repeated",
+                    [this](const Values& values) { config_.stops = values; })
+        .repeats = true;
+    table.add("--ignore-eos", config_.ignore_end, "Go on past an end token");
+    table.add("--batch-size", config_.batch_size, {1, 4096}, "Prompts decoded at once");
+    table.add_custom("--cache-size", Flag::Arity::kOne, "SIZE",
+                     "The most for the KV cache, such as 8GiB (default 80% of what is free)",
+                     [this](const Values& values) {
+                       config_.cache_bytes = byte_value("--cache-size", values[0]);
+                     });
+    add_dmc_flags(table, config_.dmc);
     add_tokenizer_flags(table, config_.tokenizer);
     add_precision_flags(table, config_.precision);
     add_common_flags(table, config_.common);
   }
 
   int run(const Settings&) override {
-    if (config_.load.empty()) refuse("there is no model to run; add --load MODEL");
-    if (config_.prompt.has_value() == !config_.prompt_tokens.empty()) {
-      refuse("give one of --prompt TEXT and --prompt-tokens 1,2,3");
-    }
-    const bool json = config_.common.json;
-    const auto backend = config_.common.open();
-    const Generation result = generate(config_, *backend, [json](std::string_view text) {
-      if (!json) print_result(text);
-    });
-    const Json fields = {{"text", result.text},
-                         {"tokens", result.tokens},
-                         {"tokens_per_second", result.tokens_per_second},
-                         {"cache_compression", 1.0}};
-    print_result((json ? dump_json(fields) : "") + "\n");
-    if (result.filled_context) warn("the text stopped at the end of the model's context");
-    info("{} tokens at {:.1f} a second", result.tokens.size(), result.tokens_per_second);
+    check_flags();
+    const bool json = config_.common.json, converses = config_.prompt.given() == 0;
+    bool parted = true;  // A blank line lies between two prompts' texts.
+    const Listener listener{.show =
+                                [&](std::string_view text) {
+                                  if (json) return;
+                                  if (!std::exchange(parted, true)) print_result("\n");
+                                  print_result(text);
+                                },
+                            .done =
+                                [&](const Generation& result) {
+                                  print_result((json ? dump_json(fields_of(result)) : "") + "\n");
+                                  parted = converses;
+                                },
+                            .hear = read_turn};
+    generate(config_, *config_.common.open(), listener);
     return 0;
   }
 
  private:
+  void declare_prompts(FlagTable& table) {
+    PromptFlags& prompt = config_.prompt;
+    table.begin_group("Model and prompts");
+    table.add("--load", "MODEL", config_.load, "A checkpoint, or a Hugging Face folder or name");
+    table.add_custom("--prompt", Flag::Arity::kOne, "TEXT", "The text to continue",
+                     [&](const Values& values) { prompt.text = values[0]; });
+    table.add_custom("--prompt-tokens", Flag::Arity::kOne, "1,2,3", "Or its ids",
+                     [this](const Values& values) { read_ids(values[0]); });
+    table.add("--prompt-file", "FILE", prompt.file, "Or many: one on each line, or in JSON");
+    table.add("--prompt-key", "KEY", prompt.key,
+              "Their field (default prompt, text, question or messages)");
+    table.add("--generate-prompt-file", "FILE", prompt.whole_file,
+              "Or one, which is the whole file");
+    table.add("--chat", prompt.chat, "Apply the chat format. With no prompt, hold a conversation");
+    table.add_custom("--system", Flag::Arity::kOne, "TEXT", "The chat's system message",
+                     [&](const Values& values) { prompt.system = values[0]; });
+    table.add("--chat-template", "NAME", prompt.chat_template,
+              "chatml, llama2, llama3, mistral or a Jinja file (default the tokenizer's)");
+  }
+
+  void check_flags() const {
+    const PromptFlags& prompt = config_.prompt;
+    if (config_.load.empty()) refuse("there is no model to run; add --load MODEL");
+    if (prompt.given() > 1 || (prompt.given() == 0 && !prompt.chats())) {
+      refuse("give one of --prompt TEXT, --prompt-tokens 1,2,3 and --prompt-file FILE{}",
+             prompt.given() == 0 ? ", or --chat for a conversation" : "");
+    }
+    if (prompt.chats() && !prompt.tokens.empty()) {
+      refuse("the chat format applies to text, and --prompt-tokens gives ids; use --prompt");
+    }
+    if (!prompt.key.empty() && prompt.file.empty()) {
+      refuse("--prompt-key names a field of --prompt-file; add that, or leave it out");
+    }
+    if (std::ranges::count(config_.stops, "") > 0) refuse("--stop is empty; give it some text");
+  }
+
   void read_ids(std::string list) {
     std::erase(list, ' ');
     for (const std::string& id : split(list, ',')) {
-      config_.prompt_tokens.push_back(
+      config_.prompt.tokens.push_back(
           int32_t(integer_value("--prompt-tokens", id, {0, INT32_MAX})));
     }
   }

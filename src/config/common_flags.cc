@@ -11,7 +11,7 @@ void add_precision_flags(FlagTable& table, Precision& precision) {
   table.begin_group("Precision");
   table
       .add("--fp32", precision.fp32,
-           "Weights and activations in fp32 (the default, except in tuning on a GPU)")
+           "Compute in fp32 (the default, except in tuning and generation on a GPU)")
       .topic = "type";
   table.add("--bf16", precision.bf16, "In bf16").topic = "type";
   table.add("--fp16", precision.fp16, "In fp16").topic = "type";

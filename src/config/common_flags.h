@@ -21,6 +21,9 @@ struct Precision {
   bool fp32 = false, bf16 = false, fp16 = false;
 
   DType type() const;  // Refuses two at once.
+  std::optional<DType> given() const {
+    return fp32 || bf16 || fp16 ? std::optional(type()) : std::nullopt;
+  }
 };
 
 void add_precision_flags(FlagTable& table, Precision& precision);

@@ -135,10 +135,8 @@ void FlagTable::apply(const Settings& settings) const {
 // "GB" is a power of ten. "GiB" is a power of two, and so is a bare "G", as in Slurm and Docker.
 int64_t byte_value(const std::string& flag, const std::string& text) {
   const size_t end = text.find_last_of("0123456789.") + 1;
-  std::string unit;
-  for (const unsigned char c : text.substr(end)) {
-    if (c != ' ') unit += char(std::tolower(c));
-  }
+  std::string unit = lower_case(text.substr(end));
+  std::erase(unit, ' ');
   const std::optional<double> number = parse_real(text.substr(0, end));
   double scale = unit.empty() || unit == "b" ? 1 : 0;
   for (int power = 1; const std::string prefix : {"k", "m", "g", "t"}) {

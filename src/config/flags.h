@@ -38,6 +38,7 @@ struct Flag {
   std::function<Values()> current;  // For numbers: what the variable holds now, if anything.
   std::function<Values()> chosen;   // The same for a choice. A checkpoint does not store it.
   std::string topic;                // Flags that say one thing in different ways share this.
+  bool repeats = false;             // Each use adds a value, where otherwise the last would win.
 
   Flag& alias(std::string other) {
     aliases.push_back(std::move(other));

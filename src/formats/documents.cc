@@ -18,8 +18,7 @@ constexpr std::string_view kSpace = " \t\r\n";
 
 // In lower case, and without the compression's.
 std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+  const std::string extension = lower_case(path.extension());
   const bool compressed = extension == ".gz" || extension == ".zst" || extension == ".zstd";
   return compressed ? extension_of(path.stem()) : extension;
 }

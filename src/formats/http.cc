@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace megalith {
 namespace {
@@ -40,8 +41,7 @@ size_t on_header(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
     const std::string code(line.substr(line.find(' ') + 1));
     exchange->response = {.status = std::atoi(code.c_str())};
   } else if (const size_t colon = line.find(':'); colon != line.npos) {
-    std::string name(line.substr(0, colon));
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+    const std::string name = lower_case(std::string(line.substr(0, colon)));
     const size_t value = std::min(line.find_first_not_of(" \t", colon + 1), line.size());
     exchange->response.headers[name] = line.substr(value);
   }

@@ -1,120 +1,221 @@
 #include "infer/generate.h"
 
-#include <fmt/format.h>
-
-#include <numeric>
-
+#include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
-#include "checkpoint/load.h"
-#include "infer/decoder.h"
-#include "model/self_check.h"
+#include "checkpoint/dmc.h"
+#include "checkpoint/loaded_model.h"
+#include "infer/speller.h"
 
 namespace megalith {
 namespace {
 
-std::vector<int32_t> prompt_ids(const GenerateConfig& config, const Tokenizer* tokenizer,
-                                const ModelSpec& spec) {
-  std::vector<int32_t> ids = config.prompt_tokens;
-  if (config.prompt) {
-    if (!tokenizer) {
-      refuse("{} has no tokenizer; name one with --tokenizer-model, or use --prompt-tokens",
-             config.load);
+int64_t most_new_tokens(const GenerateConfig& config, bool asks) {
+  return config.max_new_tokens.value_or(asks ? 1024 : 128);
+}
+
+class Generator {
+ public:
+  Generator(const GenerateConfig& config, const Prompter& prompter, int64_t context,
+            Decoder& decoder, const Listener& listener)
+      : config_(config),
+        prompter_(prompter),
+        context_(context),
+        cache_(decoder.cache()),
+        batcher_(decoder),
+        listener_(listener) {}
+
+  // Returns the last one's text.
+  std::string answer(std::span<const Prompt> prompts) {
+    std::vector<Sequence*> sequences;
+    for (const Prompt& prompt : prompts) sequences.push_back(&add(prompt).sequence);
+    batcher_.run(sequences);
+    std::string text = std::move(answers_.back().result.text);
+    answers_.clear();
+    delivered_ = 0;
+    return text;
+  }
+
+  void report() const {
+    const auto& [prompt, decoding] = batcher_.rates();
+    info("prompt: {} tokens at {:.1f} a second; decoding: {} tokens at {:.1f} a second; cache: {}",
+         human_count(prompt.tokens), prompt.per_second(), human_count(decoding.tokens),
+         decoding.per_second(), human_bytes(cache_.peak_bytes()));
+    if (cache_.merges()) megalith::report(compression_);
+  }
+
+ private:
+  struct Answer {
+    const Prompt& prompt;
+    RandomKey key;
+    Speller speller;
+    Sequence sequence;
+    Generation result;
+    Stopwatch clock;  // From its first token.
+    std::optional<size_t> shown;
+    bool ended = false;
+  };
+
+  Answer& add(const Prompt& prompt) {
+    if (!cache_.merges() &&
+        cache_.pages_for(std::ssize(prompt.ids)) * cache_.page_bytes() > cache_.capacity_bytes()) {
+      refuse_too_long(prompt);
     }
-    ids = tokenizer->encode_prompt(*config.prompt);
-    // An empty prompt asks for the start of a document, which is what follows an end.
-    if (const auto end = tokenizer->end_of_document(); ids.empty() && end) ids.push_back(*end);
+    const std::span<const int32_t> before = prompt.asks ? std::span<const int32_t>() : prompt.ids;
+    Answer& answer =
+        answers_.emplace_back(Answer{.prompt = prompt,
+                                     .key = {.seed = uint32_t(config_.seed), .site = started_++},
+                                     .speller = {prompter_.tokenizer(), before, config_.stops},
+                                     .result = {.prompt_tokens = std::ssize(prompt.ids)}});
+    answer.sequence = {prompt.ids,
+                       [&](std::span<const float> logits) { return step(answer, logits); },
+                       [&](const Compression& compression, bool cut_short) {
+                         end(answer, compression, cut_short);
+                       }};
+    return answer;
   }
-  if (ids.empty()) refuse("the prompt is empty; give --prompt some text");
-  if (const int32_t id = std::ranges::max(ids); id >= spec.vocab) {
-    refuse(
-        "the prompt has the id {}, past the model's vocabulary of {}; use the model's own "
-        "tokenizer",
-        id, spec.vocab);
+
+  [[noreturn]] void refuse_too_long(const Prompt& prompt) const {
+    refuse("the cache of {} is too small for {}, of {} tokens; raise --cache-size, {}or shorten it",
+           human_bytes(cache_.capacity_bytes()), prompt.name, prompt.ids.size(),
+           config_.precision.bf16 || config_.precision.fp16 ? "" : "use --bf16, ");
   }
-  if (std::ssize(ids) > spec.max_positions) {
-    refuse("the prompt has {} tokens and the model's context is {}; shorten it", ids.size(),
-           spec.max_positions);
+
+  std::optional<Finish> take(Answer& answer, int32_t id) const {
+    answer.result.tokens.push_back(id);
+    if (!config_.ignore_end && std::ranges::count(prompter_.end_tokens(answer.prompt), id) > 0) {
+      return Finish::kEndToken;
+    }
+    answer.sequence.ids.push_back(id);
+    if (!answer.speller.add(id)) return Finish::kStopString;
+    if (std::ssize(answer.result.tokens) == most_new_tokens(config_, answer.prompt.asks)) {
+      return Finish::kLength;
+    }
+    // The last new token is never fed back, so it needs no position.
+    if (std::ssize(answer.sequence.ids) > context_) return Finish::kContext;
+    return std::nullopt;
   }
-  return ids;
+
+  bool step(Answer& answer, std::span<const float> logits) {
+    if (answer.result.tokens.empty()) answer.clock = {};
+    answer.key.step = uint32_t(answer.result.tokens.size());
+    const double chance = uniform(draw(answer.key, 0, 0, 0)[0]);
+    const auto finish = take(answer, sample(logits, config_.sampling, answer.sequence.ids, chance));
+    if (finish) answer.result.finish = *finish;
+    if (&answer == &answers_[delivered_]) show(answer);
+    return !finish;
+  }
+
+  void show(Answer& answer) const {
+    if (!answer.shown) listener_.show(answer.prompt.echo);
+    listener_.show(answer.speller.text().substr(answer.shown.value_or(0)));
+    answer.shown = answer.speller.text().size();
+  }
+
+  void end(Answer& answer, const Compression& compression, bool cut_short) {
+    Generation& result = answer.result;
+    if (result.tokens.empty()) refuse_too_long(answer.prompt);
+    if (cut_short) result.finish = Finish::kCache;
+    answer.speller.finish();
+    answer.ended = true;
+    result.text = answer.speller.text();
+    result.compression = compression;
+    // The first token comes out of the prompt's pass. If it is the only one, that is its time.
+    const auto decoded = double(result.tokens.size() - 1);
+    result.tokens_per_second =
+        decoded > 0 ? decoded / answer.clock.seconds()
+                    : batcher_.rates().prompt.per_second() / double(result.prompt_tokens);
+    compression_ += compression;
+    while (delivered_ < answers_.size() && answers_[delivered_].ended)
+      deliver(answers_[delivered_++]);
+  }
+
+  void deliver(Answer& answer) {
+    Generation& result = answer.result;
+    result.rates = batcher_.rates();
+    result.cache_bytes = cache_.peak_bytes();
+    show(answer);
+    listener_.done(result);
+    const std::string text =
+        answers_.size() > 1 ? "the text after " + answer.prompt.name : "the text";
+    if (result.finish == Finish::kContext)
+      warn("{} stopped at the end of the model's context", text);
+    if (result.finish == Finish::kCache) {
+      warn("{} stopped because the cache of {} is full; raise --cache-size", text,
+           human_bytes(cache_.capacity_bytes()));
+    }
+    if (result.finish == Finish::kLength && answer.prompt.asks && !config_.max_new_tokens) {
+      warn("{} stopped at {} tokens; raise --max-new-tokens", text, result.tokens.size());
+    }
+  }
+
+  const GenerateConfig& config_;
+  const Prompter& prompter_;
+  int64_t context_;
+  KvCache& cache_;
+  Batcher batcher_;
+  const Listener& listener_;
+  std::deque<Answer> answers_;
+  size_t delivered_ = 0;  // The next is the one on show.
+  uint32_t started_ = 0;
+  Compression compression_;
+};
+
+// When the turns fill the context, the oldest are forgotten.
+void converse(Generator& generator, Prompter& prompter, const GenerateConfig& config,
+              int64_t context, const Listener& listener) {
+  const int64_t room = context - std::min(most_new_tokens(config, true), context / 4);
+  std::vector<Message> turns;
+  while (const auto line = listener.hear()) {
+    std::vector<Message> kept = turns;
+    kept.push_back({"user", *line});
+    Prompt prompt = prompter.ask(kept, "this turn");
+    while (std::ssize(prompt.ids) > room && kept.size() > 1) {
+      kept.erase(kept.begin(), kept.begin() + 2);
+      prompt = prompter.ask(kept, "this turn");
+    }
+    if (std::ssize(prompt.ids) > context) {
+      warn("this turn has {} tokens and the model's context is {}; say it more briefly",
+           prompt.ids.size(), context);
+      continue;
+    }
+    if (kept.size() <= turns.size()) {
+      warn("the context is full, so the oldest {} turns are forgotten",
+           turns.size() + 1 - kept.size());
+    }
+    prompter.check(prompt);
+    turns = std::move(kept);
+    turns.push_back({"assistant", generator.answer({&prompt, 1})});
+  }
 }
 
 }  // namespace
 
-int32_t sample(std::span<const float> logits, double temperature, double uniform) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    throw Error(
-        Status::kFailed, cause::kNonFiniteLoss,
-        "the model's logits are not finite; its weights are damaged, or too large for --fp16");
-  }
-  const auto best = std::ranges::max_element(logits);
-  if (temperature == 0) return int32_t(best - logits.begin());
-  std::vector<double> running;
-  running.reserve(logits.size());
-  double total = 0;
-  for (const float logit : logits)
-    running.push_back(total += std::exp((logit - *best) / temperature));
-  return int32_t(std::ranges::upper_bound(running, uniform * total) - running.begin());
-}
-
-Generation generate(const GenerateConfig& config, Backend& backend,
-                    const std::function<void(std::string_view)>& show) {
+void generate(const GenerateConfig& config, Backend& backend, const Listener& listener) {
   const Checkpoint checkpoint(config.load);
   const ModelSpec& spec = checkpoint.config().spec;
-  const auto tokenizer = open_tokenizer(config.tokenizer, checkpoint.tokenizer_folder());
-  std::vector<int32_t> ids = prompt_ids(config, tokenizer.get(), spec);
-  std::vector<int32_t> ends = checkpoint.config().end_tokens;
-  if (const auto end = tokenizer ? tokenizer->end_of_document() : std::nullopt)
-    ends.push_back(*end);
+  info("model: {}: {}", checkpoint.folder().string(), describe(spec));
+  const std::optional<Dmc> dmc = choose_dmc(config.dmc, checkpoint, config.load);
+  Prompter prompter(config.prompt, config.tokenizer, checkpoint);
+  const std::vector<Prompt> prompts = prompter.read();
+  if (prompts.empty()) prompter.ask({{"user", "Hello"}}, "a turn");  // Refuses before the load.
 
-  // The last new token is never fed back, so it needs no position.
-  const int64_t most = std::min(config.max_new_tokens, spec.max_positions - std::ssize(ids) + 1);
-  const ModelOptions options{.type = config.precision.type(),
-                             .positions = std::ssize(ids) + most - 1};
-  check_device(backend, spec, options.type, [](const Model& model) {
-    std::vector<int32_t> tokens(kMiniatureLength - 1);
-    std::iota(tokens.begin(), tokens.end(), 0);
-    Decoder decoder(model, kMiniatureLength);
-    decoder.feed(tokens);
-    decoder.feed(std::span(tokens).first(1));
-  });
-  Workspace dry;
-  Decoder::rehearse(spec, options, dry);
-  Workspace workspace(backend, dry, "use --bf16, or lower --max-new-tokens");
-  const Model model(spec, options, workspace);
-  checkpoint.load_weights(model);
-  Decoder decoder(model, options.positions);
-
-  // A token's text depends on what precedes it, so it is what the whole text grows by.
-  const auto spell = [&] {
-    return tokenizer ? tokenizer->decode(ids) : fmt::format("{}", fmt::join(ids, " "));
-  };
-  const size_t prompt_bytes = whole_characters(spell());
-  show(config.prompt.value_or(spell().substr(0, prompt_bytes)));
-
-  Generation result;
-  std::span<const float> logits = decoder.feed(ids);
-  const Stopwatch clock;
-  bool ended = false;
-  while (true) {
-    const RandomKey key{.seed = uint32_t(config.seed), .step = uint32_t(result.tokens.size())};
-    const int32_t id = sample(logits, config.temperature, uniform(draw(key, 0, 0, 0)[0]));
-    result.tokens.push_back(id);
-    ended = std::ranges::count(ends, id) > 0;
-    if (ended) break;
-    ids.push_back(id);
-    const std::string text = spell();
-    const size_t shown = prompt_bytes + result.text.size(), whole = whole_characters(text);
-    if (whole > shown) {
-      show(std::string_view(text).substr(shown, whole - shown));
-      result.text += text.substr(shown, whole - shown);
-    }
-    if (std::ssize(result.tokens) == most) break;
-    logits = decoder.feed(std::span(&id, 1));
+  int64_t longest = prompts.empty() ? spec.max_positions : 0;
+  for (const Prompt& prompt : prompts) {
+    longest = std::max(longest, std::ssize(prompt.ids) + most_new_tokens(config, prompt.asks) - 1);
   }
-  result.tokens_per_second = double(result.tokens.size()) / clock.seconds();
-  result.filled_context = !ended && most < config.max_new_tokens;
-  return result;
+  LoadedModel model(checkpoint, backend, config.precision.given(),
+                    {.slots = std::clamp<int64_t>(std::ssize(prompts), 1, config.batch_size),
+                     .positions = std::min(longest, spec.max_positions),
+                     .bytes = config.cache_bytes,
+                     .dmc = dmc});
+  Generator generator(config, prompter, spec.max_positions, model.decoder(), listener);
+  if (prompts.empty()) {
+    converse(generator, prompter, config, spec.max_positions, listener);
+  } else {
+    generator.answer(prompts);
+  }
+  generator.report();
 }
 
 }  // namespace megalith

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <functional>
-
 #include "config/common_flags.h"
+#include "config/dmc_flags.h"
+#include "infer/batcher.h"
+#include "infer/prompts.h"
+#include "infer/sampler.h"
 
 namespace megalith {
 
@@ -11,25 +13,42 @@ struct GenerateConfig {
   CommonConfig common;
   TokenizerConfig tokenizer;
   Precision precision;
-  std::optional<std::string> prompt;
-  std::vector<int32_t> prompt_tokens;
-  int64_t max_new_tokens = 128;
-  double temperature = 0.8;
+  PromptFlags prompt;
+  std::optional<int64_t> max_new_tokens;
+  Sampling sampling;
   int64_t seed = 1234;
+  Values stops;
+  bool ignore_end = false;
+  int64_t batch_size = 16;
+  std::optional<int64_t> cache_bytes;
+  DmcFlags dmc;
 };
+
+enum class Finish { kEndToken, kStopString, kLength, kContext, kCache };
 
 struct Generation {
+  int64_t prompt_tokens = 0;
   std::string text;             // What follows the prompt. Without a tokenizer, the ids.
   std::vector<int32_t> tokens;  // The new ids, with the end token if one came.
-  double tokens_per_second = 0;
-  bool filled_context = false;  // It stopped early because the model has no more positions.
+  Finish finish = Finish::kLength;
+  double tokens_per_second = 0;  // Its own.
+  Compression compression;
+
+  // Of the whole run, up to this one's end.
+  Rates rates;
+  int64_t cache_bytes = 0;
 };
 
-// A draw from softmax(logits / temperature), given `uniform` in (0, 1). Temperature 0 is greedy.
-int32_t sample(std::span<const float> logits, double temperature, double uniform);
+// Prompts are heard of one at a time, in their order.
+struct Listener {
+  // The prompt, unless it is a chat's, and then the new text as it comes.
+  std::function<void(std::string_view)> show = [](std::string_view) {};
+  std::function<void(const Generation&)> done = [](const Generation&) {};
+  // In a conversation, the user's next turn. Nothing ends it.
+  std::function<std::optional<std::string>()> hear;
+};
 
-// `show` gets the prompt and then the new text as it comes, never with a character split.
-Generation generate(const GenerateConfig& config, Backend& backend,
-                    const std::function<void(std::string_view)>& show);
+// Continues the config's prompts. If it has none, holds a conversation.
+void generate(const GenerateConfig& config, Backend& backend, const Listener& listener);
 
 }  // namespace megalith

@@ -130,12 +130,22 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, co
     pass.run(op::HeadNorm{heads_, float(spec_.norm_epsilon), s.projected,
                           pass.params.weight(query_gain_), pass.params.weight(key_gain_), s.qkv});
   }
+  const CacheView* cache = pass.batch.cache;
+  Tensor places;
+  if (cache && cache->dmc) {
+    const Share layer{int(layer_), int(spec_.layers)};
+    places = pass.scratch.take(DType::kI32, {pass.batch.size(), heads_.kv});
+    pass.run(op::MergeRuns{heads_, *cache->dmc, cache->owners, s.qkv, places,
+                           cache->counts.part(layer), cache->rings.part(layer)});
+  }
   if (spec_.positions == Positions::kRotary) {
     pass.run(op::Rotary{heads_, s.qkv, pass.batch.positions, pass.rotary_table});
   }
-  if (const KvCache* cache = pass.batch.cache) {
-    pass.run(op::CachedAttention{heads_, spec_.window(layer_), cache->length, s.qkv,
-                                 cache->layers[layer_], s.mixed});
+  if (cache) {
+    PagedCache pages = cache->pages;
+    pages.first_head = layer_ * heads_.kv;
+    pass.run(op::CachedAttention{heads_, spec_.window(layer_), cache->owners, places, s.qkv, pages,
+                                 s.mixed});
   } else {
     pass.run(attention(pass, dropout, s));
   }

@@ -6,7 +6,7 @@ Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, 
     : spec_(std::move(spec)),
       workspace_(workspace),
       mesh_(mesh),
-      table_(mesh.layout(), mesh.place()),
+      table_(mesh.layout(), mesh.place(), options.lent),
       params_(build_units(options), options.type, workspace) {
   if (spec_.positions != Positions::kRotary) return;
   rotary_table_ = workspace.state.take(DType::kF32, {options.positions, spec_.rotary.channels});

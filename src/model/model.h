@@ -14,6 +14,7 @@ struct ModelOptions {
   bool trainable = false;
   double init_deviation = 0.02;
   std::optional<double> output_init_deviation;  // By default that over sqrt(2 · layers).
+  LentTensors lent;                             // Only if it is not trainable.
 };
 
 class Model {

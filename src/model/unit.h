@@ -8,10 +8,12 @@
 
 namespace megalith {
 
-// The keys and values of the tokens that one sequence has seen so far.
-struct KvCache {
-  std::vector<Tensor> layers;  // [capacity, 2·kv_width]
-  int64_t length = 0;
+// The cache that a pass's tokens continue. Its tensors hold every layer's part in turn.
+struct CacheView {
+  PagedCache pages;
+  Owners owners;
+  std::optional<Dmc> dmc;
+  Tensor counts, rings;  // Those of op::MergeRuns.
 };
 
 // A micro-batch: what each token is, sees and is worth. Tensors are [tokens], on the device.
@@ -30,7 +32,7 @@ struct Batch {
   uint32_t seed = 0, step = 0;
   int64_t first_token = 0;  // Its place in the global batch.
 
-  const KvCache* cache = nullptr;  // For generation: the tokens follow those in the cache.
+  const CacheView* cache = nullptr;  // For generation.
 
   int64_t size() const { return tokens.size(); }
 };

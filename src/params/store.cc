@@ -115,11 +115,17 @@ std::span<const Bucket> ParamStore::buckets_of(int unit) const {
 }
 
 const Bucket* ParamStore::bucket_of(Param param) const {
+  if (table_[param].lent) return nullptr;
   const BucketLayout& layout = table_.buckets()[table_.position(param).bucket];
   for (const Bucket& bucket : buckets_of(layout.unit)) {
     if (bucket.layout == &layout) return &bucket;
   }
   return nullptr;
+}
+
+ConstTensor ParamStore::weight(Param param) const {
+  if (param && table_[param].lent) return table_[param].lent;
+  return whole(param, &Bucket::weights);
 }
 
 Tensor ParamStore::whole(Param param, Tensor Bucket::*buffer) const {

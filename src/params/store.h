@@ -41,7 +41,7 @@ class ParamStore {
   ParamStore(const ParamTable& table, DType type, Workspace& workspace);
 
   // In the stored shape, for layers. An absent parameter gives an absent tensor.
-  ConstTensor weight(Param param) const { return whole(param, &Bucket::weights); }
+  ConstTensor weight(Param param) const;
   Tensor gradient(Param param) const { return whole(param, &Bucket::gradients); }
 
   const ParamTable& table() const { return table_; }
@@ -52,7 +52,7 @@ class ParamStore {
   // This rank's buckets, in the table's order.
   const std::vector<Bucket>& buckets() const { return buckets_; }
   std::span<const Bucket> buckets_of(int unit) const;
-  const Bucket* bucket_of(Param param) const;  // Null if another stage has it.
+  const Bucket* bucket_of(Param param) const;  // Null if it is lent, or another stage has it.
 
   bool sharded(Role role) const;   // Whether each data rank keeps only its part.
   bool windowed(Role role) const;  // Of weights or gradients.

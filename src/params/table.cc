@@ -30,6 +30,11 @@ std::vector<Tile> ParamSpec::tiles(Share tensor) const {
 }
 
 Param ParamTable::add(ParamSpec spec) {
+  if (const auto found = lent_.find(spec.name); found != lent_.end()) {
+    spec.lent = found->second;
+    spec.row_multiple = 1;
+    MEGALITH_CHECK(spec.lent.shape() == spec.stored_shape(layout_.tensor));
+  }
   specs_.push_back(std::move(spec));
   return units_.back().own.emplace_back(Param{int(specs_.size()) - 1});
 }
@@ -51,7 +56,8 @@ void ParamTable::pack() {
       BucketLayout bucket{.unit = unit, .frozen = frozen};
       for (const bool decays : {true, false}) {
         for (const Param param : units_[unit].own) {
-          if ((*this)[param].frozen != frozen || (*this)[param].decays() != decays) continue;
+          const ParamSpec& spec = (*this)[param];
+          if (spec.lent || spec.frozen != frozen || spec.decays() != decays) continue;
           const int64_t first = bucket.size;
           bucket.size += round_up(stored_shape(param).size(), kAligned);
           bucket.params.push_back(param);

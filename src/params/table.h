@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,7 @@ struct ParamSpec {
   float deviation = 0;            // if not 0, the deviation of a normal one, or
   float bound = 0;                // if not 0, the bound of a uniform one around 0.
   bool frozen = false;            // No gradient, master copy or optimizer state.
+  ConstTensor lent;               // Its values, if they lie outside the buckets.
 
   bool decays() const { return shape.rank() == 2; }  // Megatron's rule: no gains, no biases.
   Shape stored_shape(int tensor_ranks) const;        // The same on each of them.
@@ -56,6 +58,9 @@ struct BucketLayout {
   Span part(Share share) const { return Span{0, size}.part(share); }
 };
 
+// Matrices, by name, that are already where the device can read them, in a type of their own.
+using LentTensors = std::map<std::string, ConstTensor>;
+
 class ParamTable {
  public:
   struct Unit {
@@ -67,7 +72,8 @@ class ParamTable {
     Span span;  // Its alignment included.
   };
 
-  ParamTable(const Layout& layout, const Place& place) : layout_(layout), place_(place) {}
+  ParamTable(const Layout& layout, const Place& place, LentTensors lent = {})
+      : layout_(layout), place_(place), lent_(std::move(lent)) {}
   const Layout& layout() const { return layout_; }
   const Place& place() const { return place_; }
 
@@ -100,6 +106,7 @@ class ParamTable {
  private:
   Layout layout_;
   Place place_;
+  LentTensors lent_;
   std::vector<ParamSpec> specs_;
   std::vector<Unit> units_;
   std::vector<BucketLayout> buckets_;

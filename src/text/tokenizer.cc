@@ -144,6 +144,8 @@ std::unique_ptr<Tokenizer> Tokenizer::with_files(const Files& files) const {
   return remake_json_tokenizer(files, describe(), SideFiles({}));
 }
 
+bool holds_tokenizer(const fs::path& folder) { return !find_in(folder, Kind::kAny).empty(); }
+
 std::unique_ptr<Tokenizer> open_tokenizer(const TokenizerConfig& config,
                                           const fs::path& model_folder) {
   const Kind kind = kind_of(config.type);

@@ -79,6 +79,8 @@ struct TokenizerConfig {
 std::unique_ptr<Tokenizer> open_tokenizer(const TokenizerConfig& config,
                                           const fs::path& model_folder = {});
 
+bool holds_tokenizer(const fs::path& folder);
+
 // `tokenizer` with further special tokens. Those that it lacks get the ids after its last.
 std::unique_ptr<Tokenizer> with_special_tokens(const Tokenizer& tokenizer,
                                                std::span<const std::string> tokens);

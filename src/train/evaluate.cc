@@ -1,9 +1,13 @@
 #include "train/evaluate.h"
 
+#include <numeric>
+
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/dmc.h"
+#include "checkpoint/loaded_model.h"
 #include "checkpoint/upload.h"
 #include "config/recipe.h"
 #include "data/packing.h"
@@ -93,18 +97,12 @@ EvalData open_data(EvalConfig& config, const Checkpoint& checkpoint, bool on_gpu
   return {std::move(samples), length};
 }
 
-}  // namespace
-
-Evaluation evaluate_model(EvalConfig config, Backend& backend) {
-  const Checkpoint checkpoint(config.load);
+Evaluation score_in_steps(const Checkpoint& checkpoint, Backend& backend, DType type,
+                          const EvalData& data, int64_t batch, int64_t samples) {
   const ModelSpec& spec = checkpoint.config().spec;
-  info("model: {}: {}", checkpoint.folder().string(), describe(spec));
-  const EvalData data = open_data(config, checkpoint, backend.is_gpu());
-  const int64_t length = data.length, samples = data.samples->samples_per_epoch();
-  const int64_t batch = config.micro_batch.value_or(usual_micro_batch(length));
-
-  const ModelOptions options{.type = config.precision.type(), .positions = length};
-  const StepShape shape{.sequence_length = length, .micro_batch = batch, .global_batch = batch};
+  const ModelOptions options{.type = type, .positions = data.length};
+  const StepShape shape{
+      .sequence_length = data.length, .micro_batch = batch, .global_batch = batch};
   Workspace dry;
   {
     const Model model(spec, options, dry);
@@ -112,21 +110,70 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
     stepper.queue_loss();
     const Upload room_to_load(model.params());
   }
-  check_device(backend, spec, options.type,
+  check_device(backend, spec, type,
                [](const Model& model) { staged_miniature(model).queue_loss(); });
   Workspace workspace(backend, dry, "use --bf16, or lower --micro-batch-size or --seq-length");
   const Model model(spec, options, workspace);
   checkpoint.load_weights(model);
   Stepper stepper(model, shape);
+  return evaluate(stepper, *data.samples, 0, samples).value();
+}
 
-  const int64_t batches = std::min(ceil_div(samples, batch), config.iterations.value_or(INT64_MAX));
-  const Evaluation result =
-      evaluate(stepper, *data.samples, 0, std::min(samples, batches * batch)).value();
+// Each stretch of a sample that attention is kept inside starts with an empty cache.
+Evaluation score_through_cache(Decoder& decoder, const EvalData& data, int64_t samples) {
+  std::vector<int32_t> tokens(data.length), labels(tokens), positions(tokens), first_key(tokens);
+  std::vector<float> weights(data.length);
+  KvCache& cache = decoder.cache();
+  Progress progress("evaluating samples", samples);
+  Compression compression;
+  double sum = 0, counted = 0;
+  const auto score = [&](int64_t first, int64_t end) {
+    while (end > first && weights[end - 1] == 0) --end;  // Padding.
+    for (int64_t count = 0; first < end; first += count) {
+      count = std::min(end - first, decoder.most_tokens());
+      if (!cache.reserve(0, count))
+        refuse("the cache does not fit; use --bf16, or lower --seq-length");
+      const auto part = [&](const auto& all) { return std::span(all).subspan(first, count); };
+      sum += decoder.score({0, part(tokens), part(positions)}, part(labels), part(weights));
+    }
+    compression += cache.compression(0);
+    cache.rewind(0, 0);
+  };
+  for (int64_t index = 0; index < samples; progress.update(++index)) {
+    data.samples->read(index, {tokens, labels, positions, first_key, weights});
+    counted = std::accumulate(weights.begin(), weights.end(), counted);
+    for (int64_t t = 1; t <= data.length; ++t) {
+      if (t == data.length || first_key[t] != first_key[t - 1]) score(first_key[t - 1], t);
+    }
+  }
+  report(compression);
+  return {sum / counted, std::llround(counted), compression.by_layer(), compression.overall()};
+}
+
+}  // namespace
+
+Evaluation evaluate_model(EvalConfig config, Backend& backend) {
+  const Checkpoint checkpoint(config.load);
+  info("model: {}: {}", checkpoint.folder().string(), describe(checkpoint.config().spec));
+  const std::optional<Dmc> dmc = choose_dmc(config.dmc, checkpoint, config.load);
+  const EvalData data = open_data(config, checkpoint, backend.is_gpu());
+  const int64_t batch = config.micro_batch.value_or(usual_micro_batch(data.length));
+  const int64_t all = data.samples->samples_per_epoch();
+  const int64_t samples =
+      std::min(all, std::min(ceil_div(all, batch), config.iterations.value_or(all)) * batch);
+
+  const DType type = config.precision.type();
+  Evaluation result;
+  if (dmc) {
+    LoadedModel model(checkpoint, backend, type, {.positions = data.length, .dmc = dmc});
+    result = score_through_cache(model.decoder(), data, samples);
+  } else {
+    result = score_in_steps(checkpoint, backend, type, data, batch, samples);
+  }
   if (!std::isfinite(result.loss)) {
-    throw Error(
-        Status::kFailed, cause::kNonFiniteLoss,
-        fmt::format("the loss of {} is {}; {}", config.load, result.loss,
-                    options.type == DType::kF16 ? "fp16 may be too narrow for it, so try --bf16"
+    throw Error(Status::kFailed, cause::kNonFiniteLoss,
+                fmt::format("the loss of {} is {}; {}", config.load, result.loss,
+                            type == DType::kF16 ? "fp16 may be too narrow for it, so try --bf16"
                                                 : "its weights are damaged"));
   }
   return result;

@@ -2,6 +2,7 @@
 
 #include "checkpoint/load.h"
 #include "config/common_flags.h"
+#include "config/dmc_flags.h"
 #include "train/stepper.h"
 
 namespace megalith {
@@ -9,6 +10,8 @@ namespace megalith {
 struct Evaluation {
   double loss = 0;
   int64_t tokens = 0;
+  std::vector<double> compression_by_layer;  // With DMC.
+  double compression = 1;
 
   double perplexity() const { return std::exp(loss); }
 };
@@ -26,6 +29,7 @@ struct EvalConfig {
   TokenizerConfig tokenizer;
   DataConfig data;
   Precision precision;
+  DmcFlags dmc;
   std::optional<int64_t> sequence_length, micro_batch, iterations;
 };
 

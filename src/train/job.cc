@@ -4,6 +4,7 @@
 #include "base/machine.h"
 #include "base/strings.h"
 #include "checkpoint/adapter.h"
+#include "checkpoint/dmc.h"
 #include "train/fingerprint.h"
 #include "train/tuning.h"
 
@@ -141,6 +142,7 @@ void Job::open_source() {
   } else {
     source.emplace(config.load, needs);
   }
+  if (source) warn_of_dmc(*source, "and training treats it as a plain model");
   // New adapters start a new run.
   if (config.lora.rank && source && !source->config().spec.lora) takes_only_weights_ = true;
   if (config.lora.rank && !source && !plans())

@@ -36,6 +36,20 @@ TEST_P(Conformance, MatMul) {
   }
 }
 
+TEST_P(Conformance, ACpuReadsWeightsInTheirStoredType) {
+  if (backend_->is_gpu()) return;
+  const Operand weight = random({203, 75}), bias = random(203, 1, kF32);
+  for (const int64_t m : {1, 2, 7, 24, 25}) {  // Up to 24 rows, the weight is not packed.
+    const Operand a = random({m, 75}, 0.1, kF32);
+    const Tensor c = blank({m, 203}, kF32);
+    run(op::MatMul{a.tensor, weight.tensor, bias.tensor, c, false, /*transpose_b=*/true});
+    EXPECT_TRUE(near(c, product(a, transposed(weight)) + bias, 4e-6)) << m;
+  }
+  const Tensor row = blank({1, 75}, kF32);
+  run(op::Gather{weight.tensor, put_ids({9}), row});
+  EXPECT_TRUE(near(row, columns_of(transposed(weight), 9, 1), 0));
+}
+
 TEST_P(Conformance, MatMulTakesSomeColumnsAndLeavesTheRest) {
   constexpr int64_t kN = 24, kK = 40, kFirstOfA = 8, kFirstOfC = 16;
   for (const int64_t m : {2, 32}) {
@@ -138,23 +152,6 @@ TEST_P(Conformance, AttentionDropoutIsTheSameInBothPasses) {
   }
   EXPECT_NEAR(through_values / through_out, 1, 1e-5 + rounding(type()));
   EXPECT_NE(out.values, undropped.values);
-}
-
-TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
-  for (const auto& [heads, window] :
-       {std::pair(Heads{4, 2, 13}, 0), std::pair(Heads{2, 1, 72}, 9)}) {
-    const Operand qkv = random({45, heads.qkv_width()});
-    const Tensor out = blank({45, heads.query_width()}), cache = blank({50, 2 * heads.kv_width()});
-    int64_t past = 0;
-    for (const int64_t count : {40, 1, 4}) {
-      run(op::CachedAttention{heads, window, past, qkv.tensor.slice(past, count), cache,
-                              out.slice(past, count)});
-      past += count;
-    }
-    const op::Attention whole{.heads = heads,
-                              .visibility = {.sequence_length = 45, .window = window}};
-    EXPECT_TRUE(near(out, attention(whole, qkv, {}, Matrix(out.shape())).out));
-  }
 }
 
 }  // namespace

@@ -162,4 +162,43 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
   return r;
 }
 
+Matrix merged_attention(Heads heads, Dmc dmc, const Matrix& qkv) {
+  const int64_t size = heads.size, last = size - 1, group = heads.group();
+  Matrix out(Shape{qkv.rows(), heads.query_width()});
+  for (int64_t head = 0; head < heads.kv; ++head) {
+    const int64_t key = heads.query_width() + head * size, value = key + heads.kv_width();
+    Matrix keys(Shape(qkv.rows(), size)), values = keys, weights(qkv.rows());
+    for (int64_t t = 0, entry = -1, first = 0; t < qkv.rows(); ++t) {
+      if (t == 0 || qkv(t, key + last) <= dmc.offset) ++entry, first = t;
+      double logit = dmc.offset, total = 0;
+      for (int64_t h = 0; h < group; ++h)
+        logit += qkv(t, (head * group + h) * size + last) / double(group);
+      weights(t) = 1 / (1 + std::exp(-logit)) + 0.0078125;
+
+      if (dmc.window > 0) first = std::max(first, t - dmc.window + 1);
+      for (int64_t s = first; s <= t; ++s) total += weights(s);
+      for (int64_t c = 0; c < size; ++c) {
+        keys(entry, c) = values(entry, c) = 0;
+        for (int64_t s = first; s <= t; ++s) {
+          keys(entry, c) += weights(s) / total * qkv(s, key + c);
+          values(entry, c) += weights(s) / total * qkv(s, value + c);
+        }
+      }
+
+      for (int64_t at = head * group * size; at < (head + 1) * group * size; at += size) {
+        total = 0;
+        for (int64_t e = 0; e <= entry; ++e) {
+          double score = 0;
+          for (int64_t c = 0; c < last; ++c) score += qkv(t, at + c) * keys(e, c);
+          const double odds = std::exp(score / std::sqrt(size));
+          total += odds;
+          for (int64_t c = 0; c < size; ++c) out(t, at + c) += odds * values(e, c);
+        }
+        for (int64_t c = 0; c < size; ++c) out(t, at + c) /= total;
+      }
+    }
+  }
+  return out;
+}
+
 }  // namespace megalith::reference

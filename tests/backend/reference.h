@@ -51,4 +51,7 @@ struct AttentionResult {
 AttentionResult attention(const op::Attention& op, const Matrix& qkv,
                           const std::vector<int32_t>& first_key, const Matrix& d_out);
 
+// One sequence under Dynamic Memory Compression, token by token, with no rotation.
+Matrix merged_attention(Heads heads, Dmc dmc, const Matrix& qkv);
+
 }  // namespace megalith::reference

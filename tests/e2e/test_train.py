@@ -1,10 +1,7 @@
 """`train`, `eval` and `generate`, as their users run them."""
 
-import contextlib
-import json
 import math
 import os
-import pty
 import re
 import subprocess
 
@@ -20,20 +17,6 @@ MEGATRON_LINE = re.compile(
     r" number of skipped iterations: +0 \| number of nan iterations: +0 \|"
     r" tokens per second: \d+ \| TFLOP/s: [\d.]+ \| time left: \w+ \|\n"
 )
-
-
-def on_a_terminal(megalith, *words):
-    ours, theirs = pty.openpty()
-    screen = b""
-    command = megalith.command(*words)
-    with subprocess.Popen(command, cwd=megalith.folder, stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        with contextlib.suppress(OSError):  # How a terminal says that the other end has closed.
-            while piece := os.read(ours, 4096):
-                screen += piece
-    os.close(ours)
-    assert process.returncode == 0, screen
-    return screen
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -144,42 +127,3 @@ def test_odd_paths(megalith, text, tmp_path, name):
     subprocess.run(["sh", "-c", f'"$0" {advice}', megalith.program], cwd=tmp_path, check=True)
     assert saved(tmp_path / folder) == [4, 8]
     assert megalith.json("eval", "--load", folder, "--data-path", name)["tokens"] > 0
-
-
-PROMPTS = ["--json", "--help", "-x", "--", "[a,b]", "[]", "[INST] a [/INST]", "{} %s", "a=b", ""]
-PROMPTS += ['"quoted"', "'quoted'", " two\nlines ", "\x1b[31mred", "世界", "--seed="]
-
-
-def test_a_prompt_is_taken_as_typed(megalith, checkpoint):
-    command = ("generate", "--load", "run", "--max-new-tokens", 8, "--temperature", 0.02)
-    for prompt in PROMPTS:
-        ids = ",".join(map(str, prompt.encode() or [256]))
-        expected = megalith.json(*command, "--prompt-tokens", ids)["tokens"]
-        assert megalith.json(*command, "--prompt", prompt)["tokens"] == expected, prompt
-        assert megalith.json(*command, f"--prompt={prompt}")["tokens"] == expected, prompt
-        assert megalith(*command, "--prompt", prompt).stdout.startswith(prompt)
-
-
-def test_generation_ends_at_a_token_that_only_generation_config_lists(megalith, checkpoint):
-    command = ("generate", "--load", "run", "--prompt", "a", "--temperature", 0)
-    tokens = megalith.json(*command, "--max-new-tokens", 4)["tokens"]
-    assert len(tokens) == 4
-    for folder in (megalith.folder / "run").glob("iter_*"):
-        (folder / "generation_config.json").write_text(f'{{"eos_token_id": [256, {tokens[0]}]}}')
-    assert megalith.json(*command)["tokens"] == tokens[:1]
-
-
-def test_a_terminal_is_shown_escape_codes_and_does_not_obey_them(megalith, checkpoint):
-    screen = on_a_terminal(megalith, "generate", "--load", "run", "--prompt", "\x1b[2Jgone")
-    assert b"\\x1b[2Jgone" in screen and b"\x1b[2J" not in screen
-
-
-def test_sampling_follows_its_seed_and_stops_at_the_context(megalith, checkpoint):
-    def sample(seed):
-        words = ("--prompt", "The", "--temperature", 0.1, "--seed", seed, "--json")
-        done = megalith("generate", "--load", "run", *words)
-        assert "end of the model's context" in done.stderr
-        return json.loads(done.stdout)["tokens"]
-
-    assert sample(1) == sample(1) != sample(2)
-    assert len(sample(1)) == 30

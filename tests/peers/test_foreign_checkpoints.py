@@ -17,6 +17,7 @@ from support.foreign_files import (
     megatron_args,
     random_model,
     save,
+    save_lone,
     save_zero,
 )
 from support.pytorch import open_model
@@ -118,12 +119,6 @@ def test_legacy_megatron_with_uneven_stages(megalith, run, family, version, layo
             file = run / f"iter_0000007/mp_rank_{rank:02}_{stage:03}/model_optim_rng.pt"
             save(state, file, _use_new_zipfile_serialization=version == 3.0)
     assert assert_loads_as(megalith, model)["iteration"] == 7
-
-
-def save_lone(model, path, state=None, **changes):
-    state = state or legacy_state(model, 0, 1)
-    args = megatron_args(model, 1, **changes)
-    save({"args": args, "checkpoint_version": 3.0, "iteration": 0, "model": state}, path)
 
 
 def test_a_lone_file_with_gains_stored_less_one(megalith):

@@ -1,5 +1,6 @@
 """Published models give the same text and perplexity here as in transformers, in fp32."""
 
+import json
 import math
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 from support.pytorch import PROSE, both_losses, mean_loss, open_model
 from transformers import AutoTokenizer
 
-GPT2 = "openai-community/gpt2"
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
 # Real logits reach the hundreds or more, where one fp32 step is already 1e-5.
 ROUNDING = 1e-4
@@ -22,9 +23,7 @@ def open_published(name):
         pytest.skip(f"{name} does not download: {error}")
 
 
-@pytest.mark.parametrize(
-    "name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
-)
+@pytest.mark.parametrize("name", [GPT2, SMOL, "EleutherAI/pythia-70m"])
 def test_same_greedy_text_and_perplexity(megalith, name):
     model, tokenizer = open_published(name)
     flags = ["--prompt", PROMPT, "--temperature", 0, "--max-new-tokens", 24]
@@ -36,6 +35,26 @@ def test_same_greedy_text_and_perplexity(megalith, name):
 
     ours, loss = both_losses(megalith, name, model, tokenizer, length=101)
     assert ours["perplexity"] == pytest.approx(math.exp(loss), rel=ROUNDING)
+
+
+def test_a_batch_of_chats_with_a_penalty(megalith):
+    model, tokenizer = open_published(SMOL)
+    system, questions = "Answer briefly.", ["Name a river.", "What is 2+2?", "Say 'été' thrice."]
+    (megalith.folder / "questions.txt").write_text("\n".join(questions), encoding="utf-8")
+    flags = """--prompt-file questions.txt --batch-size 2 --chat --temperature 0
+        --repetition-penalty 1.3 --max-new-tokens 20 --json"""
+    lines = megalith("generate", "--load", SMOL, "--system", system, *flags.split()).stdout
+    for question, ours in zip(questions, map(json.loads, lines.splitlines()), strict=True):
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(
+            turns, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        (ids,) = model.generate(
+            **prompt, do_sample=False, repetition_penalty=1.3, max_new_tokens=20
+        )
+        new = ids[prompt.input_ids.shape[1] :]
+        assert ours["tokens"] == new.tolist()
+        assert ours["text"] == tokenizer.decode(new, skip_special_tokens=True)
 
 
 def test_fine_tuned_gpt2_opens_in_transformers(megalith):

@@ -150,6 +150,12 @@ def save(value, path, **options):
     torch.save(value, path, **options)
 
 
+def save_lone(model, path, state=None, **changes):
+    state = state or legacy_state(model, 0, 1)
+    args = megatron_args(model, 1, **changes)
+    save({"args": args, "checkpoint_version": 3.0, "iteration": 0, "model": state}, path)
+
+
 def save_zero(folder, tensors, stage, dp, model_rank=0, prefix=""):
     """Writes the optimizer's files, and returns the model file's `param_shapes`."""
     groups = [{k: v for k, v in tensors.items() if v.dim() == dim} for dim in (2, 1)]

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import pty
 import random
 import subprocess
 
@@ -83,6 +85,20 @@ def running(megalith, *words):
             yield process
         finally:
             process.kill()
+
+
+def on_a_terminal(megalith, *words):
+    ours, theirs = pty.openpty()
+    screen = b""
+    command = megalith.command(*words)
+    with subprocess.Popen(command, cwd=megalith.folder, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # How a terminal says that the other end has closed.
+            while piece := os.read(ours, 4096):
+                screen += piece
+    os.close(ours)
+    assert process.returncode == 0, screen
+    return screen
 
 
 def await_steps(process, count):

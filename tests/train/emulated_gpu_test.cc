@@ -45,11 +45,21 @@ TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
   EXPECT_NEAR(loss(flags + " --save " + folder.path().string()), cpu_loss(flags), 2e-2);
   EXPECT_GT(controls.fused_attention_calls, 0);
 
-  const GenerateConfig config{
-      .load = folder.path(), .prompt_tokens = {1, 2, 3}, .max_new_tokens = 5, .temperature = 0};
-  const auto quiet = [](std::string_view) {};
-  EXPECT_EQ(generate(config, *cuda::make_backend({}), quiet).tokens,
-            generate(config, *make_cpu_backend({}), quiet).tokens);
+  for (const DmcFlags& dmc : {DmcFlags{}, DmcFlags{.on = true, .offset = 0}}) {
+    const auto tokens_from = [&](Backend& backend) {
+      std::vector<int32_t> tokens;
+      generate({.load = folder.path(),
+                .precision = {.fp32 = true},
+                .prompt = {.tokens = {1, 2, 3}},
+                .max_new_tokens = 5,
+                .sampling = {.temperature = 0},
+                .dmc = dmc},
+               backend, {.done = [&](const Generation& result) { tokens = result.tokens; }});
+      return tokens;
+    };
+    EXPECT_THAT(tokens_from(*cuda::make_backend({})),
+                AllOf(testing::SizeIs(5), tokens_from(*make_cpu_backend({}))));
+  }
 }
 
 TEST_F(EmulatedGpu, TrainsAdaptersAsTheCpuDoes) {

@@ -4,7 +4,7 @@
 
 #include "checkpoint/load.h"
 #include "formats/json.h"
-#include "infer/decoder.h"
+#include "model/decoder.h"
 #include "support/models.h"
 #include "train/stepper.h"
 
@@ -125,11 +125,13 @@ TEST_P(Parity, Logits) {
 }
 
 TEST_P(Parity, LogitsThroughTheCache) {
-  Decoder decoder(model_, data_.length());
+  Decoder decoder(model_, {.positions = data_.length()});
   int64_t fed = 0;
   // A token, a prompt that follows what is cached, and then token by token.
   for (const int64_t count : std::array<int64_t, 6>{1, data_.length() - 5, 1, 1, 1, 1}) {
-    expect_logits(decoder.feed(data_.tokens(0).subspan(fed, count)), fed + count - 1);
+    ASSERT_TRUE(decoder.cache().reserve(0, count));
+    decoder.run(std::array{Feed{0, data_.tokens(0).subspan(fed, count)}});
+    expect_logits(decoder.logits(0), fed + count - 1);
     fed += count;
   }
 }

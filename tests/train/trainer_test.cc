@@ -216,13 +216,14 @@ TEST_P(Training, EvalAndGenerateServeWhatWasLearnt) {
     EXPECT_EQ(result.tokens, 3 * 5 * 13);
     EXPECT_LT(result.loss, 1);  // Guessing gives 3.6.
 
-    const Generation text = generate({.load = load,
-                                      .precision = precision,
-                                      .prompt_tokens = {3, 4, 5},
-                                      .max_new_tokens = 5,
-                                      .temperature = 0},
-                                     *backend_, [](std::string_view) {});
-    EXPECT_THAT(text.tokens, ElementsAre(6, 7, 8, 9, 10));
+    std::vector<int32_t> tokens;
+    generate({.load = load,
+              .precision = precision,
+              .prompt = {.tokens = {3, 4, 5}},
+              .max_new_tokens = 5,
+              .sampling = {.temperature = 0}},
+             *backend_, {.done = [&](const Generation& result) { tokens = result.tokens; }});
+    EXPECT_THAT(tokens, ElementsAre(6, 7, 8, 9, 10));
   }
 }
 

@@ -64,6 +64,67 @@ struct KeyTile {
   int64_t queries() const { return end_query - first_query; }
 };
 
+// softmax(scores)·values for a block of queries, a tile of keys at a time.
+class RunningSoftmax {
+ public:
+  RunningSoftmax(int64_t size, Carver& memory)
+      : out(memory.take(size, kBlockQueries)), size_(size) {}
+
+  // Spends the scores. `kept` is dropout's factor, if there is one.
+  void add(const KeyTile& tile, Dense scores, Dense kept, Dense values) {
+    for (int64_t i = tile.first_query; i < tile.end_query; i += 2 * kLanes) {
+      soften(scores.at(0, i), kept.at(0, i), tile.count, i);
+    }
+    multiply(values.transposed(), scores.at(0, tile.first_query), out.at(0, tile.first_query),
+             {size_, tile.queries(), tile.count}, true);
+  }
+
+  const Dense out;  // [size, kBlockQueries], still to be divided by `total`.
+  float largest[kBlockQueries] = {}, total[kBlockQueries] = {};
+
+ private:
+  // Turns scores into odds against the largest score so far, and brings what has been summed to
+  // the same base. Takes two vectors of queries from `first`, so that their chains overlap.
+  void soften(Dense scores, Dense kept, int64_t keys, int64_t first) {
+    const Dense sums = out.at(0, first);
+    Vec most[] = {load(largest + first), load(largest + first + kLanes)};
+    for (int64_t j = 0; j < keys; ++j) {
+      most[0] = hn::Max(most[0], load(scores[j]));
+      most[1] = hn::Max(most[1], load(scores[j] + kLanes));
+    }
+#pragma GCC unroll 2
+    for (int v = 0; v < 2; ++v) {
+      const int64_t i = v * kLanes;
+      const Vec fade = exponential(load(largest + first + i) - most[v]);
+      Vec sum = load(total + first + i) * fade;
+      for (int64_t j = 0; j < keys; ++j) {
+        const Vec odds = exponential(load(scores[j] + i) - most[v]);
+        sum = sum + odds;
+        store(kept.data ? odds * load(kept[j] + i) : odds, scores[j] + i);
+      }
+      for (int64_t c = 0, size = size_; c < size; ++c) store(load(sums[c] + i) * fade, sums[c] + i);
+      store(most[v], largest + first + i);
+      store(sum, total + first + i);
+    }
+  }
+
+  int64_t size_;
+};
+
+// Puts -inf in the tile's scores, except for each query's keys from its first to its last.
+// Positions are below 2^24, so they compare exactly as floats.
+inline void mask(const KeyTile& tile, const float* first_keys, const float* last_keys,
+                 Dense scores) {
+  for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes) {
+    const Vec first = load(first_keys + i), last = load(last_keys + i);
+    for (int64_t j = 0; j < tile.count; ++j) {
+      const Vec key = splat(float(tile.first + j));
+      const auto hidden = hn::Or(key > last, key < first);
+      store(hn::IfThenElse(hidden, splat(-kInfinity), load(scores[j] + i)), scores[j] + i);
+    }
+  }
+}
+
 class BlockScores {
  public:
   BlockScores(const op::Attention& op, const AttentionPlan& plan, Carver& memory)
@@ -113,6 +174,7 @@ class BlockScores {
     for (int64_t i = 0; i < kBlockQueries; ++i) {
       first_keys_[i] =
           float(plan.first_key(block.sequence, block.first + std::min(i, block.count - 1)));
+      last_keys_[i] = float(block.first + i);
     }
     const auto [earliest, latest] = std::minmax_element(first_keys_, first_keys_ + kBlockQueries);
     next_key_ = int64_t(*earliest);
@@ -133,7 +195,8 @@ class BlockScores {
     next_key_ += tile.count;
     multiply(keys.at(first, 0).plain(), queries_across.at(0, tile.first_query),
              scores.at(0, tile.first_query), {tile.count, tile.queries(), size}, false);
-    if (first >= block.first || first < seen_by_all_from_) mask(tile);
+    if (first >= block.first || first < seen_by_all_from_)
+      mask(tile, first_keys_, last_keys_, scores);
     if (op.dropout) draw_dropout(tile);
     return true;
   }
@@ -154,18 +217,6 @@ class BlockScores {
       const Row key = Row(op.qkv, next.sequence * length + t) + key_at;
       copy_row(key, size, Row(keys[t]));
       copy_row(key + op.heads.kv_width(), size, Row(values[t]));
-    }
-  }
-
-  // Positions are below 2^24, so they compare exactly as floats.
-  void mask(const KeyTile& tile) const {
-    for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes) {
-      const Vec query = hn::Iota(Floats(), float(block.first + i)), first = load(first_keys_ + i);
-      for (int64_t j = 0; j < tile.count; ++j) {
-        const Vec key = splat(float(tile.first + j));
-        const auto hidden = hn::Or(key > query, key < first);
-        store(hn::IfThenElse(hidden, splat(-kInfinity), load(scores[j] + i)), scores[j] + i);
-      }
     }
   }
 
@@ -191,7 +242,7 @@ class BlockScores {
     }
   }
 
-  float first_keys_[kBlockQueries] = {};
+  float first_keys_[kBlockQueries] = {}, last_keys_[kBlockQueries] = {};
   int64_t next_key_ = 0, seen_by_all_from_ = 0;
 };
 

@@ -42,12 +42,18 @@ void execute(const op::Activation& op, Team& team);
 void execute(const op::ActivationBackward& op, Team& team);
 void execute(const op::Attention& op, Team& team);
 void execute(const op::AttentionBackward& op, Team& team);
+void execute(const op::MergeRuns& op, Team& team);
 void execute(const op::CachedAttention& op, Team& team);
 void execute(const op::CrossEntropy& op, Team& team);
 void execute(const op::LogitSummary& op, Team& team);
 void execute(const op::Sum& op, Team& team);
 void execute(const op::ClipFactor& op, Team& team);
 void execute(const op::AdamW& op, Team& team);
+
+// Up to this many rows of a, packing b costs more than it saves.
+inline constexpr int64_t kFewRows = 24;
+struct FewRows : op::MatMul {};  // c = a·bᵀ, as in decoding.
+void execute(const FewRows& op, Team& team);
 
 // Defines execute() as a call to the best build of `kernel` that this processor runs.
 #define MEGALITH_DISPATCH(Operation, kernel) \

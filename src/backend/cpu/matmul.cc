@@ -6,7 +6,7 @@
 //   a panel of a   (six rows of the slab) stays in L1 while it meets every column of the block.
 //
 // Threads share out the columns of c, so they meet only twice a slab. Each element's sum runs in
-// an order that depends on k alone: its bits do not change with the thread count.
+// an order that depends on the shape alone: its bits do not change with the thread count.
 #include "backend/cpu/kernels.h"
 
 #define HWY_TARGET_INCLUDE "backend/cpu/matmul.cc"
@@ -24,8 +24,6 @@ constexpr int64_t kSlabRows = 1056, kSlabDepth = 2 * kDepth;    // A slab is 3 M
 constexpr int64_t kPackRows = 16 * kTileRows;
 // A 16-bit c has its sums in an fp32 buffer, which this bounds.
 constexpr int64_t kSumColumns = 16 * kBlockColumns;
-// Up to this many rows, reading b is all the work, and packing it would double that.
-constexpr int64_t kFewRows = 4;
 
 struct Span {
   int64_t first, count;
@@ -196,34 +194,9 @@ void multiply_slab(const op::MatMul& op, const Slab& slab, float* blocks, Team& 
   });
 }
 
-// c = a·bᵀ for a few rows of a, as in decoding: b streams past once, four rows at a time.
-void multiply_few_rows(const op::MatMul& op, Team& team) {
-  const int64_t n = op.width(), k = op.depth();
-  team.for_each_row(ceil_div(n, 4), 4 * k, [&](int64_t group) HWY_ATTR {
-    const Span columns = Span{0, n}.piece(group, 4);
-    const auto b_row = [&](int64_t j)
-                           HWY_ATTR { return Row(op.b, std::min(columns.first + j, n - 1)); };
-    const Row b[] = {b_row(0), b_row(1), b_row(2), b_row(3)};
-    for (int64_t i = 0; i < op.c.rows(); ++i) {
-      const Row a = a_row(op, i), c = c_row(op, i) + columns.first;
-      Vec sums[] = {splat(0), splat(0), splat(0), splat(0)};
-      for (const Part p : Parts{k}) {
-        const Vec left = a[p];
-#pragma GCC unroll 4
-        for (int j = 0; j < 4; ++j) sums[j] = hn::MulAdd(left, b[j][p], sums[j]);
-      }
-      float dots[] = {sum_of(sums[0]), sum_of(sums[1]), sum_of(sums[2]), sum_of(sums[3])};
-      if (op.bias || op.accumulate) {
-        add_row(op.bias ? Row(op.bias) + columns.first : c, columns.count, Row(dots));
-      }
-      copy_row(Row(dots), columns.count, c);
-    }
-  });
-}
-
 void matmul(const op::MatMul& op, Team& team) {
   const Span m{0, op.c.rows()}, n{0, op.width()}, k{0, op.depth()};
-  if (m.count <= kFewRows && op.transpose_b && !op.transpose_a) return multiply_few_rows(op, team);
+  if (m.count <= kFewRows && op.transpose_b && !op.transpose_a) return execute(FewRows{op}, team);
 
   const bool narrows = op.c.type() != DType::kF32;
   const int64_t step = even_piece(k.count, kDepth, 16);

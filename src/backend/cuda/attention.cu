@@ -20,6 +20,21 @@ struct HeadRows {
   __device__ Row operator[](int64_t token) const { return first + token * stride; }
 };
 
+// The keys or the values that one head of a token sees: a cache's up to its place, then its own.
+template <typename Row>
+struct CachedRows {
+  const PagedCache& cache;
+  int64_t slot, head, place;
+  int64_t below;  // 0 for keys, and kPage for values.
+  Row own;
+
+  __device__ Row stored(int64_t entry) const {
+    const int32_t page = id_at(cache.table, cache.cell(slot, head, entry));
+    return Row(cache.pool, PagedCache::key_row(page, entry) + below);
+  }
+  __device__ Row operator[](int64_t entry) const { return entry == place ? own : stored(entry); }
+};
+
 template <typename Row>
 __device__ float dot(Row a, Row b, int64_t size) {
   float sum = 0;
@@ -32,14 +47,14 @@ struct Sums {
   float values[kLaneChannels] = {};
 
   // += the rows first to first + count - 1, each times the weight that its lane holds.
-  template <typename Row>
-  __device__ void add(HeadRows<Row> rows, int64_t first, int count, float weight, int64_t size) {
+  template <typename Rows>
+  __device__ void add(Rows rows, int64_t first, int count, float weight, int64_t size) {
     __shared__ float weights[kBlockWarps][kWarp];
     __syncwarp();  // The last call may still be reading.
     weights[warp_in_block()][lane()] = weight;
     __syncwarp();
     for (int j = 0; j < count; ++j) {
-      const Row row = rows[first + j];
+      const auto row = rows[first + j];
       for (int i = 0; i < kLaneChannels; ++i) {
         const int channel = i * kWarp + lane();
         if (channel < size) values[i] += weights[warp_in_block()][j] * row.at(channel);
@@ -57,15 +72,11 @@ struct Sums {
 
 __device__ int up_to_a_warp(int64_t count) { return count < kWarp ? int(count) : kWarp; }
 
-__device__ int64_t window_start(int64_t query, int64_t window) {
-  return window > 0 && query >= window ? query - window + 1 : 0;
-}
-
 // out = Σ kept(s)·softmax(query·keys)[s]·values[s] over s from `first` to `last`. Returns the
 // log-sum-exp.
-template <typename Row, typename Kept>
-__device__ float attend(Row query, HeadRows<Row> keys, HeadRows<Row> values, int64_t first,
-                        int64_t last, int64_t size, const Kept& kept, Row out) {
+template <typename Row, typename Rows, typename Kept>
+__device__ float attend(Row query, Rows keys, Rows values, int64_t first, int64_t last,
+                        int64_t size, const Kept& kept, Row out) {
   const float scale = 1 / sqrtf(float(size));
   Sums sums;
   float largest = -1e30F, total = 0;
@@ -198,11 +209,37 @@ __global__ void key_gradients(const op::AttentionBackward back, const float* mea
   d_value.write(leader.values(back.d_qkv)[s], 1, size);
 }
 
+__device__ int64_t place_of_token(const op::CachedAttention& op, int64_t t, int64_t head) {
+  return op.places ? id_at(op.places, t * op.heads.kv + head) : id_at(op.owners.indices, t);
+}
+
+template <typename Row>
+__device__ CachedRows<Row> cached_rows(const op::CachedAttention& op, int64_t t, int64_t head,
+                                       bool values) {
+  const int64_t column = (op.heads.query + (values ? op.heads.kv : 0) + head) * op.heads.size;
+  return {op.cache,
+          id_at(op.owners.slots, t),
+          head,
+          place_of_token(op, t, head),
+          values ? PagedCache::kPage : 0,
+          Row(op.qkv, t) + column};
+}
+
+// A warp for each key head of each token.
 template <typename Row>
 __global__ void append_to_cache(const op::CachedAttention op) {
-  const auto [t, p] = place_in(op.cache.columns());
-  if (t < op.qkv.rows())
-    Row(op.cache, op.past + t).set(p, (Row(op.qkv, t) + op.heads.query_width())[p]);
+  const int64_t t = global_warp() / op.heads.kv, head = global_warp() % op.heads.kv;
+  if (t >= op.qkv.rows()) return;
+  const auto keys = cached_rows<Row>(op, t, head, false);
+  const auto values = cached_rows<Row>(op, t, head, true);
+  const bool stays = t + 1 == op.qkv.rows() || id_at(op.owners.slots, t + 1) != keys.slot ||
+                     place_of_token(op, t + 1, head) != keys.place;
+  for (int64_t c = lane(); c < op.heads.size; c += kWarp) {
+    if (op.places && c == op.heads.size - 1) keys.own.set_at(c, 0);
+    if (!stays) continue;
+    keys.stored(keys.place).set_at(c, keys.own.at(c));
+    values.stored(keys.place).set_at(c, values.own.at(c));
+  }
 }
 
 template <typename Row>
@@ -210,11 +247,11 @@ __global__ void cached_attention(const op::CachedAttention op) {
   const int64_t t = global_warp() / op.heads.query, head = global_warp() % op.heads.query,
                 size = op.heads.size;
   if (t >= op.qkv.rows()) return;
-  const Row keys = Row(op.cache) + head / op.heads.group() * size;
-  attend<Row>(
-      Row(op.qkv, t) + head * size, {keys, op.cache.columns()},
-      {keys + op.heads.kv_width(), op.cache.columns()}, window_start(op.past + t, op.window),
-      op.past + t, size, [](int64_t) { return 1.0F; }, Row(op.out, t) + head * size);
+  const auto keys = cached_rows<Row>(op, t, head / op.heads.group(), false);
+  attend(
+      Row(op.qkv, t) + head * size, keys, cached_rows<Row>(op, t, keys.head, true),
+      window_start(keys.place, op.window), keys.place, size, [](int64_t) { return 1.0F; },
+      Row(op.out, t) + head * size);
 }
 
 template <typename Visit>
@@ -248,8 +285,8 @@ void execute(const op::AttentionBackward& op, Stream& stream) {
 }
 
 void execute(const op::CachedAttention& op, Stream& stream) {
-  with_head_rows(op.heads, {op.qkv, op.cache, op.out}, [&]<typename Row>() {
-    launch(stream, append_to_cache<Row>, grid_for_parts(op.qkv.rows(), op.cache.columns()), op);
+  with_head_rows(op.heads, {op.qkv, op.cache.pool, op.out}, [&]<typename Row>() {
+    launch(stream, append_to_cache<Row>, grid_for_warps(op.qkv.rows() * op.heads.kv), op);
     launch(stream, cached_attention<Row>, grid_for_warps(op.qkv.rows() * op.heads.query), op);
   });
 }

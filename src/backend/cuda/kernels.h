@@ -23,6 +23,7 @@ void execute(const op::Activation& op, Stream& stream);
 void execute(const op::ActivationBackward& op, Stream& stream);
 void execute(const op::Attention& op, Stream& stream);
 void execute(const op::AttentionBackward& op, Stream& stream);
+void execute(const op::MergeRuns& op, Stream& stream);
 void execute(const op::CachedAttention& op, Stream& stream);
 void execute(const op::CrossEntropy& op, Stream& stream);
 void execute(const op::LogitSummary& op, Stream& stream);

@@ -122,6 +122,7 @@ void execute(const op::FillNormal& op, Stream& stream) {
 }
 
 void execute(const op::Gather& op, Stream& stream) {
+  MEGALITH_CHECK(op.table.type() == op.out.type());
   with_rows(op.out.type(), aligned({op.out.columns()}, {op.table, op.out}), [&]<typename Row>() {
     launch(stream, gather<Row>, grid_for_parts(op.out.rows(), op.out.columns()), op);
   });

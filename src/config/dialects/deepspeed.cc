@@ -10,11 +10,6 @@ namespace {
 constexpr std::string_view kDeepSpeed = "DeepSpeed";
 using enum DeepSpeedHost;
 
-std::string lower(std::string text) {
-  for (char& c : text) c = char(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
 int64_t count_in(const Entry& entry) { return integer_value(entry.where(), entry.text(), kSize); }
 
 class DeepSpeed {
@@ -97,7 +92,7 @@ class DeepSpeed {
   void offload(const std::string& flag, std::string_view block, const Values& old_keys,
                int least_stage) {
     const Entry* wish = keys_.find(fmt::format("zero_optimization.{}.device", block));
-    if (wish && wish->text() != "cpu" && lower(wish->text()) != "none") {
+    if (wish && wish->text() != "cpu" && lower_case(wish->text()) != "none") {
       refuse("{} is {}: Megalith offloads only to host memory; use \"cpu\" or \"none\"",
              wish->where(), wish->text());
     }
@@ -220,7 +215,7 @@ class DeepSpeed {
 
   void optimizer() {
     const Entry* type = keys_.find("optimizer.type");
-    if (const std::string name = type ? lower(type->text()) : "adam";
+    if (const std::string name = type ? lower_case(type->text()) : "adam";
         name == "cpu_adam" || name == "cpu_torch_adam" || name == "deepspeedcpuadam") {
       to_.offer("--offload-optimizer", Values(), *type);
     } else if (name != "adam" && name != "adamw" && name != "fusedadam") {

@@ -1,0 +1,55 @@
+// The product of a few tokens with a weight, which is read once, as it lies.
+#include "backend/cpu/kernels.h"
+
+#define HWY_TARGET_INCLUDE "backend/cpu/few_rows.cc"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/dots-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace megalith::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kBand = 64;  // Columns of c at a time.
+// A processor's own prefetching stops at the end of each page, and a mapped file's pages are small.
+constexpr int64_t kLeastLead = 2048;
+
+void multiply_band(const FewRows& op, Dense a, int64_t first, int64_t count) {
+  HWY_ALIGN float sums[kFewRows * kBand];
+  const ConstTensor b = op.b.slice(first, count);
+  const int64_t lead = std::max(kLeastLead, kDotColumns * b.bytes() / count);
+  dot_rows({a, b, {sums, kBand}, op.c.rows(), b.data<char>() + lead});
+  for (int64_t i = 0; i < op.c.rows(); ++i) {
+    const Row dots(sums + i * kBand), c = Row(op.c, i) + op.c_column + first;
+    if (op.bias || op.accumulate) add_row(op.bias ? Row(op.bias) + first : c, count, dots);
+    copy_row(dots, count, c);
+  }
+}
+
+void few_rows(const FewRows& op, Team& team) {
+  const int64_t stride = round_up(op.depth(), 16) + 16;
+  const Dense a{team.scratch(op.c.rows() * stride), stride};
+  for (int64_t i = 0; i < op.c.rows(); ++i) {
+    copy_row(Row(op.a, i) + op.a_column, op.depth(), Row(a[i]));
+  }
+  // Long stretches of b, and equally many for each thread.
+  const int64_t groups = ceil_div(op.width(), kDotColumns);
+  const int64_t tasks = std::min(ceil_div(op.b.size() * op.c.rows(), Team::kPiece),
+                                 round_up(ceil_div(op.b.bytes(), 1 << 20), team.size()));
+  team.for_each(tasks, [&](int64_t task, int) HWY_ATTR {
+    const int64_t end = std::min(op.width(), (task + 1) * groups / tasks * kDotColumns);
+    for (int64_t first = task * groups / tasks * kDotColumns; first < end; first += kBand) {
+      multiply_band(op, a, first, std::min(kBand, end - first));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace megalith::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace megalith::cpu {
+MEGALITH_DISPATCH(FewRows, few_rows)
+}  // namespace megalith::cpu
+#endif

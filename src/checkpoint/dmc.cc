@@ -1,0 +1,101 @@
+#include "checkpoint/dmc.h"
+
+#include <fmt/format.h>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "checkpoint/run_folder.h"
+
+namespace megalith {
+namespace {
+
+struct Verdict {
+  bool on;
+  std::string why;
+};
+
+std::string stored(const Checkpoint& checkpoint, const std::string& name) {
+  const auto found = checkpoint.arguments().find(name);
+  return found == checkpoint.arguments().end() || found->second == "None" ? "" : found->second;
+}
+
+Verdict from_arguments(const Checkpoint& checkpoint) {
+  if (stored(checkpoint, "dmc_is_stage_one") == "True") {
+    return {false, "its arguments show DMC's first stage, which learns no merging"};
+  }
+  for (const std::string name : {"dmc_cr", "dmc_window_size", "dmc_init_val", "dmc_temp"}) {
+    if (const std::string value = stored(checkpoint, name); !value.empty()) {
+      return {true, fmt::format("the checkpoint's arguments have {} = {}", name, value)};
+    }
+  }
+  return {false, "the checkpoint's arguments show none"};
+}
+
+bool named_for_dmc(const fs::path& name) {
+  const auto says = [](const fs::path& path) {
+    return lower_case(path.filename()).find("dmc") != std::string::npos;
+  };
+  if (says(name)) return true;
+  return fs::exists(name) &&
+         std::ranges::any_of(enclosing_folders(fs::is_directory(name) ? name : name.parent_path()),
+                             says);
+}
+
+}  // namespace
+
+std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoint,
+                              const std::string& name) {
+  if (flags.on && flags.off) refuse("--dmc and --no-dmc exclude each other; keep one");
+  const Verdict shown = from_arguments(checkpoint);
+  const Verdict verdict = flags.on    ? Verdict{true, "--dmc"}
+                          : flags.off ? Verdict{false, "--no-dmc"}
+                                      : shown;
+  if (!verdict.on) {
+    if (flags.off || checkpoint.format().starts_with("Megatron"))
+      info("DMC: off ({})", verdict.why);
+    if (flags.window || flags.offset) {
+      warn("--dmc-window-size and --dmc-init-val have no effect while DMC is off; add --dmc");
+    }
+    if (!flags.off && stored(checkpoint, "dmc_is_stage_one").empty() && named_for_dmc(name)) {
+      warn(
+          "only the name of {} suggests DMC, so it is off; if the model was trained for it, add "
+          "--dmc",
+          name);
+    }
+    return std::nullopt;
+  }
+
+  if (std::ranges::any_of(checkpoint.config().spec.windows,
+                          [](int64_t keys) { return keys > 0; })) {
+    refuse("{} has sliding-window attention, for which DMC is not defined; use --no-dmc", name);
+  }
+  Dmc dmc;
+  if (const std::string value = stored(checkpoint, "dmc_window_size");
+      !value.empty() && !flags.window) {
+    dmc.window = integer_value("the checkpoint's --dmc-window-size", value, kDmcWindows);
+  }
+  if (const std::string value = stored(checkpoint, "dmc_init_val");
+      !value.empty() && !flags.offset) {
+    dmc.offset = float(real_value("the checkpoint's --dmc-init-val", value, kDmcOffsets));
+  }
+  dmc = {float(flags.offset.value_or(dmc.offset)), flags.window.value_or(dmc.window)};
+  info("DMC: on ({}), with a window of {} and an offset of {}", verdict.why, dmc.window,
+       dmc.offset);
+  if (!shown.on && !named_for_dmc(name)) {
+    warn("nothing shows that {} was trained for DMC; if it was not, its text will be worse", name);
+  }
+  return dmc;
+}
+
+void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence) {
+  if (!from_arguments(checkpoint).on) return;
+  warn("{} was trained for Dynamic Memory Compression, {}", checkpoint.folder().string(),
+       consequence);
+}
+
+void report(const Compression& compression) {
+  info("compression: {:.2f}x; by layer: {:.2f}", compression.overall(),
+       fmt::join(compression.by_layer(), " "));
+}
+
+}  // namespace megalith

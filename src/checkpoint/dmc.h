@@ -1,0 +1,20 @@
+// Whether a checkpoint was trained for Dynamic Memory Compression. DMC adds no tensor, so only the
+// arguments that Megatron stored can tell.
+#pragma once
+
+#include "checkpoint/load.h"
+#include "config/dmc_flags.h"
+#include "model/kv_cache.h"
+
+namespace megalith {
+
+// Says why, for a Megatron checkpoint or if a flag decides. `name` is as the user gave it.
+std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoint,
+                              const std::string& name);
+
+// For commands that treat such a model as a plain one. `consequence` ends the warning.
+void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence);
+
+void report(const Compression& compression);
+
+}  // namespace megalith

@@ -1,0 +1,59 @@
+// Prompts, from flags and files to ids.
+#pragma once
+
+#include "checkpoint/load.h"
+#include "text/chat.h"
+
+namespace megalith {
+
+struct PromptFlags {
+  std::optional<std::string> text;
+  std::vector<int32_t> tokens;
+  std::string file, key;
+  std::string whole_file;
+  bool chat = false;
+  std::optional<std::string> system;
+  std::string chat_template;
+
+  bool chats() const { return chat || system || !chat_template.empty(); }
+  int given() const {
+    return text.has_value() + !tokens.empty() + !file.empty() + !whole_file.empty();
+  }
+};
+
+struct Prompt {
+  std::string name;  // For messages: "the prompt", "the prompt on line 3 of FILE".
+  std::vector<int32_t> ids;
+  std::string echo;   // What is shown before its continuation.
+  bool asks = false;  // It ends with the header of an assistant's turn.
+};
+
+class Prompter {
+ public:
+  // The tokenizer is the one that the flags name, else the model's own. That of a Megatron,
+  // DeepSpeed or GPT-NeoX checkpoint may also lie in the folder above it.
+  Prompter(const PromptFlags& flags, const TokenizerConfig& tokenizer,
+           const Checkpoint& checkpoint);
+
+  const Tokenizer* tokenizer() const { return tokenizer_.get(); }
+  std::vector<int32_t> end_tokens(const Prompt& prompt) const;
+
+  // Those of the flags, each checked against the model.
+  std::vector<Prompt> read();
+  // --system goes in front. It may be longer than the context.
+  Prompt ask(std::vector<Message> messages, std::string name);
+  void check(const Prompt& prompt) const;
+
+ private:
+  const Tokenizer& required_tokenizer() const;
+  Prompt from_text(const std::string& text, std::string name);
+  Prompt from_row(const Json& row, const std::string& name);
+  std::vector<Prompt> from_file();
+
+  const PromptFlags& flags_;
+  const Checkpoint& checkpoint_;
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::optional<ChatFormat> format_;
+};
+
+}  // namespace megalith
