@@ -69,7 +69,7 @@ TEST(Packing, EverythingFitsOnceAndNoTwoRowsCouldBeOne) {
     }
     RC_ASSERT(seen == Ids(places.size(), 1));
     std::ranges::sort(loads);
-    RC_ASSERT(loads.size() < 2 || loads[0] + loads[1] > 40);
+    if (loads.size() > 1) RC_ASSERT(loads[0] + loads[1] > 40);
   }));
 }
 
