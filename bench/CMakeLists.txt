@@ -1,3 +1,6 @@
-add_executable(fma_peak fma_peak.cc)
-target_include_directories(fma_peak PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(fma_peak PRIVATE megalith_core PkgConfig::libhwy)
+# What the machine can do at best.
+foreach(probe bandwidth fma_peak)
+  add_executable(${probe} ${probe}.cc)
+  target_include_directories(${probe} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${probe} PRIVATE megalith_core PkgConfig::libhwy)
+endforeach()
