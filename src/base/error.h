@@ -10,23 +10,41 @@
 namespace megalith {
 
 // The process's exit status. An interruption exits with 128 plus the signal instead.
-enum class Status { kDone = 0, kFailed = 1, kRefused = 2 };
+enum class Status { kDone = 0, kFailed = 1, kRefused = 2, kFound = 3 };
 
-// Stable names for the causes that scripts and people search for.
+// The causes that our own code names. guard/catalogue.cc explains these and the rest.
 namespace cause {
 inline constexpr std::string_view kNone;
 inline constexpr std::string_view kBadParallelConfig = "bad-parallel-config";
 inline constexpr std::string_view kCheckpointCorrupt = "checkpoint-corrupt";
 inline constexpr std::string_view kCheckpointNotLoaded = "checkpoint-not-loaded";
 inline constexpr std::string_view kCollectiveMismatch = "collective-mismatch";
+inline constexpr std::string_view kDependencyMismatch = "dependency-mismatch";
 inline constexpr std::string_view kDiskFull = "disk-full";
 inline constexpr std::string_view kDriverTooOld = "driver-too-old";
+inline constexpr std::string_view kDuplicateGpu = "duplicate-gpu";
+inline constexpr std::string_view kExternalSignal = "external-signal";
+inline constexpr std::string_view kFabricError = "fabric-error";
+inline constexpr std::string_view kFabricManagerDown = "fabric-manager-down";
+inline constexpr std::string_view kGdrDisabled = "gdr-disabled";
 inline constexpr std::string_view kGpuHardwareFault = "gpu-hardware-fault";
 inline constexpr std::string_view kGpuOom = "gpu-oom";
 inline constexpr std::string_view kHostOom = "host-oom";
+inline constexpr std::string_view kMemlockTooLow = "memlock-too-low";
+inline constexpr std::string_view kMisspeltVariable = "misspelt-variable";
+inline constexpr std::string_view kMpiBootstrapMissing = "mpi-bootstrap-missing";
 inline constexpr std::string_view kNonFiniteLoss = "non-finite-loss";
+inline constexpr std::string_view kP2pBroken = "p2p-broken";
 inline constexpr std::string_view kPathNotShared = "path-not-shared";
+inline constexpr std::string_view kPortInUse = "port-in-use";
 inline constexpr std::string_view kReadOnlyFs = "read-only-fs";
+inline constexpr std::string_view kRendezvousTimeout = "rendezvous-timeout";
+inline constexpr std::string_view kShmTooSmall = "shm-too-small";
+inline constexpr std::string_view kSlowRankTimeout = "slow-rank-timeout";
+inline constexpr std::string_view kStaleBuildLock = "stale-build-lock";
+inline constexpr std::string_view kTooFewFiles = "too-few-files";
+inline constexpr std::string_view kTransportFallback = "transport-fallback";
+inline constexpr std::string_view kWrongInterface = "wrong-interface";
 }  // namespace cause
 
 class Error : public std::runtime_error {

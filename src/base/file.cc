@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <utility>
@@ -58,6 +59,26 @@ std::string read_file(const fs::path& path) {
     if (count > 0) bytes.append(piece, count);
   }
   return bytes;
+}
+
+std::string peek_file(const fs::path& path) {
+  constexpr size_t kMost = 1 << 20;
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  std::string bytes;
+  char piece[1 << 12];
+  for (ssize_t count = 0;
+       bytes.size() < kMost && (count = read(file.get(), piece, sizeof piece)) > 0;)
+    bytes.append(piece, count);
+  return bytes;
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error))
+    names.push_back(entry->path().filename());
+  std::ranges::sort(names);
+  return names;
 }
 
 MappedFile::MappedFile(const fs::path& path) : path_(path) {

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace megalith {
 
@@ -25,6 +26,7 @@ class Descriptor {
   ~Descriptor();
 
   int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
 
  private:
   int fd_;
@@ -33,6 +35,10 @@ class Descriptor {
 // Refuses a path that is missing, unreadable or a folder.
 Descriptor open_for_reading(const fs::path& path);
 std::string read_file(const fs::path& path);
+
+// For /proc, /sys and other places where absence is an answer: empty if it cannot be read.
+std::string peek_file(const fs::path& path);                // Its first MiB. Never blocks.
+std::vector<std::string> names_in(const fs::path& folder);  // Sorted.
 
 // A whole file, mapped read-only.
 class MappedFile {

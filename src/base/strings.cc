@@ -11,6 +11,8 @@
 namespace megalith {
 namespace {
 
+constexpr std::string_view kWhiteSpace = " \t\n\r\f\v";
+
 template <typename Number>
 std::optional<Number> parse(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
@@ -92,6 +94,23 @@ std::string human_seconds(double seconds) {
   if (s < 3600) return fmt::format("{}m {:02}s", s / 60, s % 60);
   if (s < 86400) return fmt::format("{}h {:02}m", s / 3600, s / 60 % 60);
   return fmt::format("{}d {:02}h", s / 86400, s / 3600 % 24);
+}
+
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", human_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(kWhiteSpace);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kWhiteSpace) + 1 - first);
+}
+
+std::vector<std::string> words_of(std::string_view text) {
+  std::vector<std::string> words;
+  for (text = trimmed(text); !text.empty(); text = trimmed(text.substr(words.back().size())))
+    words.emplace_back(text.substr(0, text.find_first_of(kWhiteSpace)));
+  return words;
 }
 
 std::string lower_case(std::string text) {

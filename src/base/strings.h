@@ -20,13 +20,20 @@ size_t whole_characters(std::string_view text);
 // `word` as a POSIX shell would read it back.
 std::string shell_quoted(std::string_view word);
 
-std::string human_bytes(int64_t bytes);     // "1.5 GiB"
-std::string human_count(int64_t count);     // "1,234,567"
-std::string human_seconds(double seconds);  // "1h 02m"
+std::string human_bytes(int64_t bytes);                      // "1.5 GiB"
+std::string human_count(int64_t count);                      // "1,234,567"
+std::string human_seconds(double seconds);                   // "1h 02m"
+std::string count_of(int64_t count, std::string_view noun);  // "1 rank", "2 ranks"
 
 std::string lower_case(std::string text);  // Of ASCII letters alone, whatever the locale.
 std::string join(std::span<const std::string> parts, std::string_view separator);
 std::vector<std::string> split(std::string_view text, char separator);
+std::vector<std::string> words_of(std::string_view text);  // What lies between white space.
+std::string_view trimmed(std::string_view text);           // Of white space at both ends.
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 
 // The whole of `text` as a finite number, whatever the locale. Integers may be written "5e8".
 std::optional<double> parse_real(std::string_view text);

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "checkpoint/matcher.h"
 
 namespace megalith {
@@ -10,10 +11,6 @@ namespace {
 
 // Copies that a run kept in step can drift by rounding. Beyond this they are different tensors.
 constexpr double kMostDrift = 0.05;
-
-bool contains(std::string_view name, std::string_view part) {
-  return name.find(part) != std::string_view::npos;
-}
 
 std::string gate_beside(std::string up) {
   return contains(up, "mlp.up.") ? up.replace(up.find("mlp.up."), 6, "mlp.gate") : "";

@@ -14,8 +14,6 @@
 namespace megalith {
 namespace {
 
-constexpr int kFoundSomething = 3;
-
 // Text from a file, on one line and with nothing that a terminal would obey.
 std::string shown(const std::string& text) {
   std::string line;
@@ -202,7 +200,7 @@ class InspectCommand final : public Command {
         : prefix ? data_text(report)
                  : files_text(report));
     if (prefix) return 0;
-    if (report["could_run_code"]) return kFoundSomething;
+    if (report["could_run_code"]) return int(Status::kFound);
     if (report["damaged"].empty()) return 0;
     throw Error(Status::kRefused, cause::kCheckpointCorrupt, shown(report["damaged"][0]["reason"]));
   }

@@ -7,15 +7,6 @@
 
 namespace megalith {
 
-namespace cause {
-inline constexpr std::string_view kDependencyMismatch = "dependency-mismatch";
-inline constexpr std::string_view kDuplicateGpu = "duplicate-gpu";
-inline constexpr std::string_view kFabricError = "fabric-error";
-inline constexpr std::string_view kPortInUse = "port-in-use";
-inline constexpr std::string_view kRendezvousTimeout = "rendezvous-timeout";
-inline constexpr std::string_view kSlowRankTimeout = "slow-rank-timeout";
-}  // namespace cause
-
 // In parts, since a lost rank's parent knows better than its peers what became of it.
 struct Failure {
   Status status = Status::kFailed;

@@ -10,6 +10,10 @@ struct LaunchConfig {
   std::string master_address, hostfile;
   std::optional<bool> nccl;  // By default, on GPUs.
   double timeout_minutes = 10;
+  int64_t max_restarts = 0;
+  bool allow_slow_transport = false;
+  Values ignored_causes;  // Findings of the checks before the start, which then only warn.
+  std::string sysroot;    // Where those checks look, in place of /.
 };
 
 // Adds the group "Launch", whose flags may differ between ranks.

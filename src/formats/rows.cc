@@ -14,11 +14,6 @@ namespace {
 constexpr std::string_view kDelimiters = ",;\t|";
 constexpr int kMostTitleRows = 16;
 
-std::string trimmed(const std::string& text) {
-  const size_t first = text.find_first_not_of(" \t\n");
-  return first == text.npos ? "" : text.substr(first, text.find_last_not_of(" \t\n") + 1 - first);
-}
-
 bool is_blank(const std::string& cell) { return cell.find_first_not_of(" \t\n") == cell.npos; }
 
 std::string with_null_for_nan(std::string json) {
@@ -97,7 +92,7 @@ bool RowReader::read_names() {
     if (!read_cells(names_)) return false;
   } while (std::ranges::all_of(names_, is_blank));
   spaced_ = names_.size() > 1 && names_[1].starts_with(' ');
-  for (std::string& name : names_) name = trimmed(name);
+  for (std::string& name : names_) name = std::string(trimmed(name));
   return true;
 }
 

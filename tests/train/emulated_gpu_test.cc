@@ -45,10 +45,12 @@ TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
   EXPECT_NEAR(loss(flags + " --save " + folder.path().string()), cpu_loss(flags), 2e-2);
   EXPECT_GT(controls.fused_attention_calls, 0);
 
+  const TempFolder unwindowed;  // DMC takes no sliding window.
+  cpu_loss("--position-embedding-type rope --save " + unwindowed.path().string());
   for (const DmcFlags& dmc : {DmcFlags{}, DmcFlags{.on = true, .offset = 0}}) {
     const auto tokens_from = [&](Backend& backend) {
       std::vector<int32_t> tokens;
-      generate({.load = folder.path(),
+      generate({.load = (dmc.on ? unwindowed : folder).path(),
                 .precision = {.fp32 = true},
                 .prompt = {.tokens = {1, 2, 3}},
                 .max_new_tokens = 5,
