@@ -24,22 +24,27 @@ struct Dots {
   const char* ahead;  // As many bytes as b has are fetched from here meanwhile.
 };
 
+// A tile takes one row from each quarter of b. A core reads four far-apart streams a quarter faster
+// than one, since its prefetcher keeps only so many lines of a page in flight.
 template <DType kType, int kRows>
 HWY_NOINLINE void dot_tile(const Dots& d, int64_t row, int64_t column) {
-  constexpr int64_t kSize = size_of(kType), kStep = kDotColumns * kLanes * kSize;
-  const int64_t depth = d.b.columns(), whole = depth / kLanes * kLanes;
+  constexpr int64_t kSize = size_of(kType), kLine = std::max<int64_t>(64 / kSize, kLanes);
+  const int64_t depth = d.b.columns(), quarter = ceil_div(d.b.rows(), kDotColumns);
+  const intptr_t lead = d.ahead - d.b.data<char>();
   const Dense a = d.a.at(row, 0);
-  const char *b[kDotColumns], *ahead = d.ahead + column * depth * kSize;
+  const char* b[kDotColumns];
   Vec sums[kRows][kDotColumns];
 #pragma GCC unroll 4
   for (int j = 0; j < kDotColumns; ++j) {
-    b[j] = d.b.data<char>() + std::min(column + j, d.b.rows() - 1) * depth * kSize;
+    b[j] = d.b.data<char>() + std::min(column + j * quarter, d.b.rows() - 1) * depth * kSize;
 #pragma GCC unroll 3
     for (int i = 0; i < kRows; ++i) sums[i][j] = splat(0);
   }
-  for (int64_t k = 0; k < whole; k += kLanes, ahead += kStep) {
+  for (int64_t k = 0; k + kLanes <= depth; k += kLanes) {
+    if (k % kLine == 0) {
 #pragma GCC unroll 4
-    for (int64_t line = 0; line < kStep; line += 64) hwy::Prefetch(ahead + line);
+      for (const char* stream : b) hwy::Prefetch(stream + k * kSize + lead);
+    }
     Vec left[kRows];
 #pragma GCC unroll 3
     for (int i = 0; i < kRows; ++i) left[i] = load(a[i] + k);
@@ -54,7 +59,7 @@ HWY_NOINLINE void dot_tile(const Dots& d, int64_t row, int64_t column) {
 #pragma GCC unroll 3
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kDotColumns; ++j) c[i][j] = sum_of(sums[i][j]);
+    for (int j = 0; j < kDotColumns; ++j) c[i][j * quarter] = sum_of(sums[i][j]);
   }
 }
 
@@ -62,7 +67,7 @@ template <DType kType>
 void dot_rows(const Dots& d) {
   constexpr void (*kTiles[])(const Dots&, int64_t, int64_t) = {
       dot_tile<kType, 1>, dot_tile<kType, 2>, dot_tile<kType, 3>};
-  for (int64_t j = 0; j < d.b.rows(); j += kDotColumns) {
+  for (int64_t j = 0; j < ceil_div(d.b.rows(), kDotColumns); ++j) {
     for (int64_t i = 0; i < d.rows; i += kDotRows) {
       kTiles[std::min<int64_t>(kDotRows, d.rows - i) - 1](d, i, j);
     }

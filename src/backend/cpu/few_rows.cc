@@ -10,36 +10,35 @@ HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBand = 64;  // Columns of c at a time.
+constexpr int64_t kBand = 1024;  // Columns of c at a time.
 // A processor's own prefetching stops at the end of each page, and a mapped file's pages are small.
-constexpr int64_t kLeastLead = 2048;
+constexpr int64_t kLead = 1536;
 
-void multiply_band(const FewRows& op, Dense a, int64_t first, int64_t count) {
-  HWY_ALIGN float sums[kFewRows * kBand];
+void multiply_band(const FewRows& op, Dense a, int64_t first, int64_t count, Dense sums) {
   const ConstTensor b = op.b.slice(first, count);
-  const int64_t lead = std::max(kLeastLead, kDotColumns * b.bytes() / count);
-  dot_rows({a, b, {sums, kBand}, op.c.rows(), b.data<char>() + lead});
+  dot_rows({a, b, sums, op.c.rows(), b.data<char>() + kLead});
   for (int64_t i = 0; i < op.c.rows(); ++i) {
-    const Row dots(sums + i * kBand), c = Row(op.c, i) + op.c_column + first;
+    const Row dots(sums[i]), c = Row(op.c, i) + op.c_column + first;
     if (op.bias || op.accumulate) add_row(op.bias ? Row(op.bias) + first : c, count, dots);
     copy_row(dots, count, c);
   }
 }
 
 void few_rows(const FewRows& op, Team& team) {
-  const int64_t stride = round_up(op.depth(), 16) + 16;
-  const Dense a{team.scratch(op.c.rows() * stride), stride};
-  for (int64_t i = 0; i < op.c.rows(); ++i) {
+  const int64_t rows = op.c.rows(), stride = round_up(op.depth(), 16) + 16;
+  const Dense a{team.scratch(rows * (stride + team.size() * (kBand + 16))), stride};
+  const Dense sums{a[rows], kBand + 16};  // `rows` for each thread.
+  for (int64_t i = 0; i < rows; ++i) {
     copy_row(Row(op.a, i) + op.a_column, op.depth(), Row(a[i]));
   }
   // Long stretches of b, and equally many for each thread.
   const int64_t groups = ceil_div(op.width(), kDotColumns);
-  const int64_t tasks = std::min(ceil_div(op.b.size() * op.c.rows(), Team::kPiece),
+  const int64_t tasks = std::min(ceil_div(op.b.size() * rows, Team::kPiece),
                                  round_up(ceil_div(op.b.bytes(), 1 << 20), team.size()));
-  team.for_each(tasks, [&](int64_t task, int) HWY_ATTR {
+  team.for_each(tasks, [&](int64_t task, int thread) HWY_ATTR {
     const int64_t end = std::min(op.width(), (task + 1) * groups / tasks * kDotColumns);
     for (int64_t first = task * groups / tasks * kDotColumns; first < end; first += kBand) {
-      multiply_band(op, a, first, std::min(kBand, end - first));
+      multiply_band(op, a, first, std::min(kBand, end - first), sums.at(thread * rows, 0));
     }
   });
 }
