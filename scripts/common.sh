@@ -11,7 +11,7 @@ export RC_PARAMS=${RC_PARAMS:-seed=1}  # The property tests give the same cases 
 
 build_packages=(
   ca-certificates ccache cmake g++ git ninja-build pkg-config
-  libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev
+  libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev libre2-dev
   libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
   libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
 )

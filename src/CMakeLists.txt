@@ -5,7 +5,7 @@ target_include_directories(megalith_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(megalith_core
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
-          PkgConfig::libpcre2-8 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
+          PkgConfig::libpcre2-8 PkgConfig::re2 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
           PkgConfig::libzstd PkgConfig::libcurl PkgConfig::yaml-cpp gloo ${CMAKE_DL_LIBS})
 
 add_custom_target(commit
@@ -15,7 +15,7 @@ add_custom_target(commit
 add_dependencies(megalith_core commit)
 set(libraries "fmt=${fmt_VERSION},nlohmann_json=${nlohmann_json_VERSION},CLI11=${CLI11_VERSION}")
 string(APPEND libraries ",gloo=${GLOO_VERSION}")
-foreach(module libhwy libxxhash sentencepiece libpcre2-8 libutf8proc simdjson zlib libzstd libcurl yaml-cpp)
+foreach(module libhwy libxxhash sentencepiece libpcre2-8 re2 libutf8proc simdjson zlib libzstd libcurl yaml-cpp)
   string(APPEND libraries ",${module}=${${module}_VERSION}")
 endforeach()
 set_source_files_properties(base/version.cc PROPERTIES

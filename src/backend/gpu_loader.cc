@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kModuleName = "libmegalith_cuda.so";
 
 // From cuda.h. The driver's interface never changes.
-constexpr int kSuccess = 0, kStubLibrary = 34, kNoDevice = 100;
+constexpr int kSuccess = 0, kStubLibrary = 34, kNoDevice = 100, kSystemNotReady = 802;
 
 template <typename Function>
 Function* symbol(void* library, const char* name) {
@@ -63,6 +63,11 @@ std::unique_ptr<Backend> load(const GpuOptions& options) {
         "its driver's library does not load ({}); install the driver, or mount it into the "
         "container",
         dlerror());
+  if (awaits_fabric_manager()) {
+    throw Error(Status::kRefused, cause::kFabricManagerDown,
+                "its NVSwitches are not set up (CUDA error 802); on the host, run `sudo systemctl "
+                "restart nvidia-fabricmanager`");
+  }
   if (const int status = start_driver(); status != kSuccess) {
     const char* text = nullptr;
     symbol<int(int, const char**)>(driver(), "cuGetErrorString")(status, &text);
@@ -104,6 +109,8 @@ std::optional<std::string> gpu_absence() {
   if ((status != kNoDevice && status != kStubLibrary) || has_device_files()) return std::nullopt;
   return status == kNoDevice ? "the NVIDIA driver finds no GPU" : "there is no NVIDIA driver";
 }
+
+bool awaits_fabric_manager() { return driver() && start_driver() == kSystemNotReady; }
 
 int gpu_count() {
   if (!driver() || start_driver() != kSuccess) return 0;

@@ -16,6 +16,9 @@ std::optional<std::string> gpu_absence();
 // child may use a GPU afterwards once it has called exec.
 int gpu_count();
 
+// Whether the driver refuses to start until the NVSwitches are set up.
+bool awaits_fabric_manager();
+
 // Refuses, with the reason, a GPU that cannot be used.
 std::unique_ptr<Backend> open_gpu(const GpuOptions& options);
 

@@ -32,18 +32,19 @@ std::optional<int64_t> read_number(const fs::path& path, std::string_view key = 
 
 // Our cgroup and its ancestors, since a limit on any of them binds us. Version 1 keeps a tree for
 // each controller, version 2 one for all.
-std::vector<fs::path> cgroups(const std::string& controller) {
+std::vector<fs::path> cgroups(const std::string& controller, const fs::path& root = "/") {
   std::vector<fs::path> folders;
-  std::ifstream file("/proc/self/cgroup");
+  std::ifstream file(root / "proc/self/cgroup");
   for (std::string line; std::getline(file, line);) {
     const auto fields = split(line, ':');
     if (fields.size() < 3) continue;
     if (!fields[1].empty() && std::ranges::count(split(fields[1], ','), controller) == 0) continue;
-    folders.push_back(fs::path("/sys/fs/cgroup") / fields[1]);
+    folders.push_back(root / "sys/fs/cgroup" / fields[1]);
     for (const fs::path& part : fs::path(fields[2]).relative_path()) {
       folders.push_back(folders.back() / part);
     }
   }
+  if (folders.empty()) folders.push_back(root / "sys/fs/cgroup");
   return folders;
 }
 
@@ -105,20 +106,17 @@ std::string affinity_key() {
   return std::to_string(std::hash<std::string_view>()(as_chars(std::span(&allowed, 1))));
 }
 
-std::string cgroup_key() {
-  const std::vector<fs::path> folders = cgroups("cpu");
-  return folders.empty() ? "" : std::to_string(fs::hash_value(folders.back()));
-}
+std::string cgroup_key() { return std::to_string(fs::hash_value(cgroups("cpu").back())); }
 
 void share_cores(int same_affinity, int same_cgroup) {
   ranks_on_cores = same_affinity;
   ranks_in_cgroup = same_cgroup;
 }
 
-int64_t available_memory() {
-  const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
-  int64_t bytes = kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max();
-  for (const fs::path& group : cgroups("memory")) {
+MemoryRoom memory_room(const fs::path& root) {
+  const auto kibibytes = read_number(root / "proc/meminfo", "MemAvailable:");
+  MemoryRoom room{kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max()};
+  for (const fs::path& group : cgroups("memory", root)) {
     // Page cache counts against a limit too, but the kernel reclaims it.
     auto limit = read_number(group / "memory.max");
     auto used = read_number(group / "memory.stat", "anon");
@@ -126,9 +124,21 @@ int64_t available_memory() {
       limit = read_number(group / "memory.limit_in_bytes");
       used = read_number(group / "memory.stat", "total_rss");
     }
-    if (limit) bytes = std::min(bytes, *limit - used.value_or(0));
+    if (limit && *limit - used.value_or(0) < room.bytes) room = {*limit - used.value_or(0), *limit};
   }
-  return bytes;
+  return room;
+}
+
+int64_t available_memory() { return memory_room("/").bytes; }
+
+std::optional<int64_t> kills_for_memory() {
+  const std::vector<fs::path> groups = cgroups("memory");
+  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+    for (const char* file : {"memory.events", "memory.oom_control"}) {
+      if (const auto count = read_number(*group / file, "oom_kill")) return *count;
+    }
+  }
+  return read_number("/proc/vmstat", "oom_kill");
 }
 
 }  // namespace megalith

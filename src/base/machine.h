@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -25,5 +26,15 @@ void share_cores(int same_affinity, int same_cgroup);
 
 // Bytes that can be taken without swapping or crossing a cgroup's limit.
 int64_t available_memory();
+
+struct MemoryRoom {
+  int64_t bytes = 0;
+  std::optional<int64_t> limit;  // A cgroup's, if that is what binds.
+};
+// The same, of the machine whose /proc and /sys lie under `root`.
+MemoryRoom memory_room(const std::filesystem::path& root);
+
+// How many processes the kernel has killed for want of memory: in our cgroup, else on this host.
+std::optional<int64_t> kills_for_memory();
 
 }  // namespace megalith

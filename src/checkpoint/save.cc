@@ -104,7 +104,9 @@ void SaveFolder::require_shared() const {
 }
 
 void SaveFolder::check_room(const Model& model) const {
-  if (in_charge()) megalith::check_room(root_, "a checkpoint", checkpoint_bytes(model));
+  if (in_charge())
+    megalith::check_room(root_, "a checkpoint",
+                         checkpoint_bytes(model.spec(), model.params().type()));
 }
 
 fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) const {

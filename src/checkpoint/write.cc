@@ -101,16 +101,12 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
 }
 
 // Otherwise the weights that are saved are the masters themselves.
-bool saves_masters(const Model& model) {
-  return model.params().type() != DType::kF32 && !model.spec().lora;
-}
+bool saves_masters(const ModelSpec& spec, DType type) { return type != DType::kF32 && !spec.lora; }
 
 }  // namespace
 
-int64_t checkpoint_bytes(const Model& model) {
-  const ParamStore& params = model.params();
-  return params.table().trained_count() *
-         (12 + (saves_masters(model) ? size_of(params.type()) : 0));
+int64_t checkpoint_bytes(const ModelSpec& spec, DType type) {
+  return table_of(spec).trained_count() * (12 + (saves_masters(spec, type) ? size_of(type) : 0));
 }
 
 void write_checkpoint(const fs::path& folder, CheckpointContents contents, Consensus& consensus) {
@@ -133,7 +129,7 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
   }
   std::vector<std::pair<Role, std::string>> optimizer;
   for (const auto& [role, prefix] : kOptimizerTensors) {
-    if (role == Role::kMaster && !saves_masters(contents.model)) continue;
+    if (role == Role::kMaster && !saves_masters(spec, params.type())) continue;
     optimizer.emplace_back(role, std::string(prefix) + ".");
   }
   if (contents.with_optimizer) {

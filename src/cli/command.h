@@ -12,6 +12,8 @@ class Command {
  public:
   virtual ~Command() = default;
 
+  // Takes from the command line what is not flags, and returns the rest.
+  virtual Values take_words(Values words) { return words; }
   virtual void declare(FlagTable& table) = 0;
   // Called with the flags applied; `given` is what the command line said. Returns the exit status.
   virtual int run(const Settings& given) = 0;
@@ -33,6 +35,9 @@ std::unique_ptr<Command> make_eval_command();
 std::unique_ptr<Command> make_generate_command();
 std::unique_ptr<Command> make_convert_command();
 std::unique_ptr<Command> make_inspect_command();
+std::unique_ptr<Command> make_doctor_command();
+std::unique_ptr<Command> make_run_command();
+std::unique_ptr<Command> make_bench_command();
 
 // Parses the words after the command's name. Nothing is returned if they asked for --help.
 std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,

@@ -30,6 +30,12 @@ constexpr CommandEntry kCommands[] = {
      make_convert_command},
     {"inspect", "Show what a checkpoint, a pickle or a data set holds, without executing it",
      "megalith inspect model_optim_rng.pt", make_inspect_command},
+    {"doctor", "Find what will stop or slow a job on this node, or what stopped one from its log",
+     "megalith doctor --log slurm-4121.out", make_doctor_command},
+    {"run", "Check, launch and watch any program, such as a PyTorch job",
+     "megalith run --nproc-per-node 8 -- python train.py", make_run_command},
+    {"bench", "Measure the collectives between the ranks, as nccl-tests does",
+     "megalith bench collectives --nproc-per-node 2 -b 1K -e 64M -f 4", make_bench_command},
 };
 
 std::string usage() {
@@ -55,7 +61,7 @@ std::optional<Settings> read_flags(const CommandEntry& entry, Command& command,
   FlagTable table;
   command.declare(table);
   try {
-    auto given = parse_arguments(entry, table, words);
+    auto given = parse_arguments(entry, table, command.take_words(words));
     if (given) table.apply(*given);
     return given;
   } catch (const Error& error) {

@@ -5,6 +5,7 @@
 #include "cli/command.h"
 #include "config/print_config.h"
 #include "formats/json.h"
+#include "launch/launchers.h"
 #include "launch/ranks.h"
 #include "train/trainer.h"
 
@@ -37,17 +38,30 @@ class TrainCommand final : public Command {
   int run(const Settings& given) override {
     try {
       config_ = parse_run_config(resolve(given, 0).settings);
+      check_restarts();
     } catch (const Error& error) {
       on_bad_flags(error);
       throw;
     }
     if (config_.print_config) return print_config(given);
+    Settings settings = given;
+    if (was_restarted(current_environment())) settings["--resume-if-saved"];
     return launch_ranks(config_.launch, config_.common, [&](World& world, Backend& backend) {
-      return run_rank(given, world, backend);
+      return run_rank(settings, world, backend);
     });
   }
 
  private:
+  void check_restarts() const {
+    if (config_.launch.max_restarts == 0) return;
+    if (config_.save.empty())
+      refuse("--max-restarts goes on from the last checkpoint; add --save DIR");
+    if (config_.skip_saving_optimizer)
+      refuse("--max-restarts needs the optimizer's state; leave --no-save-optim out");
+    if (!config_.mlperf_log.empty())
+      refuse("an MLPerf log holds one unbroken run; leave --max-restarts out");
+  }
+
   int print_config(const Settings& given) const {
     DryWorld world({0, ranks_asked_for(config_)});
     const Job job(given, world, Job::Purpose::kPrint);

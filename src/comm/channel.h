@@ -18,7 +18,7 @@ enum class Say : uint8_t {
   kStop,      // Coordinator: a Failure. To a rank that is not let in, too.
   kWelcome,   // Coordinator, when all are in: its address as other nodes know it, host, process id.
   kPing,      // Coordinator.
-  kStatus,    // Rank, to each ping: step, what it waits in, for how many milliseconds.
+  kStatus,    // Rank, to each ping: step, what it waits in, how long, its Pace; in milliseconds.
   kLetter,    // Either way: addressee, key, contents.
   kAbandon,   // Rank: a Failure.
   kDying,     // Rank, from a signal handler: the signal.

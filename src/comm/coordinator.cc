@@ -27,6 +27,7 @@ Coordinator::~Coordinator() {
 }
 
 void Coordinator::serve() {
+  pthread_setname_np(pthread_self(), "coordinator");
   const double heartbeat = std::min(1.0, meeting_.timeout / 10);
   for (double pinged_at = 0; !closing_;) {
     await_news();

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <map>
 
+#include "base/machine.h"
 #include "base/strings.h"
 
 namespace megalith {
@@ -94,6 +95,25 @@ std::string killed_by(int signal) {
   return signal == SIGKILL
              ? fmt::format("killed by SIGKILL; {}", kWhoKills)
              : fmt::format("killed by {} ({})", name_signal(signal), strsignal(signal));
+}
+
+KillWatch::KillWatch() : before_(kills_for_memory()) {}
+
+bool KillWatch::kernel_has_killed() const { return before_ && kills_for_memory() > before_; }
+
+void KillWatch::explain(int signal, Failure& failure) const {
+  if (signal != SIGKILL || !before_) {
+    failure.what = killed_by(signal);
+  } else if (kernel_has_killed()) {
+    const std::optional<int64_t> limit = memory_room("/").limit;
+    failure.cause = cause::kHostOom;
+    failure.what = fmt::format(
+        "killed by SIGKILL from the kernel, as {} ran out; ask for more, or use fewer ranks on a "
+        "node",
+        limit ? fmt::format("the job's {} of memory", human_bytes(*limit)) : "the node's memory");
+  } else {
+    failure.what = "killed by SIGKILL from a person, a scheduler or a program, and not the kernel";
+  }
 }
 
 std::string connection_lost(const std::string& how) {

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "comm/channel.h"
+#include "comm/pace.h"
 
 namespace megalith {
 
@@ -30,6 +31,7 @@ struct RankState {
   int64_t step = -1;  // Before the first.
   std::string waits_in;
   double waited = 0;
+  Pace pace;
   bool failed = false, silent = false;
 };
 
@@ -45,6 +47,19 @@ std::string describe_ranks(const std::vector<std::pair<int, RankState>>& ranks);
 std::string killed_by(int signal);
 std::string connection_lost(const std::string& how);  // From Channel::ended().
 std::string silent_for(double seconds);
+
+// Tells the SIGKILL with which this host's kernel frees memory from any other.
+class KillWatch {
+ public:
+  KillWatch();
+
+  bool kernel_has_killed() const;  // Since this was made.
+  // Fills in the cause and `what`, for a process on this host that died of `signal`.
+  void explain(int signal, Failure& failure) const;
+
+ private:
+  std::optional<int64_t> before_;
+};
 
 // The time that deadlines are measured in. It must be read every second or so: a longer gap means
 // that this process was suspended, probably with the whole job, and is not held against its peers.

@@ -76,17 +76,41 @@ std::string Lifeline::collect(const std::string& key) {
 void Lifeline::note_step(int64_t step) {
   constexpr double kLeastGap = 0.01;
   const std::lock_guard lock(mutex_);
+  count_time();
+  const Pace last = std::exchange(in_step_, {});
+  if (is_timed()) pace_ = {pace_.seconds + last.seconds, pace_.waited + last.waited};
+  if (step_ < 0) first_step_ = step;
   step_ = step;
   if (clock_.now() - status_at_ > kLeastGap) send_status();
 }
 
+void Lifeline::time_rarely() {
+  constexpr int64_t kOneIn = 50;
+  const std::lock_guard lock(mutex_);
+  timed_every_ = kOneIn;
+}
+
+bool Lifeline::times_this_step() {
+  const std::lock_guard lock(mutex_);
+  return is_timed();
+}
+
+// Before each change of the waits or the step.
+void Lifeline::count_time() {
+  const double now = clock_.now(), passed = now - std::exchange(counted_at_, now);
+  in_step_.seconds += passed;
+  if (!waits_.empty()) in_step_.waited += passed;
+}
+
 Lifeline::Waiting::Waiting(Lifeline& lifeline, std::string what) : lifeline_(lifeline) {
   const std::lock_guard lock(lifeline.mutex_);
-  entry_ = lifeline.waits_.emplace(lifeline.waits_.end(), std::move(what), lifeline.clock_.now());
+  lifeline.count_time();
+  entry_ = lifeline.waits_.emplace(lifeline.waits_.end(), std::move(what), lifeline.counted_at_);
 }
 
 Lifeline::Waiting::~Waiting() {
   const std::lock_guard lock(lifeline_.mutex_);
+  lifeline_.count_time();
   lifeline_.waits_.erase(entry_);
 }
 
@@ -129,6 +153,7 @@ void Lifeline::announce_fatal_signals() {
 }
 
 void Lifeline::serve() {
+  pthread_setname_np(pthread_self(), "lifeline");
   std::unique_lock lock(mutex_);
   while (!dismissed_) {
     pollfd interest = channel_.interest();
@@ -193,7 +218,8 @@ RankState Lifeline::state() {
 
 void Lifeline::send_status() {
   const RankState now = state();
-  channel_.send(Message(Say::kStatus, now.step, now.waits_in, int64_t(now.waited * 1000)));
+  channel_.send(Message(Say::kStatus, now.step, now.waits_in, int64_t(now.waited * 1000),
+                        int64_t(pace_.seconds * 1000), int64_t(pace_.waited * 1000)));
   status_at_ = clock_.now();
 }
 

@@ -28,6 +28,9 @@ class Lifeline {
   std::string collect(const std::string& key);
 
   void note_step(int64_t step);
+  // Where a wait can be timed only by holding up the device, that is done in one step of many.
+  void time_rarely();
+  bool times_this_step();
 
   // While this lives, the rank is known to wait in `what`, and the deadline runs. Any thread.
   class Waiting {
@@ -63,6 +66,8 @@ class Lifeline {
   std::optional<Failure> obey(const Message& message);
   Failure coordinator_lost(std::string what);
   RankState state();
+  void count_time();
+  bool is_timed() const { return step_ > first_step_ && step_ % timed_every_ == 0; }
   void send_status();
   [[noreturn]] void send_last(const Message& message);
   [[noreturn]] void end_process(const Failure& failure);
@@ -76,7 +81,9 @@ class Lifeline {
   AwakeClock clock_;
   double heard_at_ = 0, status_at_ = 0;
   RankState coordinator_;
-  int64_t step_ = -1;
+  int64_t step_ = -1, first_step_ = -1, timed_every_ = 1;  // The first is not typical.
+  Pace pace_, in_step_;                                    // Up to this step, and in it.
+  double counted_at_ = 0;
   std::list<std::pair<std::string, double>> waits_;  // What, and since when; the oldest first.
   std::map<std::string, std::string> letters_;
   std::list<Watched*> watched_;

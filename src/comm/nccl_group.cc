@@ -25,6 +25,7 @@ class NcclGroup final : public Group, Lifeline::Watched {
         lifeline_(lifeline),
         communicator_(connect(party_, lifeline, device)) {
     lifeline_.watch(*this);
+    lifeline_.time_rarely();
   }
 
   ~NcclGroup() override {
@@ -42,8 +43,11 @@ class NcclGroup final : public Group, Lifeline::Watched {
   std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) override {
     check_contract(collective, place());
     std::string what = describe(collective, party_);
+    const bool timed = lifeline_.times_this_step();
+    if (timed) queue.wait();
     const Lifeline::Waiting waiting(lifeline_, what);  // NCCL connects to a peer on first use.
     std::shared_ptr<Event> end = submit_or_report(collective, queue);
+    if (timed && end) end->wait();
     follower_.start([this, end, what, due = std::chrono::steady_clock::now() + kLag] {
       closed_.wait_until(due);
       const Lifeline::Waiting still_waiting(lifeline_, what);

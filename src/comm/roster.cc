@@ -12,7 +12,7 @@ namespace {
 // Seconds from a sign of trouble to the verdict. A death is reported before a launcher that has
 // seen it kills the rest; a refusal waits to see if all ranks make it; a symptom, for its cause.
 constexpr double kAfterDeath = 0.3, kAfterRefusal = 2, kAfterSymptom = 3;
-constexpr double kWorthMentioning = 10;
+constexpr double kWorthMentioning = 10, kLongWait = 60;
 
 }  // namespace
 
@@ -42,6 +42,7 @@ void Roster::hear(int rank, const Message& message, double now) {
     seat.step = message.number(0);
     seat.waits_in = message.text(1).substr(0, 256);
     seat.waited = double(message.number(2)) / 1000;
+    seat.pace = {double(message.number(3)) / 1000, double(message.number(4)) / 1000};
   } else if (message.kind == Say::kLeaving) {
     leaving_ += !std::exchange(seat.leaving, true);
   } else if (message.kind == Say::kDying) {
@@ -73,6 +74,7 @@ std::optional<Failure> Roster::verdict(double now) {
   if (!complete()) check_arrivals(now);
   check_heartbeats(now);
   if (complete()) check_waits(now);
+  if (complete() && !trouble_) check_pace();
   if (!trouble_) return std::nullopt;
 
   Failure failure = trouble_->failure;
@@ -143,18 +145,40 @@ void Roster::check_heartbeats(double now) {
   }
 }
 
-// A wait is overdue. The fault is with a rank that is silent, else with one that waits for nobody.
+void Roster::check_pace() {
+  std::vector<Pace> totals(seats_.size());
+  std::ranges::transform(seats_, totals.begin(), &Seat::pace);
+  const std::optional<Lag> lag = judge_.update(totals);
+  if (!lag) return;
+  const int first = lag->ranks[0];
+  const std::vector<int> rest(lag->ranks.begin() + 1, lag->ranks.end());
+  warn(
+      "{} is slow{}: it waits for {:.0f}% of the time, and the others for {:.0f}%. Look there for "
+      "another program, a throttled device or a slow disk, or in a pipeline for too many layers",
+      name_rank(first, seats_[first]), rest.empty() ? "" : ", like " + name_ranks(rest),
+      100 * lag->own_share, 100 * lag->usual_share);
+}
+
+// If a wait is overdue, the fault is with a rank that is silent, else with one that waits for
+// nobody.
 void Roster::check_waits(double now) {
   const double longest = std::ranges::max_element(seats_, {}, &Seat::waited)->waited;
-  if (trouble_ || longest <= meeting_.timeout) return;
-
+  if (trouble_ || longest <= std::min(meeting_.timeout / 2, kLongWait)) return;
   const auto quietest = std::ranges::min_element(seats_, {}, &Seat::heard_at);
+  const auto busy = std::ranges::min_element(
+      seats_, {}, [](const Seat& seat) { return std::pair(!seat.waits_in.empty(), seat.step); });
+  if (longest <= meeting_.timeout) {
+    if (quietest->silent || !busy->waits_in.empty() || std::exchange(busy->kept_waiting, true))
+      return;
+    return warn("{} is alive, and the others have waited {} for it. The job ends if that lasts {}",
+                name_rank(int(busy - seats_.begin()), *busy), name_seconds(longest),
+                name_seconds(meeting_.timeout));
+  }
+
   if (quietest->silent) {
     const int rank = int(quietest - seats_.begin());
     return suspect({{.what = silent_for(now - quietest->heard_at), .lost = rank}, rank, now});
   }
-  const auto busy = std::ranges::min_element(
-      seats_, {}, [](const Seat& seat) { return std::pair(!seat.waits_in.empty(), seat.step); });
   if (busy->waits_in.empty()) {
     const std::string what = fmt::format(
         "alive, but has kept the others waiting for {}; if its work takes that long, raise "

@@ -8,7 +8,8 @@ namespace megalith {
 
 class Roster {
  public:
-  explicit Roster(const Meeting& meeting) : meeting_(meeting), seats_(meeting.place.count) {}
+  explicit Roster(const Meeting& meeting)
+      : meeting_(meeting), seats_(meeting.place.count), judge_(meeting.place.count) {}
 
   // Seats the rank that sent `hello`, or says why it is none of ours.
   std::optional<std::string> admit(const Message& hello, double now);
@@ -25,7 +26,7 @@ class Roster {
 
  private:
   struct Seat : RankState {
-    bool taken = false, leaving = false, missed = false;
+    bool taken = false, leaving = false, missed = false, kept_waiting = false;
     std::string version;
     double heard_at = 0;
   };
@@ -43,10 +44,12 @@ class Roster {
   void check_arrivals(double now);
   void check_heartbeats(double now);
   void check_waits(double now);
+  void check_pace();
   std::string name_absent() const;
 
   const Meeting& meeting_;
   std::vector<Seat> seats_;
+  PaceJudge judge_;
   int joined_ = 0, leaving_ = 0;
   bool said_waiting_ = false;
   std::optional<Trouble> trouble_;

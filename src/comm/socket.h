@@ -29,7 +29,8 @@ Endpoint far_end(const Descriptor& socket);
 bool is_loopback(std::string_view numeric_address);
 std::string host_name();
 
-// A rank has a socket for each peer in each group, and rank 0 one more for every rank.
-void raise_open_files_limit();
+// Takes all the open files and locked memory that this process may have. A rank has a socket for
+// each peer in each group, rank 0 one more for every rank, and RDMA pins its buffers.
+void raise_limits();
 
 }  // namespace megalith

@@ -8,7 +8,7 @@ namespace megalith {
 namespace {
 
 std::unique_ptr<Coordinator> coordinate(const Meeting& meeting) {
-  raise_open_files_limit();
+  raise_limits();
   return meeting.place.index == 0 ? std::make_unique<Coordinator>(meeting) : nullptr;
 }
 
@@ -43,7 +43,11 @@ std::unique_ptr<Group> TcpWorld::make_group(std::string_view name, const std::ve
   Party party = enrol(name, members);
   if (members.size() == 1) return std::make_unique<DryGroup>(party.place);
   const Lifeline::Waiting waiting(lifeline_, fmt::format("the making of the {} group", name));
-  if (transport_ == Transport::kNccl) return make_nccl_group(std::move(party), lifeline_, device);
+  if (transport_ == Transport::kNccl) {
+    auto group = make_nccl_group(std::move(party), lifeline_, device);
+    if (connected_) std::exchange(connected_, {})();
+    return group;
+  }
   Links& links = link(std::move(party));
   return device.shares_host_memory() ? make_threaded_group(links, lifeline_)
                                      : make_staged_group(links, lifeline_, device);

@@ -15,8 +15,12 @@ class TcpWorld final : public World {
  public:
   explicit TcpWorld(Meeting meeting);
 
-  // For groups over a device. The host group is always Gloo's.
-  void use(Transport transport) { transport_ = transport; }
+  // For groups over a device. The host group is always Gloo's. `connected` is called when NCCL has
+  // made its first group, and so has chosen its network.
+  void use(Transport transport, std::function<void()> connected = {}) {
+    transport_ = transport;
+    connected_ = std::move(connected);
+  }
 
   Group& host() override { return *host_; }
   std::unique_ptr<Group> make_group(std::string_view name, const std::vector<int>& members,
@@ -34,6 +38,7 @@ class TcpWorld final : public World {
 
   Meeting meeting_;
   Transport transport_ = Transport::kGloo;
+  std::function<void()> connected_;
   std::map<std::vector<int>, int> groups_made_;  // By their members.
   // These outlive the lifeline's last barrier, so that no peer sees a connection close early.
   std::optional<Network> network_;

@@ -34,7 +34,7 @@ class World {
 };
 
 // A world with a shape and no peers: by default a rank alone, else one rank of a planned job.
-class DryWorld final : public World {
+class DryWorld : public World {
  public:
   explicit DryWorld(Share place = {}) : host_(place) {}
 

@@ -1,13 +1,17 @@
 #include "config/launch_flags.h"
 
 namespace megalith {
+namespace {
 
-void add_launch_flags(FlagTable& table, LaunchConfig& c) {
-  constexpr Range kIndex{.least = 0, .most = 1 << 16};
+constexpr Range kIndex{.least = 0, .most = 1 << 16};
+
+}  // namespace
+
+void add_node_flags(FlagTable& table, LaunchConfig& c) {
   table.begin_group("Launch");
   table
       .add("--nproc-per-node", c.ranks_per_node, {1, 1024},
-           "Ranks to start here (default one for each GPU)")
+           "Ranks to start here (default one for each GPU; under `run`, one)")
       .alias("--nproc_per_node")
       .alias("--num_gpus");
   table.add("--nnodes", c.nodes, {1, kIndex.most}, "Nodes that run this command (default 1)")
@@ -20,6 +24,14 @@ void add_launch_flags(FlagTable& table, LaunchConfig& c) {
       .add("--master-port", c.master_port, {1, 65535},
            "Where it listens (default MASTER_PORT, else 29500; on one node, a free port)")
       .alias("--master_port");
+  table.add("--allow-slow-transport", c.allow_slow_transport,
+            "Go on over sockets, though the nodes have RDMA hardware");
+  table.add("--ignore-finding", "CAUSE", c.ignored_causes,
+            "Only warn of these, if the checks before the start find them");
+  table.add("--sysroot", "DIR", c.sysroot, "Those checks read this tree in place of /");
+}
+
+void add_rank_flags(FlagTable& table, LaunchConfig& c) {
   table.add("--hostfile", "FILE", c.hostfile, "DeepSpeed's or MPI's, with this host alone in it");
   table.add_choice<std::optional<bool>, bool>(
       "--distributed-backend", c.nccl, {{"nccl", true}, {"gloo", false}},
@@ -27,6 +39,15 @@ void add_launch_flags(FlagTable& table, LaunchConfig& c) {
   table.add("--distributed-timeout-minutes", c.timeout_minutes, {0.01, 100'000},
             "The longest that ranks wait for each other");
   table.add("--local-rank", c.local_rank, {-1, kIndex.most}, "").alias("--local_rank");
+}
+
+void add_restart_flags(FlagTable& table, LaunchConfig& c) {
+  table
+      .add("--max-restarts", c.max_restarts, kIndex,
+           "After a failure, start again from the last checkpoint, this many times")
+      .alias("--max_restarts");
+  table.add("--resume-if-saved", c.resume_if_saved,
+            "If --save holds a checkpoint, continue that, whatever --load says");
 }
 
 }  // namespace megalith

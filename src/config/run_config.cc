@@ -260,7 +260,9 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_memory_flags(table, config);
   add_layout_flags(table, config.layout);
   add_output_flags(table, config);
-  add_launch_flags(table, config.launch);
+  add_node_flags(table, config.launch);
+  add_rank_flags(table, config.launch);
+  add_restart_flags(table, config.launch);
   add_common_flags(table, config.common);
   add_gpu_flags(table, config.common.gpu);
   add_dialect_flags(table, config);

@@ -181,7 +181,7 @@ class Recoder final : public Decoder {
   iconv_t converter_;
 };
 
-void refuse_if_not_text(const fs::path& path, std::string_view head) {
+void refuse_foreign_format(const fs::path& path, std::string_view head) {
   if (head.starts_with("PAR1\x15")) {
     refuse(
         "{} is a Parquet file; write it as JSON Lines: python3 -c 'import sys, pandas; "
@@ -217,17 +217,11 @@ void refuse_if_not_text(const fs::path& path, std::string_view head) {
       refuse("{} is {}; {}", path.string(), format.what, format.way_out);
     }
   }
-  if (const size_t zero = head.find('\0'); zero != std::string_view::npos) {
-    refuse(
-        "{} is binary, or UTF-16 without a byte-order mark (byte {} is zero); give text or "
-        "JSON Lines in UTF-8",
-        path.string(), zero);
-  }
 }
 
 }  // namespace
 
-TextStream::TextStream(const fs::path& path)
+TextStream::TextStream(const fs::path& path, Zeros zeros)
     : last_(std::make_unique<FileStage>(path, file_position_)) {
   const auto starts_with = [&](std::string_view magic) {
     return last_->peek(magic.size()).starts_with(magic);
@@ -244,7 +238,16 @@ TextStream::TextStream(const fs::path& path)
   }
   while (starts_with("\xEF\xBB\xBF")) last_->take(3);
   constexpr size_t kHead = 4096;
-  refuse_if_not_text(path, last_->peek(kHead).substr(0, kHead));
+  const std::string_view head = last_->peek(kHead).substr(0, kHead);
+  refuse_foreign_format(path, head);
+  // UTF-16 has its zeros one by one, and a lost write leaves many in a row.
+  const size_t zero = head.find('\0');
+  if (zero != head.npos && (zeros == Zeros::kRefused || head.find("\0\0\0\0"sv) != zero)) {
+    refuse(
+        "{} is binary, or UTF-16 without a byte-order mark (byte {} is zero); give text or "
+        "JSON Lines in UTF-8",
+        path.string(), zero);
+  }
 }
 
 TextStream::~TextStream() = default;

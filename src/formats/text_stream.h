@@ -12,7 +12,9 @@ namespace megalith {
 // its byte-order mark. All are told by their first bytes. Formats that are not text are refused.
 class TextStream {
  public:
-  explicit TextStream(const fs::path& path);
+  // A log may have runs of zeros, where a network file system lost a write.
+  enum class Zeros { kRefused, kAllowed };
+  explicit TextStream(const fs::path& path, Zeros zeros = Zeros::kRefused);
   ~TextStream();
 
   // Appends some more text, which may stop inside a character. False at the end.

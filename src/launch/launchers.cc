@@ -50,7 +50,7 @@ std::optional<Launcher> torch_style(const Environment& env) {
                     .place = *place,
                     .local_rank = integer_variable(env, "LOCAL_RANK", 0),
                     .local_size = integer_variable(env, "LOCAL_WORLD_SIZE", 1)};
-  if (env.contains(kReportVariable)) {
+  if (env.contains(kJobVariable)) {
     launcher.name = "megalith";
     launcher.job = text_of(env, kJobVariable);
   } else if (env.contains("TORCHELASTIC_RUN_ID")) {
@@ -131,37 +131,6 @@ std::optional<Launcher> slurm(const Environment& env) {
 
 }  // namespace
 
-Environment current_environment() {
-  Environment environment;
-  for (char** entry = environ; *entry; ++entry) {
-    const std::string_view text = *entry;
-    if (const size_t equals = text.find('='); equals != std::string_view::npos) {
-      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
-    }
-  }
-  return environment;
-}
-
-std::optional<std::string> text_variable(const Environment& environment, const std::string& name) {
-  const auto found = environment.find(name);
-  if (found == environment.end() || found->second.empty()) return std::nullopt;
-  return found->second;
-}
-
-std::optional<int> integer_variable(const Environment& environment, const std::string& name,
-                                    int least, int most) {
-  const auto text = text_variable(environment, name);
-  if (!text) return std::nullopt;
-  const auto value = parse_integer(*text);
-  if (!value || *value < least || *value > most) {
-    refuse(
-        "the variable {} is '{:.80}', and must be a whole number from {} to {}; correct or unset "
-        "it",
-        name, *text, least, most);
-  }
-  return int(*value);
-}
-
 std::optional<Launcher> find_launcher(const Environment& environment) {
   for (const auto read : {kubeflow, torch_style, open_mpi, hydra, slurm, pmi}) {
     if (auto launcher = read(environment)) return launcher;
@@ -172,6 +141,11 @@ std::optional<Launcher> find_launcher(const Environment& environment) {
            environment.at("WORLD_SIZE"));
   }
   return std::nullopt;
+}
+
+bool was_restarted(const Environment& environment) {
+  return integer_variable(environment, kRestartVariable, 0) > 0 ||
+         integer_variable(environment, "TORCHELASTIC_RESTART_COUNT", 0) > 0;
 }
 
 }  // namespace megalith

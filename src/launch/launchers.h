@@ -1,21 +1,19 @@
 // What the program that started this process says of the job, in its environment variables.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/environment.h"
 
 namespace megalith {
-
-using Environment = std::map<std::string, std::string>;
-Environment current_environment();
 
 // Our own supervisor sets these, beside torchrun's variables.
 inline constexpr const char* kJobVariable = "MEGALITH_JOB";
 inline constexpr const char* kReportVariable = "MEGALITH_REPORT_FD";
+inline constexpr const char* kRestartVariable = "MEGALITH_RESTART";
 
 struct Launcher {
   std::string name;  // For messages: "torchrun".
@@ -34,9 +32,7 @@ struct Launcher {
 // The innermost one, if launchers nest. Refuses variables that contradict each other.
 std::optional<Launcher> find_launcher(const Environment& environment);
 
-// Nothing if the variable is unset or empty.
-std::optional<std::string> text_variable(const Environment& environment, const std::string& name);
-std::optional<int> integer_variable(const Environment& environment, const std::string& name,
-                                    int least, int most = 1 << 20);
+// Whether our supervisor, or torchrun, has started this job again after a failure.
+bool was_restarted(const Environment& environment);
 
 }  // namespace megalith

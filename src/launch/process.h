@@ -13,10 +13,18 @@ struct Program {
   std::vector<std::string> words;  // Its name first.
 };
 
+// As a shell finds it, or a refusal.
+Program find_program(const std::vector<std::string>& words);
+
+// Descriptors for a child, or -1: its standard output and error if they are not ours, and another.
+struct Streams {
+  int output = -1, error = -1, inherited = -1;
+};
+
 class Process {
  public:
-  // It gets the standard streams and `inherited`, and signals as a shell would leave them.
-  Process(const Program& program, const Environment& environment, const Descriptor& inherited);
+  // Its signals are as a shell would leave them.
+  Process(const Program& program, const Environment& environment, Streams streams);
   Process(const Process&) = delete;
   ~Process();  // Kills it, stopped or not.
 
@@ -26,6 +34,7 @@ class Process {
 
   pid_t id() const { return id_; }
   bool ended() const { return exit_status_ || fatal_signal_; }
+  int status() const { return exit_status_.value_or(128 + fatal_signal_); }  // A shell's $?.
   std::optional<int> exit_status() const { return exit_status_; }
   int fatal_signal() const { return fatal_signal_; }  // These two are 0 for none.
   int stop_signal() const { return stop_signal_; }

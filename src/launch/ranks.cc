@@ -2,11 +2,19 @@
 
 #include <unistd.h>
 
+#include <csignal>
+#include <random>
+#include <set>
+
 #include "backend/gpu_loader.h"
 #include "base/caught.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/strings.h"
+#include "comm/lone_world.h"
+#include "comm/nccl_log.h"
 #include "comm/tcp_world.h"
+#include "launch/preflight.h"
 #include "launch/supervisor.h"
 
 namespace megalith {
@@ -27,10 +35,13 @@ bool tell_supervisor(const Failure& failure) {
   return socket && write(*socket, frame.data(), frame.size()) > 0;
 }
 
-void report(const Launcher& launcher, const Failure& failure) {
-  if (tell_supervisor(failure)) return;
+void print(const Launcher& launcher, const Failure& failure) {
   const bool turned_away = failure.cause == cause::kPortInUse;  // Maybe this rank alone.
   if (turned_away || speaks(launcher, failure)) log_error(failure.cause, failure.text());
+}
+
+void report(const Launcher& launcher, const Failure& failure) {
+  if (!tell_supervisor(failure)) print(launcher, failure);
 }
 
 void check_cards(int ranks, int cards) {
@@ -42,11 +53,14 @@ void check_cards(int ranks, int cards) {
                   ranks, host_name(), cards, cards == 1 ? "" : "s"));
 }
 
+Share place_among(const std::vector<std::string>& keys, int rank) {
+  const auto self = keys.begin() + rank;
+  return {int(std::count(keys.begin(), self, *self)), int(std::ranges::count(keys, *self))};
+}
+
 // This rank's place among those on its host that have the same `key`.
 Share among_alike(World& world, const std::string& key) {
-  const std::vector<std::string> keys = world.gather(host_name() + '\n' + key);
-  const auto self = keys.begin() + world.rank();
-  return {int(std::count(keys.begin(), self, *self)), int(std::ranges::count(keys, *self))};
+  return place_among(world.gather(host_name() + '\n' + key), world.rank());
 }
 
 // Equal for ranks that see the same cards. Where Slurm gives each task its own, all are number 0.
@@ -64,6 +78,34 @@ int usable_cards(const CommonConfig& common) {
 
 Transport choose_transport(const LaunchConfig& launch, int cards) {
   return cards > 0 && launch.nccl.value_or(true) ? Transport::kNccl : Transport::kGloo;
+}
+
+// Memory, disks and the port are checked where they are taken. Returns the number of nodes.
+int preflight(World& world, const Node& node, const LaunchConfig& launch,
+              const CommonConfig& common, Transport transport) {
+  const std::vector<std::string> nodes = world.gather(node_name());
+  const Share here = place_among(nodes, world.rank());
+  const Needs needs{.program = Needs::Program::kMegalith,
+                    .ranks = here.count,
+                    .nodes = int(std::set(nodes.begin(), nodes.end()).size()),
+                    .on_cpu = common.device == Device::kCpu,
+                    .over_gloo = transport == Transport::kGloo,
+                    .has_its_gpus = true};
+  check_nodes(world, here.index == 0, node, needs, launch);
+  return needs.nodes;
+}
+
+// Returns what is to be done once NCCL has chosen its network.
+std::function<void()> listen_to_nccl(TcpWorld& world, const Node& node,
+                                     const LaunchConfig& launch) {
+  static NcclLog log(node.environment());
+  return [&world, node, &launch] {
+    try {
+      check_network(log.network(), node, launch);
+    } catch (const Error& error) {
+      world.abandon(error);
+    }
+  };
 }
 
 std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& role,
@@ -84,7 +126,11 @@ std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& rol
         "--nproc-per-node {}",
         on_cards.count, cards, host_name(), cards);
   }
-  world.use(transport);
+  const Node node(launch.sysroot, current_environment());
+  const bool spans_nodes = preflight(world, node, launch, common, transport) > 1;
+  world.use(transport, transport == Transport::kNccl && spans_nodes
+                           ? listen_to_nccl(world, node, launch)
+                           : nullptr);
   // On one node NCCL's sockets stay on loopback, as ours do.
   if (role.meeting.reach == Reach::kLoopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
 
@@ -99,7 +145,12 @@ std::unique_ptr<Backend> take_share_of_node(TcpWorld& world, const RankRole& rol
 int run_rank(RankRole role, const LaunchConfig& launch, const CommonConfig& common,
              const RankMain& main) {
   set_log_quiet(role.meeting.place.index > 0);
-  role.meeting.report = [&](const Failure& failure) { report(role.launcher, failure); };
+  role.meeting.report = [&, kills = KillWatch()](Failure failure) {
+    const bool died_here = failure.lost >= 0 && contains(failure.who, "(" + host_name() + ",");
+    if (died_here && contains(failure.what, "SIGKILL") && kills.kernel_has_killed())
+      kills.explain(SIGKILL, failure);
+    report(role.launcher, failure);
+  };
   std::optional<TcpWorld> world;
   try {
     world.emplace(role.meeting);
@@ -123,15 +174,42 @@ int run_rank(RankRole role, const LaunchConfig& launch, const CommonConfig& comm
   }
 }
 
+Program this_program() { return {fs::read_symlink("/proc/self/exe"), current_command()}; }
+
 int run_node(const NodeRole& role, const LaunchConfig& launch, const CommonConfig& common) {
   const int cards = usable_cards(common);
   if (choose_transport(launch, cards) == Transport::kNccl) check_cards(role.ranks, cards);
-  const Ending ending = supervise({fs::read_symlink("/proc/self/exe"), current_command()}, role);
-  if (ending.failure) {
-    if (log_is_terminal()) set_status_line(" ");  // Rank 0 may have left a progress bar there.
-    log_error(ending.failure->cause, ending.failure->text());
-  }
-  return ending.status;
+  return with_restarts(launch.max_restarts, [&](int restart) {
+    Crew crew = crew_of(role);
+    crew.set(kJobVariable,
+             role.node.count == 1 ? fmt::format("{:x}", std::random_device()()) : role.job);
+    crew.set(kRestartVariable, std::to_string(restart));
+    Ending ending = supervise(this_program(), std::move(crew), role.timeout);
+    if (ending.failure) {
+      if (log_is_terminal()) set_status_line(" ");  // Rank 0 may have left a progress bar there.
+      log_error(ending.failure->cause, ending.failure->text());
+    }
+    return ending;
+  });
+}
+
+// Another launcher would end the job when a rank exits, so this process stays, and its child is the
+// rank.
+int stand_in_for_rank(const RankRole& role, const LaunchConfig& launch) {
+  return with_restarts(launch.max_restarts, [&](int restart) {
+    Crew crew{role.launcher.place.index, {current_environment()}};
+    crew.set(kRestartVariable, std::to_string(restart));
+    Ending ending = supervise(this_program(), std::move(crew), role.meeting.timeout);
+    if (ending.failure) print(role.launcher, *ending.failure);
+    return ending;
+  });
+}
+
+int run_alone(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main) {
+  if (launch.nccl) info("no effect with one rank: --distributed-backend");
+  LoneWorld world;
+  preflight(world, Node(launch.sysroot, current_environment()), launch, common, Transport::kGloo);
+  return main(world, *common.open());
 }
 
 }  // namespace
@@ -143,12 +221,13 @@ void quieten_other_ranks() {
 }
 
 int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main) {
-  const ProcessRole role =
-      choose_role(launch, current_environment(), [&] { return usable_cards(common); });
-  if (const auto* rank = std::get_if<RankRole>(&role)) return run_rank(*rank, launch, common, main);
+  const Environment env = current_environment();
+  const ProcessRole role = choose_role(launch, env, [&] { return usable_cards(common); });
+  const bool restarts = launch.max_restarts > 0 && !env.contains(kReportVariable);
+  if (const auto* rank = std::get_if<RankRole>(&role))
+    return restarts ? stand_in_for_rank(*rank, launch) : run_rank(*rank, launch, common, main);
   if (const auto* node = std::get_if<NodeRole>(&role)) return run_node(*node, launch, common);
-  if (launch.nccl) info("no effect with one rank: --distributed-backend");
-  return main(alone(), *common.open());
+  return restarts ? run_node(lone_node(launch), launch, common) : run_alone(launch, common, main);
 }
 
 void refuse_together(const Error& error) {

@@ -9,8 +9,6 @@
 namespace megalith {
 namespace {
 
-constexpr int kUsualPort = 29500;
-
 // We have no ssh, so the user starts each node.
 [[noreturn]] void refuse_hosts(const LaunchConfig& config, const std::vector<Host>& hosts) {
   constexpr size_t kMostLines = 8;
@@ -110,6 +108,9 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
   if (launcher.holds_port || !config.master_port) {
     std::ranges::copy(spare_ports(meeting.sign), std::back_inserter(meeting.ports));
   }
+  // A rank that restarts quickly must not call on the job that is still ending.
+  if (const auto restart = integer_variable(env, kRestartVariable, 0); restart > 0)
+    meeting.sign += fmt::format(", restart {}", *restart);
   return {std::move(meeting), std::move(launcher)};
 }
 
@@ -118,7 +119,7 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
 ProcessRole choose_role(const LaunchConfig& config, const Environment& env,
                         const std::function<int()>& gpus) {
   const std::optional<Launcher> launcher = find_launcher(env);
-  if (launcher && env.contains(kReportVariable)) return as_rank(config, env, *launcher);
+  if (launcher && env.contains(kJobVariable)) return as_rank(config, env, *launcher);
   if (launcher && !config.hostfile.empty()) info("no effect under a launcher: --hostfile");
 
   // A launcher that started one process on each node has given us nodes, if we are told to fill
@@ -168,6 +169,17 @@ ProcessRole choose_role(const LaunchConfig& config, const Environment& env,
   role.master_address = "127.0.0.1";
   role.master_port = int(config.master_port.value_or(0));
   return role;
+}
+
+NodeRole lone_node(const LaunchConfig& config) {
+  return {.master_address = "127.0.0.1",
+          .master_port = int(config.master_port.value_or(0)),
+          .timeout = config.timeout_minutes * 60};
+}
+
+std::string node_name() {
+  const auto number = text_variable(current_environment(), "GROUP_RANK");
+  return number ? fmt::format("{} (node {})", host_name(), *number) : host_name();
 }
 
 std::vector<std::string> current_command() {

@@ -33,6 +33,12 @@ using ProcessRole = std::variant<Alone, NodeRole, RankRole>;
 ProcessRole choose_role(const LaunchConfig& config, const Environment& environment,
                         const std::function<int()>& gpus);
 
+// For a rank that is alone, and is to have a supervisor all the same.
+NodeRole lone_node(const LaunchConfig& config);
+
+// The host's name, with the launcher's number for the node, since containers may share a name.
+std::string node_name();
+
 // This process's command line.
 std::vector<std::string> current_command();
 

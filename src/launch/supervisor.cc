@@ -1,14 +1,13 @@
 #include "launch/supervisor.h"
 
-#include <sys/signalfd.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstring>
 #include <deque>
-#include <random>
+
+#include "launch/signals.h"
 
 namespace megalith {
 namespace {
@@ -16,67 +15,40 @@ namespace {
 // How long the other ranks get to end by themselves once one has ended badly.
 constexpr double kGrace = 3;
 
-Descriptor intercept_signals() {
-  sigset_t set;
-  sigemptyset(&set);
-  std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, the kernel drops exit statuses.
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGCHLD}) {
-    struct sigaction action {};
-    sigaction(signal, nullptr, &action);
-    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&set, signal);  // For nohup.
-  }
-  sigprocmask(SIG_BLOCK, &set, nullptr);
-  return Descriptor(signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC));
-}
-
-Environment environment_of(const NodeRole& role, int local_rank, const Descriptor& reports) {
-  Environment env = current_environment();
-  const auto set = [&](const char* name, int value) { env[name] = std::to_string(value); };
-  set("RANK", role.node.index * role.ranks + local_rank);
-  set("WORLD_SIZE", role.node.count * role.ranks);
-  set("LOCAL_RANK", local_rank);
-  set("LOCAL_WORLD_SIZE", role.ranks);
-  set("GROUP_RANK", role.node.index);
-  set("MASTER_PORT", role.master_port);
-  set(kReportVariable, reports.get());
-  env["MASTER_ADDR"] = role.master_address;
-  env[kJobVariable] = role.job;
-  return env;
-}
-
 class Supervisor {
  public:
-  Supervisor(const Program& program, const NodeRole& role) : role_(role) {
+  Supervisor(const Program& program, Crew& crew, double timeout)
+      : first_rank_(crew.first_rank), timeout_(timeout) {
     std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0 ||
-        signals_.get() < 0) {
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       refuse("cannot start the ranks: {}; raise `ulimit -n`", std::strerror(errno));
     }
     reports_.emplace(Descriptor(ends[0]));
     their_end_ = Descriptor(ends[1]);
-    for (int local = 0; local < role.ranks; ++local) {
-      ranks_.emplace_back(program, environment_of(role, local, their_end_), their_end_);
-    }
+    crew.set(kReportVariable, std::to_string(ends[1]));
+    for (const Environment& rank : crew.ranks)
+      ranks_.emplace_back(program, rank, Streams{.inherited = ends[1]});
   }
 
   Ending run() {
     while (!std::ranges::all_of(ranks_, &Process::ended) && clock_.now() < deadline_) {
-      std::array interests{pollfd{signals_.get(), POLLIN}, reports_->interest()};
+      std::array interests{signals_.interest(), reports_->interest()};
       await_any(interests, 0.1);
       forward_signals();
       check_ranks();
       read_reports();
     }
     for (const Process& rank : ranks_) rank.signal(SIGKILL);
-    return ending();
+    Ending result = ending();
+    result.interrupted = interrupt_ != 0;
+    return result;
   }
 
  private:
   void forward_signals() {
-    for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) == sizeof info;) {
-      if (info.ssi_signo == SIGCHLD) continue;
-      if (!interrupt_) interrupt_ = int(info.ssi_signo);
-      for (const Process& rank : ranks_) rank.signal(int(info.ssi_signo));
+    while (const auto caught = signals_.next()) {
+      if (!interrupt_) interrupt_ = caught->signal;
+      for (const Process& rank : ranks_) rank.signal(caught->signal);
     }
   }
 
@@ -92,7 +64,7 @@ class Supervisor {
     const auto stopped = std::ranges::find_if(ranks_, &Process::stop_signal);
     if (stopped == ranks_.end()) {
       running_at_ = clock_.now();
-    } else if (!first_bad_ && clock_.now() - running_at_ > role_.timeout + kGrace) {
+    } else if (!first_bad_ && clock_.now() - running_at_ > timeout_ + kGrace) {
       first_bad_ = &*stopped;
       end_within(0);
     }
@@ -117,31 +89,33 @@ class Supervisor {
     if (!culprit && !reported_) return {};
 
     Failure failure = reported_.value_or(Failure());
-    if (!reported_) failure.who = name(*culprit);
+    if (!reported_) {
+      failure.lost = first_rank_ +
+                     int(std::ranges::find(ranks_, culprit->id(), &Process::id) - ranks_.begin());
+      failure.who = name_rank(failure.lost, {host_name(), culprit->id()});
+    }
     if (culprit && culprit->fatal_signal()) {
-      failure.what = killed_by(culprit->fatal_signal());
+      kills_.explain(culprit->fatal_signal(), failure);
     } else if (culprit && culprit->stop_signal()) {
       failure.what = fmt::format("stopped by {}, and not continued within {}",
-                                 name_signal(culprit->stop_signal()), name_seconds(role_.timeout));
+                                 name_signal(culprit->stop_signal()), name_seconds(timeout_));
     } else if (!reported_) {
-      failure.what = fmt::format("exited with status {}", *culprit->exit_status());
-      return {*culprit->exit_status(), failure};
+      failure.what = fmt::format("exited with status {}", culprit->status());
+      if (culprit->status() == int(Status::kRefused)) failure.status = Status::kRefused;
+      return {culprit->status(), failure};
     }
     return {int(failure.status), failure};
   }
 
   const Process* child(int rank) const {
-    const int local = rank - role_.node.index * role_.ranks;
-    return local >= 0 && local < role_.ranks ? &ranks_[local] : nullptr;
+    const int local = rank - first_rank_;
+    return local >= 0 && local < std::ssize(ranks_) ? &ranks_[local] : nullptr;
   }
 
-  std::string name(const Process& process) const {
-    const auto local = std::ranges::find(ranks_, process.id(), &Process::id) - ranks_.begin();
-    return name_rank(role_.node.index * role_.ranks + int(local), {host_name(), process.id()});
-  }
-
-  const NodeRole& role_;
-  Descriptor signals_ = intercept_signals();
+  int first_rank_;
+  double timeout_;
+  Signals signals_{SIGINT, SIGTERM, SIGHUP};
+  KillWatch kills_;
   Descriptor their_end_;
   std::optional<Channel> reports_;
   std::deque<Process> ranks_;
@@ -154,16 +128,8 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const Program& program, const NodeRole& given) {
-  NodeRole role = given;
-  std::optional<Descriptor> reservation;  // Keeps the port until rank 0 listens on it.
-  if (role.node.index == 0 && !role.port_may_be_held) {
-    reservation = bind_port(role.master_port, Reach::kLoopback);
-    if (!reservation) refuse_port(role.master_port);
-    role.master_port = near_end(*reservation).port;
-  }
-  if (role.node.count == 1) role.job = fmt::format("{:x}", std::random_device()());
-  return Supervisor(program, role).run();
+Ending supervise(const Program& program, Crew crew, double timeout) {
+  return Supervisor(program, crew, timeout).run();
 }
 
 }  // namespace megalith

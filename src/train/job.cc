@@ -78,6 +78,7 @@ void Job::prepare() {
   open_source();
   settings =
       resumes() ? resumed_settings(given.settings, source->manifest()->settings) : given.settings;
+  if (continues_its_own_) settings.erase("--no-load-optim");  // That spoke of --load.
   config = parse_run_config(settings);
   if (!given.settings.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
     config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
@@ -128,7 +129,12 @@ void Job::open_source() {
       config.load.empty() ||
       ((fs::is_directory(config.load) || !fs::exists(config.load)) && holds_no_model(config.load));
   takes_only_weights_ = config.finetune;
-  if (empty && !config.pretrained.empty()) {
+  continues_its_own_ = config.launch.resume_if_saved && !config.save.empty() &&
+                       !saved_iterations(config.save).empty();
+  if (continues_its_own_) {
+    takes_only_weights_ = false;
+    source.emplace(config.save, needs);
+  } else if (empty && !config.pretrained.empty()) {
     takes_only_weights_ = true;
     source.emplace(config.pretrained, needs);
   } else if (config.load.empty()) {

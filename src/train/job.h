@@ -62,7 +62,7 @@ struct Job {
   const Corpus& documents(const ModelSpec& spec);
   void open_documents();
 
-  bool takes_only_weights_ = false;
+  bool takes_only_weights_ = false, continues_its_own_ = false;
   std::unique_ptr<const Corpus> corpus_;  // During the preparation.
 };
 

@@ -1,6 +1,7 @@
 """Fixtures for the tests that need nothing but the program."""
 
 import pytest
+from support.jobs import starter
 from support.runs import TEXT, tiny
 
 
@@ -19,6 +20,15 @@ def text(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text(TEXT)
     return path
+
+
+@pytest.fixture
+def start(megalith):
+    """Starts the program in the background."""
+    with starter(megalith.folder) as start_process:
+        yield lambda words, env=None, inside=(): start_process(
+            [*inside, *megalith.command(*words)], env
+        )
 
 
 @pytest.fixture

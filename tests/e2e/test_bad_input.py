@@ -7,6 +7,7 @@ import struct
 import subprocess
 
 import pytest
+from support.nodes import can_mount
 from support.runs import contents, edit_json, latest, resume, saved, tiny
 
 WEIGHTS = "model-00001-of-00001.safetensors"
@@ -17,11 +18,6 @@ EVAL = ["eval", "--load", "run", "--data-path", "text.txt"]
 
 def assert_names(message, *parts):
     assert [part for part in parts if part not in message] == [], message
-
-
-def can_mount():
-    trial = "unshare -Urm mount -t tmpfs none /tmp"
-    return subprocess.run(trial, shell=True, capture_output=True).returncode == 0
 
 
 def on_tmpfs(megalith, options, words, status):

@@ -18,14 +18,6 @@ pytestmark = pytest.mark.usefixtures("text")
 TWO_SECONDS = 2 / 60
 
 
-@pytest.fixture
-def start(megalith):
-    with starter(megalith.folder) as start_process:
-        yield lambda words, env=None, inside=(): start_process(
-            [*inside, *megalith.command(*words)], env
-        )
-
-
 def start_by_hand(start, words, size, port=None):
     port = port or free_port()
     return [start(words, rank_variables(rank, size, port)) for rank in range(size)]

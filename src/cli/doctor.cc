@@ -1,0 +1,149 @@
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/command.h"
+#include "config/dialects/resolution.h"
+#include "config/run_config.h"
+#include "guard/diagnosis.h"
+#include "guard/job_needs.h"
+
+namespace megalith {
+namespace {
+
+class DoctorCommand final : public Command {
+ public:
+  // A bare --log reads standard input.
+  Values take_words(Values words) override {
+    const auto flag = std::ranges::find(words, "--log");
+    if (flag != words.end() && (flag + 1 == words.end() || flag[1].starts_with("--")))
+      words.insert(flag + 1, "-");
+    return words;
+  }
+
+  void declare(FlagTable& table) override {
+    table.begin_group("Logs");
+    table.add("--log", "FILE", logs_,
+              "One job's logs, or folders of them; with none, standard input");
+    add_train_flags(table, config_);
+    for (const Flag& flag : table.flags()) {
+      if (flag.group == "Launch" || flag.group == "Machine and output")
+        node_flags_.push_back(flag.name);
+    }
+  }
+
+  int run(const Settings& given) override {
+    const bool healthy = logs_.empty() ? examine_node(given) : read_logs(given);
+    return int(healthy ? Status::kDone : Status::kFound);
+  }
+
+ private:
+  bool read_logs(const Settings& given) const {
+    for (const auto& [flag, values] : given) {
+      if (flag != "--log" && flag != "--json")
+        refuse("{} is for checking a node, and --log reads logs; keep one", flag);
+    }
+    LogReader reader;
+    for (const std::string& path : logs_) {
+      if (path == "-" && isatty(STDIN_FILENO)) info("paste the log, and then press Ctrl-D");
+      for (const fs::path& file : files_at(path)) reader.read(file);
+    }
+    if (std::ranges::all_of(reader.logs(), [](const Log& log) { return log.lines == 0; }))
+      refuse("there is no text in {}; give the job's standard output and its standard error",
+             logs_[0] == "-" ? "the input" : join(logs_, ", "));
+    const Diagnosis diagnosis = diagnose(reader);
+    print_result((config_.common.json ? dump_json(to_json(diagnosis)) : diagnosis.text()) + "\n");
+    return diagnosis.healthy();
+  }
+
+  static std::set<fs::path> files_at(const fs::path& path) {
+    if (!fs::is_directory(path)) return {path};
+    std::set<fs::path> files;
+    for (const auto& entry : fs::recursive_directory_iterator(path)) {
+      const std::string name = entry.path().filename();
+      const auto is_in_name = [&](const char* part) { return contains(name, part); };
+      if (entry.is_regular_file() &&
+          std::ranges::any_of(std::array{".log", ".out", ".err", "stdout", "stderr"}, is_in_name))
+        files.insert(entry);
+    }
+    if (files.empty())
+      refuse("{} holds no .log, .out or .err file; name the logs themselves", path.string());
+    return files;
+  }
+
+  bool examine_node(const Settings& given) {
+    setenv("HF_HUB_OFFLINE", "1", /*replace=*/1);
+    const bool names_a_job = std::ranges::any_of(
+        given, [&](const auto& flag) { return std::ranges::count(node_flags_, flag.first) == 0; });
+    if (names_a_job) config_ = parse_run_config(resolve(given, 0).settings);
+    const Node node(config_.launch.sysroot, current_environment());
+    Needs needs = needs_on(node, names_a_job);
+    Findings findings;
+    try {
+      if (names_a_job) add_job_needs(given, !needs.on_cpu && !node.gpus().cards.empty(), needs);
+    } catch (const Error& error) {
+      if (contains(error.what(), "HF_HUB_OFFLINE")) {
+        warn(
+            "memory and disk space are not checked: the model or the tokenizer is not here, and "
+            "doctor downloads nothing");
+      } else if (!error.cause().empty()) {
+        findings.push_back(
+            {.cause = std::string(error.cause()), .evidence = error.what(), .stops = true});
+      } else if (std::ranges::any_of(examine(node, needs), &Finding::stops)) {
+        warn("memory and disk space are not checked: {}", error.what());  // It may only follow.
+      } else {
+        throw;
+      }
+    }
+    std::ranges::copy(examine(node, needs), std::back_inserter(findings));
+    print(findings);
+    return findings.empty();
+  }
+
+  Needs needs_on(const Node& node, bool names_a_job) const {
+    const LaunchConfig& launch = config_.launch;
+    const auto number = [&](const char* name) { return parse_integer(node.variable(name)); };
+    const bool on_cpu = config_.common.device == Device::kCpu;
+    const int64_t cards = on_cpu ? 0 : std::ssize(node.gpus().cards);
+    const int64_t nodes =
+        launch.nodes.value_or(number("PET_NNODES").value_or(number("SLURM_NNODES").value_or(1)));
+    const int64_t usual = cards > 0 ? cards
+                                    : ceil_div(config_.layout.tensor * config_.layout.pipeline,
+                                               std::max<int64_t>(nodes, 1));
+    const bool is_first = launch.node_rank.value_or(0) == 0;
+    return {.program = names_a_job ? Needs::Program::kMegalith : Needs::Program::kAny,
+            .ranks = int(launch.ranks_per_node.value_or(usual)),
+            .nodes = int(std::clamp<int64_t>(nodes, 1, 1 << 16)),
+            .on_cpu = on_cpu,
+            .over_gloo =
+                on_cpu || launch.nccl == false || (names_a_job && node.is_live() && cards == 0),
+            .master_address = launch.master_address,
+            .port = is_first ? int(launch.master_port.value_or(
+                                   number("MASTER_PORT").value_or(nodes > 1 ? kUsualPort : 0)))
+                             : 0};
+  }
+
+  void print(const Findings& findings) const {
+    Json list = Json::array();
+    std::string text;
+    for (const Finding& finding : findings) {
+      list.push_back(to_json(finding));
+      text += finding.paragraph() + "\n";
+    }
+    print_result(config_.common.json ? dump_json({{"findings", list}}) + "\n"
+                 : findings.empty()  ? "nothing was found that would stop or slow the job\n"
+                                     : text);
+  }
+
+  RunConfig config_;
+  Values logs_, node_flags_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_doctor_command() { return std::make_unique<DoctorCommand>(); }
+
+}  // namespace megalith

@@ -1,0 +1,130 @@
+#include <random>
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/strings.h"
+#include "cli/command.h"
+#include "launch/preflight.h"
+#include "launch/watch.h"
+
+namespace megalith {
+namespace {
+
+std::string new_log_folder() {
+  std::string pattern = fs::path(text_variable(current_environment(), "TMPDIR").value_or("/tmp")) /
+                        "megalith-run-XXXXXX";
+  if (!mkdtemp(pattern.data()))
+    refuse("cannot make {} for the ranks' logs; name a folder with --log-dir", pattern);
+  return pattern;
+}
+
+class RunCommand final : public Command {
+ public:
+  Values take_words(Values words) override {
+    const auto divide = std::ranges::find(words, "--");
+    if (divide != words.end()) command_.assign(divide + 1, words.end());
+    words.erase(divide, words.end());
+    const bool asks_for_help =
+        std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0;
+    if (command_.empty() && !asks_for_help)
+      refuse("put the command after --, as in `megalith run -- python train.py`");
+    return words;
+  }
+
+  void declare(FlagTable& table) override {
+    using enum WatchOptions::OnStall;
+    add_node_flags(table, launch_);
+    table
+        .add("--max-restarts", launch_.max_restarts, {0, 1 << 16},
+             "After a failure, run the command again, this many times")
+        .alias("--max_restarts");
+    table.begin_group("Watching");
+    table.add("--stall-timeout", options_.stall_seconds, {0, 1e9},
+              "After this many seconds without output, say what each process waits on; 0 is never");
+    table.add_choice<WatchOptions::OnStall, WatchOptions::OnStall>(
+        "--on-stall", options_.on_stall, {{"auto", kAuto}, {"report", kReport}, {"stop", kStop}},
+        "Whether to end the job then (default auto: if it surely cannot go on)");
+    table
+        .add("--log-dir", "DIR", options_.log_folder,
+             "For each rank's output (default a new one in TMPDIR)")
+        .alias("--log_dir");
+  }
+
+  int run(const Settings&) override {
+    const Program program = find_program(command_);
+    ProcessRole role = choose_role(launch_, current_environment(), [] { return 1; });
+    if (std::holds_alternative<Alone>(role)) role = lone_node(launch_);
+    const auto* node = std::get_if<NodeRole>(&role);
+    const Needs needs = node ? needs_of(*node) : needs_of(std::get<RankRole>(role));
+    check(needs, node ? 0 : std::get<RankRole>(role).launcher.local_rank.value_or(0));
+
+    if (options_.log_folder.empty()) options_.log_folder = new_log_folder();
+    before_start([&] { make_folders(options_.log_folder); });
+    info("megalith: starting {}, whose output is kept in {}",
+         count_of(node ? node->ranks : 1, "rank"), options_.log_folder);
+    const std::string id = fmt::format("{:x}", std::random_device()());
+    return with_restarts(launch_.max_restarts, [&](int restart) {
+      Crew crew = node ? crew_of(*node) : crew_of(std::get<RankRole>(role));
+      crew.set_default("TORCHELASTIC_RUN_ID", needs.nodes == 1 ? id : "none");
+      if (launch_.max_restarts > 0 || node) {
+        crew.set("TORCHELASTIC_RESTART_COUNT", std::to_string(restart));
+        crew.set("TORCHELASTIC_MAX_RESTARTS", std::to_string(launch_.max_restarts));
+      }
+      if (node) crew.set("TORCHELASTIC_USE_AGENT_STORE", "False");
+      add_defaults(crew);
+      return watch(program, std::move(crew), options_);
+    });
+  }
+
+ private:
+  static Needs needs_of(const NodeRole& role) {
+    return {.ranks = role.ranks,
+            .nodes = role.node.count,
+            .master_address = role.master_address,
+            .port = role.node.index == 0 && !role.port_may_be_held ? role.master_port : 0};
+  }
+
+  static Needs needs_of(const RankRole& role) {
+    const int ranks = role.launcher.local_size.value_or(1);
+    return {.ranks = ranks,
+            .nodes = int(ceil_div(role.launcher.place.count, ranks)),
+            .has_its_gpus = true,
+            .master_address = role.meeting.host};
+  }
+
+  // Each of a launcher's ranks refuses alike, and one of them warns.
+  void check(Needs needs, int local_rank) {
+    needs.program = Needs::Program::kOther;
+    needs.command = command_;
+    const Node node(launch_.sysroot, current_environment());
+    set_log_quiet(local_rank > 0);
+    act_on(examine(node, needs), launch_);
+    set_log_quiet(false);
+    if (needs.nodes == 1) return;
+    const int devices = count_rdma_devices(node).attached;
+    has_rdma_ = devices > 0;
+    options_.about = fmt::format(", nnodes={}{}", needs.nodes,
+                                 has_rdma_ ? ", with " + count_of(devices, "RDMA device") : "");
+  }
+
+  void add_defaults(Crew& crew) const {
+    crew.set_default("ROLE_NAME", "default");
+    crew.set_default("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+    crew.set_default("PYTHONUNBUFFERED", "1");  // Else a pipe would hold its lines back.
+    crew.set_default("NCCL_DEBUG", has_rdma_ ? "INFO" : "WARN");  // The first names the network.
+    if (const int ranks = int(crew.ranks.size()); ranks > 1)
+      crew.set_default("OMP_NUM_THREADS",
+                       std::to_string(std::max(1, choose_threads({}).count / ranks)));
+  }
+
+  Values command_;
+  LaunchConfig launch_;
+  WatchOptions options_;
+  bool has_rdma_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run_command() { return std::make_unique<RunCommand>(); }
+
+}  // namespace megalith

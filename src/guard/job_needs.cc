@@ -1,0 +1,45 @@
+#include "guard/job_needs.h"
+
+#include "train/job.h"
+#include "train/planner.h"
+
+namespace megalith {
+namespace {
+
+void add_paths(const RunConfig& config, Needs& needs) {
+  needs.save = config.save;
+  for (const std::string& path : {config.metrics_file, config.tensorboard_folder, config.mlperf_log,
+                                  config.data.cache_folder}) {
+    if (!path.empty()) needs.outputs.emplace_back(path);
+  }
+  const DataConfig& data = config.data;
+  for (const Values* list : {&data.paths, &data.train_paths, &data.valid_paths, &data.test_paths}) {
+    if (list->empty()) continue;
+    std::ranges::copy(parse_paths("--data-path", *list).paths, std::back_inserter(needs.inputs));
+  }
+}
+
+}  // namespace
+
+void add_job_needs(const Settings& given, bool has_gpus, Needs& needs) {
+  const int ranks = needs.ranks * needs.nodes;
+  add_paths(parse_run_config(resolve(given, ranks).settings), needs);
+
+  DryWorld world({0, ranks});
+  const Job job(given, world, Job::Purpose::kPlan);
+  for (const Rehearsal& stage : make_plan(job.blueprint()).stages) {
+    const MemoryPlan& memory = stage.memory;
+    needs.host_bytes =
+        std::max(needs.host_bytes, needs.ranks * (has_gpus ? memory.host : memory.total()));
+    needs.gpu_bytes = std::max(needs.gpu_bytes, has_gpus ? memory.device() : 0);
+  }
+  const RunConfig& config = job.config;
+  needs.checkpoint_bytes = checkpoint_bytes(job.model.spec, job.recipe.type);
+  const int64_t done = job.earlier_state().value_or(RunState()).iteration;
+  const int64_t saves =
+      std::max<int64_t>(1, ceil_div(job.recipe.iterations - done, config.save_interval));
+  // The newest is written before the oldest goes.
+  needs.checkpoints = config.keep_last ? std::min(saves, *config.keep_last + 1) : saves;
+}
+
+}  // namespace megalith

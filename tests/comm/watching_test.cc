@@ -1,0 +1,92 @@
+#include <dlfcn.h>
+
+#include <fstream>
+
+#include "backend/cpu/cpu_backend.h"
+#include "comm/benchmark.h"
+#include "comm/nccl_log.h"
+#include "comm/pace.h"
+#include "launch/preflight.h"
+#include "support/helpers.h"
+
+namespace megalith {
+namespace {
+
+TEST(PaceJudge, NamesARankThatLagsForThreeWindowsOnce) {
+  PaceJudge judge(3);
+  std::vector<Pace> totals(3);
+  const auto window = [&](std::array<double, 3> shares) {
+    for (int rank = 0; rank < 3; ++rank)
+      totals[rank] = {totals[rank].seconds + 2, totals[rank].waited + 2 * shares[rank]};
+    return judge.update(totals).value_or(Lag()).ranks;
+  };
+  const std::array<double, 3> even{0.5, 0.4, 0.6}, lagging{0.6, 0.1, 0.5};
+  for (const auto& shares : {lagging, lagging, even, even, even, lagging, lagging})
+    EXPECT_THAT(window(shares), ElementsAre());
+  EXPECT_THAT(window(lagging), ElementsAre(1));
+  EXPECT_THAT(window(lagging), ElementsAre());
+}
+
+TEST(Benchmark, CountsWhatAGroupFailsToDeliver) {
+  const auto cpu = make_cpu_backend({});
+  Benchmark benchmark(*cpu, 4000);
+  DryGroup deaf({1, 4});
+  for (const Pattern pattern :
+       {Pattern::kAllReduce, Pattern::kAllGather, Pattern::kReduceScatter, Pattern::kSendReceive}) {
+    const Timing timing =
+        benchmark.run({.pattern = pattern, .type = DType::kBF16, .bytes = 4000}, deaf);
+    EXPECT_GT(timing.wrong, timing.count * 9 / 10) << kPatternNames[int(pattern)];
+  }
+}
+
+// Each changes the process's variables, so each runs in a child.
+class NcclLogDeathTest : public testing::Test {
+  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+};
+
+TEST_F(NcclLogDeathTest, FindsTheNetworkAndPassesOnOnlyWhatWasAskedFor) {
+  const auto main = [] {
+    NcclLog log({{"NCCL_DEBUG", "warn"}, {"NCCL_DEBUG_FILE", "/dev/stderr"}});
+    const char* const file = getenv("NCCL_DEBUG_FILE");
+    std::ofstream(file ? file : "")
+        << "n1:5:5 [0] NCCL INFO Using network AWS Libfabric\nn1 NCCL WARN odd\n";
+    _exit(log.network() == "AWS Libfabric" ? 0 : 1);
+  };
+  EXPECT_EXIT(main(), testing::ExitedWithCode(0), "^n1 NCCL WARN odd\n$");
+}
+
+// Its first call needs no GPU.
+TEST_F(NcclLogDeathTest, HearsTheRealLibrary) {
+  void* library = dlopen("libnccl.so.2", RTLD_NOW);
+  if (!library) library = dlopen("/usr/local/cuda/lib/libnccl.so.2", RTLD_NOW);
+  if (!library) GTEST_SKIP() << "there is no NCCL here";
+  const auto main = [&] {
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_DEBUG", "INFO", 1);
+    NcclLog log({{"NCCL_DEBUG", "INFO"},
+                 {"NCCL_DEBUG_SUBSYS", "^INIT,COLL"},
+                 {"NCCL_DEBUG_FILE", "/dev/stderr"}});
+    std::array<char, 128> id{};
+    reinterpret_cast<int (*)(void*)>(dlsym(library, "ncclGetUniqueId"))(id.data());
+    log.network();
+    _exit(0);
+  };
+  EXPECT_EXIT(main(), testing::ExitedWithCode(0), "NCCL INFO Bootstrap ?: Using lo");
+}
+
+TEST(Preflight, RefusesSocketsOnlyBesideRdmaHardware) {
+  const TempFolder plain, rdma;
+  rdma.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
+  const auto verdict = [](const std::string& network, const TempFolder& root, bool allowed) {
+    return error_of(
+        [&] { check_network(network, Node(root.path(), {}), {.allow_slow_transport = allowed}); });
+  };
+  EXPECT_THAT(verdict("Socket", rdma, false),
+              AllOf(HasSubstr("1 RDMA device"), HasSubstr("--allow-slow-transport")));
+  EXPECT_THAT((std::array{verdict("Socket", rdma, true), verdict("IB", rdma, false),
+                          verdict("Socket", plain, false)}),
+              testing::Each("(no error)"));
+}
+
+}  // namespace
+}  // namespace megalith
