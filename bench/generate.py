@@ -33,13 +33,12 @@ def output_of(*words: object, text: str | None = None) -> Any:
     return json.loads(done.stdout.split("\n")[-2])
 
 
-@torch.no_grad()
 def make_model() -> Any:
     """Under DMC, each head starts an entry at every id that 4 divides, and merges at the rest."""
     settings: dict[str, Any] = SHAPE.transformers_config()
     settings |= {"max_position_embeddings": CONTEXT, "use_cache": True, "eos_token_id": None}
     torch.manual_seed(0)
-    model = factory.from_config(AutoConfig.for_model(**settings)).eval()
+    model = factory.from_config(AutoConfig.for_model(**settings)).eval().requires_grad_(False)
     model.model.embed_tokens.weight[:, 0] = torch.where(torch.arange(SHAPE.vocab) % 4 > 0, 0.1, 0)
     head = SHAPE.width // SHAPE.heads
     for layer in model.model.layers:
@@ -61,11 +60,11 @@ def megalith_rates(args: argparse.Namespace, folder: Path) -> Rates:
     return {"prompt": prompt["prompt_tokens_per_second"], "decoding": decoding["tokens_per_second"]}
 
 
-@torch.inference_mode()
 def transformers_rates(model: Any) -> Rates:
     def seconds(prompt: int, new: int) -> float:
         start = time.perf_counter()
-        model.generate(torch.arange(prompt)[None], do_sample=False, max_new_tokens=new)
+        with torch.inference_mode():
+            model.generate(torch.arange(prompt)[None], do_sample=False, max_new_tokens=new)
         return time.perf_counter() - start
 
     seconds(1, 2)

@@ -78,13 +78,16 @@ std::vector<NamedTensor> name_adapter_tensors(const std::string& family, const M
     const Param param = table.find((spec.tied_head ? "tokens" : ours) + ".weight");
     tensors.push_back({peft_name(vocabulary_module(family, ours)), param, all_rows(param)});
   }
+  // GPT-NeoX's head has had two names, and PEFT passes over the one that its model lacks.
+  if (const Param head = tensors.back().param; family == "gpt_neox")
+    tensors.push_back({peft_name("lm_head"), head, all_rows(head)});
   return tensors;
 }
 
 Source read_adapter(const AdapterConfig& adapter, Source base) {
   const fs::path folder = adapter.path.parent_path(), file = tensor_file(folder);
   NamedMosaics tensors = weights_among(TensorFiles(file).tensors(), file);
-  if (auto head = tensors.extract(peft_name("lm_head"))) {  // GPT-NeoX's has had two names.
+  if (auto head = tensors.extract(peft_name("lm_head"))) {
     tensors[peft_name(vocabulary_module(base.config.family, "head"))] = std::move(head.mapped());
   }
 

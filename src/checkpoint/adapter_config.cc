@@ -145,6 +145,7 @@ std::string adapter_config_text(const ModelConfig& config) {
   if (lora.trains_vocabulary) {
     json["modules_to_save"] = {last_word(vocabulary_module(config.family, "tokens")),
                                last_word(vocabulary_module(config.family, "head"))};
+    if (config.family == "gpt_neox") json["modules_to_save"].push_back("lm_head");
   }
   return dump_json(json, 2) + "\n";
 }

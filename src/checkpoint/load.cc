@@ -7,6 +7,7 @@
 #include "checkpoint/matcher.h"
 #include "checkpoint/upload.h"
 #include "formats/safetensors.h"
+#include "text/tokenizer.h"
 
 namespace megalith {
 namespace {
@@ -111,6 +112,14 @@ fs::path Checkpoint::tokenizer_folder() const {
   const bool own = source_.base_folder.empty() || fs::exists(folder() / "tokenizer.json") ||
                    fs::exists(folder() / "tokenizer.model") || fs::exists(folder() / "vocab.json");
   return own ? folder() : source_.base_folder;
+}
+
+fs::path Checkpoint::tokenizer_nearby() const {
+  if (fs::exists(side_file("config.json"))) return tokenizer_folder();
+  for (const fs::path& above : enclosing_folders(tokenizer_folder())) {
+    if (holds_tokenizer(above)) return above;
+  }
+  return tokenizer_folder();
 }
 
 fs::path Checkpoint::side_file(const std::string& name) const {

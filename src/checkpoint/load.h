@@ -19,6 +19,8 @@ class Checkpoint {
   // Where its tokenizer would be: an adapter that has none uses its base's.
   fs::path tokenizer_folder() const;
   fs::path side_file(const std::string& name) const;  // Likewise.
+  // That of a Megatron, DeepSpeed or GPT-NeoX checkpoint may also lie in the folder above it.
+  fs::path tokenizer_nearby() const;
   const ModelConfig& config() const { return source_.config; }
   const std::optional<Manifest>& manifest() const { return manifest_; }
   // Of a Megatron, DeepSpeed or GPT-NeoX run that can go on: its iteration, consumed_samples and

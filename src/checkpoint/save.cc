@@ -49,8 +49,8 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   const auto latest = latest_checkpoint(root_);
   if (!continues && latest && latest->filename() != "release") {
     refuse(
-        "--save {0} already holds checkpoints; use --load {0} (without --finetune) to continue "
-        "that run, or choose another folder",
+        "--save {0} already holds checkpoints; use --load {0} (without --finetune or a new "
+        "adapter) to continue that run, or choose another folder",
         shell_quoted(root_.string()));
   }
   const auto require_ours = [](const fs::path& folder) {
@@ -146,7 +146,8 @@ void SaveFolder::publish(int64_t iteration) const {
 }
 
 fs::path SaveFolder::mark_best(int64_t iteration) const {
-  const fs::path link = root_ / kBestName, fresh = root_ / fmt::format("{}-best", kSaving);
+  fs::path link = root_ / kBestName;
+  const fs::path fresh = root_ / fmt::format("{}-best", kSaving);
   if (!in_charge()) return link;
   if (symlink(iteration_folder("", iteration).c_str(), fresh.c_str()) != 0 ||
       rename(fresh.c_str(), link.c_str()) != 0) {

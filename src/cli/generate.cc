@@ -103,9 +103,9 @@ class GenerateCommand final : public Command {
                      [&](const Values& values) { prompt.text = values[0]; });
     table.add_custom("--prompt-tokens", Flag::Arity::kOne, "1,2,3", "Or its ids",
                      [this](const Values& values) { read_ids(values[0]); });
-    table.add("--prompt-file", "FILE", prompt.file, "Or many: one on each line, or in JSON");
+    table.add("--prompt-file", "FILE", prompt.file, "Or many: one on each line, or in JSON or CSV");
     table.add("--prompt-key", "KEY", prompt.key,
-              "Their field (default prompt, text, question or messages)");
+              "Their field (default: that of an example, question or text)");
     table.add("--generate-prompt-file", "FILE", prompt.whole_file,
               "Or one, which is the whole file");
     table.add("--chat", prompt.chat, "Apply the chat format. With no prompt, hold a conversation");

@@ -108,7 +108,7 @@ class TrainCommand final : public Command {
     if (finished && job.config.target_loss && outcome.validation && !outcome.reached_target)
       warn("the run ended without reaching --target-validation-loss {}", *job.config.target_loss);
     if (finished && job.source && !outcome.checkpoint.empty()) {
-      say_how_to_use(job, outcome.best.empty() ? outcome.checkpoint : outcome.best);
+      say_how_to_use(job, outcome);
     } else if (!finished && job.destination && latest_checkpoint(config_.save)) {
       const bool spread =
           config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
@@ -118,7 +118,8 @@ class TrainCommand final : public Command {
     return outcome.signal ? 128 + outcome.signal : 0;
   }
 
-  void say_how_to_use(const Job& job, const fs::path& checkpoint) const {
+  void say_how_to_use(const Job& job, const Outcome& outcome) const {
+    const fs::path& checkpoint = outcome.best.empty() ? outcome.checkpoint : outcome.best;
     std::string model = shell_quoted(checkpoint.string());
     if (job.tokenizer) {
       info("to try it: megalith generate --load {}{} --prompt {}", model,
@@ -127,7 +128,8 @@ class TrainCommand final : public Command {
     if (job.model.family == "megalith") return;  // No server knows it.
     std::string merge;
     if (job.model.spec.lora) {
-      const std::string merged = shell_quoted((checkpoint.parent_path() / "merged").string());
+      const std::string merged = shell_quoted(
+          fmt::format("{}/merged-{}", checkpoint.parent_path().string(), outcome.iteration));
       merge = fmt::format("megalith convert --load {} --merge-lora --save {} && ", model, merged);
       model = merged;
     }

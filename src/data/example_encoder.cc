@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/strings.h"
+
 namespace megalith {
 namespace {
 
@@ -26,6 +28,7 @@ ExampleEncoder::ExampleEncoder(const Tokenizer* tokenizer, const ExampleRules& r
   if (!tokenizer) return;
   end_ = tokenizer->end_of_document();
   if (!end_ && !models_end_tokens.empty()) end_ = models_end_tokens[0];
+  if (end_ && tokenizer->is_special(*end_)) end_text_ = tokenizer->decode({&*end_, 1});
   if (rules.chat_template == "none") return;
   try {
     chat_ = ChatFormat::open(*tokenizer, rules.chat_template);
@@ -35,6 +38,12 @@ ExampleEncoder::ExampleEncoder(const Tokenizer* tokenizer, const ExampleRules& r
   }
   // That is the saved tokenizer's end, and a resumed run must find the same ids.
   if (chat_ && !rules.chat_template.empty()) end_ = chat_->stop_ids().at(0);
+}
+
+bool ExampleEncoder::spells_end(const WrittenExample& example) const {
+  const auto spells = [&](const std::string& text) { return contains(text, end_text_); };
+  return !end_text_.empty() &&
+         (spells(example.text) || std::ranges::any_of(example.messages, spells, &Message::content));
 }
 
 void ExampleEncoder::require_format() const {

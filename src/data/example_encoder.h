@@ -19,6 +19,9 @@ class ExampleEncoder {
   // What to give a model so that it answers as in the example. Empty for text and ids.
   std::string prompt_of(const WrittenExample& example) const;
 
+  // Whether its text spells the end token, as rows do that were formatted beforehand.
+  bool spells_end(const WrittenExample& example) const;
+
   // Refuses a tokenizer's template that cannot be followed, which only messages need.
   void require_format() const;
 
@@ -35,6 +38,7 @@ class ExampleEncoder {
   std::optional<ChatFormat> chat_;
   std::optional<Error> bad_template_;
   std::optional<int32_t> end_;
+  std::string end_text_;
 };
 
 }  // namespace megalith

@@ -65,7 +65,18 @@ Json list_in(const Json& row, const std::string& key, std::string_view wanted) {
   return parse_json(value.get<std::string>(), fmt::format("\"{}\"", key));
 }
 
-void add_messages(const Json& row, const std::string& key, std::vector<Message>& messages) {
+bool holds_messages(const Json& value) {
+  if (!value.is_string()) return value.is_array();
+  const auto& cell = value.get_ref<const std::string&>();
+  if (!cell.starts_with("[{")) return false;
+  const Json list = Json::parse(cell, nullptr, /*allow_exceptions=*/false);
+  return list.is_array() && list[0].contains("role") && list[0].contains("content");
+}
+
+// Returns how many at the start must not count. OpenAI marks such an answer with a weight of 0.
+size_t add_messages(const Json& row, const std::string& key, std::vector<Message>& messages) {
+  size_t uncounted = 0;
+  bool has_counted = false;
   constexpr std::string_view kWanted = R"(a list of {"role": ..., "content": ...})";
   for (const Json& turn : list_in(row, key, kWanted)) {
     const bool share_gpt = turn.contains("from");
@@ -80,42 +91,69 @@ void add_messages(const Json& row, const std::string& key, std::vector<Message>&
                                        {"gpt", "assistant"},
                                        {"chatgpt", "assistant"},
                                        {"bot", "assistant"},
+                                       {"bing", "assistant"},
+                                       {"bard", "assistant"},
                                        {"model", "assistant"},
                                        {"assistant", "assistant"},
                                        {"system", "system"}}) {
       if (same_name(role, theirs)) role = ours;
     }
     messages.push_back({role, text_in(turn, share_gpt ? "value" : "content")});
+    if (role != "assistant") continue;
+    const bool counts = field(turn, "weight") != 0;
+    if (!counts && has_counted)
+      refuse("an answer of \"weight\" 0 follows one that counts; end the row before it");
+    has_counted |= counts;
+    if (!counts) uncounted = messages.size();
   }
+  return uncounted;
 }
 
 // TRL's prompts and completions are strings, or lists of messages.
 void add_side(const Json& row, const std::string& key, const char* role,
               std::vector<Message>& messages) {
-  if (field(row, key).is_array()) return add_messages(row, key, messages);
-  messages.push_back({role, text_in(row, key)});
+  if (holds_messages(field(row, key))) {
+    add_messages(row, key, messages);
+  } else {
+    messages.push_back({role, text_in(row, key)});
+  }
 }
 
-void add_system_line(const Json& row, std::vector<Message>& messages) {
+void add_system_line(const Json& row, WrittenExample& example) {
   const std::string line = optional_text_in(row, "system");
-  if (!line.empty() && (messages.empty() || messages[0].role != "system"))
-    messages.insert(messages.begin(), {"system", line});
+  std::vector<Message>& messages = example.messages;
+  if (line.empty() || (!messages.empty() && messages[0].role == "system")) return;
+  messages.insert(messages.begin(), {"system", line});
+  ++example.prompt_messages;
 }
 
-std::vector<Message> alpaca_messages(const Json& row) {
+// All but the output.
+std::vector<Message> alpaca_prompt(const Json& row) {
+  constexpr std::string_view kWanted = "a list of [prompt, answer]";
   std::vector<Message> messages;
-  add_system_line(row, messages);
-  if (const Json& history = field(row, "history"); history.is_array()) {
-    for (const Json& pair : history) {
+  if (const Json& history = field(row, "history");
+      history.is_array() || (history.is_string() && history != "")) {
+    for (const Json& pair : list_in(row, "history", kWanted)) {
       if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string())
-        refuse_field("history", history, "a list of [prompt, answer]");
+        refuse_field("history", history, kWanted);
       messages.insert(messages.end(), {{"user", pair[0]}, {"assistant", pair[1]}});
     }
   }
   const std::string input = optional_text_in(row, "input");
   messages.push_back({"user", text_in(row, "instruction") + (input.empty() ? "" : "\n\n" + input)});
-  messages.push_back({"assistant", text_in(row, "output")});
   return messages;
+}
+
+// The field that holds the prompt, or nothing. A "text" often has the answer too, so it is last.
+std::string prompt_field(const std::vector<std::string>& fields, const std::string& key,
+                         bool chats) {
+  std::vector<std::string> keys = {"prompt", "instruction", "question", "text"};
+  keys.insert(chats ? keys.begin() : keys.end() - 1, {"messages", "conversations"});
+  for (const std::string& known : key.empty() ? keys : std::vector{key}) {
+    if (std::ranges::any_of(fields, [&](const auto& name) { return same_name(name, known); }))
+      return known;
+  }
+  return "";
 }
 
 std::vector<int32_t> ids_in(const Json& row, const std::string& key, int64_t vocab_size) {
@@ -216,11 +254,10 @@ WrittenExample read_example(const Json& row, const DataConfig& config, int64_t v
       example.tokens = ready_ids(row, config.examples.train_on_prompt, vocab_size);
       break;
     case Form::kMessages:
-      add_messages(row, "messages", example.messages);
+      example.prompt_messages = add_messages(row, "messages", example.messages);
       break;
     case Form::kShareGpt:
-      add_messages(row, "conversations", example.messages);
-      add_system_line(row, example.messages);
+      example.prompt_messages = add_messages(row, "conversations", example.messages);
       break;
     case Form::kPair:
       add_side(row, pair_keys(config.examples).first, "user", example.messages);
@@ -228,10 +265,43 @@ WrittenExample read_example(const Json& row, const DataConfig& config, int64_t v
       add_side(row, pair_keys(config.examples).second, "assistant", example.messages);
       break;
     case Form::kAlpaca:
-      example.messages = alpaca_messages(row);
+      example.messages = alpaca_prompt(row);
+      example.messages.push_back({"assistant", text_in(row, "output")});
       break;
   }
+  if (!example.messages.empty()) add_system_line(row, example);
   return example;
+}
+
+bool has_prompt(const std::vector<std::string>& fields, const std::string& key) {
+  return !prompt_field(fields, key, /*chats=*/false).empty();
+}
+
+WrittenExample read_prompt(const Json& row, const std::string& key, bool chats) {
+  const std::string name = prompt_field(fields_of(row), key, chats);
+  if (name.empty()) {
+    refuse("there is no {} among [{:.300}]; name the prompt's field with --prompt-key",
+           key.empty() ? "prompt, instruction, question, messages or text" : key,
+           join(fields_of(row), ", "));
+  }
+  WrittenExample asked{.form = Form::kMessages};
+  std::vector<Message>& messages = asked.messages;
+  const bool is_list = name == "messages" || name == "conversations";
+  if (is_list || holds_messages(field(row, name))) {
+    add_messages(row, name, messages);
+    if (!messages.empty() && messages.back().role == "assistant") messages.pop_back();
+    chats = true;
+  } else if (!field(row, name).is_string()) {
+    refuse_field(name, field(row, name), "text");
+  } else {
+    messages = name == "instruction" ? alpaca_prompt(row)
+                                     : std::vector<Message>{{"user", text_in(row, name)}};
+  }
+  add_system_line(row, asked);
+  if (chats) return asked;
+  std::vector<std::string> lines(messages.size());
+  std::ranges::transform(messages, lines.begin(), &Message::content);
+  return {.form = Form::kText, .text = join(lines, "\n")};
 }
 
 }  // namespace megalith

@@ -32,4 +32,9 @@ struct WrittenExample {
 // A refusal does not name the file or the line.
 WrittenExample read_example(const Json& row, const DataConfig& config, int64_t vocab_size);
 
+// What a row asks, without any answer that it has: a text, or messages. `key` may name the field.
+// If it `chats`, messages are preferred. A refusal does not name the file or the line.
+WrittenExample read_prompt(const Json& row, const std::string& key, bool chats);
+bool has_prompt(const std::vector<std::string>& fields, const std::string& key);
+
 }  // namespace megalith

@@ -30,6 +30,8 @@ void look_at_file(const std::string& path, const DataConfig& config, FirstLook& 
   if (is_table_name(path) && !reader.is_json()) {
     look.lacks_text = true;
     look.only_ids = false;
+    RawRow row;
+    look.has_answers |= reader.read(row) && form_of(fields_of(row.parse()), config) > Form::kText;
     return;
   }
   if (!reader.is_json() || is_plain_text_name(path)) {
@@ -53,7 +55,7 @@ struct Item {
   Form form = Form::kUnknown;
   Example example;
   std::string prompt;
-  bool has_blank = false;
+  bool has_blank = false, has_stranger = false, spells_end = false;
   std::exception_ptr error;
 };
 
@@ -74,6 +76,11 @@ struct OddRows {
 bool is_blank(const Message& message) {
   return message.role != "system" &&
          message.content.find_first_not_of(" \t\n") == std::string::npos;
+}
+
+bool is_stranger(const Message& message) {
+  constexpr std::string_view kRoles[] = {"system", "developer", "user", "assistant", "tool"};
+  return std::ranges::count(kRoles, message.role) == 0;
 }
 
 class Reader {
@@ -110,6 +117,8 @@ class Reader {
       item.example = {encoder_.encode(written), written.form == Form::kText};
       item.prompt = encoder_.prompt_of(written);
       item.has_blank = std::ranges::any_of(written.messages, is_blank);
+      item.has_stranger = std::ranges::any_of(written.messages, is_stranger);
+      item.spells_end = encoder_.spells_end(written);
       for (const int32_t id : item.example.ids) {
         if (id < vocab_size_) continue;
         refuse("the tokenizer gives the id {}, and the model has {} tokens; use the model's own",
@@ -163,7 +172,7 @@ class Reader {
     Progress progress("tokenising " + path, fs::is_regular_file(path) ? fs::file_size(path) : 0,
                       {.bytes = true});
     std::vector<Example> examples;
-    OddRows idle, blank;
+    OddRows idle, blank, strange, spelt;
     for (std::vector<Item> items; !(items = next_batch(reader, path)).empty();) {
       for (Item& item : items) {
         if (item.error) std::rethrow_exception(item.error);
@@ -176,6 +185,8 @@ class Reader {
           continue;
         }
         if (item.has_blank) blank.add(item.row);
+        if (item.has_stranger) strange.add(item.row);
+        if (item.spells_end) spelt.add(item.row);
         if (files.sample_prompt.empty()) files.sample_prompt = item.prompt;
         examples.push_back(std::move(item.example));
       }
@@ -191,6 +202,8 @@ class Reader {
     idle.report(path, "rows with no answer or label to learn are left out");
     blank.report(path,
                  "rows with an empty prompt or answer count as they are, unless you remove them");
+    strange.report(path, "rows have an unknown role, whose turns do not count as answers");
+    spelt.report(path, "rows spell the end token, which stays text there; it is added anyway");
     return examples;
   }
 

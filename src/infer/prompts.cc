@@ -5,21 +5,15 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/run_folder.h"
+#include "data/example_fields.h"
 #include "formats/json.h"
+#include "formats/rows.h"
 #include "formats/text_stream.h"
 #include "infer/speller.h"
+#include "text/utf8.h"
 
 namespace megalith {
 namespace {
-
-fs::path tokenizer_folder(const Checkpoint& checkpoint) {
-  const fs::path own = checkpoint.tokenizer_folder();
-  if (fs::exists(checkpoint.side_file("config.json"))) return own;
-  for (const fs::path& folder : enclosing_folders(own)) {
-    if (holds_tokenizer(folder)) return folder;
-  }
-  return own;
-}
 
 // With every line ended by a line feed alone.
 std::string read_text(const fs::path& path) {
@@ -39,7 +33,7 @@ Prompter::Prompter(const PromptFlags& flags, const TokenizerConfig& tokenizer,
                    const Checkpoint& checkpoint)
     : flags_(flags),
       checkpoint_(checkpoint),
-      tokenizer_(open_tokenizer(tokenizer, tokenizer_folder(checkpoint))) {
+      tokenizer_(open_tokenizer(tokenizer, checkpoint.tokenizer_nearby())) {
   if (tokenizer_) info("tokenizer: {}", tokenizer_->describe());
 }
 
@@ -106,27 +100,30 @@ Prompt Prompter::from_text(const std::string& text, std::string name) {
 
 Prompt Prompter::from_row(const Json& row, const std::string& name) {
   if (row.is_string()) return from_text(row, name);
-  const JsonObject fields(row, name);
-  if (!flags_.key.empty()) return from_text(fields.get<std::string>(flags_.key), name);
-  for (const char* key : {"prompt", "text", "question"}) {
-    if (fields.has(key)) return from_text(fields.get<std::string>(key), name);
+  WrittenExample asked;
+  try {
+    asked = read_prompt(row, flags_.key, flags_.chats());
+  } catch (const Error& error) {
+    refuse("{}: {}", name, error.what());
   }
-  if (!fields.has("messages")) {
-    refuse("{} has no field prompt, text, question or messages; name its own with --prompt-key",
-           name);
+  if (asked.form != Form::kText) return ask(std::move(asked.messages), name);
+  return from_text(asked.text, name);
+}
+
+std::vector<Prompt> Prompter::from_table() {
+  RowReader reader(flags_.file, [&](const Values& names) { return has_prompt(names, flags_.key); });
+  std::vector<Prompt> prompts;
+  for (RawRow row; reader.read(row);) {
+    prompts.push_back(
+        from_row(row.parse(), fmt::format("the prompt on line {} of {}", row.line, flags_.file)));
   }
-  std::vector<Message> messages;
-  for (const Json& message : fields.array("messages")) {
-    const JsonObject turn(message, name);
-    messages.push_back({turn.get<std::string>("role"), turn.get<std::string>("content")});
-  }
-  // An example from a training file ends with its answer.
-  if (!messages.empty() && messages.back().role == "assistant") messages.pop_back();
-  return ask(std::move(messages), name);
+  if (prompts.empty()) refuse("{} holds no prompt; write them under a header", flags_.file);
+  return prompts;
 }
 
 std::vector<Prompt> Prompter::from_file() {
   const std::string& path = flags_.file;
+  if (is_table_name(path)) return from_table();
   const std::string text = read_text(path);
   const std::vector<std::string> lines = split(text, '\n');
   const auto first = std::ranges::find_if_not(lines, is_blank);
@@ -142,13 +139,14 @@ std::vector<Prompt> Prompter::from_file() {
     if (prompts.empty()) refuse("{} holds no prompt; add one to its list", path);
     return prompts;
   }
-  const bool is_json = named_json || (opening == '{' && Json::accept(*first));
+  const bool is_json = named_json || trimmed(*first).starts_with("{\"");
   if (!is_json && !flags_.key.empty()) {
     refuse("--prompt-key names a field, and {} is not JSON; leave the flag out", path);
   }
   for (size_t i = 0; i < lines.size(); ++i) {
     if (is_blank(lines[i])) continue;
     const std::string name = fmt::format("the prompt on line {} of {}", i + 1, path);
+    if (valid_prefix(lines[i]) < lines[i].size()) refuse("{} is not UTF-8; save it as UTF-8", name);
     prompts.push_back(is_json ? from_row(parse_json(lines[i], name), name)
                               : from_text(lines[i], name));
   }

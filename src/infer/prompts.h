@@ -30,8 +30,7 @@ struct Prompt {
 
 class Prompter {
  public:
-  // The tokenizer is the one that the flags name, else the model's own. That of a Megatron,
-  // DeepSpeed or GPT-NeoX checkpoint may also lie in the folder above it.
+  // The tokenizer is the one that the flags name, else the model's own.
   Prompter(const PromptFlags& flags, const TokenizerConfig& tokenizer,
            const Checkpoint& checkpoint);
 
@@ -48,6 +47,7 @@ class Prompter {
   const Tokenizer& required_tokenizer() const;
   Prompt from_text(const std::string& text, std::string name);
   Prompt from_row(const Json& row, const std::string& name);
+  std::vector<Prompt> from_table();
   std::vector<Prompt> from_file();
 
   const PromptFlags& flags_;

@@ -85,8 +85,8 @@ void require_marks(const Tokenizer& tokenizer, const std::string& name,
   }
   if (missing.empty()) return;
   refuse(
-      "--chat-template {} needs special tokens that the tokenizer lacks; add --add-special-tokens "
-      "{}",
+      "--chat-template {} needs special tokens that the tokenizer lacks; train with "
+      "--add-special-tokens {}",
       name, join(missing, " "));
 }
 

@@ -69,6 +69,34 @@ EvalData open_examples(const EvalConfig& config, const Checkpoint& checkpoint, S
   return {examples.serve({.plain_padding = !packs && on_gpu}), length};
 }
 
+// Rows are read as a tuned model's run read its own, unless the flags say otherwise.
+void follow_run(DataConfig& data, const Settings& stored) {
+  const auto value = [&](const char* flag) {
+    return stored.contains(flag) ? join(stored.at(flag), " ") : "";
+  };
+  if (value("--data-kind") != "examples" || data.kind == DataKind::kDocuments) return;
+  if (!look_at(data).only_rows) return;
+  Values taken;
+  if (!std::exchange(data.kind, DataKind::kExamples)) taken.emplace_back("--data-kind examples");
+  ExampleRules& rules = data.examples;
+  // A template that was named went into the checkpoint's tokenizer.
+  if (rules.chat_template.empty() && value("--chat-template") == "none")
+    taken.push_back("--chat-template " + (rules.chat_template = "none"));
+  if (stored.contains("--train-on-prompt") && !std::exchange(rules.train_on_prompt, true))
+    taken.emplace_back("--train-on-prompt");
+
+  DataConfig keyed = data;
+  keyed.examples.prompt_key = value("--prompt-key");
+  keyed.examples.completion_key = value("--completion-key");
+  if (rules.prompt_key.empty() && rules.completion_key.empty() && look_at(keyed).has_answers) {
+    rules = keyed.examples;
+    for (const char* flag : {"--prompt-key", "--completion-key"}) {
+      if (stored.contains(flag)) taken.push_back(spelt(flag, stored.at(flag)));
+    }
+  }
+  if (!taken.empty()) info("from the checkpoint: {}", join(taken, " "));
+}
+
 EvalData open_data(EvalConfig& config, const Checkpoint& checkpoint, bool on_gpu) {
   const ModelSpec& spec = checkpoint.config().spec;
   const int64_t length = sequence_length_for(spec, config.sequence_length);
@@ -78,8 +106,9 @@ EvalData open_data(EvalConfig& config, const Checkpoint& checkpoint, bool on_gpu
   const bool only_test = data.valid_paths.empty() && !data.test_paths.empty();
   const Split split = only_test ? Split::kTest : Split::kValid;
   const auto tokenizer = needs_tokenizer(data)
-                             ? open_tokenizer(config.tokenizer, checkpoint.tokenizer_folder())
+                             ? open_tokenizer(config.tokenizer, checkpoint.tokenizer_nearby())
                              : nullptr;
+  if (checkpoint.manifest()) follow_run(data, checkpoint.manifest()->settings);
   data.kind = choose_kind(data, look_at(data), /*prefers_examples=*/false);
   if (const Values unused = unused_data_flags(data); !unused.empty())
     info("no effect here: {}", join(unused, ", "));

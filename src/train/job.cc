@@ -105,6 +105,12 @@ void Job::prepare() {
   corpus_.reset();
   if (const std::string was = resumes() ? source->manifest()->data : "";
       !was.empty() && was != train_size) {
+    if (tuning.has_examples() && !same_folder(source->folder() / "..", config.save)) {
+      refuse(
+          "--load {} would resume at step {}, and these examples are not that run's data; add "
+          "--finetune to start a new run from its weights",
+          config.load, source->manifest()->state.iteration);
+    }
     warn("the training data has changed since the checkpoint, when it was {}", was);
   }
   require_one_job(*this);
@@ -156,7 +162,10 @@ void Job::open_source() {
 }
 
 void Job::open_its_tokenizer(bool needs_none) {
-  tokenizer = open_tokenizer(config.tokenizer, source ? source->tokenizer_folder() : fs::path());
+  const fs::path folder = !source                        ? fs::path()
+                          : needs_tokenizer(config.data) ? source->tokenizer_nearby()
+                                                         : source->tokenizer_folder();
+  tokenizer = open_tokenizer(config.tokenizer, folder);
   if (!tokenizer && !source && !needs_none && needs_tokenizer(config.data)) {
     info("no tokenizer was named, so the text is read as bytes; --tokenizer-model names another");
     tokenizer = open_tokenizer({.type = "bytes"});
@@ -177,8 +186,9 @@ void Job::open_destination() {
   if (iteration >= recipe.iterations && !same_folder(source->folder() / "..", config.save)) {
     refuse(
         "--load {} is at iteration {} of {}, so nothing would reach --save {}; add --finetune to "
-        "start a new run from its weights, or raise --train-iters",
-        config.load, iteration, recipe.iterations, config.save);
+        "start a new run from its weights, or raise {}",
+        config.load, iteration, recipe.iterations, config.save,
+        config.epochs ? "--epochs" : "--train-iters");
   }
   if (!destination) destination.emplace(config.save, world);
   destination->claim(earlier ? source->folder() : fs::path(), iteration);

@@ -159,7 +159,7 @@ class Trainer {
 
   std::optional<Evaluation> evaluate_on(Split split, const Dataset* data, int64_t first,
                                         int64_t count) {
-    const auto result = data ? evaluate(stepper_, *data, first, count) : std::nullopt;
+    auto result = data ? evaluate(stepper_, *data, first, count) : std::nullopt;
     if (result && reporter_)
       consensus_.attempt([&] { reporter_->evaluation(split, state_, *result); });
     return result;
@@ -185,7 +185,8 @@ class Trainer {
     }
     if (config_.keep_best && result->loss < state_.best_loss.value_or(INFINITY)) {
       const int64_t beaten = std::exchange(state_.best_iteration, state_.iteration);
-      const bool saved_for_that = state_.best_loss && !save_is_due(beaten);
+      // One from before this start may have ended a run, and be in use.
+      const bool saved_for_that = std::exchange(has_saved_best_, true) && !save_is_due(beaten);
       state_.best_loss = result->loss;
       saved_at_ = -1;
       save();
@@ -256,6 +257,7 @@ class Trainer {
   Consensus& consensus_;
   RunState state_;
   int64_t saved_at_;
+  bool has_saved_best_ = false;
   int64_t last_batch_ = 0, skips_in_a_row_ = 0;
   std::optional<Reporter> reporter_;  // Rank 0's, as is the next.
   std::optional<MlperfLog> mlperf_;

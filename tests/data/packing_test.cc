@@ -35,6 +35,7 @@ struct Served {
 // Example i is made of the id i.
 std::vector<Example> numbered(int count) {
   std::vector<Example> examples;
+  examples.reserve(count);
   for (int i = 0; i < count; ++i) examples.push_back({{Ids(4 + i % 9, i), Ids(4 + i % 9, i)}});
   return examples;
 }

@@ -313,3 +313,40 @@ def test_a_deepspeed_config_that_leaves_all_open_may_be_a_pipe(megalith, base):
     assert sharded["validation_loss"] == pytest.approx(alone["validation_loss"], rel=1e-5)
     off = write(megalith, "off.json", json.dumps({"bf16": {"enabled": False}}))
     assert "--bf16" not in megalith("plan", *tune("--deepspeed_config", off)[1:]).stderr
+
+
+def test_a_system_field_lists_in_cells_and_weights_say_what_messages_would(megalith, text):
+    make_base(megalith)
+    talk = [("system", "Brief."), ("user", "Who?"), ("assistant", "Me."), ("user", "Why?")]
+    talk = [{"role": role, "content": said} for role, said in [*talk, ("assistant", "So.")]]
+    alpaca = {"system": "Brief.", "history": '[["Who?", "Me."]]', "instruction": "Why?"}
+    cells = {
+        "system": "Brief.",
+        "prompt": json.dumps(talk[1:4]),
+        "completion": json.dumps(talk[4:]),
+    }
+
+    def score(name, content):
+        return megalith.json(
+            "eval", "--load", "base", "--data-path", write(megalith, name, content)
+        )
+
+    both = score("a.jsonl", lines([{"messages": talk}]))
+    assert score("a.jsonl", lines([{"system": "Brief.", "messages": talk[1:]}])) == both
+    assert score("a.csv", table([{**alpaca, "output": "So."}])) == both
+    last = score("a.csv", table([cells]))
+    talk[2]["weight"] = 0
+    assert score("a.jsonl", lines([{"messages": talk}])) == last
+    assert (both["tokens"], last["tokens"]) == (8, 4)
+
+
+def test_eval_reads_rows_as_the_run_did_and_other_examples_need_a_new_run(megalith, text):
+    make_base(megalith)
+    keyed = write(megalith, "keyed.csv", table([{"q": q, "a": a} for q, a in PAIRS]))
+    data = ["--train-data-path", keyed, "--valid-data-path", keyed, *KEYS]
+    done = megalith.json("train", "--load", "base", "--finetune", *data, "--save", "out")
+    for name in (keyed, "pairs.jsonl"):
+        loss = megalith.json("eval", "--load", "out", "--data-path", name)["loss"]
+        assert loss == pytest.approx(done["validation_loss"], abs=1e-5)
+    again = ["train", "--load", "out", "--data-path", keyed, "--epochs", 9, "--save", "more"]
+    assert "add --finetune" in megalith.error(*again)

@@ -83,6 +83,10 @@ def test_a_file_of_prompts_gives_what_each_gives_alone_however_it_is_saved(megal
         "rows.jsonl": jsonl({"id": 1, "prompt": line} for line in LINES),
         "rows.txt": jsonl({"question": line} for line in LINES),
         "rows.jsonl.gz": gzip.compress(jsonl({"text": line} for line in LINES)),
+        "alpaca.jsonl": jsonl({"Instruction": line, "output": "a", "text": "b"} for line in LINES),
+        "table.csv": "\n".join(
+            ["id,prompt", *('1,"' + s.replace('"', '""') + '"' for s in LINES)]
+        ).encode(),
         "list.json": json.dumps(LINES, indent=2).encode(),
     }
     for size, (name, content) in enumerate(files.items(), start=1):
@@ -94,7 +98,7 @@ def test_a_file_of_prompts_gives_what_each_gives_alone_however_it_is_saved(megal
     assert tokens_of(megalith, *model, *GREEDY, *piped, input=rows) == alone
 
 
-def test_neither_the_batch_nor_the_cache_changes_sampled_text(megalith, model):
+def test_neither_the_batch_nor_the_cache_changes_the_draws(megalith, model):
     (megalith.folder / "same.txt").write_text("The mill\n" * 3)
     words = (*model, "--prompt-file", "same.txt", "--ignore-eos", "--max-new-tokens", 70)
     roomy = answers(megalith, *words)

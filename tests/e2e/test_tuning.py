@@ -109,3 +109,10 @@ def test_a_run_stops_at_its_target(megalith, text):
     assert (result["iteration"], result["reached_target"]) == (8, True)
     assert saved(text.parent / "run") == [8]
     assert "without reaching" not in megalith(*resume(), "--train-iters", 8).stderr
+
+
+def test_a_better_checkpoint_leaves_the_end_of_an_earlier_start(megalith, text):
+    megalith(*tiny(lr=0.01, train_iters=3, eval_interval=3, keep_best=True, save="run"))
+    megalith(*resume(), "--train-iters", 9)
+    assert saved(text.parent / "run") == [3, 9]
+    assert (text.parent / "run/best").resolve().name == "iter_0000009"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from support.pytorch import PROSE, open_model
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SENTENCES = [sentence.strip() + "." for sentence in PROSE.split(".")[:-1]]
@@ -18,14 +18,14 @@ def turns(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
-def make_model(megalith, name, **changes):
+def make_model(megalith, name, family="llama", **changes):
     """Tiny and random, with weights so large that any wrong id or position moves the loss."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     settings = {**sizes, "num_hidden_layers": 2, "initializer_range": 0.5, **changes}
-    config = LlamaConfig(vocab_size=len(tokenizer), **settings)
-    model = LlamaForCausalLM(config)
+    config = AutoConfig.for_model(family, vocab_size=len(tokenizer), **settings)
+    model = AutoModelForCausalLM.from_config(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained(megalith.folder / "base")
     return model, tokenizer
@@ -108,9 +108,9 @@ def test_a_base_model_takes_the_plain_layout_or_learns_a_format(megalith):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-def test_an_adapter_learns_new_tokens_and_chats_in_a_pipeline_once_merged(megalith, tied):
-    make_model(megalith, GPT2, initializer_range=0.02, tie_word_embeddings=tied)
+@pytest.mark.parametrize("family, tied", [("gpt_neox", False), ("llama", True)])
+def test_an_adapter_learns_new_tokens_and_chats_in_a_pipeline_once_merged(megalith, family, tied):
+    make_model(megalith, GPT2, family, initializer_range=0.02, tie_word_embeddings=tied)
     pairs = [("Who left?", "The ferry."), ("When?", "At six, they say.")]
     rows = [{"messages": turns(*pair)} for pair in pairs]
     (megalith.folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

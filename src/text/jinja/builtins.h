@@ -22,8 +22,8 @@ struct Call {
   }
   bool is(std::string_view wanted, size_t count = 1) const { return is(wanted, count, count); }
   // The argument at `place`, or `fallback` if there are too few.
-  Value get(size_t place, Value fallback = Value::None{}) const {
-    return place < arguments.size() ? arguments[place] : std::move(fallback);
+  Value get(size_t place, const Value& fallback = Value::None{}) const {
+    return place < arguments.size() ? arguments[place] : fallback;
   }
 };
 

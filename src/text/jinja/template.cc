@@ -257,7 +257,7 @@ class Renderer {
       case Node::kSlice: {
         const Value all[] = {indexed(parts[0]), evaluate(parts[1]), evaluate(parts[2]),
                              evaluate(parts[3])};
-        const Value part = slice_of(all[0], all[1], all[2], all[3]);
+        Value part = slice_of(all[0], all[1], all[2], all[3]);
         if (const Collection* list = part.as_collection()) spend(list->values.size() * kStep);
         return part;
       }
