@@ -65,7 +65,7 @@ def write_log(path: Path) -> None:
     draw = random.Random(0)
     forms = [
         "{0}: [default{1}]: iteration {2}/ 500000 | consumed samples: {3} | elapsed time per "
-        "iteration (ms): {4:.1f} | learning rate: {5:.3E} | lm loss: {5:.6E} | grad norm: {5:.3f} |",
+        "iteration (ms): {4:.1f} | learning rate: {5:.3E} | lm loss: {5:.6E} | grad norm: {5:.3f}",
         "\x1b[36m(Worker pid={2}, ip=10.0.{0}.{1})\x1b[0m {{'loss': {5:.4f}, 'epoch': {4:.2f}}}",
         "node{0}:{2}:{3} [{1}] NCCL INFO AllReduce: opCount {2:x} sendbuff 0x{3:012x} count {3}",
         "[2025-03-01 10:{0:02}:{1:02}] [INFO] [logging.py:{0}:log_dist] step={2}, lr=[{5}]",

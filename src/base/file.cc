@@ -42,6 +42,9 @@ Descriptor::~Descriptor() {
 
 Descriptor open_for_reading(const fs::path& path) {
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  // A socket cannot be opened by its name.
+  if (!file && errno == ENXIO && path == "/dev/stdin")
+    file = Descriptor(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0));
   struct stat status {};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) {
     refuse("cannot read {}: {}; check the path", path.string(), std::strerror(errno));

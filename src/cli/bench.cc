@@ -53,6 +53,8 @@ class BenchCommand final : public Command {
         .alias("-d");
     table.add("--ngpus", gpus_, {1, 1}, "A rank has one GPU; use --nproc-per-node for more")
         .alias("-g");
+    table.add("--nthreads", gpus_, {1, 1}, "Likewise").alias("-t");
+    table.add_choice<bool, bool>("--op", sums_, {{"sum", true}}, "Training only sums").alias("-o");
 
     table.begin_group("What to measure");
     table.add_choice<std::optional<Pattern>, Pattern>(
@@ -195,7 +197,7 @@ class BenchCommand final : public Command {
   Trial trial_;
   std::optional<Pattern> pattern_;
   int64_t least_ = 32 << 20, most_ = 32 << 20, step_ = 1 << 20, factor_ = 1, gpus_ = 1, wrong_ = 0;
-  bool pairs_ = false;
+  bool sums_ = true, pairs_ = false;
   Json json_;
 };
 

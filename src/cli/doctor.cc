@@ -14,10 +14,18 @@
 namespace megalith {
 namespace {
 
+bool is_log_name(const fs::path& path) {
+  const std::string name = path.filename();
+  return !name.starts_with('-') &&
+         std::ranges::any_of(std::array{".log", ".out", ".err", "stdout", "stderr"},
+                             [&](const char* part) { return contains(name, part); });
+}
+
 class DoctorCommand final : public Command {
  public:
   // A bare --log reads standard input.
   Values take_words(Values words) override {
+    if (!words.empty() && is_log_name(words[0])) words.insert(words.begin(), "--log");
     const auto flag = std::ranges::find(words, "--log");
     if (flag != words.end() && (flag + 1 == words.end() || flag[1].starts_with("--")))
       words.insert(flag + 1, "-");
@@ -51,7 +59,7 @@ class DoctorCommand final : public Command {
       if (path == "-" && isatty(STDIN_FILENO)) info("paste the log, and then press Ctrl-D");
       for (const fs::path& file : files_at(path)) reader.read(file);
     }
-    if (std::ranges::all_of(reader.logs(), [](const Log& log) { return log.lines == 0; }))
+    if (!reader.has_text())
       refuse("there is no text in {}; give the job's standard output and its standard error",
              logs_[0] == "-" ? "the input" : join(logs_, ", "));
     const Diagnosis diagnosis = diagnose(reader);
@@ -63,11 +71,7 @@ class DoctorCommand final : public Command {
     if (!fs::is_directory(path)) return {path};
     std::set<fs::path> files;
     for (const auto& entry : fs::recursive_directory_iterator(path)) {
-      const std::string name = entry.path().filename();
-      const auto is_in_name = [&](const char* part) { return contains(name, part); };
-      if (entry.is_regular_file() &&
-          std::ranges::any_of(std::array{".log", ".out", ".err", "stdout", "stderr"}, is_in_name))
-        files.insert(entry);
+      if (entry.is_regular_file() && is_log_name(entry)) files.insert(entry);
     }
     if (files.empty())
       refuse("{} holds no .log, .out or .err file; name the logs themselves", path.string());

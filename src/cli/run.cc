@@ -18,6 +18,18 @@ std::string new_log_folder() {
   return pattern;
 }
 
+// The command may be a launcher itself. torchrun's "2:4" is the least and the most.
+int nodes_named_in(const Values& command) {
+  const Values words = split(join(command, "="), '=');
+  for (size_t i = 0; i + 1 < words.size(); ++i) {
+    constexpr std::string_view kFlags[] = {"--nnodes", "--num_nodes", "--num_machines"};
+    if (std::ranges::count(kFlags, words[i]) == 0) continue;
+    const int64_t most = parse_integer(words[i + 1].substr(words[i + 1].find(':') + 1)).value_or(1);
+    return int(std::clamp<int64_t>(most, 1, 1 << 16));
+  }
+  return 1;
+}
+
 class RunCommand final : public Command {
  public:
   Values take_words(Values words) override {
@@ -96,6 +108,8 @@ class RunCommand final : public Command {
   void check(Needs needs, int local_rank) {
     needs.program = Needs::Program::kOther;
     needs.command = command_;
+    if (const int nodes = nodes_named_in(command_); nodes > needs.nodes)
+      needs.nodes = nodes, needs.master_address = "";
     const Node node(launch_.sysroot, current_environment());
     set_log_quiet(local_rank > 0);
     act_on(examine(node, needs), launch_);

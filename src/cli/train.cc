@@ -1,8 +1,10 @@
 #include <nlohmann/json.hpp>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/command.h"
+#include "comm/failure.h"
 #include "config/print_config.h"
 #include "formats/json.h"
 #include "launch/launchers.h"
@@ -104,6 +106,7 @@ class TrainCommand final : public Command {
       if (!outcome.signal) throw;  // Ctrl-C also ends the `tee` that was reading.
     }
 
+    if (outcome.signal) say_who_was_stopped(world, outcome.signal);
     const bool finished = outcome.iteration >= job.recipe.iterations || outcome.reached_target;
     if (finished && job.config.target_loss && outcome.validation && !outcome.reached_target)
       warn("the run ended without reaching --target-validation-loss {}", *job.config.target_loss);
@@ -116,6 +119,15 @@ class TrainCommand final : public Command {
            command_to_resume(job.given.settings));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
+  }
+
+  static void say_who_was_stopped(World& world, int signal) {
+    std::vector<int> ranks;
+    for (int rank = 0; const std::string& had : world.gather(interrupt_signal() ? "it" : "")) {
+      if (!had.empty()) ranks.push_back(rank);
+      ++rank;
+    }
+    info("stopped by {} to {}", name_signal(signal), name_ranks(ranks));
   }
 
   void say_how_to_use(const Job& job, const Outcome& outcome) const {

@@ -240,9 +240,11 @@ TextStream::TextStream(const fs::path& path, Zeros zeros)
   constexpr size_t kHead = 4096;
   const std::string_view head = last_->peek(kHead).substr(0, kHead);
   refuse_foreign_format(path, head);
-  // UTF-16 has its zeros one by one, and a lost write leaves many in a row.
+  // UTF-16 has many zeros one by one, and a lost write leaves many in a row.
   const size_t zero = head.find('\0');
-  if (zero != head.npos && (zeros == Zeros::kRefused || head.find("\0\0\0\0"sv) != zero)) {
+  const bool is_stray = std::ranges::count(head, '\0') * 16 < std::ssize(head);
+  if (zero != head.npos &&
+      (zeros == Zeros::kRefused || (!is_stray && head.find("\0\0\0\0"sv) != zero))) {
     refuse(
         "{} is binary, or UTF-16 without a byte-order mark (byte {} is zero); give text or "
         "JSON Lines in UTF-8",

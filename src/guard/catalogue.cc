@@ -30,7 +30,7 @@ std::vector<Cause> make_catalogue() {
    "A GPU ran out of memory: the job does not fit, or another process holds some.",
    "Lower the micro-batch or the sequence length, recompute activations, or shard more (ZeRO, "
    "tensor parallelism). `nvidia-smi` shows other users; `megalith plan` lists layouts that fit.",
-   {{R"((?:CUDA|HIP) out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY)"},
+   {{R"((?:CUDA|HIP) out of memory|OutOfMemoryError: CUDA|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY)"},
     {R"(cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|Failed to CUDA (?:calloc|malloc))"},
     {R"(Cuda failure (?:2 )?'out of memory'|Triton Error \[CUDA\]: out of memory)"}}},
 
@@ -39,7 +39,7 @@ std::vector<Cause> make_catalogue() {
    "SIGKILL.",
    "Ask for more (`--mem=0` in Slurm, `--memory` in Docker), offload less, or use fewer ranks or "
    "loader workers on a node. `dmesg -T | grep -i 'killed process'` confirms it.",
-   {{R"(Detected \d+ oom.kill event|[Oo]ut of memory: Kill|oom-kill:|\bOOMKilled\b|task.*: Out Of Memory)"},
+   {{R"(Detected \d+ oom.kill event|[Oo]ut of memory: Kill|oom-kill:|\bOOMKilled\b(?:[^"]|$|"[^:]|": ?true)|task.*: Out Of Memory)"},
     {R"(Exceeded (?:job|step) memory limit|running low on memory|DefaultCPUAllocator: (?:can't|not enough))"},
     {R"(\bMemoryError\b|std::bad_alloc|\[Errno 12\] Cannot allocate memory)", kSecondary},
     {R"((?:code =|exitcode ?:|exit code|exit status) +(?:-9|137)\b|\d+ Killed +\S|^Killed\s*$|: Killed\b)"
@@ -52,13 +52,15 @@ std::vector<Cause> make_catalogue() {
    "`df -i` show what is left.",
    {{.pattern = R"(No space left on device|Disk quota exceeded)",
      .except = R"(/dev/shm|shared memory|</torch_|shm_open|SemLock|posix_fallocate failed|inotify)"},
+    {R"(low on resource: ephemeral-storage|ephemeral local storage usage exceeds)"},
     {R"(PytorchStreamWriter failed writing|inline_container.*unexpected pos \d+ vs)", kSecondary, kLikely}}},
 
   {"read-only-fs",
    "The job writes to a place that is read-only, often a build or a cache inside the image.",
    "Build ahead of time, or send the output to a folder that can be written (`TORCH_EXTENSIONS_DIR`, "
    "`TRITON_CACHE_DIR`, `HF_HOME`). With pyxis, add `--container-writable`.",
-   {{R"(Read-only file system)"},
+   {{.pattern = R"(Read-only file system)",
+     .except = R"([Ii]gnor(?:ed|ing)|Warning\b|WARNING|matplotlib|[Ff]alling back|[Cc]ould not cache|history)"},
     {R"(cannot open output file .*Permission denied)"},
     {R"(\[Errno 13\] Permission denied: .*(?:\.cache|\.triton|torch_extensions))", kSecondary, kLikely}}},
 
@@ -145,8 +147,9 @@ std::vector<Cause> make_catalogue() {
    "The ranks, layers, heads or batch do not divide as the layout needs.",
    "Make the world size a multiple of tensor x pipeline, and the global batch a multiple of the "
    "micro-batch x the data ranks. `megalith plan` takes the same flags and names the nearest layout.",
-   {{R"((?:should|must) be (?:evenly )?(?:divisible|a multiple) (?:by|of)|is not (?:evenly )?divisible by)"
-     R"(|train_batch_size is not equal to|Check batch related parameters)", kSecondary,
+   {{R"((?i:batch|world|parallel|layers|heads|query.groups|[tpde]p.size|gpus).*(?:be|not) (?:evenly )?(?:divisible by|a multiple of))"
+     R"(|(?:be|not) (?:evenly )?(?:divisible by|a multiple of).*(?i:batch|world|parallel|[tpde]p.size|gpus))"
+     R"(|Error: \d+ is not divisible by \d+|train_batch_size is not equal to|Check batch related parameters)", kSecondary,
      !kLikely, {}, {}, nullptr, R"(Warning|WARNING|INFO)"}}},
 
   {"duplicate-gpu",
@@ -181,7 +184,8 @@ std::vector<Cause> make_catalogue() {
    "same step fails on other nodes too, it is not the hardware.",
    {{R"([Ff]ound (?:NaN|Inf|nan) in|loss scale already at minimum|Minimum loss scale reached)"
      R"(|Unexpected result (?:nan|inf)|[Ll]oss (?:is|became) (?:NaN|nan|inf)|returned nan values)", kSecondary},
-    {R"((?i)\bloss['"]?[:=] ?(?:nan|inf)\b|'loss': 0\.0, 'grad_norm': nan)", kQuiet, !kLikely, {}, {}, &kFiniteLoss}}},
+    {R"((?i)\bloss['"]?[:= ] ?(?:nan|inf)\b|'loss': 0\.0, 'grad_norm': nan)", kQuiet, !kLikely, {}, {}, &kFiniteLoss,
+     R"((?i)\b(?:val\w*|eval|test) loss)"}}},
 
   // --- Checkpoints
   {"checkpoint-corrupt",
@@ -195,9 +199,9 @@ std::vector<Cause> make_catalogue() {
    "The checkpoint was saved with another parallel layout, or another padding of the vocabulary.",
    "Resume with the layout that saved it, or convert it: `megalith convert` joins the shards of any "
    "layout, and DeepSpeed has `ds_to_universal.py`.",
-   {{R"(checkpoint being loaded used a DP world size|size mismatch for \S+: copying|Global shape mismatch for)"
-     R"(|value from checkpoint \(.*\) is not equal to the input|mismatch after resume.*(?:Error|not supported))", kSecondary,
-     !kLikely, {}, {}, nullptr, R"(ignore_mismatched_sizes=True` was|newly initialized)"}}},
+   {{R"(checkpoint being loaded used a DP world size|Global shape mismatch for)"
+     R"(|value from checkpoint \(.*\) is not equal to the input|mismatch after resume.*(?:Error|not supported))", kSecondary},
+    {R"(size mismatch for \S+: copying)", kSecondary, !kLikely, {}, {}, nullptr, R"(classifier|score\.|\bfc\.|newly initialized)"}}},
 
   {"checkpoint-not-loaded",
    "The job was meant to start from a checkpoint, and started from random weights.",
@@ -213,7 +217,7 @@ std::vector<Cause> make_catalogue() {
   {"port-in-use",
    "Another job, or a rank left over from one, listens on the master's port.",
    "Choose another `--master-port`, or end the owner, which `ss -ltnp` shows.",
-   {{.pattern = R"(EADDRINUSE|errno: 98\b|Address already in use)", .except = R"([Tt]ensor[Bb]oard|dashboard|[Rr]etrying)"}}},
+   {{.pattern = R"(EADDRINUSE|errno: 98\b|Address already in use)", .except = R"([Tt]ensor[Bb]oard|dashboard|[Rr]etrying|\[W[ \d].*socket\.cpp)"}}},
 
   {"rendezvous-timeout",
    "The nodes did not all meet: the master's address is wrong or blocked, or a node never started.",
@@ -300,7 +304,7 @@ std::vector<Cause> make_catalogue() {
    "tmux or `setsid`: torchrun ends on SIGHUP even under nohup.",
    {{R"(DUE TO (?:TIME LIMIT|PREEMPTION|JOB REQUEUE)|TERM_RUNLIMIT|job killed: walltime|Reason: +Evicted)"
      R"(|Received (?:Signals\.)?(?:1|2|15|SIG\w+) death signal|SignalException: Process \d+ got signal)"
-     R"(|Main process received SIG|\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*)", kStop}}},
+     R"(|Main process received SIG|stopped by SIG\w+ to rank|\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*)", kStop}}},
   };
 }
 // clang-format on

@@ -1,7 +1,9 @@
 // The GPUs, their driver, and what links them inside a node.
 #include <algorithm>
 
+#include <set>
 #include "backend/gpu_loader.h"
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "guard/checks.h"
@@ -21,6 +23,22 @@ void check_driver(const Node& node, const Needs& needs, Findings& findings) {
        .evidence = fmt::format("driver {} runs CUDA {}, and Megalith is built for CUDA 13",
                                node.driver_version(), cuda / 1000),
        .fix = "Install driver 580 or later, or NVIDIA's cuda-compat package for CUDA 13."});
+}
+
+// An empty value, or -1, hides them all on purpose.
+void check_visibility(const Node& node, Findings& findings) {
+  const std::string list = node.variable("CUDA_VISIBLE_DEVICES");
+  if (list.empty() || list.starts_with('-')) return;
+  const int64_t present = std::ssize(Node(node.root(), {}).gpus().cards);
+  std::set<int> usable;
+  for (const Card& card : node.gpus().cards) usable.insert(card.index);
+  if (present == 0 || usable.size() == split(list, ',').size() - list.ends_with(',')) return;
+  findings.push_back({.cause = std::string(cause::kDuplicateGpu),
+                      .evidence = fmt::format("CUDA_VISIBLE_DEVICES={} names a GPU twice or one "
+                                              "that is not here, and so leaves {} of {}",
+                                              list, usable.size(), count_of(present, "GPU")),
+                      .fix = "Name each once, by the numbers that `nvidia-smi -L` shows, or `unset "
+                             "CUDA_VISIBLE_DEVICES`."});
 }
 
 void check_cards(const std::vector<Card>& cards, const Needs& needs, Findings& findings) {
@@ -110,6 +128,7 @@ void check_gpus(const Node& node, const Needs& needs, Findings& findings) {
          .fix = "The driver was updated while it ran. Reboot the node."});
   }
   const std::vector<Card>& cards = node.gpus().cards;
+  check_visibility(node, findings);
   if (cards.empty()) return;
   check_driver(node, needs, findings);
   check_cards(cards, needs, findings);

@@ -66,7 +66,8 @@ bool check_writable(const fs::path& path, Findings& findings) {
   fs::path nearest = fs::absolute(path);
   while (!fs::exists(nearest, unseen) && nearest != nearest.parent_path())
     nearest = nearest.parent_path();
-  if (access(nearest.c_str(), W_OK) == 0) return true;
+  if (access((nearest == fs::absolute(path) ? nearest : nearest / ".").c_str(), W_OK) == 0)
+    return true;
   findings.push_back({.cause = std::string(cause::kReadOnlyFs),
                       .evidence = fmt::format("{} cannot be written ({}: {})", path.string(),
                                               nearest.string(), std::strerror(errno)),

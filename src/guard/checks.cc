@@ -61,6 +61,7 @@ Findings compare_nodes(const std::vector<std::pair<std::string, Traits>>& nodes)
     }
     if (hosts_with.size() == 1) continue;
     std::vector<std::string> parts;
+    parts.reserve(hosts_with.size());
     for (const auto& [value, hosts] : hosts_with)
       parts.push_back(value + " on " + name_hosts(hosts));
     const bool is_rdma = name == kRdmaTrait;

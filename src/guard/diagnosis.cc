@@ -51,9 +51,12 @@ bool comes_after(const Fact& fact, const Clue& clue) {
 
 bool was_survived(const Clue& clue) {
   constexpr int64_t kManySteps = 10;
-  if (clue.weight == kQuiet || comes_after(fact::kBadExit, clue)) return false;
-  return comes_after(fact::kFinished, clue) ||
-         (clue.steps_since() >= kManySteps && !clue.log->find(fact::kBadExit.pattern));
+  if (clue.weight == kQuiet) return false;
+  const Sighting* exit = clue.log->find(fact::kBadExit.pattern);
+  const bool was_restarted = exit && clue.log->progress - exit->last_progress >= 5 * kManySteps;
+  if (was_restarted && clue.steps_since() >= kManySteps) return true;
+  if (comes_after(fact::kBadExit, clue)) return false;
+  return comes_after(fact::kFinished, clue) || (clue.steps_since() >= kManySteps && !exit);
 }
 
 std::vector<Clue> gather_clues(const LogReader& reader) {
@@ -106,7 +109,8 @@ bool yields(const Clue& clue, const std::vector<Clue>& all, const std::optional<
   if (clue.weight == kStop) {
     return std::ranges::any_of(std::array{&fact::kTimeout, &fact::kBadExit}, [&](const Fact* fact) {
       const Sighting* seen = clue.log->find(fact->pattern);
-      return seen && precedes({clue.log, seen}) && !contains(seen->latest.text, "CANCELLED AT");
+      return seen && precedes({clue.log, seen}) && !contains(seen->latest.text, "CANCELLED AT") &&
+             !contains(seen->latest.text, ": Terminated");
     });
   }
   return clue.weight > kSecondary && std::ranges::any_of(all, [&](const Clue& other) {

@@ -15,7 +15,7 @@ namespace fact {
 // --- The course of the job
 
 inline constexpr Fact kProgress{
-    R"(\biteration +\d+/|['"]loss['"]: |\bloss[:=] ?\d|\b[Ss]tep[ :=]+\d+\b.*[Ll]oss)"};
+    R"(\biteration +\d+/|['"]loss['"]: |\bloss[:=] ?\d|\b(?:[Ss]tep|[Ii]ter)[ :=]+\d+\b.*[Ll]oss)"};
 inline constexpr Fact kFinished{
     R"(exits successfully|after training is done|train_runtime|[Tt]raining (?:completed|finished))"
     R"(|`Trainer.fit` stopped|\biteration \d+, loss )"};
@@ -39,6 +39,9 @@ inline constexpr Fact kError{
     R"(|\[(?:ERROR|FATAL|CRITICAL)\]|(?:^|[ \]])(?:[Ee]rror|[Ff]atal(?: Python error| error)?): \S)"
     R"(|Segmentation fault|Illegal instruction|Floating point exception|Assertion .* failed)"
     R"(|what\(\): |NCCL WARN|panicked at|command not found|double free|can't open file)"};
+// A launcher's account that is no echo: nothing that a peer does causes these signals.
+inline constexpr Fact kReportedCrash{
+    R"((?:exitcode: |return code = )-(?:4|8|11)\b|on signal (?:4|8|11)\b|with signal SIG(?:SEGV|ILL|FPE))"};
 // Errors that a rank prints because another has failed, and launchers' accounts of the end.
 inline constexpr Fact kEcho{
     R"(collective operation timeout|Connection (?:reset|closed|refused)|[Bb]roken ?[Pp]ipe)"
@@ -93,7 +96,7 @@ inline constexpr Fact kOtherCollectives{
     R"(collective operation timeout: WorkNCCL\((SeqNum=\d+, OpType=\w+, (?:NumelIn=\d+,)?))", true};
 inline constexpr Fact kPipelineTimeout{
     R"(timeout: WorkNCCL\(SeqNum=\d+, OpType=(?:SEND|RECV|COALESCED))"};
-inline constexpr Fact kFiniteLoss{R"(\bloss['"]?[:=] ?(?:[1-9]|0\.0*[1-9]))"};
+inline constexpr Fact kFiniteLoss{R"(\bloss['"]?[:= ] ?(?:[1-9]|0\.0*[1-9]))"};
 
 // --- What it was to start from
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
 #include "formats/text_stream.h"
 #include "guard/catalogue.h"
@@ -49,7 +50,7 @@ class Patterns {
     return {groups[wanted].data(), groups[wanted].size()};
   }
 
-  int progress = 0, error = 0, echo = 0, harmless = 0;
+  int progress = 0, error = 0, echo = 0, harmless = 0, crash = 0;
 
  private:
   static RE2::Options options() {
@@ -60,7 +61,7 @@ class Patterns {
 
   Patterns() {
     progress = add(fact::kProgress), error = add(fact::kError);
-    echo = add(fact::kEcho), harmless = add(fact::kHarmless);
+    echo = add(fact::kEcho), harmless = add(fact::kHarmless), crash = add(fact::kReportedCrash);
     for (const Fact* fact : {&fact::kFinished, &fact::kBadExit, &fact::kTimeout}) add(*fact);
     for (const Cause& cause : catalogue()) {
       add({own_pattern(cause.id)});
@@ -147,7 +148,12 @@ void LogReader::finish(Log& log) {
 void LogReader::read(const fs::path& path) {
   TextStream stream(path == "-" ? "/dev/stdin" : path, TextStream::Zeros::kAllowed);
   Log& log = open(path == "-" ? "(standard input)" : path.string());
-  for (std::string text; stream.read(text); text.clear()) feed(log, text);
+  try {
+    for (std::string text; stream.read(text); text.clear()) feed(log, text);
+  } catch (const Error& error) {
+    if (log.lines == 0) throw;
+    warn("only {} lines were read: {}", log.lines, error.what());
+  }
   finish(log);
 }
 
@@ -168,6 +174,8 @@ void LogReader::take(Log& log, std::string_view piece) {
   const int kind = matches(patterns.echo) ? patterns.echo : patterns.error;
   if (matches(patterns.progress)) {
     ++log.progress;
+  } else if (matches(patterns.crash)) {
+    note(log, log.error ? *log.error : log.error.emplace(), patterns.crash, line);
   } else if (matches(kind) && !matches(patterns.harmless)) {
     std::optional<Sighting>& kept = follows ? log.echo : log.error;
     note(log, kept ? *kept : kept.emplace(), kind, line);

@@ -49,6 +49,7 @@ class LogReader {
   void read(const fs::path& path);  // Whole, compressed or not. "-" is standard input.
 
   const std::deque<Log>& logs() const { return logs_; }
+  bool has_text() const { return order_ > 0; }
   bool shows(const Fact& fact) const;
   int64_t news() const { return news_; }  // Rises when a pattern is first seen in a log.
 

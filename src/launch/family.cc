@@ -123,9 +123,9 @@ void Family::bury(const std::function<bool(pid_t)>& is_own) {
   }
 }
 
-void Family::dismiss(double seconds) const {
+void Family::dismiss(double seconds, const std::function<bool()>& is_urgent) const {
   for (const pid_t process : members()) kill(process, SIGTERM), kill(process, SIGCONT);
-  for (const Stopwatch clock; !members().empty() && clock.seconds() < seconds;)
+  for (const Stopwatch clock; !members().empty() && clock.seconds() < seconds && !is_urgent();)
     std::this_thread::sleep_for(20ms);
 }
 

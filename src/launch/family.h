@@ -19,7 +19,7 @@ class Family {
   // Collects orphans that have ended. The caller collects those that are its own.
   static void bury(const std::function<bool(pid_t)>& is_own);
   // SIGTERM to all, and time to obey.
-  void dismiss(double seconds) const;
+  void dismiss(double seconds, const std::function<bool()>& is_urgent) const;
 
  private:
   pid_t janitor_ = -1;

@@ -20,15 +20,17 @@ using namespace std::chrono_literals;
 constexpr double kTick = 0.05;  // Half a line waits this long for its end.
 constexpr size_t kPiece = 1 << 16;
 
-// An earlier run's log is not ours to lose.
+// An earlier run's log is not ours to lose. Under its new name, `doctor` passes over it.
 std::pair<std::string, Descriptor> new_log(const fs::path& folder, int rank) {
-  for (int number = 0;; ++number) {
-    const fs::path path = folder / (number ? fmt::format("rank{}.{}.log", rank, number)
-                                           : fmt::format("rank{}.log", rank));
-    Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    if (file) return {path, std::move(file)};
-    if (errno != EEXIST) fail_on_file("create", path, errno);
+  const fs::path path = folder / fmt::format("rank{}.log", rank);
+  for (int number = 1; fs::exists(path); ++number) {
+    const fs::path old = folder / fmt::format("rank{}.{}.old", rank, number);
+    if (!fs::exists(old) && rename(path.c_str(), old.c_str()) != 0)
+      fail_on_file("move", path, errno);
   }
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file) fail_on_file("create", path, errno);
+  return {path, std::move(file)};
 }
 
 }  // namespace
@@ -60,6 +62,7 @@ void Relay::serve(const std::stop_token& stop) {
   const auto is_open = [](const Stream& stream) { return bool(stream.near); };
   for (bool last = false; !last && std::ranges::any_of(streams_, is_open);) {
     std::vector<pollfd> interests;
+    interests.reserve(streams_.size());
     for (const Stream& stream : streams_) interests.push_back({stream.near.get(), POLLIN});
     last = stop.stop_requested();
     await_any(interests, last ? 0 : kTick);

@@ -25,6 +25,13 @@ Signals::Signals(std::initializer_list<int> signals) {
   if (!source_) refuse("cannot start the ranks: {}; raise `ulimit -n`", std::strerror(errno));
 }
 
+void Signals::release(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
+}
+
 std::optional<Signals::Caught> Signals::next() {
   for (signalfd_siginfo info{}; read(source_.get(), &info, sizeof info) == sizeof info;) {
     const int signal = int(info.ssi_signo);

@@ -14,6 +14,7 @@ namespace megalith {
 class Signals {
  public:
   explicit Signals(std::initializer_list<int> signals);
+  static void release(std::initializer_list<int> signals);  // They act as usual again.
 
   struct Caught {
     int signal;

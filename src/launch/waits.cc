@@ -3,6 +3,7 @@
 #include <linux/magic.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -124,7 +125,10 @@ std::string name_sleep(pid_t process, double age, Stall& stall) {
   const fs::path real = fs::canonical(file, absent);
   const std::vector<std::string> holders =
       absent ? std::vector<std::string>() : holders_of(Node("/", {}), real.native());
-  if (!absent && holders.empty() && file.filename() == "lock") {
+  const bool is_a_builds = contains(real.native(), "torch_extensions/") ||
+                           contains(real.native(), "/build/") ||
+                           fs::exists(real.parent_path() / "build.ninja");
+  if (!absent && holders.empty() && file.filename() == "lock" && is_a_builds) {
     stall.lock = stale_lock(file);
     stall.lock->likely = !is_surely_stale(file, age);
     stall.hopeless |= !stall.lock->likely;
@@ -168,7 +172,8 @@ Stall examine_stall(const std::vector<pid_t>& processes, double age) {
                            ? "computes, or spins while it waits for a GPU or a collective"
                            : "computes";
     if (what == kSleeps && ++traced <= kMostTraced) what = name_sleep(processes[i], age, stall);
-    stall.hopeless |= after[i].state == 'T' && before[i].state == 'T';
+    const bool is_rank = after[i].parent == getpid() || runs_collectives(processes[i]);
+    stall.hopeless |= is_rank && after[i].state == 'T' && before[i].state == 'T';
 
     what = fmt::format("({}) {}", after[i].name, what);
     auto kind = std::ranges::find(kinds, what, &decltype(kinds)::value_type::first);

@@ -1,5 +1,7 @@
 #include "launch/watch.h"
 
+#include <unistd.h>
+
 #include <csignal>
 #include <deque>
 
@@ -48,12 +50,26 @@ class Watcher {
     if (const size_t left = family_.members().size(); left > 0 && ending.status == 0)
       warn("the job has ended and left {} running, which will be stopped",
            left == 1 ? "a process" : fmt::format("{} processes", left));
-    family_.dismiss(impatient_ ? 0 : interrupt_ ? kTimeToSave : kTimeToObey);
+    family_.dismiss(interrupt_ ? kTimeToSave : kTimeToObey, [&] {
+      forward_signals();
+      return impatient_;
+    });
     relay_.settle();
+    escape_a_stuck_reader(ending.status);
     return ending;
   }
 
  private:
+  // What is left to write may wait for ever. It is in the logs, so a signal need not.
+  void escape_a_stuck_reader(int status) {
+    forward_signals();
+    if (!interrupt_) return Signals::release({SIGINT, SIGTERM, SIGHUP});
+    std::thread([status] {
+      std::this_thread::sleep_for(std::chrono::duration<double>(kTimeToObey));
+      _exit(status);
+    }).detach();
+  }
+
   void forward_signals() {
     constexpr double kEcho = 1;  // Wrappers repeat a SIGINT at once. A person does so later.
     while (const auto caught = signals_.next()) {
@@ -62,7 +78,10 @@ class Watcher {
         impatient_ = true, deadline_ = 0;
       if (signal != SIGUSR1 && signal != SIGUSR2 && !interrupt_)
         interrupt_ = signal, interrupted_at_ = clock_.now();
-      for (const Process& rank : ranks_) rank.signal(caught->typed ? 0 : signal);
+      for (const Process& rank : ranks_) {
+        if (!caught->typed) rank.signal(signal);
+        if (interrupt_ && rank.stop_signal()) rank.signal(SIGCONT);
+      }
     }
   }
 
@@ -71,7 +90,10 @@ class Watcher {
     for (int local = 0; local < std::ssize(ranks_); ++local) {
       Process& rank = ranks_[local];
       if (rank.ended()) continue;
+      const bool ran = !rank.stop_signal();
       rank.update();
+      if (ran && rank.stop_signal() && rank.stop_signal() != SIGTSTP)  // Ctrl-Z stops us all.
+        warn("rank {} is stopped by {}", first_rank_ + local, name_signal(rank.stop_signal()));
       if (rank.ended() && rank.status() != 0) failed_.push_back(local);
     }
     Family::bury([&](pid_t id) { return std::ranges::count(ranks_, id, &Process::id) > 0; });
@@ -110,9 +132,9 @@ class Watcher {
       return warn("{}\nThe job goes on; `--on-stall stop` would end it", text);
     }
     stalled_ = {.cause = certain_cause(diagnosis), .what = text};
-    relay_.note(0, stalled_->cause.empty()
-                       ? headline
-                       : fmt::format("error [{}]: {}", stalled_->cause, headline));
+    relay_.note(
+        0, fmt::format("error{}: {}", stalled_->cause.empty() ? "" : " [" + stalled_->cause + "]",
+                       headline));
     deadline_ = 0;
   }
 
@@ -146,7 +168,10 @@ class Watcher {
 
   Ending judge() {
     if (failed_.empty()) return {impatient_ ? 128 + interrupt_ : 0};
-    if (interrupt_) return {ranks_[failed_[0]].status()};
+    if (interrupt_) {  // Only a known cause tells a failed save from a way of obeying.
+      const std::string cause = certain_cause(relay_.diagnosis());
+      if (cause.empty() || cause == cause::kExternalSignal) return {ranks_[failed_[0]].status()};
+    }
     for (const int local : failed_) {
       const Failure failure = exit_of(local);
       relay_.note(local, (failure.cause.empty() ? "" : fmt::format("error [{}]: ", failure.cause)) +

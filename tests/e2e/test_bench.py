@@ -54,7 +54,8 @@ def test_every_pair_of_hosts_is_tested_once(start, nodes):
         free_port(),
     ]
     runs = [start([*words, "--master-addr", "127.0.0.1", "--node-rank", i]) for i in range(nodes)]
-    pairs = json.loads([run.end(0) for run in runs][0].splitlines()[-1])["pairs"]
+    first, *_ = [run.end(0) for run in runs]
+    pairs = json.loads(first.splitlines()[-1])["pairs"]
     numbers = sorted(tuple(int(host[-2]) for host in pair["hosts"]) for pair in pairs)
     assert numbers == list(itertools.combinations(range(nodes), 2))
     speeds = [pair["algbw"] for pair in pairs]

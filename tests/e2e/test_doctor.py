@@ -72,6 +72,7 @@ FAULTS = [
         ["--nproc-per-node", 2],
         "see 1 GPU",
     ),
+    ("duplicate-gpu", Tree.gpus, {"CUDA_VISIBLE_DEVICES": "8,9"}, [], "leaves 0 of 2"),
     ("fabric-manager-down", lambda t: t.gpus().put("dev/nvidia-nvswitch0"), {}, [], "systemctl"),
     ("p2p-broken", lambda t: t.gpus().put(IOMMU, "DMA-FQ"), {}, [], "iommu=pt"),
     ("dependency-mismatch", two_libraries, {"LD_LIBRARY_PATH": "/opt/old"}, [], "/opt/old.*hides"),

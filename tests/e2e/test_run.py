@@ -21,11 +21,11 @@ def test_variables_output_and_logs(megalith):
         'echo "$RANK $LOCAL_RANK $WORLD_SIZE $GROUP_RANK $MASTER_ADDR"; printf "\\33[1m$RANK" >&2'
     )
     place = ["--nproc-per-node", 2, "--nnodes", 3, "--node-rank", 1, "--master-addr", "first"]
-    for suffix in ("", ".1"):  # An earlier run's logs are kept.
+    for suffix in (".log", ".1.old"):  # An earlier run's logs are kept.
         done = megalith(*shell(script, *place))
         assert sorted(done.stdout.splitlines()) == ["2 0 6 1 first", "3 1 6 1 first"]
         assert "\x1b[1m3" in done.stderr
-        log = (megalith.folder / f"logs/rank3{suffix}.log").read_text()
+        log = (megalith.folder / f"logs/rank3{suffix}").read_text()
         assert "3 1 6 1 first\n" in log and "\x1b[1m3" in log and "2 0 6" not in log
 
     slurm = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
@@ -63,6 +63,8 @@ def test_a_fallback_is_flagged_while_the_job_runs(start, tmp_path):
     wait_until(lambda: "warning: likely transport-fallback: logs/rank1.log:2" in run.log)
     run = start(shell("touch ran", *place, "--sysroot", Tree(tmp_path / "short").efa(granted=30)))
     assert "30 of 32" in run.error(2) and not (tmp_path / "ran").exists()
+    launcher = ["run", "--sysroot", tmp_path / "short", "--", "true", "--nnodes=2:4"]
+    assert "30 of 32" in start(launcher).error(2)
 
 
 def test_a_stall_says_what_each_process_waits_on(start, tmp_path):
@@ -113,6 +115,23 @@ def test_a_reader_that_leaves_ends_the_job_as_it_would_without_us(megalith):
         assert process.stdout.readline() == b"y\n"
         process.stdout.close()
         assert process.wait(60) == 128 + signal.SIGPIPE
+
+
+def test_a_reader_that_is_stuck_does_not_hold_up_a_signal(megalith):
+    command = megalith.command(*shell("exec yes"))
+    with subprocess.Popen(command, cwd=megalith.folder, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"y\n"
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+
+
+def test_a_save_that_fails_after_a_signal_is_explained(start):
+    run = start(
+        shell("trap 'echo No space left on device; exit 1' TERM; echo up; sleep 600 & wait")
+    )
+    wait_until(lambda: "up\n" in run.log)
+    run.process.terminate()
+    assert run.error(1).startswith("error [disk-full]: rank 0")
 
 
 def test_what_cannot_start_is_refused(megalith):

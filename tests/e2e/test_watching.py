@@ -54,6 +54,14 @@ def test_a_rank_alone_is_checked_and_reports_its_own_crash(start):
     assert "warning: likely misspelt-variable: OMP_NUM_THREDS" in run.log
 
 
+def test_a_signal_to_one_rank_is_told_of(start, megalith):
+    run = start(job(**ENDLESS, nproc_per_node=2))
+    run.await_training()
+    os.kill(run.ranks()[1], signal.SIGTERM)
+    assert "stopped by SIGTERM to rank 1\n" in run.end(128 + signal.SIGTERM)
+    assert megalith.json("doctor", run.path, status=3)["findings"][0]["cause"] == "external-signal"
+
+
 def test_a_slow_rank_is_named_and_the_job_goes_on(start):
     # Steps that are mostly computing, so that the rank is seldom stopped inside a collective.
     run = start(

@@ -118,6 +118,20 @@ TEST(Logs, AnUnknownErrorIsShownAndNotTheEchoesBeforeIt) {
               testing::StartsWith("no known cause\n  the first error: job.log:5: KeyError"));
 }
 
+TEST(Logs, NeitherAWarningNorAnEchoHidesTheFirstError) {
+  for (const char* noise :
+       {"Ignored error while caching: [Errno 30] Read-only file system: '/models'",
+        "[W socket.cpp:426] failed to bind to [::]:29400 (errno: 98 - Address already in use).",
+        R"("OOMKilled": false,)", "RuntimeError: Connection reset by peer"}) {
+    for (const char* error : {"ValueError: channels must be divisible by groups",
+                              "failed (exitcode: -11) local_rank: 1"}) {
+      const Diagnosis diagnosis = diagnosis_of(fmt::format("{}\n{}\n", noise, error));
+      EXPECT_TRUE(diagnosis.findings.empty() && diagnosis.unknown && diagnosis.unknown->number == 2)
+          << diagnosis.text();
+    }
+  }
+}
+
 TEST(Logs, ATimeoutAloneIsNoCause) {
   const Diagnosis diagnosis =
       diagnosis_of(kStep + "\n" + kTimedOut + "SeqNum=91, OpType=ALLREDUCE, NumelIn=8,");
@@ -130,8 +144,7 @@ TEST(Logs, WhatAJobSurvivesOrExpectsIsNoFinding) {
   for (const char* start :
        {"CUDA out of memory. Tried to allocate 2 GiB; halving the batch",
         "NCCL INFO NET/Plugin : No plugin found (libnccl-net.so)\nNCCL INFO Using network Socket",
-        "  load ..... /a\n  save ..... /a/\n will not load any checkpoints and will start from "
-        "random",
+        "  load ..... /a\n  save ..... /a/\n will start from random",
         "> compiling and loading fused kernels ...\n>>> done with compiling",
         "fatal: detected dubious ownership in repository\nOVERFLOW! Rank 0 Skipping step",
         "{'loss': nan}\n{'loss': 2.5}"}) {

@@ -107,7 +107,7 @@ def test_a_base_model_takes_the_plain_layout_or_learns_a_format(megalith):
     check(megalith, folder, model, rows, [chat_example(tokenizer, turns(*pair)) for pair in PAIRS])
 
 
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embed_out)")
 @pytest.mark.parametrize("family, tied", [("gpt_neox", False), ("llama", True)])
 def test_an_adapter_learns_new_tokens_and_chats_in_a_pipeline_once_merged(megalith, family, tied):
     make_model(megalith, GPT2, family, initializer_range=0.02, tie_word_embeddings=tied)

@@ -30,7 +30,9 @@ torch.from_file("/dev/shm/batch", shared=True, size=8 << 20).fill_(1)""",
 ]
 
 
-@pytest.mark.parametrize("script, status", [(OVERFILL[0], 1), (OVERFILL[1], 135)], ids=["new", "old"])
+@pytest.mark.parametrize(
+    "script, status", [(OVERFILL[0], 1), (OVERFILL[1], 135)], ids=["new", "old"]
+)
 def test_a_small_shared_memory(run, script, status):
     log = run(script, inside=with_tmpfs("/dev/shm", "size=4m")).end(status)
     assert "warning: shm-too-small: /dev/shm has 4.0 MiB" in log
