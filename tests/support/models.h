@@ -112,6 +112,7 @@ struct ModelRig {
     for (const NamedTensor& layout : name_tensors(family, model.spec(), model.params().table())) {
       tensors[layout.name] = downloaded(model.params(), layout, role);
     }
+    EXPECT_FALSE(tensors.empty()) << "frozen parameters are not saved";
     return tensors;
   }
 

@@ -118,7 +118,7 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
 
     const Checkpoint written(folder.path());
     EXPECT_GT(written.manifest().value_or(Manifest()).files.size(), size_t(layout.ranks()));
-    const ModelRig before("cpu", spec, {.positions = 8}),
+    const ModelRig before("cpu", spec, {.positions = 8, .trainable = true}),
         after("cpu", spec, {.positions = 8, .trainable = true});
     golden.load_weights(before.model);
     written.load_training_state(after.model);
