@@ -10,15 +10,16 @@ export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
 export RC_PARAMS=${RC_PARAMS:-seed=1}  # The property tests give the same cases each time.
 
 build_packages=(
-  ca-certificates ccache cmake g++ git ninja-build pkg-config
+  bubblewrap ca-certificates ccache cmake g++ git ninja-build pkg-config
   libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev libre2-dev
-  libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
+  libseccomp-dev libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
   libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
 )
 # Where there is nvcc, the CUDA module is built too, and pip fetches cuDNN's front end for it.
 if PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null; then build_packages+=(python3-pip); fi
 test_packages=(
-  iproute2 libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev openmpi-bin python3-venv zstd
+  iproute2 libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev openmpi-bin python3-venv
+  strace zstd
 )
 
 say() { printf '==> %s\n' "$*" >&2; }

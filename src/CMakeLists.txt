@@ -6,7 +6,8 @@ target_link_libraries(megalith_core
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
           PkgConfig::libpcre2-8 PkgConfig::re2 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
-          PkgConfig::libzstd PkgConfig::libcurl PkgConfig::yaml-cpp gloo ${CMAKE_DL_LIBS})
+          PkgConfig::libzstd PkgConfig::libcurl PkgConfig::yaml-cpp PkgConfig::libseccomp gloo
+          ${CMAKE_DL_LIBS})
 
 add_custom_target(commit
   COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/commit.h
@@ -15,12 +16,25 @@ add_custom_target(commit
 add_dependencies(megalith_core commit)
 set(libraries "fmt=${fmt_VERSION},nlohmann_json=${nlohmann_json_VERSION},CLI11=${CLI11_VERSION}")
 string(APPEND libraries ",gloo=${GLOO_VERSION}")
-foreach(module libhwy libxxhash sentencepiece libpcre2-8 re2 libutf8proc simdjson zlib libzstd libcurl yaml-cpp)
+foreach(module libhwy libxxhash sentencepiece libpcre2-8 re2 libutf8proc simdjson zlib libzstd libcurl yaml-cpp
+               libseccomp)
   string(APPEND libraries ",${module}=${${module}_VERSION}")
 endforeach()
 set_source_files_properties(base/version.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
   COMPILE_DEFINITIONS "MEGALITH_VERSION=\"${PROJECT_VERSION}\";MEGALITH_LIBRARIES=\"${libraries}\"")
+
+# The loaders' files go into the program, which so needs nothing beside it.
+file(GLOB loader_files CONFIGURE_DEPENDS trace/loaders/*.*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${loader_files})
+foreach(file ${loader_files})
+  file(READ ${file} text)
+  get_filename_component(name ${file} NAME)
+  string(MAKE_C_IDENTIFIER ${name} name)
+  string(APPEND embedded "inline constexpr char kLoaderFile_${name}[] = R\"file(${text})file\";\n")
+endforeach()
+file(CONFIGURE OUTPUT loader_files.h CONTENT "@embedded@" @ONLY)
+set_source_files_properties(trace/loader.cc PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
 file(GLOB commands CONFIGURE_DEPENDS cli/*.cc)
 add_executable(megalith ${commands})

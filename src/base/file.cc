@@ -14,6 +14,15 @@
 #include "base/error.h"
 
 namespace megalith {
+namespace {
+
+fs::path partial_of(const fs::path& path) {
+  if (std::error_code absent; fs::is_other(path, absent))
+    refuse("{} is a device or a pipe, and would be replaced; name a file", path.string());
+  return fmt::format("{}.{}.partial", path.string(), getpid());
+}
+
+}  // namespace
 
 void fail_on_file(std::string_view action, const fs::path& path, int error_number) {
   std::string message =
@@ -125,8 +134,7 @@ void FileWriter::sync() {
   if (fsync(file_.get()) != 0) fail_on_file("write", path_, errno);
 }
 
-AtomicFile::AtomicFile(const fs::path& path)
-    : path_(path), writer_(fmt::format("{}.{}.partial", path.string(), getpid())) {}
+AtomicFile::AtomicFile(const fs::path& path) : path_(path), writer_(partial_of(path)) {}
 
 AtomicFile::~AtomicFile() { unlink(writer_.path().c_str()); }
 

@@ -56,6 +56,19 @@ std::string printable(std::string_view text) {
   return out;
 }
 
+std::string on_one_line(const std::string& text) {
+  std::string line;
+  for (const char c : printable(text))
+    line += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
+  for (const char32_t mark : U"\u202A\u202B\u202D\u202E\u2066\u2067\u2068") {
+    char bytes[5] = "";
+    utf8proc_encode_char(utf8proc_int32_t(mark), reinterpret_cast<uint8_t*>(bytes));
+    for (size_t at = 0; mark && (at = line.find(bytes, at)) != line.npos;)
+      line.replace(at, 3, fmt::format("\\u{:04x}", uint32_t(mark)));
+  }
+  return line;
+}
+
 size_t whole_characters(std::string_view text) {
   for (size_t back = 1; back <= std::min<size_t>(3, text.size()); ++back) {
     const auto byte = static_cast<uint8_t>(text[text.size() - back]);

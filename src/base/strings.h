@@ -13,6 +13,8 @@ namespace megalith {
 // `text` with control characters and invalid UTF-8 spelt as \xNN, so that no terminal obeys it.
 // Line feeds and tabs stay.
 std::string printable(std::string_view text);
+// The same, with those spelt too, and the marks that reorder a line.
+std::string on_one_line(const std::string& text);
 
 // The length of the longest prefix that does not end in the middle of a UTF-8 character.
 size_t whole_characters(std::string_view text);

@@ -88,10 +88,11 @@ Source read_base(const AdapterConfig& adapter, HubFiles needs) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& name, HubFiles needs) {
+Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::string& base) {
   const Location location = locate_checkpoint(locate_model(name, needs));
   if (location.format == Location::Format::kAdapter) {
-    const AdapterConfig adapter = read_adapter_config(location.folder);
+    AdapterConfig adapter = read_adapter_config(location.folder);
+    if (!base.empty()) adapter.base = base;
     info("{} is a LoRA adapter on {}", location.folder.string(), adapter.base);
     source_ = read_adapter(adapter, read_base(adapter, needs));
   } else {

@@ -11,8 +11,10 @@ namespace megalith {
 // A model or a run in any format that we read, with all read but its tensors.
 class Checkpoint {
  public:
-  // `name` is a checkpoint's folder or file, a folder of checkpoints, or a hub name.
-  explicit Checkpoint(const std::string& name, HubFiles needs = HubFiles::kModel);
+  // `name` is a checkpoint's folder or file, a folder of checkpoints, or a hub name. `base` takes
+  // the place of the one that an adapter names.
+  explicit Checkpoint(const std::string& name, HubFiles needs = HubFiles::kModel,
+                      const std::string& base = "");
 
   const std::string& format() const { return source_.format; }
   const fs::path& folder() const { return source_.folder; }

@@ -12,6 +12,8 @@ class Command {
  public:
   virtual ~Command() = default;
 
+  // Sees the command line before it declares its flags, for one whose flags depend on that.
+  virtual void foresee(const Values&) {}
   // Takes from the command line what is not flags, and returns the rest.
   virtual Values take_words(Values words) { return words; }
   virtual void declare(FlagTable& table) = 0;
@@ -23,7 +25,7 @@ class Command {
 
 struct CommandEntry {
   std::string_view name;
-  std::string_view summary;
+  std::string_view summary;  // Empty for one that users do not run.
   std::string_view example;
   std::unique_ptr<Command> (*make)();
 };
@@ -38,6 +40,11 @@ std::unique_ptr<Command> make_inspect_command();
 std::unique_ptr<Command> make_doctor_command();
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_bench_command();
+std::unique_ptr<Command> make_trace_command();
+std::unique_ptr<Command> make_summary_command();
+std::unique_ptr<Command> make_loaders_command();
+std::unique_ptr<Command> make_help_command();
+std::unique_ptr<Command> make_trace_load_command();
 
 // Parses the words after the command's name. Nothing is returned if they asked for --help.
 std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,

@@ -14,16 +14,8 @@
 namespace megalith {
 namespace {
 
-// Text from a file, on one line and with nothing that a terminal would obey.
-std::string shown(const std::string& text) {
-  std::string line;
-  for (const char c : printable(text))
-    line += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
-  return line;
-}
-
 std::string line(std::string_view label, const std::string& value) {
-  return fmt::format("{:<14}{}\n", label, shown(value));
+  return fmt::format("{:<14}{}\n", label, on_one_line(value));
 }
 
 std::optional<std::string> data_prefix(const std::string& path) {
@@ -143,11 +135,11 @@ std::string tensors_text(const Json& tensors) {
   std::map<std::array<std::string, 3>, int64_t> rows;
   size_t width = 0;
   for (const Json& tensor : tensors) {
-    Values words = split(shown(tensor["name"]), '.');
+    Values words = split(on_one_line(tensor["name"]), '.');
     for (std::string& word : words) word = parse_integer(word) ? "*" : word;
     const std::string name = join(words, ".");
     width = std::max(width, name.size());
-    ++rows[{name, shown(tensor["type"]),
+    ++rows[{name, on_one_line(tensor["type"]),
             fmt::format("[{}]", fmt::join(tensor["shape"].get<std::vector<int64_t>>(), ", "))}];
   }
   std::string text = fmt::format("\n{} tensors\n", human_count(std::ssize(tensors)));
@@ -168,12 +160,12 @@ std::string files_text(const Json& report) {
   text += tensors_text(report["tensors"]);
   text += fmt::format("\n{} pickle globals\n", report["globals"].size());
   for (const Json& global : report["globals"]) {
-    const std::string name = shown(global["name"]);
+    const std::string name = on_one_line(global["name"]);
     text += !global["could_run_code"]
                 ? fmt::format("  {}\n", name)
                 : fmt::format("! {}  COULD RUN CODE{}, in {}\n", name,
                               global["risk"] == "unknown" ? " (not known to be harmless)" : "",
-                              shown(global["file"]));
+                              on_one_line(global["file"]));
   }
   for (const Json& file : report["damaged"]) text += "\n" + line("damaged", file["reason"]);
   if (report["could_run_code"])
@@ -202,7 +194,8 @@ class InspectCommand final : public Command {
     if (prefix) return 0;
     if (report["could_run_code"]) return int(Status::kFound);
     if (report["damaged"].empty()) return 0;
-    throw Error(Status::kRefused, cause::kCheckpointCorrupt, shown(report["damaged"][0]["reason"]));
+    throw Error(Status::kRefused, cause::kCheckpointCorrupt,
+                on_one_line(report["damaged"][0]["reason"]));
   }
 
  private:

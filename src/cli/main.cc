@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <csignal>
 
 #include "backend/cpu/cpu_backend.h"
@@ -36,13 +37,20 @@ constexpr CommandEntry kCommands[] = {
      "megalith run --nproc-per-node 8 -- python train.py", make_run_command},
     {"bench", "Measure the collectives between the ranks, as nccl-tests does",
      "megalith bench collectives --nproc-per-node 2 -b 1K -e 64M -f 4", make_bench_command},
+    {"trace", "Load an untrusted model or run a program in a sandbox, and report what it does",
+     "megalith trace --loader megatron --model model_optim_rng.pt --size 7B", make_trace_command},
+    {"summary", "Show a saved trace", "megalith summary --trace-path trace.json",
+     make_summary_command},
+    {"loaders", "List what `trace` can load", "megalith loaders", make_loaders_command},
+    {"help", "Show a loader's flags", "megalith help megatron", make_help_command},
+    {"trace-load", "", "", make_trace_load_command},
 };
 
 std::string usage() {
   std::string text = "Megalith pretrains, fine-tunes and runs large language models.\n\n";
   text += "Usage: megalith COMMAND [FLAGS]\n\n";
   for (const CommandEntry& entry : kCommands) {
-    text += fmt::format("  {:<12}{}\n", entry.name, entry.summary);
+    if (!entry.summary.empty()) text += fmt::format("  {:<12}{}\n", entry.name, entry.summary);
   }
   return text + "\n`megalith COMMAND --help` lists its flags; `megalith --version` the build.\n";
 }
@@ -59,6 +67,7 @@ std::string build_report() {
 std::optional<Settings> read_flags(const CommandEntry& entry, Command& command,
                                    const Values& words) {
   FlagTable table;
+  command.foresee(words);
   command.declare(table);
   try {
     auto given = parse_arguments(entry, table, command.take_words(words));
@@ -77,13 +86,17 @@ int dispatch(Values words) {
     std::swap(words[0], words[1]);
   }
   if (words.empty()) refuse("no command was given\n\n{}", usage());
-  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help" || words[0] == "--version") {
+  if (words[0] == "help" && words.size() > 1 &&
+      std::ranges::count(kCommands, words[1], &CommandEntry::name) > 0)
+    words = {words[1], "--help"};
+  if (words[0] == "--help" || words[0] == "-h" || words == Values{"help"} ||
+      words[0] == "--version") {
     print_result(words[0] == "--version" ? build_report() : usage());
     return 0;
   }
   Values names;
   for (const CommandEntry& entry : kCommands) {
-    names.emplace_back(entry.name);
+    if (!entry.summary.empty()) names.emplace_back(entry.name);
     if (entry.name != words[0]) continue;
     const std::unique_ptr<Command> command = entry.make();
     const auto given = read_flags(entry, *command, Values(words.begin() + 1, words.end()));

@@ -52,6 +52,12 @@ constexpr Module kData[] = {
     {"deepspeed.runtime.fp16.loss_scaler megatron.fp16.loss_scaler fp16.loss_scaler",
      "LossScaler DynamicLossScaler"},
     {"deepspeed.utils.tensor_fragment", "fragment_address"},
+    // The training_args.bin that lies beside most tuned models.
+    {"transformers.training_args", "TrainingArguments"},
+    {"transformers.training_args_seq2seq", "Seq2SeqTrainingArguments"},
+    {"transformers.trainer_pt_utils", "AcceleratorConfig"},
+    {"accelerate.state", "PartialState"},
+    {"trl.trainer.sft_config", "SFTConfig"},
 };
 
 constexpr Module kEnums[] = {
@@ -64,6 +70,10 @@ constexpr Module kEnums[] = {
      "PositionEmbeddingType"},
     {"megatron.core.rerun_state_machine", "RerunDiagnostic RerunMode RerunState"},
     {"deepspeed.runtime.zero.config", "ZeroStageEnum"},
+    {"transformers.trainer_utils",
+     "EvaluationStrategy FSDPOption HubStrategy IntervalStrategy SaveStrategy SchedulerType"},
+    {"transformers.training_args", "OptimizerNames"},
+    {"accelerate.utils.dataclasses", "DistributedType"},
 };
 
 // Starts of names that run programs or code, or reach files and the network. This list only

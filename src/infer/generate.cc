@@ -192,12 +192,17 @@ void converse(Generator& generator, Prompter& prompter, const GenerateConfig& co
 }  // namespace
 
 void generate(const GenerateConfig& config, Backend& backend, const Listener& listener) {
-  const Checkpoint checkpoint(config.load);
+  generate(config, Checkpoint(config.load), backend, listener);
+}
+
+void generate(const GenerateConfig& config, const Checkpoint& checkpoint, Backend& backend,
+              const Listener& listener) {
   const ModelSpec& spec = checkpoint.config().spec;
   info("model: {}: {}", checkpoint.folder().string(), describe(spec));
   const std::optional<Dmc> dmc = choose_dmc(config.dmc, checkpoint, config.load);
   Prompter prompter(config.prompt, config.tokenizer, checkpoint);
   const std::vector<Prompt> prompts = prompter.read();
+  listener.has_tokenizer();
   if (prompts.empty()) prompter.ask({{"user", "Hello"}}, "a turn");  // Refuses before the load.
 
   int64_t longest = prompts.empty() ? spec.max_positions : 0;
@@ -209,6 +214,7 @@ void generate(const GenerateConfig& config, Backend& backend, const Listener& li
                      .positions = std::min(longest, spec.max_positions),
                      .bytes = config.cache_bytes,
                      .dmc = dmc});
+  listener.has_weights(dmc.has_value());
   Generator generator(config, prompter, spec.max_positions, model.decoder(), listener);
   if (prompts.empty()) {
     converse(generator, prompter, config, spec.max_positions, listener);

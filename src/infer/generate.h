@@ -41,6 +41,8 @@ struct Generation {
 
 // Prompts are heard of one at a time, in their order.
 struct Listener {
+  std::function<void()> has_tokenizer = [] {};
+  std::function<void(bool uses_dmc)> has_weights = [](bool) {};
   // The prompt, unless it is a chat's, and then the new text as it comes.
   std::function<void(std::string_view)> show = [](std::string_view) {};
   std::function<void(const Generation&)> done = [](const Generation&) {};
@@ -50,5 +52,8 @@ struct Listener {
 
 // Continues the config's prompts. If it has none, holds a conversation.
 void generate(const GenerateConfig& config, Backend& backend, const Listener& listener);
+// The same, where --load is open already.
+void generate(const GenerateConfig& config, const Checkpoint& checkpoint, Backend& backend,
+              const Listener& listener);
 
 }  // namespace megalith

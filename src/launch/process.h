@@ -3,18 +3,10 @@
 
 #include <sys/types.h>
 
-#include "base/file.h"
+#include "base/program.h"
 #include "launch/launchers.h"
 
 namespace megalith {
-
-struct Program {
-  fs::path path;
-  std::vector<std::string> words;  // Its name first.
-};
-
-// As a shell finds it, or a refusal.
-Program find_program(const std::vector<std::string>& words);
 
 // Descriptors for a child, or -1: its standard output and error if they are not ours, and another.
 struct Streams {

@@ -1,4 +1,4 @@
-// The one file that sees yaml-cpp. JSON is nearly YAML, so it reads both.
+// JSON is nearly YAML, so yaml-cpp reads both.
 #include "config/dialects/keys.h"
 
 #include <yaml-cpp/yaml.h>
