@@ -11,11 +11,11 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from peers.test_tokenizers import GPT2, SAMPLES, llama2, llama3, qwen
+from support.published import SMOL, published_tokenizer
 from tokenizers import AddedToken
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = ["<|im_start|>", "<|im_end|>"]
 LLAMA3 = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 
@@ -113,13 +113,15 @@ def with_settings(folder, model_type="llama", **settings):
 
 
 def test_smollm(megalith):
+    reference = published_tokenizer(SMOL)
     check_format(megalith, "<|im_end|>", model=SMOL)
     rows = run(megalith, chats(), SMOL)
-    assert_same_ids(AutoTokenizer.from_pretrained(SMOL), chats(), rows)
+    assert_same_ids(reference, chats(), rows)
     assert rows[0]["format"].startswith("ChatML")
 
 
 def test_a_chosen_template_replaces_the_models_own(megalith):
+    published_tokenizer(SMOL)
     reference = check_format(megalith, "<|eot_id|>", model=SMOL, template="llama3", tokens=LLAMA3)
     assert reference.convert_tokens_to_ids(LLAMA3) == [49152, 49153, 49154, 49155]
     assert reference.apply_chat_template(

@@ -6,10 +6,10 @@ from itertools import pairwise
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from support.published import GPT2, SMOL, published_tokenizer
 from support.pytorch import PROSE, open_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SENTENCES = [sentence.strip() + "." for sentence in PROSE.split(".")[:-1]]
 PAIRS = list(pairwise(SENTENCES))
 
@@ -20,7 +20,7 @@ def turns(*texts):
 
 def make_model(megalith, name, family="llama", **changes):
     """Tiny and random, with weights so large that any wrong id or position moves the loss."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = published_tokenizer(name)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     settings = {**sizes, "num_hidden_layers": 2, "initializer_range": 0.5, **changes}

@@ -5,22 +5,18 @@ import math
 import shutil
 
 import pytest
+from support.published import GPT2, SMOL, published_tokenizer
 from support.pytorch import PROSE, both_losses, mean_loss, open_model
 from transformers import AutoTokenizer
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
 # Real logits reach the hundreds or more, where one fp32 step is already 1e-5.
 ROUNDING = 1e-4
 
 
 def open_published(name):
-    try:
-        return open_model(name), AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        if name == GPT2:
-            raise
-        pytest.skip(f"{name} does not download: {error}")
+    tokenizer = published_tokenizer(name)
+    return open_model(name), tokenizer
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, "EleutherAI/pythia-70m"])

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import sentencepiece
 from huggingface_hub import hf_hub_download, scan_cache_dir
+from support.published import GPT2, SMOL, published_tokenizer
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer
 
-GPT2 = "openai-community/gpt2"
-MODELS = [GPT2, "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS = [GPT2, "EleutherAI/pythia-70m", SMOL]
 
 SAMPLES = [
     "It's a truth; we'll say they'd've DONE it, and I'M sure she'S right. Mr. O'Neil isn't.",
@@ -202,6 +202,7 @@ SHAPES = {
 def pair(request, tmp_path):
     """What --tokenizer-model takes, and the reference for it."""
     if request.param in MODELS:
+        published_tokenizer(request.param)
         file = hf_hub_download(request.param, "tokenizer.json")
         return request.param, Tokenizer.from_file(file)
     file = str(tmp_path / "tokenizer.json")
@@ -283,7 +284,7 @@ def test_saved_models(megalith, name):
     # transformers rebuilds SmolLM's tokenizer without its rule for digits.
     texts = [text for text in SAMPLES if not any(map(str.isnumeric, text))]
     saved = assert_transformers_agrees(megalith, texts, model=name)
-    original = AutoTokenizer.from_pretrained(name)
+    original = published_tokenizer(name)
     assert (saved.eos_token, saved.chat_template) == (original.eos_token, original.chat_template)
 
 
