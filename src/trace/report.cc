@@ -70,7 +70,7 @@ std::vector<std::pair<std::string, bool>> risky_globals(const std::string& repor
   for_each_member(report, "globals", [&](const Json&, const std::string& key, const Json& value) {
     if (seen.insert(key).second) globals.emplace_back(key, value == true);
   });
-  std::ranges::stable_partition(globals, &std::pair<std::string, bool>::second);
+  std::ranges::stable_sort(globals, std::greater(), &std::pair<std::string, bool>::second);
   globals.resize(std::min(globals.size(), kMost));
   return globals;
 }

@@ -121,7 +121,7 @@ Alert make_alert(std::string_view name, std::string evidence, Act cause) {
 }
 
 void Judge::raise(std::string_view name, const Act& act, std::optional<Severity> severity,
-                  std::string evidence) {
+                  const std::string& evidence) {
   constexpr size_t kMostOfAKind = 50, kLongest = 1000;
   Alert alert =
       make_alert(name, (evidence.empty() ? act.describe() : evidence).substr(0, kLongest), act);
@@ -155,7 +155,7 @@ void Judge::add(Act act) {
 
   // Each kind has its own room, so that a flood of reads hides no write.
   size_t size = sizeof act + act.path.size() + act.given.size() + act.other.size();
-  for (const std::string& word : act.words) size += sizeof word + word.size();
+  for (const std::string& word : act.words) size += sizeof(std::string) + word.size();
   if ((bytes_kept_[{act.kind, act.changes()}] += int64_t(size)) > kMostBytesOfAKind) {
     ++dropped_;
   } else {

@@ -39,7 +39,7 @@ class Judge {
   bool is_input(const std::string& path) const;
   bool is_scratch(const std::string& path) const;
   void raise(std::string_view name, const Act& act, std::optional<Severity> severity = {},
-             std::string evidence = {});
+             const std::string& evidence = {});
 
   const Sandbox& sandbox_;
   const Expectations& expected_;

@@ -240,7 +240,9 @@ class Session {
     for (const auto& [group, reason] : survey.trace.errors)
       trace.errors["survey"] = "the pickles were not all read: " + reason;
     if (!unrun_code_.empty()) trace.warnings[kUnseen + "code"] = unrun_code_;
-    if (const Words files = unread_files(survey.report); !files.empty())
+    // Python runs a lone file, and so shows what it holds.
+    if (const Words files = unread_files(survey.report);
+        !files.empty() && (loader_.is_own_engine() || fs::is_directory(surveyed_[0])))
       trace.warnings[kUnseen + "pickles"] = "these may hold any code: " + join(files, "; ");
     for (const auto& [evidence, is_known] : risky_globals(survey.report)) {
       Alert& alert = trace.alerts.emplace_back(make_alert(

@@ -30,9 +30,10 @@ class Tally {
   }
   Lines lines() const {
     Lines lines = order_;
-    for (std::string& line : lines)
-      line =
-          "* " + line + (counts_.at(line) > 1 ? fmt::format(" ({} times)", counts_.at(line)) : "");
+    for (std::string& line : lines) {
+      const int64_t count = counts_.at(line);
+      line = count > 1 ? fmt::format("* {} ({} times)", line, count) : fmt::format("* {}", line);
+    }
     return lines;
   }
 
