@@ -11,9 +11,9 @@ TEST_P(Conformance, MatMul) {
   struct Size {
     int64_t m, n, k;
   };
-  // Each of the last three passes one of the CPU's blocking limits.
-  const Size sizes[] = {{1, 1, 1},    {3, 37, 29},  {23, 71, 45},  {64, 128, 64},
-                        {1100, 9, 7}, {7, 3100, 5}, {11, 35, 1100}};
+  // On the CPU, 250 columns leave tiles to spare, and the last three each pass a blocking limit.
+  const Size sizes[] = {{1, 1, 1},    {3, 37, 29},  {23, 71, 45}, {64, 128, 64},
+                        {70, 250, 9}, {2200, 9, 7}, {7, 3100, 5}, {35, 35, 1100}};
   for (const auto [m, n, k] : sizes) {
     const Operand a = random({m, k}, 1 / std::sqrt(k)), b = random({k, n}), bias = random(n);
     const Tensor as[] = {a.tensor, put(transposed(a)).tensor},

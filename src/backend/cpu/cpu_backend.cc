@@ -1,8 +1,12 @@
 #include "backend/cpu/cpu_backend.h"
 
 #include <cstdlib>
+#include <mutex>
 
+#include "backend/cpu/amx.h"
 #include "backend/cpu/kernels.h"
+#include "base/environment.h"
+#include "base/strings.h"
 
 // After kernels.h, which chooses the targets.
 #include <hwy/targets.h>
@@ -16,12 +20,24 @@ const std::vector<int64_t>& targets() {
   return supported;
 }
 
+// To Highway, this is AVX-512.
+constexpr std::string_view kAmx = "AMX";
+
+std::string& chosen_set() {
+  static std::string name = instruction_sets().front();
+  return name;
+}
+
 class CpuQueue final : public ImmediateQueue {
  public:
   explicit CpuQueue(int threads) : team_(threads) {}
 
  private:
   void submit(const Op& op) override {
+    const auto* product = std::get_if<op::MatMul>(&op);
+    if (product && product->a.type() == DType::kBF16 && !cpu::has_few_rows(*product) &&
+        chosen_set() == kAmx)
+      return cpu::multiply_on_amx(*product, team_);
     std::visit([this](const auto& o) { cpu::execute(o, team_); }, op);
   }
 
@@ -33,8 +49,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(ThreadCount threads) : threads_(std::move(threads)) {}
 
   std::string describe() const override {
-    return fmt::format("CPU, {}, {} thread{} ({})",
-                       hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), threads_.count,
+    return fmt::format("CPU, {}, {} thread{} ({})", chosen_set(), threads_.count,
                        threads_.count == 1 ? "" : "s", threads_.source);
   }
 
@@ -56,20 +71,32 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (const auto name = text_variable(current_environment(), "MEGALITH_INSTRUCTIONS"))
+      use_instruction_set(*name);
+  });
   return std::make_unique<CpuBackend>(threads);
 }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
+  if (cpu::has_amx()) names.emplace_back(kAmx);
   for (const int64_t target : targets()) names.emplace_back(hwy::TargetName(target));
   return names;
 }
 
 void use_instruction_set(const std::string& name) {
-  for (const int64_t target : targets()) {
-    if (name == hwy::TargetName(target)) return hwy::SetSupportedTargetsForTest(target);
+  const std::vector<std::string> names = instruction_sets();
+  if (std::ranges::count(names, name) == 0) {
+    refuse("MEGALITH_INSTRUCTIONS is {}; on this processor, set it to one of {}, or unset it", name,
+           join(names, ", "));
   }
-  refuse("this processor has no {}", name);
+  const auto is_named = [&](int64_t target) {
+    return name == kAmx || name == hwy::TargetName(target);
+  };
+  hwy::SetSupportedTargetsForTest(*std::ranges::find_if(targets(), is_named));
+  chosen_set() = name;
 }
 
 }  // namespace megalith

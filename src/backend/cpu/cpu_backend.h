@@ -12,7 +12,7 @@ std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads);
 // The instruction sets that were built and that this processor has, best first.
 std::vector<std::string> instruction_sets();
 
-// For the whole process. The best one is used unless this is called.
+// For the whole process. Otherwise MEGALITH_INSTRUCTIONS names it, or it is the best one.
 void use_instruction_set(const std::string& name);
 
 }  // namespace megalith

@@ -17,6 +17,9 @@ inline constexpr int kTileRows = 6;
 inline constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+// Into L2 alone. What streams through L1 would push it out before its turn.
+HWY_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // An fp32 matrix with any strides, so that a transpose is free.
 struct Strided {
   const float* data;
@@ -55,8 +58,6 @@ HWY_NOINLINE void multiply_rows(const TileProduct& t) {
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kTileVectors; ++j) sums[i][j] = splat(0);
-    hwy::Prefetch(t.c[i]);
-    hwy::Prefetch(t.c[i] + kTileColumns - 1);
   }
   const float *a = t.a.data, *b = t.b.data;
 #pragma GCC unroll 4

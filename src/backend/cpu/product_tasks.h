@@ -1,0 +1,49 @@
+// How a matrix product's output is shared among threads. No arithmetic here.
+#pragma once
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace megalith::cpu {
+
+struct Run {
+  int64_t first, count;
+
+  // The `index`th piece of `size`; the last may be short.
+  Run piece(int64_t index, int64_t size) const {
+    return {first + index * size, std::min(size, count - index * size)};
+  }
+  int64_t pieces(int64_t size) const { return ceil_div(count, size); }
+};
+
+struct Blocking {
+  int64_t tile_rows, tile_columns;
+  int64_t block_columns;  // The most that a task may have.
+};
+
+// Cuts so that the threads end together. Cutting the rows packs b again, so it is the columns that
+// are cut until blocks would get thin. Columns of tiles that would not go round come last, and are
+// shared by their rows: of nine, two threads take four and a half each.
+class ProductTasks {
+ public:
+  struct Task {
+    Run rows, columns;
+  };
+
+  ProductTasks(Run rows, Run columns, Blocking blocking, int threads);
+
+  int64_t count() const { return blocks() + spare_ * rows_.pieces(spare_height_); }
+  Task operator[](int64_t index) const;
+
+ private:
+  int64_t blocks() const { return across_ * rows_.pieces(height_); }
+  Run columns_of(int64_t first_tile, int64_t tiles) const;
+
+  Run rows_, columns_;
+  int64_t tile_columns_;
+  int64_t tiles_, across_, height_;  // Of the blocks.
+  int64_t spare_, spare_height_;
+};
+
+}  // namespace megalith::cpu
