@@ -1,6 +1,7 @@
 #include "backend/backend.h"
 
 #include "backend/communicator.h"
+#include "backend/costs.h"
 
 namespace megalith {
 namespace {
@@ -11,6 +12,14 @@ namespace {
 }
 
 }  // namespace
+
+void Queue::run(const Op& op) {
+  check_contract(op);
+  if (!Timeline::is_recording()) return submit(op);
+  const Timeline::Mark mark(activity_of(op));
+  submit(op);
+  wait();
+}
 
 std::string Backend::new_communicator_id() { refuse_nccl(*this); }
 

@@ -40,10 +40,7 @@ class Queue {
  public:
   virtual ~Queue() = default;
 
-  void run(const Op& op) {
-    check_contract(op);
-    submit(op);
-  }
+  void run(const Op& op);
 
   virtual std::shared_ptr<Event> record() = 0;
   // Work queued from now on starts after `event`, which is another queue's on the same device, or

@@ -25,6 +25,27 @@ CLI::Option* declare(CLI::App& app, const Flag& flag) {
 
 bool is_free_text(const Flag& flag) { return flag.value_name == "TEXT"; }
 
+bool is_yaml(const std::string& word) { return word.ends_with(".yml") || word.ends_with(".yaml"); }
+
+// Gives the empty value to each flag that may go without one, and does. A config is never taken for
+// that value, which may name a file to write.
+Values with_empty_values(const FlagTable& table, Values words) {
+  const bool any_word_is_config = std::ranges::any_of(words, [](const std::string& word) {
+    return word.starts_with("-d") || word.starts_with("--conf_dir") ||
+           word.starts_with("--conf-dir");
+  });
+  for (const Flag& flag : table.flags()) {
+    if (flag.arity != Flag::Arity::kOptional) continue;
+    for (auto word = words.begin(); word != words.end(); ++word) {
+      const auto next = word + 1;
+      if (*word == flag.name &&
+          (any_word_is_config || next == words.end() || next->starts_with('-') || is_yaml(*next)))
+        *word += '=';
+    }
+  }
+  return words;
+}
+
 // CLI11 reads "[a,b]" as two values, and gives `--flag=` the next word. The first is prevented by
 // a final NUL, which no word of a command line can hold.
 Values literal_words(const FlagTable& table, const Values& words) {
@@ -52,6 +73,7 @@ Values as_typed(Values words) {
 Values values_of(const Flag& flag, const CLI::Option& option) {
   if (flag.arity == Flag::Arity::kSwitch) return {};
   Values values = as_typed(option.results());
+  if (flag.arity == Flag::Arity::kOptional && values[0].empty()) return {};
   // `--save $UNSET --fp16` must not train in fp32 into a folder named --fp16.
   if (!is_free_text(flag) && values[0].starts_with("--")) {
     refuse("{} needs a value and is followed by {}; is a shell variable unset?", flag.name,
@@ -110,7 +132,7 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
     option->trigger_on_parse();
   }
   try {
-    const Values literal = literal_words(table, words);
+    const Values literal = literal_words(table, with_empty_values(table, words));
     app.parse(Values(literal.rbegin(), literal.rend()));
   } catch (const CLI::CallForHelp&) {
     print_result(app.help());
@@ -120,8 +142,8 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   }
   for (const std::string& word : as_typed(app.remaining())) {
     const bool is_config =
-        !word.starts_with('-') && (word.ends_with(".yml") || word.ends_with(".yaml") ||
-                                   (settings.contains("--conf_dir") && !word.ends_with(".py")));
+        !word.starts_with('-') &&
+        (is_yaml(word) || (settings.contains("--conf_dir") && !word.ends_with(".py")));
     if (!is_config || table.takes_configs.empty()) refuse_unknown(entry, table, word);
     settings[table.takes_configs].push_back(word);
   }

@@ -1,5 +1,7 @@
 #include "comm/group.h"
 
+#include "base/timeline.h"
+
 namespace megalith {
 namespace {
 
@@ -18,6 +20,24 @@ int64_t sent(const collective::AllGather& c, int ranks) { return others_parts(c.
 int64_t sent(const collective::Exchange& c, int) { return c.out.bytes(); }
 
 }  // namespace
+
+void Pending::join(Queue& queue) {
+  if (!end_) return;
+  const bool is_timed = Timeline::is_recording();
+  const Timeline::Mark mark(name_);
+  queue.wait_for(std::exchange(end_, nullptr));
+  if (is_timed) queue.wait();
+}
+
+Pending Group::start(const Collective& collective, Queue& queue) {
+  constexpr std::array kWaits{"Wait for all-reduce", "Wait for reduce-scatter",
+                              "Wait for all-gather", "Wait for a neighbour"};
+  static_assert(kWaits.size() == std::variant_size_v<Collective>);
+  if (size() == 1) return {};
+  const char* name = kWaits[collective.index()];
+  const Timeline::Mark mark(name);
+  return {submit(collective, queue), name};
+}
 
 void Group::run(const Collective& collective) {
   HostQueue host;

@@ -13,15 +13,14 @@ namespace megalith {
 class Pending {
  public:
   Pending() = default;
-  explicit Pending(std::shared_ptr<Event> end) : end_(std::move(end)) {}
+  Pending(std::shared_ptr<Event> end, const char* name) : end_(std::move(end)), name_(name) {}
 
   // What `queue` is given from now on starts after the collective.
-  void join(Queue& queue) {
-    if (end_) queue.wait_for(std::exchange(end_, nullptr));
-  }
+  void join(Queue& queue);
 
  private:
   std::shared_ptr<Event> end_;
+  const char* name_ = "";  // In a profile.
 };
 
 class Group {
@@ -37,9 +36,7 @@ class Group {
   // Starts after all that `queue` has been given, and runs beside what it is given next. A group's
   // collectives run one at a time, in order. The call may also block until this one is over, so the
   // ranks must agree on one order across all their groups.
-  [[nodiscard]] Pending start(const Collective& collective, Queue& queue) {
-    return size() == 1 ? Pending() : Pending(submit(collective, queue));
-  }
+  [[nodiscard]] Pending start(const Collective& collective, Queue& queue);
   void run(const Collective& collective, Queue& queue) { start(collective, queue).join(queue); }
   // For a group over host memory: returns when it is over.
   void run(const Collective& collective);

@@ -125,7 +125,7 @@ void FlagTable::apply(const Settings& settings) const {
   for (const Flag& flag : flags_) {
     const auto given = settings.find(flag.name);
     if (given == settings.end()) continue;
-    if (flag.arity != Flag::Arity::kSwitch && given->second.empty()) {
+    if (flag.arity >= Flag::Arity::kOne && given->second.empty()) {
       refuse("{} needs a value: {} {}", flag.name, flag.name, flag.value_name);
     }
     flag.apply(given->second);

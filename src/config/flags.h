@@ -26,7 +26,7 @@ inline constexpr Range kSize{.least = 1, .most = 1 << 24};  // Products of two c
 inline constexpr Range kFraction{.least = 0, .most = 1};
 
 struct Flag {
-  enum class Arity { kSwitch, kOne, kList };
+  enum class Arity { kSwitch, kOptional, kOne, kList };
 
   std::string name;
   std::vector<std::string> aliases;

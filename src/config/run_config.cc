@@ -175,6 +175,13 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
             "Save and stop after training this long");
   table.add("--metrics-file", "FILE", c.metrics_file, "A line of JSON for every step");
   table.add("--tensorboard-dir", "DIR", c.tensorboard_folder, "TensorBoard events for every step");
+  table.add_custom(
+      "--profile", Flag::Arity::kOptional, "FILE",
+      "Time each operation of a few steps: a table, and a timeline for Perfetto",
+      [&c](const Values& values) { c.profile.file = values.empty() ? "" : values[0]; });
+  table.add("--profile-step-start", c.profile.start, kCount,
+            "After this step (default this start's first)");
+  table.add("--profile-step-end", c.profile.end, kCount, "Up to this one (default three steps on)");
   table.add("--mlperf-log", "FILE", c.mlperf_log, "The events of MLPerf's Llama 2 LoRA benchmark");
   table.add_custom("--mlperf-submission", Flag::Arity::kList, "KEY=VALUE",
                    "That log's org, platform, division and status",
@@ -238,6 +245,8 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
     unused("without --save",
            {"--save-interval", "--save-iters", "--keep-last", "--keep-best", "--no-save-optim"});
   if (c.mlperf_log.empty()) unused("without --mlperf-log", {"--mlperf-submission"});
+  if (c.profile.file.empty())
+    unused("without --profile FILE", {"--profile", "--profile-step-start", "--profile-step-end"});
   if (loads_weights)
     unused("with loaded weights",
            {"--init-method-std", "--init-method", "--output-layer-init-method"});

@@ -27,6 +27,11 @@ struct Epoch {
 
 enum class InitMethod { kNormal, kScaled, kSingleScaled, kSmall, kWang };
 
+struct ProfileConfig {
+  std::string file;
+  std::optional<int64_t> start, end;  // In steps finished, as Megatron counts.
+};
+
 struct RunConfig {
   CommonConfig common;
   LaunchConfig launch;
@@ -83,6 +88,7 @@ struct RunConfig {
   bool keep_best = false;
   std::string metrics_file, tensorboard_folder, mlperf_log;
   std::map<std::string, std::string> mlperf_submission;
+  ProfileConfig profile;
 
   bool print_config = false;
   Values without_effect;  // Flags that were given and change nothing here.

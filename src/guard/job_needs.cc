@@ -9,7 +9,7 @@ namespace {
 void add_paths(const RunConfig& config, Needs& needs) {
   needs.save = config.save;
   for (const std::string& path : {config.metrics_file, config.tensorboard_folder, config.mlperf_log,
-                                  config.data.cache_folder}) {
+                                  config.profile.file, config.data.cache_folder}) {
     if (!path.empty()) needs.outputs.emplace_back(path);
   }
   const DataConfig& data = config.data;

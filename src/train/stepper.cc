@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "base/timeline.h"
+
 namespace megalith {
 
 Stepper::Stepper(const Model& model, StepShape shape)
@@ -42,6 +44,7 @@ void Stepper::stage(const Dataset& data, int64_t first, int64_t samples, double 
     std::ranges::fill(all.slice(real * length, (samples_ - real) * length).host<char>(), 0);
   }
   consensus_.attempt([&] {
+    const Timeline::Mark mark("Wait for data");
     for (int64_t i = 0; i < real; ++i) {
       const auto ids = [&](Tensor all) { return all.slice(i * length, length).host<int32_t>(); };
       data.read(first + first_sample_ + i,

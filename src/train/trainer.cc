@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "train/mlperf_log.h"
 #include "train/preflight.h"
+#include "train/profiler.h"
 #include "train/reporter.h"
 #include "train/start.h"
 
@@ -23,7 +24,8 @@ class Trainer {
         stepper_(model_, job.blueprint().step_shape()),
         consensus_(stepper_.consensus()),
         state_(start_run(job, model_)),
-        saved_at_(state_.iteration) {
+        saved_at_(state_.iteration),
+        profiler_(config_, state_.iteration, recipe_.iterations, job.world, consensus_) {
     if (job.earlier_state()) outcome_.checkpoint = job.source->folder();
     consensus_.together([&] {
       if (job.world.rank() > 0) return;
@@ -44,10 +46,12 @@ class Trainer {
         save();
       }
       while (!finished() && !consensus_.signal() && step()) {
+        profiler_.after_step(state_.iteration);
         if (finished() || validation_is_due()) validate();
         if (finished() || save_is_due(state_.iteration)) save();
         if (exit_is_due(clock.seconds())) break;
       }
+      profiler_.finish();
       if (!outcome_.reached_target) note([&](MlperfLog& log, int64_t at) { log.stop(at, false); });
       save();
       keep_best();
@@ -98,20 +102,24 @@ class Trainer {
   bool step() {
     job_.world.note_step(state_.iteration + 1);
     note(&MlperfLog::before_step);
-    const Stopwatch clock;
     StepRecord record{.samples = recipe_.batch.at(state_.consumed_samples),
                       .learning_rate = recipe_.rate.at(state_.updated_samples),
                       .loss_scale = state_.loss_scale.value};
-    stepper_.stage(*job_.train, state_.consumed_samples, record.samples, record.loss_scale);
-    const bool whole =
-        !consensus_.signal() &&
-        stepper_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
-    if (whole) {
-      stepper_.queue_update({recipe_.adam, record.learning_rate,
-                             recipe_.weight_decay.at(state_.updated_samples), state_.updates + 1});
-    }
-    record.result = stepper_.finish();
-    record.seconds = clock.seconds();
+    bool whole = false;
+    profiler_.watch(state_.iteration, [&] {
+      const Stopwatch clock;
+      stepper_.stage(*job_.train, state_.consumed_samples, record.samples, record.loss_scale);
+      whole = !consensus_.signal() &&
+              stepper_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
+      if (whole) {
+        stepper_.queue_update({recipe_.adam, record.learning_rate,
+                               recipe_.weight_decay.at(state_.updated_samples),
+                               state_.updates + 1});
+      }
+      record.result = stepper_.finish();
+      record.seconds = clock.seconds();
+      return whole;
+    });
     if (!whole) return false;
     check_finite(record);
 
@@ -257,6 +265,7 @@ class Trainer {
   Consensus& consensus_;
   RunState state_;
   int64_t saved_at_;
+  Profiler profiler_;
   bool has_saved_best_ = false;
   int64_t last_batch_ = 0, skips_in_a_row_ = 0;
   std::optional<Reporter> reporter_;  // Rank 0's, as is the next.

@@ -66,7 +66,7 @@ constexpr Known kKeys[] = {
     {kNoEffect,
      "steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler.* "
      "comms_logger.* tensorboard.* wandb.* comet.* csv_monitor.* timers.* autotuning.*",
-     "the log line, --metrics-file and --tensorboard-dir are all that is written"},
+     "the log line, --metrics-file, --tensorboard-dir and --profile are all that is written"},
     {kNoEffect,
      "curriculum_learning.* data_efficiency.* progressive_layer_drop.* amp.* elasticity.* "
      "eigenvalue.* torch_autocast.* dataloader_drop_last",

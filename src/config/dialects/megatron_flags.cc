@@ -108,9 +108,9 @@ constexpr Known kFlags[] = {
      "--wandb-project= --wandb-entity= --wandb-exp-name= --wandb-save-dir= --no-one-logger "
      "--enable-one-logger --one-logger-project= --one-logger-run-name= --one-logger-async "
      "--app-tag-run-name= --app-tag-run-version= --config-logger-dir= --record-memory-history "
-     "--memory-snapshot-path= --profile-step-start= --profile-step-end= --profile-ranks=+ "
-     "--use-pytorch-profiler --profile-steps= --profile --test-mode",
-     "the log line, --metrics-file and --tensorboard-dir are all that is written"},
+     "--memory-snapshot-path= --profile-ranks=+ --use-pytorch-profiler --profile-steps= "
+     "--test-mode",
+     "the log line, --metrics-file, --tensorboard-dir and --profile are all that is written"},
     {kNoEffect,
      "--moe-loss-coeff= --moe-train-capacity-factor= --moe-eval-capacity-factor= "
      "--moe-min-capacity= --disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling "

@@ -115,7 +115,7 @@ constexpr Known kKeys[] = {
      "log_grad_norm log_optimizer_states log_gradient_noise_scale gradient_noise_scale_* "
      "char_level_ppl memory_profiling memory_profiling_path profile profile_step_start "
      "profile_step_stop peak_theoretical_tflops config_files s3_chunk_size",
-     "the log line, --metrics-file and --tensorboard-dir are all that is written"},
+     "the log line, --metrics-file, --tensorboard-dir and --profile are all that is written"},
     {kNoEffect,
      "text_gen_type temperature top_p top_k return_logits maximum_tokens prompt_end "
      "sample_input_file sample_output_file num_samples recompute eval_results_prefix eval_tasks",
