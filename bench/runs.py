@@ -41,6 +41,11 @@ def peer_command(name: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("torch_peer.py")), name]
 
 
+def print_row(cells: list[str], is_heading: bool = False) -> None:
+    rule = f"\n{'|---' * len(cells)}|" if is_heading else ""
+    print(f"| {' | '.join(cells)} |{rule}", flush=True)
+
+
 def measure(command: list[str], may_be_cut: bool = False) -> Run:
     """With `may_be_cut`, a run that is out of time counts if it got past the warm-up."""
     # These pin OpenBLAS to an old kernel on some machines, which would be unfair to the peer.

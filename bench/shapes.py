@@ -1,6 +1,6 @@
 """The benchmark models, each described once for both trainers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Shape:
     length: int
     steps: int  # Timed, after the warm-up.
     passes: int = 1  # In a step.
+    dropout: float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -36,7 +37,8 @@ class Shape:
             --ffn-hidden-size {self.mlp_width} --vocab-size {self.vocab}
             --seq-length {self.length} --micro-batch-size {self.batch}
             --global-batch-size {self.passes * self.batch}
-            --hidden-dropout 0 --attention-dropout 0 --lr 1e-4 --mock-data"""
+            --hidden-dropout {self.dropout:g} --attention-dropout {self.dropout:g}
+            --lr 1e-4 --mock-data"""
         if self.family != "gpt2":
             flags += " --swiglu --normalization RMSNorm --position-embedding-type rope"
             flags += " --disable-bias-linear"
@@ -58,13 +60,13 @@ class Shape:
         if self.family == "gpt2":
             # PyTorch's fused GELU: the same function as gelu_new, and faster.
             common |= {"activation_function": "gelu_pytorch_tanh", "n_inner": self.mlp_width}
-            return {**common, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+            return common | {f"{part}_pdrop": self.dropout for part in ("resid", "embd", "attn")}
         return {**common, "num_key_value_heads": self.kv_heads, "intermediate_size": self.mlp_width}
 
 
 SHAPES = {
-    "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 2),
-    "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 2),
+    "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 3),
+    "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 3),
     "small": Shape("Llama, 4 layers, 256 wide", "llama", 4, 256, 4, 4, 688, 4096, 8, 256, 12),
     "gpt2-four": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 1, 4),
     # Mostly model state, as a model is that needs ZeRO.
@@ -74,4 +76,6 @@ SHAPES = {
     "qwen-gpu": Shape("Qwen2.5-1.5B shape", "qwen2", 28, 1536, 12, 2, 8960, 151936, 8, 1024, 2, 64),
     "tiny": Shape("A tiny Qwen2", "qwen2", 1, 32, 2, 1, 64, 128, 2, 32, 2, 2),
 }
+SHAPES["gpt2-dropout"] = replace(SHAPES["gpt2"], title="GPT-2 124M, dropout 0.1", dropout=0.1)
+SHAPES |= {f"gpt2-{n}": replace(SHAPES["gpt2"], length=n, steps=1) for n in (4096, 8192)}
 WARM_UP_STEPS = 1

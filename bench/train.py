@@ -3,60 +3,98 @@
 import argparse
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from runs import measure, megalith_command, peer_command
+from matplotlib import pyplot
+from runs import measure, megalith_command, peer_command, print_row
 from shapes import SHAPES
 
-HEADINGS = [
-    "Model",
-    "Tokens/s",
-    "PyTorch",
-    "Ratio",
-    "Of peak",
-    "PyTorch",
-    "MiB",
-    "PyTorch",
-    "Ratio",
-]
+OURS, EAGER, COMPILED = "Megalith", "PyTorch", "torch.compile"
+HEADINGS = ["Model", "Tokens/s", "Eager", "Compiled", "Ratio", "Of peak", "MiB", "PyTorch", "Ratio"]
 
 
-def compare(name: str, peak_flops: float, args: argparse.Namespace) -> list[str]:
+@dataclass(frozen=True)
+class Result:
+    speeds: dict[str, float]  # Tokens a second, by trainer.
+    memory: dict[str, float]
+    peak_flops: float
+
+
+def compare(name: str, args: argparse.Namespace) -> Result:
     shape = SHAPES[name]
     common = ["--threads", str(args.threads), "--device", "cpu"]
-    commands = [
-        megalith_command(args.build, name),
-        peer_command(name) + ["--compile"] * args.compile,
-    ]
-    rounds = [[measure(command + common) for command in commands] for _ in range(args.rounds)]
-    sides = list(zip(*rounds, strict=True))
-    speeds = [shape.tokens / median(run.seconds for run in runs) for runs in sides]
-    memory = [median(run.peak_bytes for run in runs) for runs in sides]
+    commands = {OURS: megalith_command(args.build, name), EAGER: peer_command(name)}
+    if not args.eager_only and not shape.dropout:
+        commands[COMPILED] = [*peer_command(name), "--compile"]
+    peaks, rounds = [], []
+    for _ in range(args.rounds):
+        peaks.append(float(subprocess.check_output([args.build / "fma_peak", str(args.threads)])))
+        rounds.append({side: measure(command + common) for side, command in commands.items()})
+    return Result(
+        {side: shape.tokens / median(runs[side].seconds for runs in rounds) for side in commands},
+        {side: median(runs[side].peak_bytes for runs in rounds) for side in commands},
+        median(peaks) * 1e9,
+    )
+
+
+def row_of(name: str, result: Result) -> list[str]:
+    """The ratios are to the faster of the peers, and to the smaller."""
+    shape, speeds = SHAPES[name], result.speeds
+    fastest = max(speed for side, speed in speeds.items() if side != OURS)
+    smallest = min(size for side, size in result.memory.items() if side != OURS)
+    share = speeds[OURS] * shape.flops_per_token / result.peak_flops
     return [
         f"{shape.title}, {shape.batch}×{shape.length}",
-        *(f"{speed:,.0f}" for speed in speeds),
-        f"{speeds[0] / speeds[1]:.2f}×",
-        *(f"{speed * shape.flops_per_token / peak_flops:.0%}" for speed in speeds),
-        *(f"{size / 2**20:,.0f}" for size in memory),
-        f"{memory[0] / memory[1]:.2f}×",
+        *(f"{speeds[side]:,.0f}" if side in speeds else "" for side in (OURS, EAGER, COMPILED)),
+        f"{speeds[OURS] / fastest:.2f}×",
+        f"{share:.0%} of {result.peak_flops / 1e9:.0f}",
+        *(f"{size / 2**20:,.0f}" for size in (result.memory[OURS], smallest)),
+        f"{result.memory[OURS] / smallest:.2f}×",
     ]
+
+
+def draw(results: dict[str, Result], threads: int, path: Path) -> None:
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "megalith"})
+    figure, axes = pyplot.subplots(figsize=(7, 3.4), layout="constrained")
+    colours = {OURS: "#1f6feb", COMPILED: "#8c959f", EAGER: "#d0d7de"}
+    for place, (side, colour) in enumerate(colours.items()):
+        ratios = {
+            row + 0.27 * (place - 1): result.speeds[side] / result.speeds[EAGER]
+            for row, result in enumerate(results.values())
+            if side in result.speeds
+        }
+        bars = axes.barh(list(ratios), list(ratios.values()), 0.25, color=colour, label=side)
+        axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
+    axes.set_yticks(range(len(results)), [SHAPES[name].title for name in results])
+    axes.set(xlabel=f"Training speed in fp32 on {threads} CPU cores, over eager PyTorch's")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["gpt2", "smollm2", "small"])
+    usual = ["gpt2", "smollm2", "small", "gpt2-dropout"]
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=usual)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--compile", action="store_true", help="give the peer torch.compile")
+    parser.add_argument("--eager-only", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--compile", action="store_false", dest="eager_only", help="the default")
+    parser.add_argument("--chart", type=Path, help="also draw the speeds, as SVG")
     parser.add_argument("--build", type=Path, default=Path("build/release"))
     args = parser.parse_args()
 
-    peak = float(subprocess.check_output([args.build / "fma_peak", str(args.threads)]))
-    print(f"{args.threads} threads, FMA peak {peak:.0f} GFLOP/s, medians of {args.rounds} rounds\n")
-    print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
+    print(f"{args.threads} threads, medians of {args.rounds} rounds\n")
+    print_row(HEADINGS, is_heading=True)
+    results = {}
     for name in args.shapes:
-        print(f"| {' | '.join(compare(name, peak * 1e9, args))} |", flush=True)
+        results[name] = compare(name, args)
+        print_row(row_of(name, results[name]))
+    if args.chart:
+        draw(results, args.threads, args.chart)
 
 
 if __name__ == "__main__":
