@@ -168,7 +168,8 @@ SIXTEEN_BIT = [
 @pytest.mark.parametrize("layout", SIXTEEN_BIT, ids=name)
 @pytest.mark.parametrize("precision", [["--bf16"], ["--fp16", "--initial-loss-scale", 1024]])
 def test_sixteen_bit_layout_matches_one_process(megalith, text, alone, layout, precision):
-    words = [*command(layout["family"]), *precision]
+    # At a higher rate the run is chaotic, and whether it passes turns on the order of a sum.
+    words = [*command(layout["family"], lr=0.001), *precision]
     megalith(*words, *flags(layout), "--metrics-file", "spread")
     assert curve(text.parent / "spread") == pytest.approx(alone(*words), rel=2e-2)
 
