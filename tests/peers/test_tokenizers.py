@@ -283,8 +283,8 @@ def test_saved_bytes(megalith):
 def test_saved_models(megalith, name):
     # transformers rebuilds SmolLM's tokenizer without its rule for digits.
     texts = [text for text in SAMPLES if not any(map(str.isnumeric, text))]
-    saved = assert_transformers_agrees(megalith, texts, model=name)
     original = published_tokenizer(name)
+    saved = assert_transformers_agrees(megalith, texts, model=name)
     assert (saved.eos_token, saved.chat_template) == (original.eos_token, original.chat_template)
 
 

@@ -24,8 +24,8 @@ constexpr int64_t kDepth = 384;  // Of a panel and a block.
 constexpr int64_t kBlockColumns = kLanes == 16 ? 384 : 144;
 constexpr int64_t kSlabRows = 2112, kSlabDepth = 2 * kDepth;  // A slab is 6 MiB.
 constexpr int64_t kPackRows = 16 * kTileRows;
-constexpr int64_t kSumColumns =
-    2304;  // A 16-bit c has its sums in an fp32 buffer, which this bounds.
+// A 16-bit c has its sums in an fp32 buffer, which this bounds.
+constexpr int64_t kSumColumns = 2304;
 static_assert(kBlockColumns % kTileColumns == 0);
 
 Row a_row(const op::MatMul& op, int64_t row) { return Row(op.a, row) + op.a_column; }
