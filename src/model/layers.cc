@@ -13,39 +13,38 @@ Norm::Norm(ParamTable& table, const std::string& name, const ModelSpec& spec) : 
   if (spec.norm == NormKind::kLayer) bias_ = add(".bias", 0);
 }
 
-Norm::Saved Norm::reserve(const Pass& pass) const {
-  return {pass.slot.take(pass.type, pass.on_stream(spec_.width)),
-          pass.slot.take(DType::kF32, pass.on_stream(2))};
+Tensor Norm::reserve_stats(const Pass& pass) const {
+  return pass.slot.take(DType::kF32, pass.on_stream(2));
 }
 
-op::Norm Norm::operation(const Pass& pass, ConstTensor x, const Saved& s) const {
+op::Norm Norm::operation(const Pass& pass, ConstTensor x, Tensor stats, Tensor y) const {
   return {.kind = spec_.norm,
           .epsilon = float(spec_.norm_epsilon),
           .x = x,
           .gain = pass.params.weight(gain_),
           .bias = pass.params.weight(bias_),
-          .y = s.y,
-          .stats = s.stats};
+          .y = y,
+          .stats = stats};
 }
 
-void Norm::forward(const Pass& pass, ConstTensor x, const Saved& s) const {
-  pass.run(operation(pass, x, s));
+void Norm::forward(const Pass& pass, ConstTensor x, Tensor stats, Tensor y) const {
+  pass.run(operation(pass, x, stats, y));
 }
 
-void Norm::forward(const Pass& pass, const op::DropoutAdd& add, const Saved& s) const {
-  op::Norm fused = operation(pass, add.residual, s);
+void Norm::forward(const Pass& pass, const op::DropoutAdd& add, Tensor stats, Tensor y) const {
+  op::Norm fused = operation(pass, add.residual, stats, y);
   fused.branch = add.branch;
   fused.dropout = add.dropout;
   fused.sum = add.out;
   pass.run(fused);
 }
 
-void Norm::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
+void Norm::backward(const Pass& pass, ConstTensor x, ConstTensor stats, ConstTensor dy,
                     ConstTensor d_residual, Tensor dx) const {
   pass.run(op::NormBackward{.kind = spec_.norm,
                             .x = x,
                             .gain = pass.params.weight(gain_),
-                            .stats = s.stats,
+                            .stats = stats,
                             .dy = dy,
                             .d_residual = d_residual,
                             .dx = dx,
@@ -64,22 +63,29 @@ Mlp::Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init
       down_(table, name + ".down",
             {spec.mlp_width, spec.width, spec.mlp_bias, init.output, spec.lora}) {}
 
-Mlp::Saved Mlp::reserve(const Pass& pass) const {
-  return {pass.keep(branches() * width_), pass.keep(width_)};
+Mlp::Saved Mlp::reserve(const Pass& pass) const { return {pass.keep(branches() * width_)}; }
+
+ConstTensor Mlp::activate(const Pass& pass, ConstTensor up) const {
+  const Tensor hidden = pass.temporary(width_);
+  pass.run(op::Activation{spec_.activation, up, hidden});
+  return hidden;
 }
 
 void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) const {
+  const Arena::Scope scope(pass.scratch);
   up_.forward(pass, x, s.up);
-  pass.run(op::Activation{spec_.activation, s.up, s.hidden});
-  down_.forward(pass, s.hidden, y);
+  down_.forward(pass, activate(pass, s.up), y);
 }
 
 void Mlp::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
                    Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_hidden = pass.scratch.take_like(s.hidden);
+  const Tensor d_hidden = pass.temporary(width_);
+  {
+    const Arena::Scope only_here(pass.scratch);
+    down_.backward(pass, activate(pass, s.up), dy, d_hidden);
+  }
   const Tensor d_up = spec_.gated() ? pass.scratch.take_like(s.up) : d_hidden;
-  down_.backward(pass, s.hidden, dy, d_hidden);
   pass.run(op::ActivationBackward{spec_.activation, s.up, d_hidden, d_up});
   up_.backward(pass, x, d_up, dx);
 }

@@ -5,24 +5,21 @@
 
 namespace megalith {
 
+// Only `stats`, two numbers a token, is kept for the backward pass. y is cheaper to compute again.
 class Norm {
  public:
-  struct Saved {
-    Tensor y, stats;
-  };
-
   Norm(ParamTable& table, const std::string& name, const ModelSpec& spec);
-  Saved reserve(const Pass& pass) const;
+  Tensor reserve_stats(const Pass& pass) const;
 
-  void forward(const Pass& pass, ConstTensor x, const Saved& s) const;
+  void forward(const Pass& pass, ConstTensor x, Tensor stats, Tensor y) const;
   // The same on `add.out`, which is computed on the way.
-  void forward(const Pass& pass, const op::DropoutAdd& add, const Saved& s) const;
+  void forward(const Pass& pass, const op::DropoutAdd& add, Tensor stats, Tensor y) const;
   // dx = d_residual, if there is one, plus the gradient through the norm.
-  void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
+  void backward(const Pass& pass, ConstTensor x, ConstTensor stats, ConstTensor dy,
                 ConstTensor d_residual, Tensor dx) const;
 
  private:
-  op::Norm operation(const Pass& pass, ConstTensor x, const Saved& s) const;
+  op::Norm operation(const Pass& pass, ConstTensor x, Tensor stats, Tensor y) const;
 
   const ModelSpec& spec_;
   Param gain_, bias_;
@@ -36,7 +33,7 @@ struct Init {
 class Mlp {
  public:
   struct Saved {
-    Tensor up, hidden;
+    Tensor up;  // Its activation is computed again, not kept.
   };
 
   Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init);
@@ -47,6 +44,7 @@ class Mlp {
 
  private:
   int64_t branches() const { return spec_.gated() ? 2 : 1; }
+  ConstTensor activate(const Pass& pass, ConstTensor up) const;
 
   const ModelSpec& spec_;
   int64_t width_;  // This rank's part of a branch.

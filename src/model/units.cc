@@ -102,10 +102,10 @@ Block::Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer)
 
 Block::Saved Block::reserve(const Pass& pass) const {
   const DropoutRates& rates = pass.batch.dropout;
-  return {.norm1 = norm1_.reserve(pass),
+  return {.stats1 = norm1_.reserve_stats(pass),
           .attention = attention_.reserve(pass),
           .middle = pass.slot.take(pass.type, pass.on_stream(spec_.width)),
-          .norm2 = norm2_.reserve(pass),
+          .stats2 = norm2_.reserve_stats(pass),
           .mlp = mlp_.reserve(pass),
           .on_probabilities = pass.dropout(rates.attention, block_site(layer_, 0)),
           .after_attention = pass.stream_dropout(rates.hidden, block_site(layer_, 1)),
@@ -114,32 +114,36 @@ Block::Saved Block::reserve(const Pass& pass) const {
 
 void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Saved s = reserve(pass);
-  const Tensor branch = pass.scratch.take_like(x);
+  const Tensor normed = pass.scratch.take_like(x), branch = pass.scratch.take_like(x);
 
-  norm1_.forward(pass, x, s.norm1);
-  attention_.forward(pass, s.norm1.y, s.on_probabilities, s.attention, branch);
+  norm1_.forward(pass, x, s.stats1, normed);
+  attention_.forward(pass, normed, s.on_probabilities, s.attention, branch);
   const op::DropoutAdd add_attention{branch, s.after_attention, x, s.middle};
   if (spec_.parallel_residual) {
     pass.run(add_attention);
-    norm2_.forward(pass, x, s.norm2);
+    norm2_.forward(pass, x, s.stats2, normed);
   } else {
-    norm2_.forward(pass, add_attention, s.norm2);
+    norm2_.forward(pass, add_attention, s.stats2, normed);
   }
-  mlp_.forward(pass, s.norm2.y, s.mlp, branch);
+  mlp_.forward(pass, normed, s.mlp, branch);
   pass.run(op::DropoutAdd{branch, s.after_mlp, s.middle, y});
 }
 
 void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Saved s = reserve(pass);
+  const Tensor normed = pass.scratch.take_like(x);
   const Tensor d_normed = pass.scratch.take_like(x), d_stream = pass.scratch.take_like(x);
-  const bool parallel = spec_.parallel_residual;
+  const ConstTensor before_mlp = spec_.parallel_residual ? x : ConstTensor(s.middle);
+  const ConstTensor d_middle = spec_.parallel_residual ? dy : ConstTensor(d_stream);
 
-  mlp_.backward(pass, s.norm2.y, s.mlp, through(pass, s.after_mlp, dy), d_normed);
-  norm2_.backward(pass, parallel ? x : ConstTensor(s.middle), s.norm2, d_normed, dy, d_stream);
-  const ConstTensor d_middle = parallel ? dy : ConstTensor(d_stream);
-  attention_.backward(pass, s.norm1.y, s.on_probabilities, s.attention,
+  norm2_.forward(pass, before_mlp, s.stats2, normed);
+  mlp_.backward(pass, normed, s.mlp, through(pass, s.after_mlp, dy), d_normed);
+  norm2_.backward(pass, before_mlp, s.stats2, d_normed, dy, d_stream);
+
+  norm1_.forward(pass, x, s.stats1, normed);
+  attention_.backward(pass, normed, s.on_probabilities, s.attention,
                       through(pass, s.after_attention, d_middle), d_normed);
-  norm1_.backward(pass, x, s.norm1, d_normed, d_stream, dx);
+  norm1_.backward(pass, x, s.stats1, d_normed, d_stream, dx);
 }
 
 Head::Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding)
@@ -150,26 +154,26 @@ Head::Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding)
       columns_(table.stored_shape(projection_.weight).rows()) {}
 
 void Head::logits(const Pass& pass, ConstTensor x, Tensor out) const {
-  const Norm::Saved s = norm_.reserve(pass);
-  norm_.forward(pass, x, s);
-  projection_.forward(pass, s.y, out);
+  const Tensor normed = pass.scratch.take_like(x);
+  norm_.forward(pass, x, norm_.reserve_stats(pass), normed);
+  projection_.forward(pass, normed, out);
 }
 
 void Head::forward(const Pass& pass, ConstTensor x, Tensor) const {
-  const Norm::Saved s = norm_.reserve(pass);
-  norm_.forward(pass, x, s);
-  score(pass, AllRows(pass, s.y).get(), {});
+  const Tensor normed = pass.scratch.take_like(x);
+  norm_.forward(pass, x, norm_.reserve_stats(pass), normed);
+  score(pass, AllRows(pass, normed).get(), {});
 }
 
 void Head::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) const {
-  const Norm::Saved s = norm_.reserve(pass);
+  const Tensor normed = pass.scratch.take_like(x), stats = norm_.reserve_stats(pass);
   const Tensor d_normed = pass.scratch.take_like(x);
-  norm_.forward(pass, x, s);
-  const ConstTensor normed = AllRows(pass, s.y).get();
+  norm_.forward(pass, x, stats, normed);
+  const ConstTensor all = AllRows(pass, normed).get();
   Pass at_once = pass;  // The ranks must score the same tokens together.
   at_once.overlap = false;
-  sum_rows(at_once, d_normed, [&](Share, Tensor rows) { score(pass, normed, rows); });
-  norm_.backward(pass, x, s, d_normed, {}, dx);
+  sum_rows(at_once, d_normed, [&](Share, Tensor rows) { score(pass, all, rows); });
+  norm_.backward(pass, x, stats, d_normed, {}, dx);
 }
 
 // Every token's loss, and this rank's term of its gradient if there is a d_normed to take it.

@@ -29,10 +29,10 @@ class Block final : public Unit {
 
  private:
   struct Saved {
-    Norm::Saved norm1;
+    Tensor stats1;
     SelfAttention::Saved attention;
     Tensor middle;  // The residual stream between attention and the MLP.
-    Norm::Saved norm2;
+    Tensor stats2;
     Mlp::Saved mlp;
     Dropout on_probabilities, after_attention, after_mlp;
   };
