@@ -1,12 +1,12 @@
 // Matrix products. The operands are copied, widened to fp32, into the order in which the tile
 // kernel reads them:
 //
-//   a slab of a    is packed, if transposed, by all threads, and streams from the shared cache;
+//   a slab of a    streams from the shared cache; if transposed, it is packed a band at a time;
 //   a block of b   is packed by the one thread that uses it, and stays in that core's L2;
 //   a panel of a   (six rows of the slab) stays in L1 while it meets every column of the block.
 //
-// Threads share out the columns of c, so they meet at most twice a slab. Each element's sum runs in
-// an order that depends on the shape alone: its bits do not change with the thread count.
+// Threads share out c, so they meet once a slab. Each element's sum runs in an order that depends
+// on the shape alone: its bits do not change with the thread count.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/product_tasks.h"
 
@@ -22,8 +22,9 @@ namespace {
 constexpr int64_t kDepth = 384;  // Of a panel and a block.
 // About half of an L2 cache, which is 1 MiB or more beside AVX-512.
 constexpr int64_t kBlockColumns = kLanes == 16 ? 384 : 144;
-constexpr int64_t kSlabRows = 2112, kSlabDepth = 2 * kDepth;  // A slab is 6 MiB.
-constexpr int64_t kPackRows = 16 * kTileRows;
+constexpr int64_t kSlabRows = 2112;
+constexpr int64_t kBandPanels = 8, kBandRows = kBandPanels * kTileRows;  // Three cache lines.
+constexpr int64_t kThreadFloats = (kBlockColumns + kBandRows) * kDepth;  // A block, then a band.
 // A 16-bit c has its sums in an fp32 buffer, which this bounds.
 constexpr int64_t kSumColumns = 2304;
 static_assert(kBlockColumns % kTileColumns == 0);
@@ -41,13 +42,17 @@ HWY_INLINE void prefetch_later_run(ConstTensor matrix, int64_t row, Run columns)
 }
 
 // Rows of a transposed a, as panels of [k][kTileRows].
-void pack_panels(const op::MatMul& op, Run rows, Run depth, float* panels) {
-  float line[kPackRows] = {};
+void pack_band(const op::MatMul& op, Run rows, Run depth, float* band) {
+  const bool is_ready = op.a.type() == DType::kF32 && rows.count == kBandRows;
+  float widened[kBandRows] = {};
   for (int64_t k = 0; k < depth.count; ++k) {
     prefetch_later_run(op.a, depth.first + k, {op.a_column + rows.first, rows.count});
-    copy_row(a_row(op, depth.first + k) + rows.first, rows.count, Row(line));
-    for (int64_t i = 0; i < rows.count; i += kTileRows) {
-      std::memcpy(panels + i * depth.count + k * kTileRows, line + i, sizeof(float) * kTileRows);
+    const Row run = a_row(op, depth.first + k) + rows.first;
+    if (!is_ready) copy_row(run, rows.count, Row(widened));
+    const float* line = is_ready ? static_cast<const float*>(run.data()) : widened;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kBandRows; i += kTileRows) {
+      std::memcpy(band + i * depth.count + k * kTileRows, line + i, sizeof(float) * kTileRows);
     }
   }
 }
@@ -116,33 +121,21 @@ void multiply_panel(TileProduct t, int64_t rows, int64_t columns, NextPanel next
   }
 }
 
-// The part of the product that one packed slab of a contributes to.
-struct Slab {
-  Run rows, columns, depth;
-  int64_t step;   // The depth of a panel.
-  float* panels;  // For each step of the depth, all the rows.
-  Dense sums;     // [rows, columns]: c itself, if that is fp32.
-
-  float* panel(int64_t level, int64_t row) const {
-    return panels + level * step * round_up(rows.count, kTileRows) +
-           (row - rows.first) * depth.piece(level, step).count;
-  }
-};
-
 struct Panel {
   Strided values;
   NextPanel next;
 };
 
-// Plain fp32 rows are panels as they lie. 16-bit ones are widened into `room` for each block anew,
-// which costs less than a round trip through the shared cache.
-Panel panel_of(const op::MatMul& op, const Slab& slab, int64_t level, Run rows, float* room) {
-  const Run depth = slab.depth.piece(level, slab.step);
+// The `index`th of `all`, asked for in order. Plain fp32 rows are panels as they lie. Others are
+// copied into `room` for each block anew, which costs less than a round trip through the shared
+// cache.
+Panel panel_of(const op::MatMul& op, Run all, int64_t index, Run depth, float* room) {
   if (op.transpose_a) {
-    const float* packed = slab.panel(level, rows.first);
-    const int64_t size = kTileRows * depth.count;
-    return {{packed, 1, kTileRows}, {reinterpret_cast<const char*>(packed + size), 1, 0, 4 * size}};
+    const int64_t within = index % kBandPanels;
+    if (within == 0) pack_band(op, all.piece(index / kBandPanels, kBandRows), depth, room);
+    return {{room + within * kTileRows * depth.count, 1, kTileRows}};
   }
+  const Run rows = all.piece(index, kTileRows);
   const auto run = [&](int64_t i) HWY_ATTR { return a_row(op, rows.first + i) + depth.first; };
   const int64_t element = size_of(op.a.type());
   const NextPanel next{static_cast<const char*>(run(kTileRows).data()), kTileRows,
@@ -153,22 +146,24 @@ Panel panel_of(const op::MatMul& op, const Slab& slab, int64_t level, Run rows, 
   return {{room, kDepth, 1}, next};
 }
 
-void multiply_block(const op::MatMul& op, const Slab& slab, Run rows, Run columns, float* block) {
+// `sums` is [rows, columns]: c itself, if that is fp32.
+void multiply_block(const op::MatMul& op, Run rows, Run columns, Dense sums, float* block) {
   const bool narrows = op.c.type() != DType::kF32;
-  HWY_ALIGN float bias[kBlockColumns], room[kTileRows * kDepth];
+  const Run k{0, op.depth()};
+  const int64_t step = even_piece(k.count, kDepth, 16);
+  HWY_ALIGN float bias[kBlockColumns];
   if (op.bias) copy_row(Row(op.bias) + columns.first, columns.count, Row(bias));
 
-  for (int64_t level = 0; level < slab.depth.pieces(slab.step); ++level) {
-    const Run depth = slab.depth.piece(level, slab.step);
-    const bool fresh = depth.first == 0 && (narrows || !op.accumulate);
-    const bool last = depth.first + depth.count == op.depth();
+  for (int64_t level = 0; level < k.pieces(step); ++level) {
+    const Run depth = k.piece(level, step);
+    const bool fresh = level == 0 && (narrows || !op.accumulate);
+    const bool last = level + 1 == k.pieces(step);
     pack_block(op, columns, depth, block);
 
     for (int64_t index = 0; index < rows.pieces(kTileRows); ++index) {
       const Run mine = rows.piece(index, kTileRows);
-      const Panel panel = panel_of(op, slab, level, mine, room);
-      const Dense c =
-          slab.sums.at(mine.first - slab.rows.first, columns.first - slab.columns.first);
+      const Panel panel = panel_of(op, rows, index, depth, block + kBlockColumns * kDepth);
+      const Dense c = sums.at(index * kTileRows, 0);
       multiply_panel({.a = panel.values,
                       .b = {block, kTileColumns},
                       .addend = fresh ? Dense{op.bias ? bias : nullptr, 0} : c,
@@ -183,48 +178,29 @@ void multiply_block(const op::MatMul& op, const Slab& slab, Run rows, Run column
   }
 }
 
-void multiply_slab(const op::MatMul& op, const Slab& slab, float* blocks, Team& team) {
-  const int64_t bands = op.transpose_a ? slab.rows.pieces(kPackRows) : 0;
-  team.for_each(slab.depth.pieces(slab.step) * bands, [&](int64_t task, int) HWY_ATTR {
-    const Run rows = slab.rows.piece(task % bands, kPackRows);
-    pack_panels(op, rows, slab.depth.piece(task / bands, slab.step),
-                slab.panel(task / bands, rows.first));
-  });
-
-  const ProductTasks tasks(slab.rows, slab.columns, {kTileRows, kTileColumns, kBlockColumns},
-                           team.size());
-  team.for_each(tasks.count(), [&](int64_t index, int thread) HWY_ATTR {
-    const auto [rows, columns] = tasks[index];
-    multiply_block(op, slab, rows, columns, blocks + thread * kBlockColumns * kDepth);
-  });
-}
-
 void matmul(const op::MatMul& op, Team& team) {
-  const Run m{0, op.c.rows()}, n{0, op.width()}, k{0, op.depth()};
   if (has_few_rows(op)) return execute(FewRows{op}, team);
 
+  const Run m{0, op.c.rows()}, n{0, op.width()};
   const bool narrows = op.c.type() != DType::kF32;
-  const int64_t step = even_piece(k.count, kDepth, 16);
-  const int64_t depth =
-      op.transpose_a ? step * even_piece(k.pieces(step), kSlabDepth / kDepth) : k.count;
-  const int64_t rows = even_piece(m.count, kSlabRows, kTileRows);
-  const int64_t columns = narrows ? even_piece(n.count, kSumColumns, kTileColumns) : n.count;
+  const int64_t height = even_piece(m.count, kSlabRows, kTileRows);
+  const int64_t width = narrows ? even_piece(n.count, kSumColumns, kTileColumns) : n.count;
+  float* scratch = team.scratch(team.size() * kThreadFloats + (narrows ? height * width : 0));
+  Blocking blocking{kTileRows, kTileColumns, kBlockColumns};
+  if (op.transpose_a) blocking.least_columns = kBlockColumns / 2;  // Each block packs a again.
 
-  const int64_t block_floats = team.size() * kBlockColumns * kDepth;
-  const int64_t panel_floats = op.transpose_a ? rows * depth : 0;
-  float* blocks = team.scratch(block_floats + panel_floats + (narrows ? rows * columns : 0));
-  float* panels = blocks + block_floats;
-
-  for (int64_t i = 0; i < m.pieces(rows); ++i) {
+  for (int64_t i = 0; i < m.pieces(height); ++i) {
     const Dense sums = narrows
-                           ? Dense{panels + panel_floats, columns}
-                           : Dense{op.c.data<float>(), op.c.columns()}.at(i * rows, op.c_column);
-    for (int64_t j = 0; j < n.pieces(columns); ++j) {
-      for (int64_t l = 0; l < k.pieces(depth); ++l) {
-        multiply_slab(
-            op, {m.piece(i, rows), n.piece(j, columns), k.piece(l, depth), step, panels, sums},
-            blocks, team);
-      }
+                           ? Dense{scratch + team.size() * kThreadFloats, width}
+                           : Dense{op.c.data<float>(), op.c.columns()}.at(i * height, op.c_column);
+    for (int64_t j = 0; j < n.pieces(width); ++j) {
+      const ProductTasks tasks(m.piece(i, height), n.piece(j, width), blocking, team.size());
+      team.for_each(tasks.count(), [&](int64_t index, int thread) HWY_ATTR {
+        const auto [rows, columns] = tasks[index];
+        multiply_block(op, rows, columns,
+                       sums.at(rows.first - i * height, columns.first - j * width),
+                       scratch + thread * kThreadFloats);
+      });
     }
   }
 }

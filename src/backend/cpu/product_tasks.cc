@@ -4,13 +4,12 @@ namespace megalith::cpu {
 
 ProductTasks::ProductTasks(Run rows, Run columns, Blocking blocking, int threads)
     : rows_(rows), columns_(columns), tile_columns_(blocking.tile_columns) {
-  constexpr int64_t kThinnest = 48;
   const auto height_for = [&](int64_t cuts) {
     return round_up(ceil_div(rows.count, cuts), blocking.tile_rows);
   };
   const int64_t all = columns.pieces(tile_columns_);
   const int64_t wanted = round_up(columns.pieces(blocking.block_columns), threads);
-  across_ = std::min(wanted, columns.pieces(std::max(kThinnest, tile_columns_)));
+  across_ = std::min(wanted, columns.pieces(std::max(blocking.least_columns, tile_columns_)));
   height_ = height_for(ceil_div(wanted, across_));
   spare_ = across_ == wanted ? all % threads : 0;
   spare_height_ = height_for(ceil_div(2 * int64_t{threads}, std::max<int64_t>(spare_, 1)));
