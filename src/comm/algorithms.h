@@ -7,7 +7,7 @@
 
 namespace megalith {
 
-// "the all-reduce of 1.5 MiB in the data group"
+// "the all-reduce of 1.5 MiB in fp32 (data group)"
 std::string describe(const Collective& collective, const Party& party);
 
 // Checks the shapes, types and peers.

@@ -54,6 +54,16 @@ int opponent(int index, int round, int count) {
   return other == index && circle < count ? circle : other;
 }
 
+// Every rank's seconds and wrong elements.
+std::vector<Timing> gather(const Timing& own, World& world) {
+  std::vector<Timing> all;
+  for (const std::string& text : world.gather(fmt::format("{} {}", own.seconds, own.wrong))) {
+    const std::vector<std::string> words = words_of(text);
+    all.push_back({.seconds = parse_real(words[0]).value_or(0), .wrong = std::stoll(words[1])});
+  }
+  return all;
+}
+
 }  // namespace
 
 Benchmark::Benchmark(Backend& device, int64_t most_bytes) : queue_(device.make_queue()) {
@@ -140,11 +150,11 @@ Timing Benchmark::run(const Trial& trial, Group& group) {
 }
 
 Timing pooled(Timing timing, World& world) {
-  const auto all = world.gather(fmt::format("{} {}", timing.seconds, timing.wrong));
+  const auto all = gather(timing, world);
   timing.seconds = 0, timing.wrong = 0;
-  for (const std::string& text : all) {
-    timing.seconds += parse_real(words_of(text)[0]).value_or(0) / double(all.size());
-    timing.wrong += std::stoll(words_of(text)[1]);
+  for (const Timing& one : all) {
+    timing.seconds += one.seconds / double(all.size());
+    timing.wrong += one.wrong;
   }
   return timing;
 }
@@ -175,15 +185,15 @@ std::vector<HostPair> time_pairs(const Trial& trial, Benchmark& benchmark, World
       own = benchmark.run(
           trial, *world.make_group("pair", {std::min(rank, peer), std::max(rank, peer)}, device));
     }
-    const auto all = world.gather(fmt::format("{} {}", own.seconds, own.wrong));
+    const auto all = gather(own, world);
     for (int first = 0; first < count; ++first) {
       const int second = opponent(first, round, count);
       if (second <= first) continue;
       Timing timing{.bytes = elements * size_of(trial.type), .count = elements};
       for (const int side : {first, second}) {
         for (const int rank : ranks_on[hosts[side]]) {
-          timing.seconds = std::max(timing.seconds, parse_real(words_of(all[rank])[0]).value_or(0));
-          timing.wrong += std::stoll(words_of(all[rank])[1]);
+          timing.seconds = std::max(timing.seconds, all[rank].seconds);
+          timing.wrong += all[rank].wrong;
         }
       }
       pairs.push_back({hosts[first], hosts[second], timing});

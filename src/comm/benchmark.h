@@ -18,8 +18,8 @@ struct Trial {
 };
 
 struct Timing {
-  int64_t bytes = 0,
-          count = 0;   // The second is in elements, of one rank's part if there are parts.
+  int64_t bytes = 0;
+  int64_t count = 0;   // Elements, of one rank's part if there are parts.
   double seconds = 0;  // Of one call.
   int64_t wrong = 0;   // Elements.
   double bus_factor = 1;

@@ -14,20 +14,26 @@ namespace {
 
 // A frame is the mark and then a counted string, which holds the kind and the counted fields.
 constexpr std::string_view kMark = "\x89MGL";
-constexpr size_t kLargestFrame = 1 << 18;
+constexpr size_t kMostFields = 16;       // Any more are passed over.
+constexpr size_t kMostUnsent = 1 << 25;  // Room for a letter to each of 100,000 ranks.
 
 std::string counted(std::string_view bytes) {
   const auto size = uint32_t(bytes.size());
   return std::string(as_chars(std::span(&size, 1))).append(bytes);
 }
 
-std::optional<std::string_view> take_counted(std::string_view& rest) {
+std::optional<uint32_t> count_in(std::string_view bytes) {
   uint32_t size = 0;
-  if (rest.size() < sizeof size) return std::nullopt;
-  std::memcpy(&size, rest.data(), sizeof size);
-  if (rest.size() - sizeof size < size) return std::nullopt;
-  const std::string_view bytes = rest.substr(sizeof size, size);
-  rest.remove_prefix(sizeof size + size);
+  if (bytes.size() < sizeof size) return std::nullopt;
+  std::memcpy(&size, bytes.data(), sizeof size);
+  return size;
+}
+
+std::optional<std::string_view> take_counted(std::string_view& rest) {
+  const auto size = count_in(rest);
+  if (!size || rest.size() - sizeof *size < *size) return std::nullopt;
+  const std::string_view bytes = rest.substr(sizeof *size, *size);
+  rest.remove_prefix(sizeof *size + *size);
   return bytes;
 }
 
@@ -47,8 +53,10 @@ Channel::Channel(Descriptor socket) : socket_(std::move(socket)) {
 }
 
 void Channel::send(const Message& message) {
+  if (!ended_.empty()) return;
   out_ += message.encoded();
   flush();
+  if (out_.size() > kMostUnsent) ended_ = "It reads nothing";
 }
 
 // A broken connection is left for receive() to find, after the peer's last words.
@@ -78,14 +86,18 @@ std::optional<Message> Channel::receive() {
 std::optional<Message> Channel::decode() {
   if (in_.size() < kMark.size()) return std::nullopt;
   std::string_view rest = std::string_view(in_).substr(kMark.size());
-  auto body = take_counted(rest);
-  if (!in_.starts_with(kMark) || (body ? body->empty() : in_.size() > kLargestFrame)) {
+  if (const auto size = count_in(rest);
+      !in_.starts_with(kMark) || size == 0U || size > Message::kLargest) {
     ended_ = "Something other than Megalith answers";
+    return std::nullopt;
   }
-  if (!body || !ended_.empty()) return std::nullopt;
+  auto body = take_counted(rest);
+  if (!body) return std::nullopt;
   Message message(Say(body->front()));
   body->remove_prefix(1);
-  while (const auto field = take_counted(*body)) message.fields.emplace_back(*field);
+  while (const auto field = take_counted(*body)) {
+    if (message.fields.size() < kMostFields) message.fields.emplace_back(*field);
+  }
   in_.erase(0, in_.size() - rest.size());
   return message;
 }

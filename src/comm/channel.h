@@ -28,12 +28,15 @@ enum class Say : uint8_t {
 };
 
 struct Message {
+  static constexpr size_t kLongestName = 256, kLargest = 1 << 16;  // The second, of all its fields.
+
   template <typename... Fields>
   explicit Message(Say kind, const Fields&... values)
       : kind(kind), fields{fmt::format("{}", values)...} {}
 
   // A peer may send anything: what is missing reads as empty, and what is no number as -1.
   std::string text(size_t field) const { return field < fields.size() ? fields[field] : ""; }
+  std::string name(size_t field) const { return text(field).substr(0, kLongestName); }
   int64_t number(size_t field) const;
 
   std::string encoded() const;
@@ -42,7 +45,8 @@ struct Message {
   std::vector<std::string> fields;
 };
 
-// Never blocks. For one thread at a time.
+// Never blocks. It ends if the peer sends what is no message, or stops reading. For one thread at a
+// time.
 class Channel {
  public:
   static constexpr const char* kClosed = "Connection closed";

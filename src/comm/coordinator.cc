@@ -59,7 +59,7 @@ void Coordinator::await_news() {
   const double now = clock_.now();
   auto interest = interests.begin();
   for (Caller& caller : callers_) {
-    if ((++interest)->revents) listen_to(caller);
+    if ((++interest)->revents || !caller.channel.ended().empty()) listen_to(caller);
     if (caller.rank < 0 && now - caller.since > kTimeToSayHello) caller.gone = true;
   }
   callers_.remove_if([](const Caller& caller) { return caller.gone; });

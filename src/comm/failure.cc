@@ -1,6 +1,7 @@
 #include "comm/failure.h"
 
 #include <algorithm>
+#include <climits>
 #include <csignal>
 #include <cstring>
 #include <map>
@@ -19,19 +20,20 @@ std::string in_step(int64_t step) { return step < 0 ? "" : fmt::format(" in step
 }  // namespace
 
 Failure Failure::of(const Error& error) {
-  constexpr size_t kLongest = 1 << 15;  // It must fit in a message.
-  return {.status = error.status(),
-          .cause = std::string(error.cause()),
-          .what = std::string(error.what()).substr(0, kLongest)};
+  return {.status = error.status(), .cause = std::string(error.cause()), .what = error.what()};
 }
 
 Failure Failure::from(const Message& m) {
   const Status status = m.number(0) == int(Status::kRefused) ? Status::kRefused : Status::kFailed;
-  return {status, m.text(1), m.text(2), m.text(3), m.text(4), int(m.number(5))};
+  const int lost = int(std::clamp<int64_t>(m.number(5), -1, INT_MAX));
+  return {status, m.name(1), m.text(2), m.text(3), m.text(4), lost};
 }
 
 Message Failure::as(Say kind) const {
-  return Message(kind, int(status), cause, who, what, others, lost);
+  const auto cut = [](const std::string& text, size_t eighths) {
+    return text.substr(0, Message::kLargest / 8 * eighths);
+  };
+  return Message(kind, int(status), cut(cause, 1), cut(who, 1), cut(what, 4), cut(others, 1), lost);
 }
 
 std::string Failure::text() const {

@@ -14,12 +14,12 @@ struct Failure {
   std::string cause;
   std::string who;     // "rank 1 (node7, pid 41) in step 12"; empty if no one rank is at fault.
   std::string what;    // "killed by SIGSEGV"
-  std::string others;  // "rank 0 waits in ..."
+  std::string others;  // "rank 0 waited in ..."
   int lost = -1;       // The rank that died or fell silent.
 
   static Failure of(const Error& error);
   static Failure from(const Message& message);
-  Message as(Say kind) const;
+  Message as(Say kind) const;  // Cut to what a message holds.
 
   std::string text() const;
 };

@@ -41,20 +41,23 @@ void speak_and_die(int signal) {
 }  // namespace
 
 Lifeline::Lifeline(const Meeting& meeting, Channel coordinator)
-    : meeting_(meeting), channel_(std::move(coordinator)), coordinator_{.host = meeting.host} {
-  address_ = near_end(channel_.socket()).address;
+    : meeting_(meeting), channel_(std::move(coordinator)), inbox_{.coordinator = {meeting.host}} {
   channel_.send(Message(Say::kHello, meeting.job, meeting.place.count, rank(), meeting.version,
                         host_name(), getpid()));
   thread_ = std::thread(&Lifeline::serve, this);
   const Waiting waiting(*this, "the rendezvous");
   std::unique_lock lock(mutex_);
-  news_.wait(lock, [&] { return welcome_; });
+  news_.wait(lock, [&] { return inbox_.welcome; });
+  address_ = near_end(channel_.socket()).address;
+  // Rank 0's host name often resolves to loopback on that host, where no other node can call.
+  if (is_loopback(address_) && !inbox_.public_address.empty()) address_ = inbox_.public_address;
 }
 
 Lifeline::~Lifeline() {
   const Waiting waiting(*this, "the last barrier");
   {
     const std::lock_guard lock(mutex_);
+    inbox_.leaving = true;
     channel_.send(Message(Say::kLeaving));
   }
   thread_.join();
@@ -68,8 +71,8 @@ void Lifeline::post(int to, const std::string& key, std::string_view contents) {
 
 std::string Lifeline::collect(const std::string& key) {
   std::unique_lock lock(mutex_);
-  news_.wait(lock, [&] { return letters_.contains(key); });
-  return std::move(letters_.extract(key).mapped());
+  news_.wait(lock, [&] { return inbox_.letters.contains(key); });
+  return std::move(inbox_.letters.extract(key).mapped());
 }
 
 // Told at once, so that a rank that dies between two pings is known to have got this far.
@@ -155,7 +158,7 @@ void Lifeline::announce_fatal_signals() {
 void Lifeline::serve() {
   pthread_setname_np(pthread_self(), "lifeline");
   std::unique_lock lock(mutex_);
-  while (!dismissed_) {
+  while (!inbox_.dismissed) {
     pollfd interest = channel_.interest();
     lock.unlock();
     await_any({&interest, 1}, kTick);
@@ -176,38 +179,22 @@ void Lifeline::serve() {
 std::optional<Failure> Lifeline::attend() {
   while (const auto message = channel_.receive()) {
     heard_at_ = clock_.now();
-    if (auto failure = obey(*message); failure || dismissed_) return failure;
+    if (message->kind == Say::kPing) answer_ping();
+    if (auto failure = inbox_.take(*message); failure || inbox_.dismissed) return failure;
+    news_.notify_all();
   }
-  if (!channel_.ended().empty()) return coordinator_lost(connection_lost(channel_.ended()));
+  inbox_.coordinator.step = step_;  // The best guess, since the ranks keep in step.
+  if (!channel_.ended().empty()) return inbox_.coordinator_lost(connection_lost(channel_.ended()));
   const double silence = clock_.now() - heard_at_;
-  if (silence > meeting_.timeout + kCoordinatorFirst) return coordinator_lost(silent_for(silence));
-  return std::nullopt;
+  if (silence <= meeting_.timeout + kCoordinatorFirst) return std::nullopt;
+  return inbox_.coordinator_lost(silent_for(silence));
 }
 
-std::optional<Failure> Lifeline::obey(const Message& message) {
-  if (message.kind == Say::kStop) return Failure::from(message);
-  if (message.kind == Say::kPing) {
-    send_status();
-    for (Watched* watched : watched_) {
-      if (const auto what = watched->failure()) channel_.send(Message(Say::kBrokenLink, *what));
-    }
-  } else if (message.kind == Say::kWelcome) {
-    // Rank 0's host name often resolves to loopback on that host, where no other node can call.
-    if (is_loopback(address_) && !message.text(0).empty()) address_ = message.text(0);
-    coordinator_ = {.host = message.text(1), .process = message.number(2)};
-    welcome_ = true;
-  } else if (message.kind == Say::kLetter) {
-    letters_[message.text(1)] = message.text(2);
-  } else if (message.kind == Say::kDismissed) {
-    dismissed_ = true;
+void Lifeline::answer_ping() {
+  send_status();
+  for (Watched* watched : watched_) {
+    if (const auto what = watched->failure()) channel_.send(Message(Say::kBrokenLink, *what));
   }
-  news_.notify_all();
-  return std::nullopt;
-}
-
-Failure Lifeline::coordinator_lost(std::string what) {
-  coordinator_.step = step_;
-  return {.who = name_rank(0, coordinator_), .what = std::move(what), .lost = 0};
 }
 
 RankState Lifeline::state() {

@@ -5,10 +5,10 @@
 
 #include <condition_variable>
 #include <list>
-#include <map>
 #include <mutex>
 #include <thread>
 
+#include "comm/inbox.h"
 #include "comm/meeting.h"
 
 namespace megalith {
@@ -63,8 +63,7 @@ class Lifeline {
  private:
   void serve();
   std::optional<Failure> attend();
-  std::optional<Failure> obey(const Message& message);
-  Failure coordinator_lost(std::string what);
+  void answer_ping();
   RankState state();
   void count_time();
   bool is_timed() const { return step_ > first_step_ && step_ % timed_every_ == 0; }
@@ -80,14 +79,12 @@ class Lifeline {
   Channel channel_;
   AwakeClock clock_;
   double heard_at_ = 0, status_at_ = 0;
-  RankState coordinator_;
+  Inbox inbox_;
   int64_t step_ = -1, first_step_ = -1, timed_every_ = 1;  // The first is not typical.
   Pace pace_, in_step_;                                    // Up to this step, and in it.
   double counted_at_ = 0;
   std::list<std::pair<std::string, double>> waits_;  // What, and since when; the oldest first.
-  std::map<std::string, std::string> letters_;
   std::list<Watched*> watched_;
-  bool welcome_ = false, dismissed_ = false;
   std::thread thread_;
 };
 

@@ -71,21 +71,24 @@ std::string NcclLog::network() {
 }
 
 void NcclLog::drain() {
-  constexpr std::string_view kChoice = "NCCL INFO Using network ";
+  constexpr size_t kLongestLine = 1 << 16;  // A longer one is taken in pieces.
   const std::lock_guard lock(mutex_);
   std::array<char, 4096> bytes{};
   for (ssize_t count = 0; (count = read(out_.get(), bytes.data(), bytes.size())) > 0;) {
-    unread_.append(bytes.data(), count);
-  }
-  for (size_t end = 0; (end = unread_.find('\n')) != unread_.npos; unread_.erase(0, end + 1)) {
-    const std::string_view line(unread_.data(), end + 1);
-    if (const size_t at = line.find(kChoice); at != line.npos)
-      network_ = trimmed(line.substr(at + kChoice.size()));
-    if (wants_all_ ||
-        (wants_warnings_ && (contains(line, "NCCL WARN") || contains(line, "NCCL version")))) {
-      write_all(file_ ? file_.get() : STDOUT_FILENO, line);
+    for (const char byte : std::span(bytes).first(count)) {
+      line_ += byte;
+      if (byte == '\n' || line_.size() == kLongestLine) take(std::exchange(line_, {}));
     }
   }
+}
+
+void NcclLog::take(std::string_view line) {
+  constexpr std::string_view kChoice = "NCCL INFO Using network ";
+  if (const size_t at = line.find(kChoice); at != line.npos)
+    network_ = trimmed(line.substr(at + kChoice.size(), Message::kLongestName));
+  const bool is_warning = contains(line, "NCCL WARN") || contains(line, "NCCL version");
+  if (wants_all_ || (wants_warnings_ && is_warning))
+    write_all(file_ ? file_.get() : STDOUT_FILENO, line);
 }
 
 }  // namespace megalith

@@ -22,11 +22,12 @@ class NcclLog {
 
  private:
   void drain();
+  void take(std::string_view line);
 
   Descriptor out_, in_, file_;
   bool wants_warnings_ = false, wants_all_ = false;
   std::mutex mutex_;
-  std::string unread_, network_;
+  std::string line_, network_;
   std::jthread reader_;
 };
 

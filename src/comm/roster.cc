@@ -26,8 +26,8 @@ std::optional<std::string> Roster::admit(const Message& hello, double now) {
   Seat& seat = seats_[rank];
   if (seat.taken) return fmt::format("the job there has {} already", name_rank(int(rank), seat));
   seat.taken = true;
-  seat.version = hello.text(3).substr(0, 256);
-  seat.host = hello.text(4).substr(0, 256);
+  seat.version = hello.name(3);
+  seat.host = hello.name(4);
   seat.process = hello.number(5);
   seat.heard_at = now;
   if (++joined_ == size) check_versions(now);
@@ -40,7 +40,7 @@ void Roster::hear(int rank, const Message& message, double now) {
   seat.missed = false;
   if (message.kind == Say::kStatus) {
     seat.step = message.number(0);
-    seat.waits_in = message.text(1).substr(0, 256);
+    seat.waits_in = message.name(1);
     seat.waited = double(message.number(2)) / 1000;
     seat.pace = {double(message.number(3)) / 1000, double(message.number(4)) / 1000};
   } else if (message.kind == Say::kLeaving) {
