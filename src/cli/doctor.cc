@@ -16,7 +16,7 @@ namespace {
 
 bool is_log_name(const fs::path& path) {
   const std::string name = path.filename();
-  return !name.starts_with('-') &&
+  return !name.starts_with('-') && !contains(name, ".tfevents.") &&
          std::ranges::any_of(std::array{".log", ".out", ".err", "stdout", "stderr"},
                              [&](const char* part) { return contains(name, part); });
 }
@@ -57,7 +57,7 @@ class DoctorCommand final : public Command {
     LogReader reader;
     for (const std::string& path : logs_) {
       if (path == "-" && isatty(STDIN_FILENO)) info("paste the log, and then press Ctrl-D");
-      for (const fs::path& file : files_at(path)) reader.read(file);
+      fs::is_directory(path) ? read_folder(path, reader) : reader.read(path);
     }
     if (!reader.has_text())
       refuse("there is no text in {}; give the job's standard output and its standard error",
@@ -67,15 +67,21 @@ class DoctorCommand final : public Command {
     return diagnosis.healthy();
   }
 
-  static std::set<fs::path> files_at(const fs::path& path) {
-    if (!fs::is_directory(path)) return {path};
+  // Its files are chosen by name alone, so one that is no log must not hide the rest.
+  static void read_folder(const fs::path& path, LogReader& reader) {
     std::set<fs::path> files;
     for (const auto& entry : fs::recursive_directory_iterator(path)) {
       if (entry.is_regular_file() && is_log_name(entry)) files.insert(entry);
     }
     if (files.empty())
       refuse("{} holds no .log, .out or .err file; name the logs themselves", path.string());
-    return files;
+    for (const fs::path& file : files) {
+      try {
+        reader.read(file);
+      } catch (const Error& error) {
+        warn("a file is passed over: {}", error.what());
+      }
+    }
   }
 
   bool examine_node(const Settings& given) {
@@ -112,15 +118,15 @@ class DoctorCommand final : public Command {
     const auto number = [&](const char* name) { return parse_integer(node.variable(name)); };
     const bool on_cpu = config_.common.device == Device::kCpu;
     const int64_t cards = on_cpu ? 0 : std::ssize(node.gpus().cards);
-    const int64_t nodes =
-        launch.nodes.value_or(number("PET_NNODES").value_or(number("SLURM_NNODES").value_or(1)));
-    const int64_t usual = cards > 0 ? cards
-                                    : ceil_div(config_.layout.tensor * config_.layout.pipeline,
-                                               std::max<int64_t>(nodes, 1));
+    const int64_t nodes = std::clamp<int64_t>(
+        launch.nodes.value_or(number("PET_NNODES").value_or(number("SLURM_NNODES").value_or(1))), 1,
+        1 << 16);
+    const int64_t usual =
+        cards > 0 ? cards : ceil_div(config_.layout.tensor * config_.layout.pipeline, nodes);
     const bool is_first = launch.node_rank.value_or(0) == 0;
     return {.program = names_a_job ? Needs::Program::kMegalith : Needs::Program::kAny,
             .ranks = int(launch.ranks_per_node.value_or(usual)),
-            .nodes = int(std::clamp<int64_t>(nodes, 1, 1 << 16)),
+            .nodes = int(nodes),
             .on_cpu = on_cpu,
             .over_gloo =
                 on_cpu || launch.nccl == false || (names_a_job && node.is_live() && cards == 0),

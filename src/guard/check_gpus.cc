@@ -1,9 +1,8 @@
 // The GPUs, their driver, and what links them inside a node.
 #include <algorithm>
-
 #include <set>
-#include "backend/gpu_loader.h"
 
+#include "backend/gpu_loader.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "guard/checks.h"

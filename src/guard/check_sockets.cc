@@ -96,7 +96,7 @@ void check_port(const Node& node, const Needs& needs, Findings& findings) {
   if (needs.port == 0) return;
   for (const Connection& connection : read_connections(node.locate("/proc/net"))) {
     if (!connection.listens || connection.near.port != needs.port) continue;
-    const auto holders = holders_of(node, fmt::format("socket:[{}]", connection.inode));
+    const auto holders = holders_of(node, connection.link);
     findings.push_back(
         {.cause = std::string(cause::kPortInUse),
          .evidence = fmt::format("{} listens on port {}",

@@ -37,7 +37,7 @@ std::vector<Connection> read_connections(const fs::path& folder) {
       const std::vector<std::string> words = words_of(line);
       if (words.size() < 10 || !words[0].ends_with(':')) continue;
       connections.push_back({endpoint_of(words[1]), endpoint_of(words[2]), words[3] == kListening,
-                             parse_integer(words[9]).value_or(0)});
+                             "socket:[" + words[9] + "]"});
     }
   }
   return connections;

@@ -8,7 +8,7 @@ namespace megalith {
 struct Connection {
   Endpoint near, far;
   bool listens = false;
-  int64_t inode = 0;  // A process that holds it has a descriptor that links to "socket:[inode]".
+  std::string link;  // "socket:[4121]", as a process's descriptor for it reads in /proc.
 };
 
 // `folder` is /proc/net, or a process's own.

@@ -129,7 +129,8 @@ Diagnosis diagnose(const LogReader& reader) {
   std::set<int64_t> lines;
   bool explained = false;
   for (const Clue& clue : clues) {
-    if (yields(clue, clues, error) || !causes.insert(clue.cause).second) continue;
+    if (causes.contains(clue.cause) || yields(clue, clues, error)) continue;
+    causes.insert(clue.cause);
     if (!lines.insert(clue.order()).second) continue;
     if (!explained || clue.weight == kQuiet || (clue.weight == kDirect && !clue.outlived())) {
       diagnosis.findings.push_back(clue.finding());

@@ -4,6 +4,7 @@
 #include <re2/set.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -39,15 +40,17 @@ class Patterns {
     set_.Match({line.data(), line.size()}, &numbers);
   }
 
-  // Where one pattern matches in a line, or its group if it has one.
+  // Where one pattern matches in a line, or its group if it has one. Else the line's empty start.
   std::string_view locate(int number, std::string_view line) const {
+    const std::lock_guard lock(mutex_);
     std::unique_ptr<RE2>& regex = singles_[number];
     if (!regex) regex = std::make_unique<RE2>(entries_[number].text, options());
     std::array<re2::StringPiece, 2> groups;
     const int wanted = entries_[number].varies ? 1 : 0;
     regex->Match({line.data(), line.size()}, 0, line.size(), RE2::UNANCHORED, groups.data(),
                  wanted + 1);
-    return {groups[wanted].data(), groups[wanted].size()};
+    const re2::StringPiece found = groups[wanted];
+    return found.data() ? std::string_view(found.data(), found.size()) : line.substr(0, 0);
   }
 
   int progress = 0, error = 0, echo = 0, harmless = 0, crash = 0;
@@ -92,7 +95,8 @@ class Patterns {
   RE2::Set set_{options(), RE2::UNANCHORED};
   std::vector<Entry> entries_;
   std::map<std::pair<std::string, std::string>, int> numbers_;
-  mutable std::map<int, std::unique_ptr<RE2>> singles_;
+  mutable std::mutex mutex_;
+  mutable std::map<int, std::unique_ptr<RE2>> singles_;  // Compiled on first use.
 };
 
 }  // namespace
@@ -143,6 +147,7 @@ void LogReader::feed(Log& log, std::string_view bytes) {
 
 void LogReader::finish(Log& log) {
   if (!log.unfinished.empty()) feed(log, "\n");
+  log.unfinished.shrink_to_fit();
 }
 
 void LogReader::read(const fs::path& path) {
@@ -158,9 +163,9 @@ void LogReader::read(const fs::path& path) {
 }
 
 void LogReader::take(Log& log, std::string_view piece) {
-  if (piece.empty()) return;
-  const Patterns& patterns = Patterns::all();
   const std::string_view line = plain_text(piece, room_);
+  if (line.empty()) return;
+  const Patterns& patterns = Patterns::all();
   ++order_;
   patterns.match(line, matches_);
   const auto matches = [&](int pattern) { return std::ranges::count(matches_, pattern) > 0; };
@@ -183,12 +188,12 @@ void LogReader::take(Log& log, std::string_view piece) {
 }
 
 void LogReader::note(const Log& log, Sighting& sighting, int pattern, std::string_view line) {
-  constexpr size_t kMostKept = 2048;
+  constexpr size_t kMostKept = 2048, kLead = 256;
   const bool is_first = sighting.first.order == 0;
   if (is_first || sighting.last_progress < log.progress) {
     if (line.size() > kMostKept) {
       const size_t at = Patterns::all().locate(pattern, line).data() - line.data();
-      line = line.substr(at - std::min(at, kMostKept / 2), kMostKept);
+      line = line.substr(at - std::min(at, kLead), kMostKept);
     }
     Sighting::Mark& mark = sighting.latest;
     mark.text = line, mark.pattern = pattern, mark.line = log.lines + 1, mark.order = order_;
@@ -198,12 +203,13 @@ void LogReader::note(const Log& log, Sighting& sighting, int pattern, std::strin
 }
 
 void LogReader::compare(int pattern, std::string_view line) {
+  constexpr size_t kMostCompared = 4096;
   Captured& kept = captured_[pattern];
   // To find a group is slow, and in a long log most lines repeat the last.
   if (kept.varied ||
       (!kept.text.empty() && contains(line, kept.text) && !std::isalnum(uint8_t(kept.text.back()))))
     return;
-  const std::string_view text = Patterns::all().locate(pattern, line);
+  const std::string_view text = Patterns::all().locate(pattern, line).substr(0, kMostCompared);
   kept.varied = !kept.text.empty() && kept.text != text;
   kept.text = text;
   news_ += kept.varied;

@@ -18,22 +18,27 @@ constexpr std::pair<std::string_view, std::string_view> kRespellings[] = {
     {"&#160;", " "}, {"&#x2F;", "/"}, {"\u00a0", " "},  {"\u202f", " "},  {"\u200b", ""},
     {"\u2018", "'"}, {"\u2019", "'"}, {"\u201c", "\""}, {"\u201d", "\""}, {"\u2026", "..."},
     {"\u2013", "-"}, {"\u2212", "-"}, {"\\u003c", "<"}, {"\\u003e", ">"}, {"\\\"", "\""},
-    {"\\_", "_"}};
+    {"\\_", "_"},    {"\ufeff", ""}};
 
 constexpr std::array<bool, 256> kMayStart = [] {
   std::array<bool, 256> table{};
   for (const auto& [from, to] : kRespellings) table[uint8_t(from[0])] = true;
-  table[kEscape] = true;
+  table[kEscape] = table[0] = true;
   return table;
 }();
 
 bool may_start(char c) { return kMayStart[uint8_t(c)]; }
 
-// Of the escape sequence that `text` begins with: ESC [ parameters letter, or ESC and one more.
+// Of the escape sequence that `text` begins with, by ECMA-48: a colour is "ESC [ 31 m", its end may
+// be "ESC ( B", and a title or a link runs from "ESC ]" to BEL or to the next ESC.
 size_t escape_length(std::string_view text) {
-  if (!text.starts_with("\x1b[")) return std::min<size_t>(2, text.size());
-  size_t end = 2;
-  while (end < text.size() && text[end] >= ' ' && text[end] < '@') ++end;
+  if (text.starts_with("\x1b]")) {
+    const size_t end = text.find_first_of("\a\x1b", 2);
+    return end == text.npos ? 2 : end + (text[end] == '\a');
+  }
+  const bool has_parameters = text.starts_with("\x1b[");
+  size_t end = has_parameters ? 2 : 1;
+  while (end < text.size() && text[end] >= ' ' && text[end] < (has_parameters ? '@' : '0')) ++end;
   return std::min(end + 1, text.size());
 }
 
@@ -49,6 +54,8 @@ std::string_view plain_text(std::string_view line, std::string& room) {
     if (line.empty()) return room;
     if (line[0] == kEscape) {
       line.remove_prefix(escape_length(line));
+    } else if (line[0] == '\0') {  // A lost write, or UTF-16 that was appended to UTF-8.
+      line.remove_prefix(std::min(line.find_first_not_of('\0'), line.size()));
     } else if (line.starts_with("\xe2\x96")) {  // A progress bar, of which there are many.
       line.remove_prefix(std::min<size_t>(3, line.size()));
     } else {

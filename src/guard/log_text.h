@@ -6,8 +6,8 @@
 
 namespace megalith {
 
-// Without colours, and with HTML's entities and typographers' spaces and quotes turned back. It is
-// `line` itself if there were none, and else lies in `room`.
+// Without colours, zeros and byte-order marks, and with HTML's entities and typographers' spaces
+// and quotes turned back. It is `line` itself if there were none, and else lies in `room`.
 std::string_view plain_text(std::string_view line, std::string& room);
 
 // For people: a plain line without its launchers' prefixes and the remains of colours. A long one

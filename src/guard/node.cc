@@ -32,8 +32,7 @@ std::vector<Card> visible_among(const std::vector<Card>& cards, const std::strin
 }
 
 bool is_mount_point(const fs::path& path) {
-  struct stat inner {
-  }, outer{};
+  struct stat inner = {}, outer = {};
   return stat(path.c_str(), &inner) == 0 && stat((path / "..").c_str(), &outer) == 0 &&
          inner.st_dev != outer.st_dev;
 }
@@ -75,7 +74,8 @@ std::optional<Space> Node::shared_memory() const {
     int64_t size = 0;
     std::string unit;
     if (!RE2::PartialMatch(read(table), mount, &size, &unit)) continue;
-    size <<= unit.empty() ? 0 : 10 * std::string_view(" kmg").find(unit);
+    const size_t shift = 10 * std::string_view(" kmg").find(unit);  // 0 with no unit.
+    size = std::min(size, INT64_MAX >> shift) << shift;
     return Space{size, size};
   }
   return std::nullopt;
@@ -148,7 +148,7 @@ std::optional<Space> space_at(fs::path path) {
   }
   if (status.f_blocks == 0) return std::nullopt;
   return Space{int64_t(status.f_blocks * status.f_frsize),
-               int64_t(status.f_bavail * status.f_frsize), (status.f_flag & ST_RDONLY) != 0};
+               int64_t(status.f_bavail * status.f_frsize)};
 }
 
 std::vector<std::string> holders_of(const Node& node, std::string_view target) {

@@ -10,7 +10,6 @@ namespace megalith {
 
 struct Space {
   int64_t total = 0, free = 0;
-  bool read_only = false;
 };
 
 class Node {

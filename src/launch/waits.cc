@@ -22,16 +22,19 @@ fs::path entry(pid_t process, const std::string& name) {
   return fmt::format("/proc/{}/{}", process, name);
 }
 
+std::string name_far_end(const Connection& connection) {
+  return fmt::format("{} port {}", connection.far.address, connection.far.port);
+}
+
 // What lies behind a descriptor.
 std::string name_descriptor(pid_t process, uint64_t fd) {
   std::error_code gone;
   const std::string link = fs::read_symlink(entry(process, fmt::format("fd/{}", fd)), gone);
   if (link.starts_with("socket:")) {
     for (const Connection& connection : read_connections(entry(process, "net"))) {
-      if (link != fmt::format("socket:[{}]", connection.inode)) continue;
-      return connection.listens
-                 ? fmt::format("port {}", connection.near.port)
-                 : fmt::format("{} port {}", connection.far.address, connection.far.port);
+      if (link != connection.link) continue;
+      return connection.listens ? fmt::format("port {}", connection.near.port)
+                                : name_far_end(connection);
     }
   }
   const std::string what = link.starts_with("socket:") ? "a socket"
@@ -54,9 +57,8 @@ std::string name_peers(pid_t process) {
   for (const std::string& fd : names_in(entry(process, "fd")))
     links.push_back(fs::read_symlink(entry(process, "fd/" + fd), gone));
   for (const Connection& connection : read_connections(entry(process, "net"))) {
-    const bool is_own = std::ranges::count(links, fmt::format("socket:[{}]", connection.inode)) > 0;
-    if (is_own && !connection.listens)
-      peers.push_back(fmt::format("{} port {}", connection.far.address, connection.far.port));
+    if (!connection.listens && std::ranges::count(links, connection.link) > 0)
+      peers.push_back(name_far_end(connection));
   }
   return peers.empty() ? "" : ", and is connected to " + name_hosts(peers);
 }
@@ -162,8 +164,8 @@ Stall examine_stall(const std::vector<pid_t>& processes, double age) {
   std::ranges::transform(processes, after.begin(), state_of);
 
   Stall stall;
-  std::vector<std::pair<std::string, std::vector<std::string>>>
-      kinds;  // What some do, and who they are.
+  // What some do, and who they are.
+  std::vector<std::pair<std::string, std::vector<std::string>>> kinds;
   for (int i = 0, traced = 0; i < std::ssize(processes); ++i) {
     if (!after[i].lives()) continue;
     const bool is_busy = after[i].cpu_seconds - before[i].cpu_seconds > kBusy * kSample;

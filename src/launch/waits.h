@@ -7,7 +7,7 @@
 
 namespace megalith {
 
-// "waits to read from 10.0.0.2:29500". At a glance.
+// "waits to read from 10.0.0.2 port 29500". At a glance.
 std::string wait_of(pid_t process);
 
 struct Stall {

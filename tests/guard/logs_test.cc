@@ -8,6 +8,8 @@
 namespace megalith {
 namespace {
 
+using namespace std::string_literals;
+
 // The line that shows the cause starts with '*'; if it is only likely, with '?'.
 struct Story {
   std::string cause;
@@ -105,6 +107,25 @@ TEST(Logs, AWebPagesSpellingIsUndone) {
   expect_cause({"gpu-oom", {"*Cuda\u00a0failure 2 &#39;out of memory&#39;"}}, "&gt; ", "\n", 5);
 }
 
+TEST(Logs, WhatTerminalsAndWindowsAddIsUndone) {
+  for (const std::string& before :
+       {"\x1b(B\x1b[m"s, "\x1b]0;title\a"s, "\x1b]8;;file:///a.py\x1b\\"s, "\ufeff"s, "\0\0\0"s})
+    expect_cause({"host-oom", {"?Killed"}}, before, "\r\n", 3);
+
+  const auto wide = [](std::string_view text) {
+    std::string bytes;
+    for (const char c : text) bytes += {c, '\0'};
+    return bytes;
+  };
+  const std::string log = "ok\r\nCUDA out of memory\r\n", earlier(5000, '.');
+  const TempFolder folder;
+  for (const std::string& bytes : {"\ufeff" + log, "\xFF\xFE" + wide(log), earlier + wide(log)}) {
+    LogReader reader;
+    reader.read(folder.write("job.log", bytes));
+    EXPECT_THAT(diagnose(reader).text(), HasSubstr("job.log:2: CUDA out of memory\n"));
+  }
+}
+
 TEST(Logs, AnUnknownErrorIsShownAndNotTheEchoesBeforeIt) {
   const Diagnosis diagnosis = diagnosis_of(join(
       std::vector<std::string>{
@@ -159,6 +180,12 @@ TEST(Logs, AnEndlessLineIsSearchedAndShownInPart) {
   ASSERT_EQ(diagnosis.findings.size(), 1);
   EXPECT_THAT(diagnosis.findings[0].evidence,
               AllOf(HasSubstr("out of memory \\x07"), testing::SizeIs(testing::Lt(500))));
+}
+
+TEST(Logs, AMatchLongerThanWhatIsKeptIsShownFromItsStart) {
+  const std::string filler(5000, '.');
+  const Diagnosis diagnosis = diagnosis_of(filler + "No such file " + filler + "c_doc_idx.npy");
+  EXPECT_THAT(diagnosis.text(), AllOf(HasSubstr("path-not-shared"), HasSubstr("No such file")));
 }
 
 }  // namespace
