@@ -8,10 +8,12 @@
 
 namespace megalith {
 
-// "n[01-02,07],gpu3" is n01, n02, n07 and gpu3. Nothing if the list is malformed.
+inline constexpr int64_t kMostHosts = 1 << 16;
+
+// "n[01-02,07],gpu3" is n01, n02, n07 and gpu3. Nothing if the list is malformed or too large.
 std::optional<std::vector<std::string>> expand_node_list(std::string_view list);
 
-// "4(x2),3" is 4, 4 and 3. Empty if the list is malformed.
+// "4(x2),3" is 4, 4 and 3. Empty if the list is malformed or too large.
 std::vector<int> expand_task_counts(std::string_view list);
 
 struct Host {

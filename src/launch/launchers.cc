@@ -25,7 +25,12 @@ std::vector<std::string> slurm_nodes(const Environment& env, const std::string& 
   const auto list = text_variable(env, name);
   if (!list) return {};
   const auto nodes = expand_node_list(*list);
-  if (!nodes) refuse("{}={:.200} is not a list of nodes, such as n[01-04,07]", name, *list);
+  if (!nodes) {
+    refuse(
+        "{}={:.200} is not a list of nodes, such as n[01-04,07], or has more than {}; correct or "
+        "unset it",
+        name, *list, human_count(kMostHosts));
+  }
   return *nodes;
 }
 
@@ -124,7 +129,7 @@ std::optional<Launcher> slurm(const Environment& env) {
   const std::vector<int> counts = expand_task_counts(
       text_of(env, of_step("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")));
   const size_t node = integer_variable(env, "SLURM_NODEID", 0).value_or(0);
-  if (node < counts.size()) launcher.local_size = counts[node];
+  if (node < counts.size() && counts[node] > 0) launcher.local_size = counts[node];
   if (launcher.node_names.size() == 1) launcher.local_size = place->count;
   return launcher;
 }

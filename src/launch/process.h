@@ -4,7 +4,6 @@
 #include <sys/types.h>
 
 #include "base/program.h"
-#include "launch/launchers.h"
 
 namespace megalith {
 

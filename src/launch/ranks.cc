@@ -1,7 +1,5 @@
 #include "launch/ranks.h"
 
-#include <unistd.h>
-
 #include <csignal>
 #include <random>
 #include <set>
@@ -13,6 +11,7 @@
 #include "base/strings.h"
 #include "comm/lone_world.h"
 #include "comm/nccl_log.h"
+#include "comm/pipe.h"
 #include "comm/tcp_world.h"
 #include "launch/preflight.h"
 #include "launch/supervisor.h"
@@ -29,10 +28,8 @@ bool speaks(const Launcher& launcher, const Failure& failure) {
   return position == 0 ? failure.lost != rank : position == 1 && failure.lost == rank - 1;
 }
 
-bool tell_supervisor(const Failure& failure) {
-  const auto socket = integer_variable(current_environment(), kReportVariable, 0);
-  const std::string frame = failure.as(Say::kStop).encoded();
-  return socket && write(*socket, frame.data(), frame.size()) > 0;
+bool tell_supervisor(const RankRole& role, const Failure& failure) {
+  return role.report_socket && write_all(*role.report_socket, failure.as(Say::kStop).encoded());
 }
 
 void print(const Launcher& launcher, const Failure& failure) {
@@ -40,17 +37,18 @@ void print(const Launcher& launcher, const Failure& failure) {
   if (turned_away || speaks(launcher, failure)) log_error(failure.cause, failure.text());
 }
 
-void report(const Launcher& launcher, const Failure& failure) {
-  if (!tell_supervisor(failure)) print(launcher, failure);
+// On the lifeline's thread, so it must not read the environment, which the rank may be setting.
+void report(const RankRole& role, const Failure& failure) {
+  if (!tell_supervisor(role, failure)) print(role.launcher, failure);
 }
 
 void check_cards(int ranks, int cards) {
   if (ranks <= cards) return;
   throw Error(
       Status::kRefused, cause::kDuplicateGpu,
-      fmt::format("{} ranks on {} see {} GPU{}, and NCCL needs one for each; start fewer, "
+      fmt::format("{} ranks on {} see {}, and NCCL needs one for each; start fewer, "
                   "check CUDA_VISIBLE_DEVICES, or share cards with --distributed-backend gloo",
-                  ranks, host_name(), cards, cards == 1 ? "" : "s"));
+                  ranks, host_name(), count_of(cards, "GPU")));
 }
 
 Share place_among(const std::vector<std::string>& keys, int rank) {
@@ -67,7 +65,7 @@ Share among_alike(World& world, const std::string& key) {
 std::string cards_key() {
   Environment env = current_environment();
   const bool per_task = env.contains("SLURM_GPUS_PER_TASK") || env.contains("SLURM_GPU_BIND") ||
-                        env["SLURM_TRES_BIND"].find("gpu") != std::string::npos;
+                        contains(env["SLURM_TRES_BIND"], "gpu");
   return fmt::format("{} {} {}", env["CUDA_VISIBLE_DEVICES"], env["NVIDIA_VISIBLE_DEVICES"],
                      per_task ? env["SLURM_LOCALID"] : "");
 }
@@ -149,13 +147,13 @@ int run_rank(RankRole role, const LaunchConfig& launch, const CommonConfig& comm
     const bool died_here = failure.lost >= 0 && contains(failure.who, "(" + host_name() + ",");
     if (died_here && contains(failure.what, "SIGKILL") && kills.kernel_has_killed())
       kills.explain(SIGKILL, failure);
-    report(role.launcher, failure);
+    report(role, failure);
   };
   std::optional<TcpWorld> world;
   try {
     world.emplace(role.meeting);
   } catch (const Error& error) {
-    if (!tell_supervisor(Failure::of(error))) throw;
+    if (!tell_supervisor(role, Failure::of(error))) throw;
     return int(error.status());
   }
   world->announce_fatal_signals();
@@ -242,7 +240,7 @@ void refuse_together(const Error& error) {
     rank->meeting.report = [&](const Failure& failure) {
       const bool never_met =
           failure.cause == cause::kPortInUse || failure.cause == cause::kRendezvousTimeout;
-      report(rank->launcher, never_met ? Failure::of(error) : failure);
+      report(*rank, never_met ? Failure::of(error) : failure);
     };
     TcpWorld(rank->meeting).abandon(error);
   } catch (const Error&) {

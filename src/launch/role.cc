@@ -111,7 +111,7 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
   // A rank that restarts quickly must not call on the job that is still ending.
   if (const auto restart = integer_variable(env, kRestartVariable, 0); restart > 0)
     meeting.sign += fmt::format(", restart {}", *restart);
-  return {std::move(meeting), std::move(launcher)};
+  return {std::move(meeting), std::move(launcher), integer_variable(env, kReportVariable, 0)};
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct NodeRole {
 struct RankRole {
   Meeting meeting;
   Launcher launcher;
+  std::optional<int> report_socket;  // To our own supervisor.
 };
 
 using ProcessRole = std::variant<Alone, NodeRole, RankRole>;

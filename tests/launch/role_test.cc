@@ -130,11 +130,17 @@ TEST(Hosts, ExpandsSlurmsLists) {
   EXPECT_THAT(
       *expand_node_list("n[09-11,07],gpu3,r[1-2]c[0-1]-ib"),
       ElementsAre("n09", "n10", "n11", "n07", "gpu3", "r1c0-ib", "r1c1-ib", "r2c0-ib", "r2c1-ib"));
-  for (const char* bad : {"", "a,", "n[1", "n[]", "n[3-1]", "n[a]", "n[1-999999999]"}) {
+  for (const char* bad :
+       {"", "a,", "n[1", "n[]", "n[3-1]", "n[a]", "n[1-999999999]", "n[0-99999999999]",
+        "n[0-999][0-999]", "a[1-40000],b[1-40000]", "n[1][1][1][1][1][1][1][1][1]"}) {
     EXPECT_FALSE(expand_node_list(bad)) << bad;
   }
+  EXPECT_FALSE(expand_node_list("n[1-9]" + std::string(300, 'x')));
   EXPECT_THAT(expand_task_counts("4(x2),3"), ElementsAre(4, 4, 3));
   EXPECT_THAT(expand_task_counts("4(x)"), ElementsAre());
+  EXPECT_THAT(expand_task_counts("4(x999999999)"), ElementsAre());
+  EXPECT_EQ(summary(role_in(Environment{{"SLURM_STEP_TASKS_PER_NODE", "0(x3)"}} + kSrun)),
+            "srun: rank 2 of 3 at n02");
 }
 
 TEST(Hosts, AHostfileGivesTheSlotsOrNamesItsBadLine) {
@@ -144,6 +150,9 @@ TEST(Hosts, AHostfileGivesTheSlotsOrNamesItsBadLine) {
   };
   EXPECT_EQ(read("# ours\n\nlocalhost slots=3 # three\r\n"),
             "node 0 of 1 with 3 ranks at 127.0.0.1:0");
+  EXPECT_EQ(read("\ufeff# ours\r\na\tslots=2"), "node 0 of 1 with 2 ranks at 127.0.0.1:0");
+  EXPECT_THAT(error_of([&] { read(std::string(5 << 20, '#')); }), HasSubstr("larger than 4.0 MiB"));
+  EXPECT_THAT(error_of([&] { read("a slots=1 b"); }), HasSubstr("hosts:1: expected"));
   EXPECT_THAT(error_of([&] { read("a slots=1\nb slots=x"); }), HasSubstr("hosts:2: expected"));
   EXPECT_THAT(error_of([&] { read("a slots=1\na slots=1"); }), HasSubstr("listed twice"));
   EXPECT_THAT(error_of([&] { read("# none"); }), HasSubstr("lists no host"));
