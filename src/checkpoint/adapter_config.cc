@@ -112,7 +112,7 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
     refuse("{}: r {} with lora_dropout {} cannot work; r is from 1 to 4096, and dropout below 1",
            path.string(), lora.rank, lora.dropout);
   }
-  if (adapter.base.empty())
+  if (adapter.base.empty() || adapter.base.find('\0') != std::string::npos)
     refuse("{} names no base; set base_model_name_or_path to the model's folder or name",
            path.string());
   // A relative path means from here to PEFT, but may have been written for the adapter's folder.
@@ -140,7 +140,8 @@ std::string adapter_config_text(const ModelConfig& config) {
                {"fan_in_fan_out", config.family == "gpt2"},
                {"target_modules", target_modules(config)}};
   // Servers that are written in typed languages expect a whole number.
-  if (lora.alpha == std::floor(lora.alpha)) json["lora_alpha"] = int64_t(lora.alpha);
+  if (std::abs(lora.alpha) < 0x1p53 && lora.alpha == std::floor(lora.alpha))
+    json["lora_alpha"] = int64_t(lora.alpha);
   if (at != std::string::npos) json["revision"] = config.base.substr(at + 1);
   if (lora.trains_vocabulary) {
     json["modules_to_save"] = {last_word(vocabulary_module(config.family, "tokens")),

@@ -3,6 +3,7 @@
 
 #include "checkpoint/config_json.h"
 #include "formats/json.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -171,7 +172,7 @@ void read_neox(Keys& keys, ModelConfig& config) {
 void read_padding_token(Keys& keys, ModelSpec& spec) {
   if (!keys.holds("pad_token_id")) return;
   const int64_t id = keys.size("pad_token_id");
-  if (id >= spec.vocab || id + std::max<int64_t>(spec.vocab, 0) < 0) {
+  if (id >= spec.vocab || id < -std::max<int64_t>(spec.vocab, 0)) {
     keys.unsupported("pad_token_id", "use an id inside the vocabulary, or null");
   }
   spec.padding_token = id < 0 ? id + spec.vocab : id;
@@ -255,7 +256,8 @@ std::vector<int32_t> end_tokens_of(const Json& config) {
   std::vector<int32_t> ids;
   if (!config.contains("eos_token_id")) return ids;
   for (const Json& id : config["eos_token_id"]) {  // A lone number is a list of one.
-    if (id.is_number_integer()) ids.push_back(id.get<int32_t>());
+    if (id.is_number_integer() && std::abs(id.get<double>()) <= INT32_MAX)
+      ids.push_back(id.get<int32_t>());
   }
   return ids;
 }
@@ -286,7 +288,7 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
 
 ModelConfig read_model_config(const fs::path& folder) {
   ModelConfig config =
-      parse_model_config(read_file(folder / "config.json"), folder / "config.json");
+      parse_model_config(read_untrusted(folder / "config.json"), folder / "config.json");
   add_end_tokens(folder, config);
   return config;
 }

@@ -16,18 +16,10 @@ struct LayerFile {
   fs::path path;
 };
 
-std::vector<fs::path> files_in(const fs::path& folder) {
-  std::error_code missing;
-  std::vector<fs::path> files(fs::directory_iterator(folder, missing), {});
-  std::ranges::sort(files);
-  return files;
-}
-
 std::vector<LayerFile> layer_files(const fs::path& folder) {
   std::vector<LayerFile> files;
-  for (const fs::path& path : files_in(folder)) {
-    LayerFile file{.path = path};
-    const std::string name = path.filename();
+  for (const std::string& name : names_in(folder)) {
+    LayerFile file{.path = folder / name};
     if (name.ends_with("-model_states.pt") &&
         std::sscanf(name.c_str(), "layer_%5d-model_%5d", &file.item, &file.rank) > 0) {
       files.push_back(file);
@@ -78,10 +70,10 @@ Architecture neox_architecture(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const fs::path& place : {folder / "configs", folder / ".." / "configs", folder}) {
     if (!files.empty()) break;
-    files = files_in(place);
-    std::erase_if(files, [](const fs::path& file) {
-      return file.extension() != ".yml" && file.extension() != ".yaml";
-    });
+    for (const std::string& name : names_in(place)) {
+      if ((name.ends_with(".yml") || name.ends_with(".yaml")) && !fs::is_other(place / name))
+        files.push_back(place / name);
+    }
   }
   if (files.empty()) {
     not_loaded("GPT-NeoX keeps a model's shape in its YAML files; copy those of the run into {}",

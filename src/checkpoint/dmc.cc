@@ -33,7 +33,7 @@ Verdict from_arguments(const Checkpoint& checkpoint) {
 
 bool named_for_dmc(const fs::path& name) {
   const auto says = [](const fs::path& path) {
-    return lower_case(path.filename()).find("dmc") != std::string::npos;
+    return contains(lower_case(path.filename()), "dmc");
   };
   if (says(name)) return true;
   return fs::exists(name) &&

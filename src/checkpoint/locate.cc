@@ -19,6 +19,13 @@ std::optional<Location::Format> format_with(const std::string& name) {
   return std::nullopt;
 }
 
+// One of kMegatronFiles stands for its whole checkpoint, if it lies in an mp_rank_ folder.
+Location around_rank_file(const fs::path& folder, const fs::path& file) {
+  const fs::path real = fs::canonical(folder);
+  if (format_with(real.filename()) == kMegatron) return {kMegatron, real.parent_path()};
+  return {kMegatron, folder, file};
+}
+
 // Nothing unless the weights are in this very folder.
 std::optional<Location> recognise(const fs::path& folder) {
   if (fs::exists(folder / kAdapterConfigName)) return Location{kAdapter, folder};
@@ -31,10 +38,7 @@ std::optional<Location> recognise(const fs::path& folder) {
     if (format && entry.is_directory() == (format == kMegatron)) return Location{*format, folder};
   }
   for (const std::string_view name : kMegatronFiles) {
-    if (!fs::exists(folder / name)) continue;
-    const fs::path real = fs::canonical(folder);
-    return format_with(real.filename()) == kMegatron ? Location{kMegatron, real.parent_path()}
-                                                     : Location{kMegatron, folder, folder / name};
+    if (fs::exists(folder / name)) return around_rank_file(folder, folder / name);
   }
   return std::nullopt;
 }
@@ -70,7 +74,7 @@ Location locate_in_folder(const fs::path& root) {
 }
 
 bool is_megatron_file(const fs::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
+  const auto file = std::make_shared<const MappedFile>(map_untrusted(path));
   if (path.extension() == ".json" || path.extension() == ".safetensors" ||
       is_safetensors(file->bytes())) {
     return false;
@@ -92,11 +96,7 @@ Location locate_checkpoint(const fs::path& path) {
     return locate_in_folder(folder);
   if (const auto format = format_with(name); format && format != kMegatron)
     return {*format, folder};
-  if (std::ranges::count(kMegatronFiles, name) > 0) {
-    const fs::path real = fs::canonical(folder);
-    if (format_with(real.filename()) == kMegatron) return {kMegatron, real.parent_path()};
-    return {kMegatron, folder, path};
-  }
+  if (std::ranges::count(kMegatronFiles, name) > 0) return around_rank_file(folder, path);
   return {is_megatron_file(path) ? kMegatron : kHuggingFace, folder, path};
 }
 

@@ -5,12 +5,6 @@
 
 namespace megalith {
 
-template <typename... Args>
-[[noreturn]] void not_loaded(fmt::format_string<Args...> format, Args&&... args) {
-  throw_error(Status::kRefused, cause::kCheckpointNotLoaded, format,
-              fmt::make_format_args(args...));
-}
-
 // All but the masks and the like, which follow from the config.
 NamedMosaics weights_among(const StoredTensors& tensors, const std::string& origin);
 

@@ -1,10 +1,12 @@
 // Megatron-LM's two formats: a torch.save file for each rank, and torch_dist.
-#include "checkpoint/matcher.h"
+#include "base/strings.h"
 #include "checkpoint/megatron_args.h"
 #include "formats/torch_dist.h"
 
 namespace megalith {
 namespace {
+
+constexpr int kMostVirtualStages = 1 << 8;
 
 // The earliest files hold no args, and then a config.json must stand in for them.
 Architecture architecture_of(const PyValue& top, const std::string& origin,
@@ -66,15 +68,11 @@ StoredTensor layer_of(StoredTensor chunk, int64_t layer) {
 
 // With every chunk inside the tensor, they cover it if none overlap and their sizes add up.
 bool covers(const DistFolder::Tensor& tensor) {
-  const auto volume = [](const std::vector<int64_t>& sizes) {
-    double elements = 1;
-    for (const int64_t size : sizes) elements *= double(size);
-    return elements;
-  };
-  double left = volume(tensor.shape);
-  if (left == 0 || left > 0x1p53 || tensor.chunks.size() > 1 << 15) return false;
+  constexpr size_t kMostChunks = 1 << 15;
+  int64_t left = elements_in(tensor.shape).value_or(0);
+  if (left == 0 || tensor.chunks.size() > kMostChunks) return false;
   for (const DistFolder::Chunk& a : tensor.chunks) {
-    left -= volume(a.sizes);
+    left -= elements_in(a.sizes).value();
     for (const DistFolder::Chunk* b = tensor.chunks.data(); b != &a; ++b) {
       bool overlap = true;
       for (size_t i = 0; overlap && i < a.sizes.size(); ++i) {
@@ -110,8 +108,9 @@ void unstack(DistFolder& files, const std::string& name, const DistFolder::Tenso
         numbered.insert(at + kLayers.size(), fmt::format("{}.", chunk.offsets[0] + layer));
       const Mosaic part(stacked ? layer_of(stored, layer) : stored,
                         fmt::format("{}: {}", origin, name));
-      weights.try_emplace(numbered, shape)
-          .first->second.place(part, chunk.offsets[stacked], rank == 2 ? chunk.offsets.back() : 0);
+      Mosaic& whole = weights.try_emplace(numbered, shape).first->second;
+      if (whole.shape() != shape) damaged_file(origin, fmt::format("holds {} twice", numbered));
+      whole.place(part, chunk.offsets[stacked], rank == 2 ? chunk.offsets.back() : 0);
     }
   }
 }
@@ -141,6 +140,8 @@ Source read_megatron(const Location& location) {
     const bool turns = file.root()["model"].is_none();
     for (int turn = 0; turn == 0 || (turns && !top[fmt::format("model{}", turn)].is_none());
          ++turn) {
+      if (turn == kMostVirtualStages)
+        damaged_file(file.origin(), fmt::format("has over {} virtual stages", kMostVirtualStages));
       const PyValue& model = file.root()[turns ? fmt::format("model{}", turn) : "model"];
       parts[{turn, stage}].push_back(megatron_weights_among(file.tensors(model), file.origin()));
     }
@@ -184,7 +185,7 @@ Source read_torch_dist(const fs::path& folder) {
 
   NamedMosaics weights;
   for (const auto& [name, tensor] : files.tensors()) {
-    if (is_megatron_buffer(name) || name.find("optimizer.") != std::string::npos) continue;
+    if (is_megatron_buffer(name) || contains(name, "optimizer.")) continue;
     unstack(files, name, tensor, folder, weights);
   }
   RankTensors tensors(folder, 1);

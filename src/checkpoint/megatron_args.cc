@@ -1,10 +1,8 @@
 #include "checkpoint/megatron_args.h"
 
-#include <strings.h>
-
 #include <numeric>
 
-#include "checkpoint/matcher.h"
+#include "base/strings.h"
 #include "formats/torch_file.h"
 #include "formats/torch_save.h"
 
@@ -131,10 +129,10 @@ ModelSpec read_spec(const Args& args, const std::string& origin) {
                 heads),
       args.size({"kv_channels"}, spec.width / heads)};
 
-  const std::string norm = args["normalization"].str();
-  if (strcasecmp(norm.c_str(), "RMSNorm") == 0 || args.flag("use_rms_norm")) {
+  const std::string norm = lower_case(args["normalization"].str());
+  if (norm == "rmsnorm" || args.flag("use_rms_norm")) {
     spec.norm = NormKind::kRms;
-  } else if (strcasecmp(norm.c_str(), "LayerNorm") != 0 && norm != "None") {
+  } else if (norm != "layernorm" && args["normalization"].str() != "None") {
     args.unsupported("normalization", "another norm");
   }
   spec.norm_epsilon = args.real({"norm_epsilon", "layernorm_epsilon"}, 1e-5);
@@ -257,8 +255,9 @@ Architecture megatron_architecture(const PyValue& top, const std::string& origin
 
 void read_run(const PyValue& top, Source& source) {
   const PyValue& args = top["args"];
-  for (const auto& [name, value] : args.entries()) {
-    if (source.arguments.size() < 1 << 12) source.arguments[name->str(0)] = value->str(1);
+  constexpr int kMostArguments = 1 << 12;
+  for (int count = 0; const auto& [name, value] : args.entries()) {
+    if (count++ < kMostArguments) source.arguments[name->str(0)] = value->str(1);
   }
   const auto first_count = [](std::initializer_list<const PyValue*> values) -> int64_t {
     for (const PyValue* value : values) {

@@ -107,7 +107,7 @@ std::string to_megatron_name(const std::string& ours) {
 }
 
 bool is_megatron_buffer(std::string_view theirs) {
-  return theirs.find("_extra_state") != std::string_view::npos || theirs.ends_with("inv_freq");
+  return contains(theirs, "_extra_state") || theirs.ends_with("inv_freq");
 }
 
 std::vector<NamedTensor::Run> runs_in_order(RowOrder order, const ParamSpec& param,

@@ -11,6 +11,8 @@ namespace megalith {
 namespace {
 
 constexpr int64_t kBand = 1 << 20;  // Elements.
+// Strides of 0 let a few bytes pass for a tensor of any size.
+constexpr int64_t kMostRepeated = 1 << 16;
 
 float load(const char* from, DType type) {
   if (type == DType::kF32) {
@@ -34,6 +36,7 @@ Span shifted(Span span, int64_t by) { return {span.first + by, span.end + by}; }
 // action(rows), for bands of about `elements`.
 template <typename Action>
 void for_bands(Shape shape, int64_t elements, const Action& action) {
+  if (shape.size() == 0) return;
   const int64_t step = elements / shape.columns() + 1;
   for (int64_t row = 0; row < shape.rows(); row += step) {
     action(Span{row, std::min(row + step, shape.rows())});
@@ -94,19 +97,19 @@ void Mosaic::Patch::evict() const {
 }
 
 Mosaic::Mosaic(const StoredTensor& stored, const std::string& label) {
-  const auto not_a_weight = [&](const std::string& why) {
-    throw Error(Status::kRefused, cause::kCheckpointNotLoaded, fmt::format("{} {}", label, why));
-  };
   const std::vector<int64_t>& sizes = stored.shape;
-  if (!stored.type) {
-    not_a_weight(fmt::format("has the type {}; use weights in F32, BF16 or F16", stored.type_name));
-  }
+  if (!stored.type)
+    not_loaded("{} has the type {:.40}; use weights in F32, BF16 or F16", label, stored.type_name);
   if (sizes.size() != 1 && sizes.size() != 2) {
-    not_a_weight(fmt::format("is [{}], and the model has no place for that; use a dense model",
-                             fmt::join(sizes, ", ")));
+    not_loaded("{} is [{}], and the model has no place for that; use a dense model", label,
+               fmt::join(sizes, ", "));
   }
   shape_ = sizes.size() == 1 ? Shape(sizes[0]) : Shape(sizes[0], sizes[1]);
   if (shape_.size() == 0) return;
+  if (shape_.size() > std::ssize(stored.bytes) / size_of(*stored.type) + kMostRepeated) {
+    not_loaded("{} is {}, and only {} bytes are stored for it; save it again after .contiguous()",
+               label, shape_.str(), stored.bytes.size());
+  }
   const bool dense = stored.strides.empty();
   patches_.push_back(
       {.rows = {0, shape_.rows()},

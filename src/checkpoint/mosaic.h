@@ -7,6 +7,12 @@
 
 namespace megalith {
 
+template <typename... Args>
+[[noreturn]] void not_loaded(fmt::format_string<Args...> format, Args&&... args) {
+  throw_error(Status::kRefused, cause::kCheckpointNotLoaded, format,
+              fmt::make_format_args(args...));
+}
+
 class Mosaic {
  public:
   Mosaic() = default;

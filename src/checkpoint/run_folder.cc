@@ -5,15 +5,16 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/manifest.h"
-#include "formats/hub_cache.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
 
 constexpr std::string_view kDeepSpeedLatestName = "latest";
+constexpr int64_t kLargestPointer = 1 << 12;
 
 std::string word_in(const fs::path& pointer) {
-  std::string text = read_file(pointer);
+  std::string text = read_untrusted(pointer, kLargestPointer);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   std::erase_if(text, [](unsigned char c) { return std::isspace(c); });
   return text;

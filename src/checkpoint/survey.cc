@@ -76,7 +76,7 @@ FileSurvey survey_file(const fs::path& path, bool expects_tensors) {
       look_for_hidden_pickle(survey);
     } else if (path.filename() == ".metadata") {
       survey_chunks(survey);
-    } else if (is_safetensors(MappedFile(path).bytes())) {
+    } else if (is_safetensors(map_untrusted(path).bytes())) {
       look_for_hidden_pickle(survey);
       list(TensorFiles(path).tensors(), survey);
     } else if (path.extension() == ".safetensors") {

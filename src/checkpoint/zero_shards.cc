@@ -1,7 +1,6 @@
 #include "checkpoint/zero_shards.h"
 
 #include "base/log.h"
-#include "checkpoint/matcher.h"
 
 namespace megalith {
 namespace {
@@ -12,9 +11,12 @@ using Buffers = std::vector<Mosaic>;  // A data rank's, one for each group of th
 constexpr std::string_view kWholeGroups = "single_partition_of_fp32_groups";  // Stages 1 and 2.
 constexpr std::string_view kEachParameter = "fp32_flat_groups";               // Stage 3.
 
-Shapes shapes_in(const PyValue& dict, const std::string& origin) {
+constexpr size_t kMostGroups = 1 << 12;
+
+Shapes shapes_in(const PyValue& dict, const std::string& origin, size_t most = kMostTensors) {
   Shapes shapes;
   for (const auto& [name, size] : dict.entries()) {
+    if (shapes.size() == most) damaged_file(origin, "has more param_shapes than any model");
     const auto sizes = size->counts().value_or(std::vector<int64_t>());
     if (sizes.empty() || sizes.size() > 2 || std::ranges::max(sizes) > 1 << 26) {
       not_loaded("{} gives {} the shape {}, which a dense model has no place for", origin,
@@ -140,10 +142,11 @@ ZeroWeights read_zero_shards(const fs::path& folder, int model_rank, const Torch
   }
 
   const std::vector<const PyValue*>& lists = states.root()["param_shapes"].items;
-  if (lists.size() > 1 << 12) misfit(folder);
+  if (lists.size() > kMostGroups) misfit(folder);
   std::vector<Shapes> groups;
   groups.reserve(lists.size());
-  for (const PyValue* shapes : lists) groups.push_back(shapes_in(*shapes, states.origin()));
+  for (size_t room = kMostTensors; const PyValue* shapes : lists)
+    room -= groups.emplace_back(shapes_in(*shapes, states.origin(), room)).size();
   ZeroWeights weights{int(ranks.size())};
   (key == kWholeGroups ? join_groups : join_slices)(ranks, groups, folder, weights.tensors);
   if (key == kEachParameter) join_frozen(folder, model_rank, states, weights);

@@ -10,6 +10,7 @@
 #include "checkpoint/load.h"
 #include "cli/command.h"
 #include "config/common_flags.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -86,7 +87,7 @@ class ConvertCommand final : public Command {
       warn("{} has no tokenizer, so the result has none; --tokenizer-model adds one", load_);
     }
     if (const fs::path path = checkpoint.side_file("generation_config.json"); fs::exists(path)) {
-      files[path.filename()] = read_file(path);
+      files[path.filename()] = read_untrusted(path);
     }
     return files;
   }

@@ -133,12 +133,13 @@ Json inspect_files(fs::path path) {
 // One row for tensors that differ only in their layer or their file.
 std::string tensors_text(const Json& tensors) {
   std::map<std::array<std::string, 3>, int64_t> rows;
+  constexpr size_t kWidest = 100;
   size_t width = 0;
   for (const Json& tensor : tensors) {
     Values words = split(on_one_line(tensor["name"]), '.');
     for (std::string& word : words) word = parse_integer(word) ? "*" : word;
     const std::string name = join(words, ".");
-    width = std::max(width, name.size());
+    width = std::max(width, std::min(name.size(), kWidest));
     ++rows[{name, on_one_line(tensor["type"]),
             fmt::format("[{}]", fmt::join(tensor["shape"].get<std::vector<int64_t>>(), ", "))}];
   }

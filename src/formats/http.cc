@@ -2,7 +2,6 @@
 
 #include <curl/curl.h>
 
-#include <cctype>
 #include <cstdlib>
 #include <exception>
 
@@ -32,25 +31,27 @@ struct Exchange {
   const HttpRequest& request;
   HttpResponse response;
   std::exception_ptr thrown;
+  size_t overhead = 0;  // The bytes of headers, and of a body that nobody receives.
 };
+constexpr size_t kMostOverhead = 1 << 20;
 
 size_t on_header(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
-  std::string_view line(data, size);
-  line = line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
+  if ((exchange->overhead += size) > kMostOverhead) return 0;
+  const std::string_view line(data, size);
   if (line.starts_with("HTTP/")) {  // Starts afresh: a proxy's answer may come first.
-    const std::string code(line.substr(line.find(' ') + 1));
-    exchange->response = {.status = std::atoi(code.c_str())};
+    const auto status = parse_integer(line.substr(line.find(' ') + 1, 3));
+    exchange->response = {.status = int(status.value_or(0))};
   } else if (const size_t colon = line.find(':'); colon != line.npos) {
     const std::string name = lower_case(std::string(line.substr(0, colon)));
-    const size_t value = std::min(line.find_first_not_of(" \t", colon + 1), line.size());
-    exchange->response.headers[name] = line.substr(value);
+    exchange->response.headers[name] = trimmed(line.substr(colon + 1));
   }
   return size;
 }
 
 size_t on_body(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
+  if (!exchange->response.ok()) return (exchange->overhead += size) > kMostOverhead ? 0 : size;
   try {
-    if (exchange->response.ok()) exchange->request.receive(exchange->response, {data, size});
+    exchange->request.receive(exchange->response, {data, size});
     return size;
   } catch (...) {
     exchange->thrown = std::current_exception();
@@ -135,6 +136,7 @@ HttpResponse HttpClient::send_once(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
   if (exchange.thrown) std::rethrow_exception(exchange.thrown);
   if (result != CURLE_OK) exchange.response.failure = *reason ? reason : curl_easy_strerror(result);
+  if (exchange.overhead > kMostOverhead) exchange.response.failure = "the answer does not end";
   return exchange.response;
 }
 

@@ -1,17 +1,15 @@
 #include "formats/hub.h"
 
-#include <strings.h>
-
 #include <algorithm>
-#include <array>
-#include <nlohmann/json.hpp>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "formats/hub_cache.h"
 #include "formats/hub_client.h"
-#include "formats/json.h"
+#include "formats/safetensors.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -29,11 +27,11 @@ const std::string kWeights[] = {"model.safetensors",         "model.safetensors.
                                 "adapter_model.safetensors", "adapter_model.bin"};
 
 bool is_offline() {
+  const Environment environment = current_environment();
   const std::string value =
-      environment("HF_HUB_OFFLINE").value_or(environment("TRANSFORMERS_OFFLINE").value_or(""));
-  return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, [&](const char* word) {
-    return strcasecmp(word, value.c_str()) == 0;
-  });
+      lower_case(text_variable(environment, "HF_HUB_OFFLINE")
+                     .value_or(text_variable(environment, "TRANSFORMERS_OFFLINE").value_or("")));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 // "X is no file or folder here", with the path that it may be a slip for.
@@ -46,11 +44,7 @@ std::string describe_missing(const fs::path& path) {
       meant /= part;
       continue;
     }
-    std::vector<std::string> names;
-    for (const auto& entry : fs::directory_iterator(meant.empty() ? "." : meant, error)) {
-      names.push_back(entry.path().filename());
-    }
-    const auto near = closest(part.string(), names);
+    const auto near = closest(part.string(), names_in(meant.empty() ? "." : meant));
     if (!near) return message;
     meant /= *near;
   }
@@ -67,18 +61,12 @@ bool is_file_name(const fs::path& path) {
 std::set<std::string> shards_of(const fs::path& index) {
   if (index.extension() != ".json") return {};
   const std::string ending = index.stem().stem().extension();
-  const Json json = read_json(index);
-  const JsonObject shard_of_tensor = JsonObject(json, index).object("weight_map");
-  std::set<std::string> shards;
-  for (const auto& entry : shard_of_tensor.json().items()) {
-    const auto shard = shard_of_tensor.get<std::string>(entry.key());
-    if (!is_plain_name(shard) || !shard.ends_with(ending)) {
-      refuse(
-          "{} names the shard \"{}\", which is no {} file beside it; use another copy "
-          "of the model",
-          index.string(), shard, ending);
-    }
-    shards.insert(shard);
+  std::set<std::string> shards = shards_in_index(index);
+  for (const std::string& shard : shards) {
+    if (is_plain_name(shard) && shard.ends_with(ending)) continue;
+    refuse(
+        "{} names the shard \"{}\", which is no {} file beside it; use another copy of the model",
+        index.string(), shard, ending);
   }
   return shards;
 }
@@ -133,13 +121,13 @@ fs::path download(HubClient& hub, const HubClient::Listing& listing, const HubNa
   for (const std::string& file : kTokenizers) {
     if (has(file)) fetch(file);
   }
-  const fs::path snapshot = cache.snapshot(listing.commit);
+  fs::path snapshot = cache.snapshot(listing.commit);
   if (files == HubFiles::kModel) {
     fetch(*weights);
     for (const std::string& shard : shards_of(snapshot / *weights)) fetch(shard);
   }
   cache.remember_commit(listing.commit);  // Last, so that an older snapshot serves until then.
-  return cache.snapshot(listing.commit);
+  return snapshot;
 }
 
 }  // namespace

@@ -1,22 +1,22 @@
 #include "formats/hub_cache.h"
 
 #include <algorithm>
-#include <cctype>
-#include <cstdlib>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
 
 // A leading "~" is expanded, as Hugging Face's tools do for a value that no shell has seen.
 std::optional<fs::path> path_from(const char* variable) {
-  const auto value = environment(variable);
-  const auto home = environment("HOME");
+  const auto value = text_variable(current_environment(), variable);
+  const auto home = text_variable(current_environment(), "HOME");
   if (value && home && value->starts_with("~/")) return *home + value->substr(1);
   return value;
 }
@@ -54,19 +54,9 @@ std::optional<HubName> HubName::parse(const std::string& text) {
   return HubName{parts[0], parts[1], revision};
 }
 
-bool is_plain_name(std::string_view name) {
-  const auto plain = [](uint8_t c) { return std::isalnum(c) || c == '-' || c == '_' || c == '.'; };
-  return !name.empty() && name.size() < 200 && name[0] != '.' && std::ranges::all_of(name, plain);
-}
-
 bool is_hash(std::string_view text) {
   return (text.size() == 40 || text.size() == 64) &&
          text.find_first_not_of("0123456789abcdef") == text.npos;
-}
-
-std::optional<std::string> environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value && *value ? std::optional<std::string>(value) : std::nullopt;
 }
 
 fs::path hub_home() {
@@ -83,10 +73,7 @@ HubCache::HubCache(const HubName& name)
 
 std::optional<std::string> HubCache::known_commit() const {
   if (is_hash(revision_)) return revision_;
-  const fs::path ref = folder_ / "refs" / revision_;
-  if (!fs::is_regular_file(ref)) return std::nullopt;
-  std::string commit = read_file(ref);
-  commit.erase(commit.find_last_not_of("\r\n") + 1);
+  const std::string commit(trimmed(peek_file(folder_ / "refs" / revision_)));
   return is_hash(commit) ? std::optional(commit) : std::nullopt;
 }
 

@@ -23,12 +23,9 @@ struct HubName {
   std::string repository() const { return owner + "/" + model; }
 };
 
-// Whatever a server says passes one of these before it becomes part of a path.
-bool is_plain_name(std::string_view name);
+// Whatever a server says passes this or is_plain_name before it becomes part of a path.
 bool is_hash(std::string_view text);
 
-// Nothing if the variable is unset or empty.
-std::optional<std::string> environment(const char* variable);
 fs::path hub_home();  // HF_HOME, or its default.
 
 class HubCache {

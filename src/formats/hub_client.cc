@@ -5,11 +5,13 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
 #include "formats/json.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -17,7 +19,8 @@ namespace {
 constexpr int kAttempts = 4;
 
 std::string read_endpoint() {
-  std::string endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
+  std::string endpoint =
+      text_variable(current_environment(), "HF_ENDPOINT").value_or("https://huggingface.co");
   if (!endpoint.starts_with("https://") && !endpoint.starts_with("http://")) {
     refuse("HF_ENDPOINT is {}; it must start with https:// or http://", endpoint);
   }
@@ -25,12 +28,13 @@ std::string read_endpoint() {
 }
 
 std::string read_token() {
-  const fs::path file = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");
-  auto given = environment("HF_TOKEN");
-  if (!given) given = environment("HUGGING_FACE_HUB_TOKEN");
+  const fs::path file =
+      text_variable(current_environment(), "HF_TOKEN_PATH").value_or(hub_home() / "token");
+  auto given = text_variable(current_environment(), "HF_TOKEN");
+  if (!given) given = text_variable(current_environment(), "HUGGING_FACE_HUB_TOKEN");
   std::error_code ignored;
-  std::string token = given ? *given : fs::is_regular_file(file, ignored) ? read_file(file) : "";
-  token.erase(token.find_last_not_of(" \t\r\n") + 1).erase(0, token.find_first_not_of(" \t"));
+  const bool from_file = !given && fs::is_regular_file(file, ignored);
+  std::string token(trimmed(from_file ? read_file(file) : given.value_or("")));
   if (!std::ranges::all_of(token, [](uint8_t c) { return std::isgraph(c); })) {
     refuse("{} holds more than a token; copy the token again", given ? "HF_TOKEN" : file.string());
   }
@@ -38,7 +42,8 @@ std::string read_token() {
 }
 
 int64_t read_stall_seconds() {
-  const std::string text = environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("30");
+  const std::string text =
+      text_variable(current_environment(), "HF_HUB_DOWNLOAD_TIMEOUT").value_or("30");
   const auto seconds = parse_integer(text);
   if (!seconds || *seconds < 1) {
     refuse("HF_HUB_DOWNLOAD_TIMEOUT is {}; it must be a whole number of seconds, 1 or more", text);
@@ -94,12 +99,11 @@ void HubClient::explain_refusal(const HttpResponse& response) const {
 }
 
 HubClient::Listing HubClient::list(bool briefly) {
-  constexpr size_t kLongestListing = 64 << 20;
   const std::string url = fmt::format("{}/api/models/{}/revision/{}", endpoint_, name_.repository(),
                                       join(split(name_.revision, '/'), "%2F"));
   std::string body;
   const auto receive = [&](const HttpResponse&, std::string_view piece) {
-    if (body.append(piece).size() > kLongestListing) {
+    if (std::ssize(body.append(piece)) > kLargestSmallFile) {
       fail("the answer of {} does not end; check HF_ENDPOINT", url);
     }
   };
@@ -115,17 +119,17 @@ HubClient::Listing HubClient::list(bool briefly) {
            not_here_, endpoint_, response.problem());
   }
 
-  const Json json = Json::parse(body, nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object() || !json.contains("sha") || !json["sha"].is_string() ||
-      !is_hash(json["sha"].get<std::string>())) {
-    fail("{} does not answer as the hub does; check HF_ENDPOINT and any proxy", url);
+  try {
+    const Json json = parse_json(body, url);
+    const JsonObject model(json, url);
+    Listing listing{.commit = model.get<std::string>("sha")};
+    for (const Json& file : model.array("siblings")) {
+      listing.files.insert(JsonObject(file, url).get<std::string>("rfilename"));
+    }
+    if (is_hash(listing.commit)) return listing;
+  } catch (const Error&) {  // Its advice is for a file that the user can mend.
   }
-  const JsonObject model(json, url);
-  Listing listing{.commit = model.get<std::string>("sha")};
-  for (const Json& file : model.array("siblings")) {
-    listing.files.insert(JsonObject(file, url).get<std::string>("rfilename"));
-  }
-  return listing;
+  fail("{} does not answer as the hub does; check HF_ENDPOINT and any proxy", url);
 }
 
 HubClient::RemoteFile HubClient::describe(const std::string& commit, const std::string& file) {

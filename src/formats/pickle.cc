@@ -14,7 +14,8 @@ using Kind = PyValue::Kind;
 
 // They bound the time and the memory that a file can cost. Real ones stay far below.
 constexpr int64_t kMostValues = 1 << 23, kMostSteps = 1 << 25, kMostGlobals = 1 << 12;
-constexpr size_t kLongestName = 200;
+constexpr size_t kMostMarks = 1 << 12;  // Open at once. Python stops near 1,000.
+constexpr size_t kLongestPart = PyValue::kLongestName / 2;
 
 // Opcodes that are followed by a length of `width` bytes, and then by so many bytes.
 struct Counted {
@@ -117,14 +118,18 @@ class Unpickler::Machine {
                  fmt::format("is not a sound pickle: it {}, at byte {}", why, human_count(at_)));
   }
   void spend(int64_t steps) {
-    if ((owner_.steps_ += steps) <= kMostSteps && std::ssize(owner_.values_) <= kMostValues &&
-        std::ssize(owner_.seen_) <= kMostGlobals) {
+    const int64_t values = std::ssize(owner_.values_);
+    constexpr int64_t kSpareSlots = 256;  // A pickler remembers each value once.
+    if ((owner_.steps_ += steps) <= kMostSteps && values <= kMostValues &&
+        std::ssize(owner_.seen_) <= kMostGlobals && marks_.size() <= kMostMarks &&
+        std::ssize(memo_) <= values + kSpareSlots) {
       return;
     }
     refuse(
-        "{} holds more than any checkpoint's pickle does (the limits are {} values and {} "
-        "globals); save the tensors alone",
-        owner_.origin_, human_count(kMostValues), human_count(kMostGlobals));
+        "{} holds more than any checkpoint's pickle does (the limits are {} values, {} globals and "
+        "{} levels); save the tensors alone",
+        owner_.origin_, human_count(kMostValues), human_count(kMostGlobals),
+        human_count(kMostMarks));
   }
 
   // Python's readers disagree about what straddles a frame's end, so a file could hide code there.
@@ -215,7 +220,7 @@ class Unpickler::Machine {
 
   void make_global(std::string_view module, std::string_view name) {
     const std::string global =
-        fmt::format("{}.{}", module.substr(0, kLongestName), name.substr(0, kLongestName));
+        fmt::format("{}.{}", module.substr(0, kLongestPart), name.substr(0, kLongestPart));
     const auto [entry, is_new] = owner_.seen_.try_emplace(global, Risk::kNone);
     make({.kind = Kind::kGlobal, .text = entry->first});
     if (is_getattr(*top())) {
@@ -252,8 +257,8 @@ class Unpickler::Machine {
     // Early Python 3.11 spells an enum's member so. Any other use of getattr reaches everything.
     if (is_getattr(maker) && arguments.item(0).kind == Kind::kGlobal &&
         is_known_enum(arguments.item(0).text) && arguments.item(1).kind == Kind::kText &&
-        !arguments.item(1).text.starts_with('_') &&
-        arguments.item(1).text.find('\\') == std::string_view::npos) {
+        arguments.item(1).text.size() <= kLongestPart && !arguments.item(1).text.starts_with('_') &&
+        !contains(arguments.item(1).text, "\\")) {
       --loose_getattrs_;
     }
     if (!maker.is_global("collections.OrderedDict")) {

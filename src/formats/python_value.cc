@@ -49,8 +49,8 @@ const PyValue& PyValue::operator[](std::string_view key) const {
   if (mapping.items.empty()) return none();
   if (!mapping.by_key) {
     mapping.by_key = std::make_unique<std::map<std::string_view, const PyValue*>>();
-    for (const auto& [name, value] : entries()) {
-      if (name->kind == Kind::kText) (*mapping.by_key)[name->text] = value;
+    for (const auto& [label, value] : entries()) {
+      if (label->kind == Kind::kText) (*mapping.by_key)[label->name()] = value;
     }
   }
   const auto found = mapping.by_key->find(key);
@@ -100,11 +100,11 @@ std::string PyValue::str(int depth) const {
       return fmt::format("{}", real);
     case Kind::kText:
     case Kind::kGlobal:
-      return std::string(text.substr(0, 400));
+      return std::string(name());
     case Kind::kList:
       return "[" + listed(*this, depth) + "]";
     case Kind::kObject:
-      return fmt::format("{}({})", maker->text.substr(0, 400), listed(*arguments, depth));
+      return fmt::format("{}({})", maker->name(), listed(*arguments, depth));
     default:
       return "...";
   }

@@ -28,6 +28,9 @@ struct PyValue {
     kPersistent,  // `arguments` names something outside the pickle, such as a tensor's storage.
   };
 
+  // One long text can be recalled any number of times, so none is copied or compared past this.
+  static constexpr size_t kLongestName = 400;
+
   Kind kind = Kind::kNone;
   int64_t integer = 0;
   double real = 0;
@@ -37,10 +40,11 @@ struct PyValue {
   mutable std::unique_ptr<std::map<std::string_view, const PyValue*>> by_key;  // Made on demand.
 
   static const PyValue& none();
+  std::string_view name() const { return text.substr(0, kLongestName); }
   bool is_none() const { return kind == Kind::kNone; }
   bool is_true() const;  // As Python's bool().
-  bool is_global(std::string_view name) const { return kind == Kind::kGlobal && text == name; }
-  bool is_made_by(std::string_view name) const { return maker && maker->is_global(name); }
+  bool is_global(std::string_view global) const { return kind == Kind::kGlobal && text == global; }
+  bool is_made_by(std::string_view global) const { return maker && maker->is_global(global); }
 
   const PyValue& operator[](std::string_view key) const;  // A dict's value or an attribute.
   const PyValue& item(size_t index) const;

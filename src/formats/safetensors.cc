@@ -1,25 +1,24 @@
 #include "formats/safetensors.h"
 
-#include <cstring>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/json.h"
+#include "formats/packed.h"
 #include "formats/torch_file.h"
 
 namespace megalith {
 namespace {
 
-constexpr std::pair<std::string_view, DType> kTypes[] = {
-    {"F32", DType::kF32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}};
+constexpr size_t kLongestTensorName = 1 << 10, kMostAxes = 64;
 
 std::vector<int64_t> sizes(const JsonObject& entry, const std::string& key, const fs::path& path) {
   std::vector<int64_t> values;
   for (const Json& value : entry.array(key)) {
-    if (!value.is_number_unsigned() || value.get<uint64_t>() > 1ULL << 56) {
+    if (!value.is_number_unsigned() || value.get<uint64_t>() > 1ULL << 56 ||
+        values.size() == kMostAxes) {
       damaged_file(path, fmt::format("has {:.40} in a tensor's {}", dump_json(value), key));
     }
     values.push_back(value.get<int64_t>());
@@ -27,29 +26,25 @@ std::vector<int64_t> sizes(const JsonObject& entry, const std::string& key, cons
   return values;
 }
 
-// Nothing if the product overflows.
-std::optional<int64_t> byte_size(DType type, const std::vector<int64_t>& shape) {
-  int64_t bytes = size_of(type);
-  for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(bytes, size, &bytes)) return std::nullopt;
-  }
-  return bytes;
+bool fits(const StoredTensor& tensor, int64_t bytes) {
+  const auto elements = elements_in(tensor.shape);
+  if (!elements) return false;
+  return tensor.type ? *elements * size_of(*tensor.type) == bytes : *elements <= 8 * bytes;
 }
 
 uint64_t header_length(std::string_view bytes) {
-  uint64_t length = 0;
-  if (bytes.size() > 8) std::memcpy(&length, bytes.data(), 8);
-  return length;
+  return bytes.size() > 8 ? unpacked<uint64_t>(bytes, 0) : 0;
 }
 
 std::string_view header_of(const MappedFile& file) {
   const std::string_view bytes = file.bytes();
-  if (bytes.starts_with("version https://git-lfs")) {
-    refuse("{} is a Git LFS pointer, not the weights; run `git lfs pull`", file.path().string());
-  }
   if (!is_safetensors(bytes)) damaged_file(file.path(), "is not a safetensors file");
   const uint64_t length = header_length(bytes);
   if (length > bytes.size() - 8) damaged_file(file.path(), "is cut short inside its header");
+  if (length > uint64_t{kLargestSmallFile}) {
+    refuse("{} has a header of {}, and the limit is {}; save the model in shards",
+           file.path().string(), human_bytes(int64_t(length)), human_bytes(kLargestSmallFile));
+  }
   return bytes.substr(8, length);
 }
 
@@ -62,16 +57,18 @@ StoredTensors read_safetensors(const std::shared_ptr<const MappedFile>& file) {
   for (const auto& item : header.items()) {
     const std::string& name = item.key();
     if (name == "__metadata__") continue;
+    if (name.size() > kLongestTensorName)
+      damaged_file(path,
+                   fmt::format("has a tensor's name of {} bytes", human_count(std::ssize(name))));
     const JsonObject entry = entries.object(name);
     StoredTensor tensor{.type_name = entry.get<std::string>("dtype"),
                         .shape = sizes(entry, "shape", path),
                         .file = file};
-    for (const auto& [type_name, type] : kTypes) {
-      if (type_name == tensor.type_name) tensor.type = type;
+    for (const DType type : {DType::kF32, DType::kBF16, DType::kF16}) {
+      if (torch_type(type).name == tensor.type_name) tensor.type = type;
     }
     const std::vector<int64_t> range = sizes(entry, "data_offsets", path);
-    if (range.size() != 2 || range[0] > range[1] ||
-        (tensor.type && byte_size(*tensor.type, tensor.shape) != range[1] - range[0])) {
+    if (range.size() != 2 || range[0] > range[1] || !fits(tensor, range[1] - range[0])) {
       damaged_file(path, fmt::format("gives {} a place that does not fit its shape", name));
     }
     if (range[1] > std::ssize(data)) {
@@ -99,26 +96,31 @@ std::optional<fs::path> TensorFiles::find(const fs::path& folder, const std::str
   return std::nullopt;
 }
 
+std::set<std::string> shards_in_index(const fs::path& index) {
+  const Json json = read_json(index);
+  const JsonObject shard_of = JsonObject(json, index).object("weight_map");
+  std::set<std::string> shards;
+  for (const auto& entry : shard_of.json().items()) {
+    const auto shard = shard_of.get<std::string>(entry.key());
+    if (!stays_in_folder(shard)) {
+      damaged_file(index, fmt::format("names the shard \"{:.200}\", which is outside its folder",
+                                      on_one_line(shard)));
+    }
+    shards.insert(shard);
+  }
+  return shards;
+}
+
 TensorFiles::TensorFiles(const fs::path& path) : path_(path) {
   if (path.extension() != ".json") {
     add_file(path);
     return;
   }
-  const Json index = read_json(path);
-  const JsonObject shard_of = JsonObject(index, path.string()).object("weight_map");
-  std::set<std::string> shards;
-  for (const auto& entry : shard_of.json().items())
-    shards.insert(shard_of.get<std::string>(entry.key()));
-  for (const std::string& shard : shards) {
-    if (fs::path(shard).filename() != shard) {
-      damaged_file(path, fmt::format("names the shard '{}', which is outside its folder", shard));
-    }
-    add_file(path.parent_path() / shard);
-  }
+  for (const std::string& shard : shards_in_index(path)) add_file(path.parent_path() / shard);
 }
 
 void TensorFiles::add_file(const fs::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
+  const auto file = std::make_shared<const MappedFile>(map_untrusted(path));
   StoredTensors more;
   if (path.extension() == ".safetensors" || is_safetensors(file->bytes())) {
     more = read_safetensors(file);
@@ -141,12 +143,10 @@ TensorFilesPlan plan_tensor_files(const std::string& stem,
   };
   std::vector<Shard> shards(1);
   for (const TensorHeading& tensor : tensors) {
-    const int64_t bytes = byte_size(tensor.type, tensor.shape).value();
+    const int64_t bytes = elements_in(tensor.shape).value() * size_of(tensor.type);
     if (shards.back().bytes > 0 && shards.back().bytes + bytes > file_bytes) shards.emplace_back();
     Shard& shard = shards.back();
-    const auto* type =
-        std::ranges::find(kTypes, tensor.type, [](auto pair) { return pair.second; });
-    shard.header[tensor.name] = {{"dtype", type->first},
+    shard.header[tensor.name] = {{"dtype", torch_type(tensor.type).name},
                                  {"shape", tensor.shape},
                                  {"data_offsets", {shard.bytes, shard.bytes + bytes}}};
     shard.tensors.push_back(&tensor);
@@ -160,9 +160,7 @@ TensorFilesPlan plan_tensor_files(const std::string& stem,
     const auto name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, ++number, shards.size());
     std::string header = dump_json(shard.header);
     header.resize(round_up(std::ssize(header) + 8, 256) - 8, ' ');  // Aligns the data.
-    const uint64_t length = header.size();
-    plan.files.push_back(
-        {name, std::string(as_chars(std::span(&length, 1))) + header, shard.tensors.size()});
+    plan.files.push_back({name, packed(uint64_t{header.size()}) + header, shard.tensors.size()});
     for (const TensorHeading* tensor : shard.tensors) shard_of[tensor->name] = name;
     total += shard.bytes;
   }

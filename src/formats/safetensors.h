@@ -1,11 +1,16 @@
 // The safetensors format, as one file or as shards with an index.
 #pragma once
 
+#include <set>
+
 #include "formats/stored_tensor.h"
 
 namespace megalith {
 
 bool is_safetensors(std::string_view bytes);  // Told from its first bytes.
+
+// The files that an .index.json names, all of which would lie beside it.
+std::set<std::string> shards_in_index(const fs::path& index);
 
 class TensorFiles {
  public:

@@ -5,15 +5,10 @@
 #include <chrono>
 #include <string>
 
-#include "base/error.h"
+#include "formats/packed.h"
 
 namespace megalith {
 namespace {
-
-template <typename T>
-std::string bytes_of(T value) {
-  return std::string(as_chars(std::span(&value, 1)));
-}
 
 // Protocol Buffers: each field is its number and wire type, then its value.
 std::string varint(uint64_t value) {
@@ -23,11 +18,9 @@ std::string varint(uint64_t value) {
 }
 std::string integer_field(int number, int64_t value) { return varint(number << 3) + varint(value); }
 std::string double_field(int number, double value) {
-  return varint(number << 3 | 1) + bytes_of(value);
+  return varint(number << 3 | 1) + packed(value);
 }
-std::string float_field(int number, float value) {
-  return varint(number << 3 | 5) + bytes_of(value);
-}
+std::string float_field(int number, float value) { return varint(number << 3 | 5) + packed(value); }
 std::string bytes_field(int number, std::string_view value) {
   return (varint(number << 3 | 2) + varint(value.size())).append(value);
 }
@@ -46,7 +39,7 @@ std::string masked_crc(std::string_view bytes) {
     for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
   }
   crc = ~crc;
-  return bytes_of<uint32_t>((crc >> 15 | crc << 17) + 0xA282EAD8);
+  return packed<uint32_t>((crc >> 15 | crc << 17) + 0xA282EAD8);
 }
 
 std::chrono::duration<double> now() { return std::chrono::system_clock::now().time_since_epoch(); }
@@ -54,7 +47,7 @@ std::chrono::duration<double> now() { return std::chrono::system_clock::now().ti
 std::string record(int64_t step, const std::string& content) {
   const std::string event =
       double_field(kWallTime, now().count()) + integer_field(kStep, step) + content;
-  const std::string length = bytes_of<uint64_t>(event.size());
+  const std::string length = packed<uint64_t>(event.size());
   return length + masked_crc(length) + event + masked_crc(event);
 }
 

@@ -3,21 +3,21 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <bit>
 #include <cerrno>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "formats/packed.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
 // The header: magic, u64 version, u8 type, u64 sequences, u64 length of the document array.
 constexpr std::string_view kMagic("MMIDIDX\0\0", 9);
-constexpr size_t kVersionAt = 9, kTypeAt = 17, kCountsAt = 18, kHeaderSize = 34;
+constexpr size_t kVersionAt = 9, kTypeAt = 17, kSequencesAt = 18, kDocumentsAt = 26,
+                 kHeaderSize = 34;
 
 // Codes 6 and 7 are floats, which no token file uses.
 enum TypeCode : uint8_t { kU8 = 1, kI8 = 2, kI16 = 3, kI32 = 4, kI64 = 5, kU16 = 8 };
@@ -69,7 +69,7 @@ void replay(const MappedFile& log, int64_t longest, OnSequence on_sequence,
 }  // namespace
 
 TokenFile::TokenFile(const std::string& prefix)
-    : TokenFile{MappedFile(prefix + ".idx"), MappedFile(prefix + ".bin"), prefix + ".bin"} {}
+    : TokenFile{map_untrusted(prefix + ".idx"), map_untrusted(prefix + ".bin"), prefix + ".bin"} {}
 
 TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name)
     : index_(std::move(index)), data_(std::move(data)), name_(std::move(name)) {
@@ -79,7 +79,7 @@ TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name)
 
 // The index lists where each document starts, and where the last one ends.
 int64_t TokenFile::documents() const {
-  return std::max<int64_t>(0, load<int64_t>(&index_.bytes()[kCountsAt], 1) - 1);
+  return std::max<int64_t>(0, unpacked<int64_t>(index_.bytes(), kDocumentsAt) - 1);
 }
 
 int64_t TokenFile::token_bytes() const { return width_of(type_); }
@@ -93,16 +93,13 @@ void TokenFile::read_header() {
         "`megalith preprocess`, or with --dataset-impl mmap",
         path);
   }
-  if (bytes.starts_with("version https://git-lfs")) {
-    refuse("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", path);
-  }
   if (!kMagic.starts_with(bytes.substr(0, kMagic.size()))) {
     refuse("{} is not a Megatron index, which starts with MMIDIDX; {}", path, kMend);
   }
   if (bytes.size() < kHeaderSize) {
     refuse("{} is truncated: its {} bytes do not hold a header; {}", path, bytes.size(), kMend);
   }
-  if (const auto version = load<uint64_t>(&bytes[kVersionAt], 0); version != 1) {
+  if (const auto version = unpacked<uint64_t>(bytes, kVersionAt); version != 1) {
     refuse("{} has version {}, and only 1 exists; {}", path, version, kMend);
   }
   type_ = bytes[kTypeAt];
@@ -110,8 +107,8 @@ void TokenFile::read_header() {
     refuse("{} has type code {}, which is no integer type and cannot be token ids; {}", path, type_,
            kMend);
   }
-  const auto sequences = load<uint64_t>(&bytes[kCountsAt], 0);
-  const auto documents = load<uint64_t>(&bytes[kCountsAt], 1);
+  const auto sequences = unpacked<uint64_t>(bytes, kSequencesAt);
+  const auto documents = unpacked<uint64_t>(bytes, kDocumentsAt);
   const uint64_t size = kHeaderSize + 12 * sequences + 8 * documents;
   if (sequences > bytes.size() || documents > bytes.size() || size > bytes.size()) {
     refuse("{} is truncated: its {} bytes are too few for the {} sequences that it lists; {}", path,

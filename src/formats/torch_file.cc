@@ -3,11 +3,11 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <cstring>
 #include <set>
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "formats/packed.h"
 
 namespace megalith {
 namespace {
@@ -59,12 +59,12 @@ const PyValue* tensor_arguments(const PyValue& value) {
 
 // The elements from a view's first to its last. Nothing if that overflows.
 std::optional<int64_t> extent_of(const StoredTensor& tensor) {
-  if (std::ranges::count(tensor.shape, 0) > 0) return 0;
-  int64_t extent = 1, elements = 16;  // With room for any type's size.
+  const auto elements = elements_in(tensor.shape);
+  if (elements.value_or(0) == 0) return elements;
+  int64_t extent = 1;
   for (size_t i = 0; i < tensor.shape.size(); ++i) {
     int64_t reach = 0;
-    if (__builtin_mul_overflow(elements, tensor.shape[i], &elements) ||
-        __builtin_mul_overflow(tensor.shape[i] - 1, tensor.strides[i], &reach) ||
+    if (__builtin_mul_overflow(tensor.shape[i] - 1, tensor.strides[i], &reach) ||
         __builtin_add_overflow(extent, reach, &extent)) {
       return std::nullopt;
     }
@@ -74,20 +74,18 @@ std::optional<int64_t> extent_of(const StoredTensor& tensor) {
 
 // Visits each container once and follows no long path, so that cycles and bombs cost nothing.
 struct TensorSearch {
-  static constexpr size_t kLongestPath = 400, kMostTensors = 1 << 19;
-
   const TorchFile& file;
   StoredTensors found;
   std::set<const PyValue*> visited;
 
   void visit(const PyValue& value, const std::string& path, size_t depth) {
     if (auto tensor = file.tensor(value)) {
-      if (!found.emplace(path, std::move(*tensor)).second || found.size() > kMostTensors) {
+      if (!found.emplace(path, std::move(*tensor)).second) {
         damaged_file(file.origin(), fmt::format("has one tensor too many at '{}'", path));
       }
       return;
     }
-    if (path.size() + depth > kLongestPath || !visited.insert(&value).second) return;
+    if (path.size() + depth > PyValue::kLongestName || !visited.insert(&value).second) return;
     const auto descend = [&](const PyValue& key, const PyValue& child) {
       if (child.kind < Kind::kList) return;
       visit(child, path + (path.empty() ? "" : ".") + key.str(0), depth + 1);
@@ -124,9 +122,6 @@ TorchFile::TorchFile(std::shared_ptr<const MappedFile> file, std::optional<std::
       origin_(file_->path()),
       seen_(seen ? *seen : own_globals_),
       unpickler_(origin_, seen_) {
-  if (bytes_.starts_with("version https://git-lfs")) {
-    refuse("{} is a Git LFS pointer, not the weights; run `git lfs pull`", origin_);
-  }
   is_zip(bytes_) ? read_archive() : read_pickles();
   file_->evict(bytes_);
   for (const auto& [name, risk] : own_globals_) {
@@ -197,24 +192,24 @@ void TorchFile::read_pickles() {
 void TorchFile::find_old_storages(const PyValue& keys, std::string_view rest) {
   std::map<std::string_view, const TorchType*> types;
   for (const PyValue* id : unpickler_.persistent()) {
-    types[id->argument(2).text] = torch_type(id->argument(1));
+    types[id->argument(2).name()] = torch_type(id->argument(1));
   }
   for (const PyValue* key : keys.items) {
-    const TorchType* type = types[key->text];
+    const TorchType* type = types[key->name()];
     if (!type) damaged_file(origin_, "lists a storage of no known type");
-    uint64_t count = 0;
-    if (rest.size() >= 8) std::memcpy(&count, rest.data(), 8);
+    const uint64_t count = rest.size() < 8 ? 0 : unpacked<uint64_t>(rest, 0);
     if (rest.size() < 8 || count > (rest.size() - 8) / type->size) {
       damaged_file(origin_, "is cut short inside its tensors");
     }
-    old_storages_[key->text] = rest.substr(8, count * type->size);
+    old_storages_[key->name()] = rest.substr(8, count * type->size);
     rest.remove_prefix(8 + count * type->size);
   }
 }
 
 std::string_view TorchFile::storage(const PyValue& key) const {
-  if (const auto old = old_storages_.find(key.text); old != old_storages_.end()) return old->second;
-  const auto entry = entries_.find(key.text);
+  if (const auto old = old_storages_.find(key.name()); old != old_storages_.end())
+    return old->second;
+  const auto entry = entries_.find(key.name());
   if (entry == entries_.end())
     damaged_file(origin_, fmt::format("lacks its storage {}", key.str()));
   if (entry->second.compressed) {
@@ -229,6 +224,10 @@ std::string_view TorchFile::storage(const PyValue& key) const {
 std::optional<StoredTensor> TorchFile::tensor(const PyValue& value) const {
   const PyValue* arguments = tensor_arguments(value);
   if (!arguments) return std::nullopt;
+  if (++tensors_made_ > kMostTensors) {
+    refuse("{} holds more than {} tensors, which is the limit; save the model in shards", origin_,
+           human_count(kMostTensors));
+  }
   const PyValue& id = arguments->item(0);
   const bool has_dtype = arguments->item(6).kind == Kind::kGlobal;
   const TorchType* type = torch_type(has_dtype ? arguments->item(6) : id.argument(1));

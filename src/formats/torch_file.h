@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/pickle.h"
+#include "formats/untrusted.h"
 #include "formats/zip.h"
 
 namespace megalith {
@@ -16,12 +17,15 @@ struct TorchType {
 const TorchType& torch_type(DType type);
 const TorchType* torch_type(const PyValue& storage_or_dtype);  // Null if it is neither.
 
+// In one file, and counting each time that a pickle recalls one.
+inline constexpr size_t kMostTensors = 1 << 17;
+
 class TorchFile {
  public:
   // `seen` takes the pickles' globals, also if this throws. Without it, one that runs code gets a
   // warning.
   explicit TorchFile(const fs::path& path, PickleGlobals* seen = nullptr)
-      : TorchFile(std::make_shared<const MappedFile>(path), std::nullopt, seen) {}
+      : TorchFile(std::make_shared<const MappedFile>(map_untrusted(path)), std::nullopt, seen) {}
   // An archive that is only `part` of its file.
   TorchFile(std::shared_ptr<const MappedFile> file, std::optional<std::string_view> part,
             PickleGlobals* seen);
@@ -48,6 +52,7 @@ class TorchFile {
   Unpickler unpickler_;
   std::deque<std::string> inflated_;
   const PyValue* root_ = nullptr;
+  mutable size_t tensors_made_ = 0;
   std::map<std::string_view, ZipReader::Entry> entries_;       // By storage key,
   std::map<std::string_view, std::string_view> old_storages_;  // in either format.
 };

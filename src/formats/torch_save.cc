@@ -3,29 +3,22 @@
 #include <bit>
 
 #include "base/strings.h"
+#include "formats/packed.h"
 #include "formats/torch_file.h"
 
 namespace megalith {
 namespace pickled {
-namespace {
-
-template <typename T>
-std::string bytes_of(T value) {
-  return std::string(as_chars(std::span(&value, 1)));
-}
-
-}  // namespace
 
 std::string none() { return "N"; }
 std::string boolean(bool value) { return value ? "\x88" : "\x89"; }
-std::string integer(int64_t value) { return "\x8a\x08" + bytes_of(value); }
+std::string integer(int64_t value) { return "\x8a\x08" + packed(value); }
 
 std::string real(double value) {
-  return fmt::format("G{}", bytes_of(__builtin_bswap64(std::bit_cast<uint64_t>(value))));
+  return fmt::format("G{}", packed(__builtin_bswap64(std::bit_cast<uint64_t>(value))));
 }
 
 std::string text(std::string_view value) {
-  return fmt::format("X{}{}", bytes_of(uint32_t(value.size())), value);
+  return fmt::format("X{}{}", packed(uint32_t(value.size())), value);
 }
 
 std::string global(std::string_view name) {

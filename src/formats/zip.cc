@@ -2,9 +2,8 @@
 
 #include <zlib.h>
 
-#include <cstring>
-
 #include "base/strings.h"
+#include "formats/packed.h"
 
 namespace megalith {
 namespace {
@@ -15,32 +14,16 @@ constexpr size_t kLocalSize = 30, kCentralSize = 46, kEndSize = 22, kLocatorSize
 constexpr uint16_t kZip64Field = 1, kPaddingField = 0x4246;
 constexpr uint32_t kSeeZip64 = 0xFFFFFFFF;
 
-template <typename T>
-T field(std::string_view record, size_t at) {
-  MEGALITH_CHECK(at + sizeof(T) <= record.size());
-  T value;
-  std::memcpy(&value, record.data() + at, sizeof value);
-  return value;
-}
-
-// Little-endian, each as wide as its type.
-template <typename... Fields>
-std::string packed(Fields... fields) {
-  std::string bytes;
-  (bytes.append(as_chars(std::span(&fields, 1))), ...);
-  return bytes;
-}
-
 // The zip64 field holds, in this order, those of the three that did not fit 32 bits.
 void widen(ZipReader::Entry& entry, std::string_view extra) {
   while (extra.size() >= 4) {
-    std::string_view body = extra.substr(4, field<uint16_t>(extra, 2));
-    const bool is_zip64 = field<uint16_t>(extra, 0) == kZip64Field;
+    std::string_view body = extra.substr(4, unpacked<uint16_t>(extra, 2));
+    const bool is_zip64 = unpacked<uint16_t>(extra, 0) == kZip64Field;
     extra.remove_prefix(4 + body.size());
     if (!is_zip64) continue;
     for (uint64_t* value : {&entry.size, &entry.stored_size, &entry.header_at}) {
       if (*value != kSeeZip64 || body.size() < 8) continue;
-      *value = field<uint64_t>(body, 0);
+      *value = unpacked<uint64_t>(body, 0);
       body.remove_prefix(8);
     }
     return;
@@ -64,27 +47,31 @@ std::vector<ZipReader::Entry> ZipReader::entries() const {
                                       human_count(std::ssize(archive_))));
   }
   const size_t end_at = tail + found;
-  uint64_t count = field<uint16_t>(archive_, end_at + 10),
-           at = field<uint32_t>(archive_, end_at + 16);
-  if (end_at >= kLocatorSize && field<uint32_t>(archive_, end_at - kLocatorSize) == kLocator64) {
-    const std::string_view end = slice(field<uint64_t>(archive_, end_at - kLocatorSize + 8), 56);
-    if (field<uint32_t>(end, 0) != kEnd64) damaged_file(origin_, "has a broken zip64 directory");
-    count = field<uint64_t>(end, 32);
-    at = field<uint64_t>(end, 48);
+  uint64_t count = unpacked<uint16_t>(archive_, end_at + 10),
+           at = unpacked<uint32_t>(archive_, end_at + 16);
+  if (end_at >= kLocatorSize && unpacked<uint32_t>(archive_, end_at - kLocatorSize) == kLocator64) {
+    const std::string_view end = slice(unpacked<uint64_t>(archive_, end_at - kLocatorSize + 8), 56);
+    if (unpacked<uint32_t>(end, 0) != kEnd64) damaged_file(origin_, "has a broken zip64 directory");
+    count = unpacked<uint64_t>(end, 32);
+    at = unpacked<uint64_t>(end, 48);
   }
 
   std::vector<Entry> entries;
+  uint64_t unclaimed = archive_.size();  // Entries that shared bytes could multiply the work.
   while (entries.size() < count) {
     const std::string_view record = slice(at, kCentralSize);
-    if (field<uint32_t>(record, 0) != kCentral) damaged_file(origin_, "has a broken zip directory");
-    const size_t name = field<uint16_t>(record, 28), extra = field<uint16_t>(record, 30);
+    if (unpacked<uint32_t>(record, 0) != kCentral)
+      damaged_file(origin_, "has a broken zip directory");
+    const size_t name = unpacked<uint16_t>(record, 28), extra = unpacked<uint16_t>(record, 30);
     entries.push_back({.name = slice(at + kCentralSize, name),
-                       .compressed = field<uint16_t>(record, 10) != 0,
-                       .header_at = field<uint32_t>(record, 42),
-                       .stored_size = field<uint32_t>(record, 20),
-                       .size = field<uint32_t>(record, 24)});
+                       .compressed = unpacked<uint16_t>(record, 10) != 0,
+                       .header_at = unpacked<uint32_t>(record, 42),
+                       .stored_size = unpacked<uint32_t>(record, 20),
+                       .size = unpacked<uint32_t>(record, 24)});
     widen(entries.back(), slice(at + kCentralSize + name, extra));
-    at += kCentralSize + name + extra + field<uint16_t>(record, 32);
+    if (__builtin_sub_overflow(unclaimed, entries.back().stored_size, &unclaimed))
+      damaged_file(origin_, "is a zip archive whose entries add up to more than itself");
+    at += kCentralSize + name + extra + unpacked<uint16_t>(record, 32);
   }
   return entries;
 }
@@ -92,8 +79,8 @@ std::vector<ZipReader::Entry> ZipReader::entries() const {
 // The padding is in the local header alone, so its lengths differ from the directory's.
 std::string_view ZipReader::after_header(uint64_t header_at) const {
   const std::string_view header = slice(header_at, kLocalSize);
-  if (field<uint32_t>(header, 0) != kLocal) damaged_file(origin_, "has a broken zip entry");
-  const size_t size = kLocalSize + field<uint16_t>(header, 26) + field<uint16_t>(header, 28);
+  if (unpacked<uint32_t>(header, 0) != kLocal) damaged_file(origin_, "has a broken zip entry");
+  const size_t size = kLocalSize + unpacked<uint16_t>(header, 26) + unpacked<uint16_t>(header, 28);
   return archive_.substr(header_at + slice(header_at, size).size());
 }
 
@@ -102,15 +89,19 @@ std::string_view ZipReader::payload(const Entry& entry) const {
 }
 
 std::string ZipReader::inflated(const Entry& entry) const {
-  constexpr uint64_t kLargest = 1 << 28;
-  const std::string_view packed_bytes = payload(entry);
-  if (entry.size > kLargest || packed_bytes.size() > kLargest) {
-    damaged_file(origin_, fmt::format("has a compressed {:.200} of over {}", entry.name,
-                                      human_bytes(kLargest)));
+  // Only pickles are inflated, and those shrink about tenfold.
+  constexpr uint64_t kLargest = 64 << 20, kMostGrowth = 100, kHarmless = 1 << 16;
+  const std::string_view deflated = payload(entry);
+  if (std::max(entry.size, entry.stored_size) > kLargest ||
+      entry.size > kHarmless + kMostGrowth * entry.stored_size) {
+    refuse(
+        "{} has a {:.200} that inflates to {} bytes, and the limits are {} and {}-fold; if you "
+        "trust it, unzip it and pack it with `zip -0`",
+        origin_, entry.name, entry.size, human_bytes(kLargest), kMostGrowth);
   }
   std::string bytes(entry.size, '\0');
-  z_stream stream{.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(packed_bytes.data())),
-                  .avail_in = uInt(packed_bytes.size()),
+  z_stream stream{.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(deflated.data())),
+                  .avail_in = uInt(deflated.size()),
                   .next_out = reinterpret_cast<Bytef*>(bytes.data()),
                   .avail_out = uInt(bytes.size())};
   const bool whole = inflateInit2(&stream, -MAX_WBITS) == Z_OK &&

@@ -8,8 +8,8 @@
 #include <map>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/strings.h"
-#include "formats/hub_cache.h"
 #include "support/helpers.h"
 
 namespace megalith {
@@ -50,7 +50,7 @@ class Hub : public testing::Test {
   }
 
   void set(const char* name, const std::string& value) {
-    saved_.emplace(name, environment(name));
+    saved_.emplace(name, text_variable(current_environment(), name));
     setenv(name, value.c_str(), 1);
   }
 
