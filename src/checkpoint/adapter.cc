@@ -95,7 +95,8 @@ Source read_adapter(const AdapterConfig& adapter, Source base) {
                 .folder = folder,
                 .config = base.config,
                 .arguments = base.arguments,
-                .base_folder = base.folder};
+                .base_folder = base.folder,
+                .base_manifest = base.manifest};
   ModelConfig& config = source.config;
   config.spec.lora = adapter.lora;
   config.spec.lora.sites = sites_in(tensors, base.config);

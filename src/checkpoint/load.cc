@@ -24,8 +24,9 @@ Source read_hugging_face(const Location& location, const std::string& name, HubF
         "folder that --save, Megatron, DeepSpeed or GPT-NeoX wrote",
         name, folder.string());
   }
-  Source source{fs::exists(folder / kManifestName) ? "Megalith" : "Hugging Face", folder,
-                read_model_config(folder)};
+  Source source{.folder = folder, .manifest = read_manifest(folder)};
+  source.format = source.manifest ? "Megalith" : "Hugging Face";
+  source.config = read_model_config(folder);
   if (location.file.empty() && needs == HubFiles::kModel) {
     not_loaded(
         "{} has no model.safetensors, pytorch_model.bin or index of shards; copy the weights "
@@ -91,17 +92,18 @@ Source read_base(const AdapterConfig& adapter, HubFiles needs) {
 Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::string& base) {
   const Location location = locate_checkpoint(locate_model(name, needs));
   if (location.format == Location::Format::kAdapter) {
+    std::optional<Manifest> own = read_manifest(location.folder);
     AdapterConfig adapter = read_adapter_config(location.folder);
     if (!base.empty()) adapter.base = base;
     info("{} is a LoRA adapter on {}", location.folder.string(), adapter.base);
     source_ = read_adapter(adapter, read_base(adapter, needs));
+    source_.manifest = std::move(own);
   } else {
     source_ = read_model(location, name, needs);
   }
-  if (location.format == Location::Format::kHuggingFace || config().spec.lora)
-    manifest_ = read_manifest(folder());
-  if (manifest_ && manifest_->context && config().spec.positions != Positions::kLearned) {
-    source_.config.spec.max_positions = *manifest_->context;
+  if (const auto& own = manifest();
+      own && own->context && config().spec.positions != Positions::kLearned) {
+    source_.config.spec.max_positions = *own->context;
     validate(config().spec, (folder() / kManifestName).string());
   }
   if (!config().without_effect.empty()) {
@@ -129,10 +131,10 @@ fs::path Checkpoint::side_file(const std::string& name) const {
 }
 
 Weights Checkpoint::weights(const ParamTable& table, Share rank) const {
-  const bool adapter = bool(config().spec.lora);
-  if (manifest_) verify_files(folder(), *manifest_, adapter ? kAdapterStem : "model", rank);
-  if (const auto base = adapter ? read_manifest(source_.base_folder) : std::nullopt)
-    verify_files(source_.base_folder, *base, "model", rank);
+  if (source_.manifest)
+    verify_files(folder(), *source_.manifest, config().spec.lora ? kAdapterStem : "model", rank);
+  if (source_.base_manifest)
+    verify_files(source_.base_folder, *source_.base_manifest, "model", rank);
   const ParamTable own = table_of(config().spec);
   return carry_over(source_.weights(own), own, table);
 }
@@ -156,7 +158,7 @@ void Checkpoint::load_training_state(const Model& model) const {
     not_loaded("{} has no optimizer state to resume from; add --finetune to take only its weights",
                folder().string());
   }
-  verify_files(folder(), manifest_.value(), "optimizer", model.mesh().all().place());
+  verify_files(folder(), manifest().value(), "optimizer", model.mesh().all().place());
   load_weights(model);
   Matcher matcher(weights_in(*path), *path, model.spec(), model.params().table());
   std::map<Role, Weights> state;

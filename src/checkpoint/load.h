@@ -24,7 +24,7 @@ class Checkpoint {
   // That of a Megatron, DeepSpeed or GPT-NeoX checkpoint may also lie in the folder above it.
   fs::path tokenizer_nearby() const;
   const ModelConfig& config() const { return source_.config; }
-  const std::optional<Manifest>& manifest() const { return manifest_; }
+  const std::optional<Manifest>& manifest() const { return source_.manifest; }
   // Of a Megatron, DeepSpeed or GPT-NeoX run that can go on: its iteration, consumed_samples and
   // updated_samples. The last two are 0 where its files do not say.
   const std::optional<RunState>& foreign_state() const { return source_.state; }
@@ -42,7 +42,6 @@ class Checkpoint {
 
  private:
   Source source_;
-  std::optional<Manifest> manifest_;
 };
 
 // A parameter with an empty mosaic gets its initial value, from `seed`.

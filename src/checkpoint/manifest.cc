@@ -2,12 +2,15 @@
 
 #include <xxhash.h>
 
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
 #include "base/version.h"
 #include "formats/json.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -24,6 +27,61 @@ XXH3_state_t* hash_state(const std::shared_ptr<void>& state) {
   return static_cast<XXH3_state_t*>(state.get());
 }
 
+bool is_of_tensors(std::string_view name) { return contains(name, ".safetensors"); }
+
+FileDigest digest_of_file(const MappedFile& file) {
+  constexpr size_t kPiece = 8 << 20;
+  Digester digester;
+  for (size_t at = 0; at < file.bytes().size(); at += kPiece) {
+    digester.add(file.bytes().substr(at, kPiece));
+    file.evict(file.bytes().substr(at, kPiece));
+  }
+  return digester.digest();
+}
+
+[[noreturn]] void damaged_or_edited(const fs::path& path) {
+  throw Error(
+      Status::kRefused, cause::kCheckpointCorrupt,
+      fmt::format("{} does not match its checksum; copy it again, or give --load an earlier "
+                  "iter_ folder. If you edited it, add a blank line at its end",
+                  path.string()));
+}
+
+void warn_of_edit(const fs::path& path) {
+  warn("{} has been edited since it was saved, and is taken as it is", path.string());
+}
+
+// The manifest's first member gives the size and the checksum of all the text after it.
+std::string seal_of(const FileDigest& rest) {
+  return fmt::format("{{\n  \"checksum\": \"{:08x}-{}\",\n", rest.bytes, rest.xxh3);
+}
+
+// Wherever a bit has flipped, the size or the checksum still fits. Neither does after an edit, or
+// in a manifest that never had a seal.
+bool is_sealed(std::string_view text, const fs::path& path) {
+  const std::string_view seal = text.substr(0, seal_of(FileDigest::of("")).size());
+  const FileDigest rest = FileDigest::of(text.substr(seal.size()));
+  if (seal == seal_of(rest)) return true;
+  if (contains(seal, fmt::format("{:08x}-", rest.bytes)) || contains(seal, rest.xxh3))
+    damaged_or_edited(path);
+  return false;
+}
+
+void verify_small_files(const fs::path& folder, const Manifest& manifest) {
+  for (const auto& [name, expected] : manifest.files) {
+    if (is_of_tensors(name)) continue;
+    const fs::path path = folder / name;
+    if (!fs::exists(path)) {
+      warn("{} was saved with this checkpoint, and is missing", path.string());
+    } else if (const MappedFile file = map_untrusted(path);
+               std::ssize(file.bytes()) != expected.bytes) {
+      warn_of_edit(path);
+    } else if (digest_of_file(file) != expected) {
+      damaged_or_edited(path);
+    }
+  }
+}
+
 }  // namespace
 
 Digester::Digester() : state_(XXH3_createState(), XXH3_freeState) {
@@ -37,6 +95,12 @@ void Digester::add(std::string_view bytes) {
 
 FileDigest Digester::digest() const {
   return {bytes_, fmt::format("{:016x}", XXH3_64bits_digest(hash_state(state_)))};
+}
+
+FileDigest FileDigest::of(std::string_view contents) {
+  Digester digester;
+  digester.add(contents);
+  return digester.digest();
 }
 
 std::string manifest_text(const Manifest& manifest) {
@@ -61,18 +125,22 @@ std::string manifest_text(const Manifest& manifest) {
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
   }
-  return dump_json(json, 2) + "\n";
+  const std::string rest = dump_json(json, 2).substr(std::strlen("{\n")) + "\n";
+  return seal_of(FileDigest::of(rest)) + rest;
 }
 
 std::optional<Manifest> read_manifest(const fs::path& folder) {
   const fs::path path = folder / kManifestName;
   if (!fs::exists(path)) return std::nullopt;
-  const Json json = read_json(path);
+  const std::string text = read_untrusted(path);
+  const bool sealed = is_sealed(text, path);
+  const Json json = parse_json(text, path);
   const JsonObject top(json, path.string());
   if (const auto format = top.get<int64_t>("format_version"); format > kFormatVersion) {
     refuse("{} has format version {}, and this build reads up to {}; upgrade Megalith",
            path.string(), format, kFormatVersion);
   }
+  if (!sealed && top.has("checksum")) warn_of_edit(path);
   const auto count = [&](const JsonObject& object, const std::string& key) {
     const auto value = object.get<int64_t>(key);
     if (value < 0 || value > 1LL << 53) damaged(path, fmt::format("has {} as \"{}\"", value, key));
@@ -105,32 +173,27 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     }
   }
   for (const auto& item : files.json().items()) {
-    if (fs::path(item.key()).filename() != item.key())
-      damaged(path, "names a file in another folder");
+    if (!stays_in_folder(item.key())) damaged(path, "names a file in another folder");
     const JsonObject file = files.object(item.key());
     manifest.files[item.key()] = {count(file, "bytes"), file.get<std::string>("xxh3")};
   }
+  verify_small_files(folder, manifest);
   return manifest;
 }
 
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Share share) {
-  constexpr size_t kPiece = 8 << 20;
   for (int number = 0; const auto& [name, expected] : manifest.files) {
-    if (number++ % share.count != share.index || !name.starts_with(stem)) continue;
+    if (!is_of_tensors(name) || !name.starts_with(stem) || number++ % share.count != share.index)
+      continue;
     if (!fs::exists(folder / name)) damaged(folder / name, "is missing");
-    const MappedFile file(folder / name);
+    const MappedFile file = map_untrusted(folder / name);
     if (std::ssize(file.bytes()) != expected.bytes) {
       damaged(file.path(),
               fmt::format("has {} bytes and was saved with {}",
                           human_count(std::ssize(file.bytes())), human_count(expected.bytes)));
     }
-    Digester digester;
-    for (size_t at = 0; at < file.bytes().size(); at += kPiece) {
-      digester.add(file.bytes().substr(at, kPiece));
-      file.evict(file.bytes().substr(at, kPiece));
-    }
-    if (digester.digest() != expected) damaged(file.path(), "does not match its checksum");
+    if (digest_of_file(file) != expected) damaged(file.path(), "does not match its checksum");
   }
 }
 

@@ -30,6 +30,7 @@ struct FileDigest {
   int64_t bytes = 0;
   std::string xxh3;
 
+  static FileDigest of(std::string_view contents);
   bool operator==(const FileDigest&) const = default;
 };
 
@@ -48,15 +49,17 @@ struct Manifest {
   RunState state;
   Settings settings;  // The run's flags, defaults included.
   std::string data;   // The training data's size, in words, to notice a change.
-  std::map<std::string, FileDigest> files;  // The tensor files.
+  std::map<std::string, FileDigest> files;  // All the others, or at least the tensor files.
   std::optional<int64_t> context;           // An adapter's, which may be longer than its base's.
 };
 
 std::string manifest_text(const Manifest& manifest);
+// Checks the manifest itself and the small files that it lists. People edit those, and damage
+// seldom changes a size: so one of another size gets a warning, and any other change is refused.
 std::optional<Manifest> read_manifest(const fs::path& folder);
 
-// Refuses unless the folder's files whose names start with `stem` are as they were written. Each of
-// a job's ranks reads its share of them.
+// Refuses unless the tensor files and the index whose names start with `stem` are as they were
+// written. Each of a job's ranks reads its share of them.
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Share share);
 

@@ -16,6 +16,7 @@ struct Source {
   std::map<std::string, std::string> arguments;  // Its stored args, as Python prints them.
   std::function<Weights(const ParamTable&)> weights;
   fs::path base_folder;  // An adapter's.
+  std::optional<Manifest> manifest, base_manifest;
 };
 
 Source read_megatron(const Location& location);

@@ -150,7 +150,6 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
     }
   }
 
-  plan.small_files[std::string(kManifestName)] = manifest_text(contents.manifest);
   consensus.together([&] {
     if (world.rank() > 0) return;
     for (const auto& [name, digest] : contents.manifest.files) {
@@ -158,6 +157,9 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
       fail("{} is not as its writer left it; choose a --save that all the nodes see alike",
            (folder / name).string());
     }
+    for (const auto& [name, bytes] : plan.small_files)
+      contents.manifest.files[name] = FileDigest::of(bytes);
+    plan.small_files[std::string(kManifestName)] = manifest_text(contents.manifest);
     write_small_files(folder, plan.small_files);
   });
 }
