@@ -38,7 +38,7 @@ class PlanCommand final : public Command {
     DryWorld world({0, chooses ? 1 : ranks});
     const Job job(settings, world, Job::Purpose::kPlan);
     Recipe recipe = job.recipe;
-    const Blueprint blueprint{job.model.spec, recipe, job.blueprint().loads, job.blueprint().saves};
+    const Blueprint blueprint = job.blueprint().with(recipe);  // Follows changes to it.
 
     std::optional<Fit> fit;
     if (device_bytes_) {

@@ -6,6 +6,7 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/dmc.h"
 #include "train/fingerprint.h"
+#include "train/foreign_run.h"
 #include "train/tuning.h"
 
 namespace megalith {
@@ -31,25 +32,6 @@ bool holds_no_model(const fs::path& folder) {
     }
   }
   return true;
-}
-
-bool is_neox(const Checkpoint& checkpoint) { return checkpoint.format().starts_with("GPT-NeoX"); }
-
-// Their checkpoints supply no flags. One that differs moves the data's order or the schedule.
-void warn_of_changes(const std::map<std::string, std::string>& stored, const Recipe& recipe) {
-  Values changes;
-  for (const auto& [name, ours] : {std::pair("seed", double(recipe.seed)),
-                                   {"seq_length", double(recipe.sequence_length)},
-                                   {"global_batch_size", double(recipe.batch.full)},
-                                   {"train_iters", double(recipe.iterations)},
-                                   {"lr", recipe.rate.peak},
-                                   {"min_lr", recipe.rate.least}}) {
-    const auto theirs = stored.contains(name) ? parse_real(stored.at(name)) : std::nullopt;
-    if (theirs && *theirs != ours)
-      changes.push_back(fmt::format("{} {} in place of {}", name, ours, *theirs));
-  }
-  if (!changes.empty())
-    warn("this run differs from the one that it resumes: it has {}", join(changes, ", "));
 }
 
 }  // namespace
@@ -120,13 +102,7 @@ void Job::prepare() {
 std::optional<RunState> Job::earlier_state() const {
   if (resumes()) return source->manifest()->state;
   if (!source || takes_only_weights_ || !source->foreign_state()) return std::nullopt;
-  RunState state = *source->foreign_state();
-  // GPT-NeoX goes by steps, whatever DeepSpeed has counted for it.
-  if (state.consumed_samples == 0 || is_neox(*source)) {
-    state.consumed_samples = state.iteration * recipe.batch.full;
-    state.updated_samples = state.updates * recipe.batch.full;
-  }
-  return state;
+  return state_to_continue(*source, recipe);
 }
 
 void Job::open_source() {
@@ -198,15 +174,7 @@ void Job::choose_model(Tuning& tuning) {
   const int64_t new_tokens = tuning.add_special_tokens();
   if (source) {
     model = source->config();
-    Settings stated = given.stated();
-    // The same YAML gave a gated MLP other sizes in earlier versions, so the tensors are believed.
-    for (const std::string flag : {"--ffn-hidden-size", "--add-mlp-bias"}) {
-      if (is_neox(*source) && model.spec.gated() && given.origins.contains(flag))
-        stated.erase(flag);
-    }
-    if (is_neox(*source) && model.spec.mlp_bias && stated.contains("--disable-bias-linear"))
-      stated["--add-mlp-bias"];
-    model.spec = confirmed_spec(stated, model.spec);
+    model.spec = confirmed_spec(flags_to_confirm(*source, given), model.spec);
     model.spec.lora = choose_lora(config.lora, model);
     if (new_tokens > 0) {
       const int64_t vocab = model.spec.vocab;
@@ -215,7 +183,7 @@ void Job::choose_model(Tuning& tuning) {
     }
     tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
     choose_recipe(model.spec, tuning);
-    if (!resumes() && earlier_state()) warn_of_changes(source->arguments(), recipe);
+    if (!resumes() && earlier_state()) warn_of_changes(*source, recipe);
     return;
   }
   const DataConfig& data = config.data;
@@ -281,8 +249,6 @@ void Job::open_documents() {
   train_size = corpus.describe(Split::kTrain);
   info("training data: {}; the run makes {:.3g} passes over it", train_size,
        double(recipe.samples) / double(train->samples_per_epoch()));
-  train_rows = corpus.samples_per_epoch(Split::kTrain);
-  validation_rows = corpus.samples_per_epoch(Split::kValid);
 
   // The requests are Megatron's, because the samples' order depends on them.
   const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {

@@ -47,7 +47,6 @@ struct Job {
   std::unique_ptr<Dataset> train, validation, test;  // The last two may be null.
   std::string train_size;                            // In words.
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
-  int64_t train_rows = 0, validation_rows = 0;       // In one pass over each.
   std::string sample_prompt;                         // One example's, if the data has prompts.
   bool chats = false;                                // Whether it is put in a chat format.
 

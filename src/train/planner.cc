@@ -111,7 +111,7 @@ Candidate weigh(Choice choice, const Blueprint& base, const Search& search) {
       make_layout(flags, base.spec, recipe.sequence_length, search.ranks, without_effect);
   if (choice.recomputes) recipe.recomputed_blocks = base.spec.layers;
 
-  const Blueprint blueprint{base.spec, recipe, base.loads, base.saves};
+  const Blueprint blueprint = base.with(recipe);
   int64_t parameters = 0;
   for (const int stage : demanding_stages(recipe.layout, base.spec.layers)) {
     const Rehearsal rehearsal = rehearse_stage(blueprint, stage);
@@ -133,9 +133,8 @@ std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& searc
   // No flag switches offload off again.
   const int least_offloads = own.offload_weights ? 2 : own.offload_optimizer ? 1 : 0;
   const auto add = [&](int zero_stage, int offloads) {
-    offloads = std::max(offloads, least_offloads);
-    if (offloads > 1) zero_stage = 3;
-    std::tie(choice.zero_stage, choice.offloads) = std::pair(zero_stage, offloads);
+    choice.offloads = std::max(offloads, least_offloads);
+    choice.zero_stage = choice.offloads > 1 ? 3 : zero_stage;
     steps.push_back(choice);
   };
   // ZeRO 1 sends no more than plain data parallelism does.
@@ -196,8 +195,7 @@ std::vector<Candidate> search_layouts(const Blueprint& blueprint, const Search& 
              unit % (data * recipe.micro_batch) != 0)
         --recipe.micro_batch;
       if (unit % (data * recipe.micro_batch) != 0) continue;
-      found.push_back(best_for(tensor, pipeline,
-                               {blueprint.spec, recipe, blueprint.loads, blueprint.saves}, search));
+      found.push_back(best_for(tensor, pipeline, blueprint.with(recipe), search));
       if (search.names_the_batch || recipe.micro_batch != blueprint.recipe.micro_batch) {
         std::string& flags = found.back().flags;
         flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",

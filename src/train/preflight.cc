@@ -54,10 +54,10 @@ void check_host_memory(World& world, int64_t bytes) {
   if (total <= free) return;
   throw Error(
       Status::kRefused, cause::kHostOom,
-      fmt::format(
-          "this job needs {} of memory on {}for {} rank{}, and only {} is free; use a higher "
-          "--zero-stage, fewer ranks on a node or more nodes, or lower --micro-batch-size",
-          human_bytes(total), host, ranks, ranks == 1 ? "" : "s", human_bytes(free)));
+      fmt::format("this job needs {} of memory on {} for {}, and only {} is free; use a "
+                  "higher --zero-stage, fewer ranks on a node or more nodes, or lower "
+                  "--micro-batch-size",
+                  human_bytes(total), host_name(), count_of(ranks, "rank"), human_bytes(free)));
 }
 
 }  // namespace

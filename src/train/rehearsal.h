@@ -12,6 +12,7 @@ struct Blueprint {
   const Recipe& recipe;
   bool loads = false, saves = false;
 
+  Blueprint with(const Recipe& other) const { return {spec, other, loads, saves}; }
   ModelOptions model_options() const;
   StepShape step_shape() const;
 };

@@ -1,5 +1,6 @@
 #include "train/stepper.h"
 
+#include <functional>
 #include <numeric>
 
 #include "base/timeline.h"
@@ -77,9 +78,16 @@ const Schedule& Stepper::schedule(int64_t samples, bool backward) {
   return entry->second;
 }
 
-Batch Stepper::take_batch(int micro_batch, Arena& arena, bool upload) const {
+int64_t Stepper::tokens_in(int micro_batch) const {
+  const int64_t left = samples_ - micro_batch * shape_.micro_batch;
+  return std::min(shape_.micro_batch, left) * shape_.sequence_length;
+}
+
+Batch Stepper::take_batch(const StepNoise* noise, int micro_batch, Arena& arena,
+                          bool upload) const {
   const int64_t length = shape_.sequence_length, sample = micro_batch * shape_.micro_batch;
-  const int64_t count = std::min(shape_.micro_batch, samples_ - sample) * length;
+  const int64_t count = tokens_in(micro_batch);
+  const auto [dropout, seed, step] = noise ? *noise : StepNoise();
   const auto take = [&](Tensor staged) {
     const Tensor tensor = arena.take(staged.type(), count);
     if (upload) workspace_.queue().run(op::Copy{staged.slice(sample * length, count), tensor});
@@ -94,6 +102,10 @@ Batch Stepper::take_batch(int micro_batch, Arena& arena, bool upload) const {
           .weights = take(staged_.weights),
           .losses = arena.take(DType::kF32, count),
           .loss_scale = device_.loss_scale,
+          .dropout = dropout,
+          .training = noise != nullptr,
+          .seed = seed,
+          .step = step,
           .first_token = (first_sample_ + sample) * length};
 }
 
@@ -108,21 +120,8 @@ bool Stepper::run(const StepNoise* noise) {
                    .micro_batches = int(ceil_div(samples_, shape_.micro_batch)),
                    .backward = backward,
                    .recomputed = shape_.recomputed,
-                   .tokens =
-                       [&](int index) {
-                         return std::min(shape_.micro_batch,
-                                         samples_ - index * shape_.micro_batch) *
-                                shape_.sequence_length;
-                       },
-                   .batch =
-                       [&](int index, Arena& arena, bool upload) {
-                         Batch batch = take_batch(index, arena, upload);
-                         batch.training = backward;
-                         if (noise)
-                           std::tie(batch.dropout, batch.seed, batch.step) =
-                               std::tie(noise->dropout, noise->seed, noise->step);
-                         return batch;
-                       },
+                   .tokens = [this](int index) { return tokens_in(index); },
+                   .batch = std::bind_front(&Stepper::take_batch, this, noise),
                    .loss = device_.loss};
   // Every step leaves the room that the most demanding needs, so that any one shows the peak.
   const auto leave_room = [&](const Schedule& other) {

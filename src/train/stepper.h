@@ -63,7 +63,9 @@ class Stepper {
 
   int64_t own_samples(int64_t global_batch) const;
   const Schedule& schedule(int64_t samples, bool backward);
-  Batch take_batch(int micro_batch, Arena& arena, bool upload) const;
+  int64_t tokens_in(int micro_batch) const;
+  // With no noise, these two are for a forward pass alone.
+  Batch take_batch(const StepNoise* noise, int micro_batch, Arena& arena, bool upload) const;
   bool run(const StepNoise* noise);
 
   const Model& model_;

@@ -79,11 +79,7 @@ int64_t Tuning::add_special_tokens() {
   if (!job_.tokenizer) refuse("--add-special-tokens needs a tokenizer; add --tokenizer-model");
   const int64_t before = job_.tokenizer->vocab_size();
   job_.tokenizer = with_special_tokens(*job_.tokenizer, tokens);
-  job_.side_files = [&] {
-    auto files = job_.tokenizer->files();
-    files.merge(job_.side_files);
-    return files;
-  }();
+  for (const auto& [name, bytes] : job_.tokenizer->files()) job_.side_files[name] = bytes;
   const int64_t added = job_.tokenizer->vocab_size() - before;
   if (added > 0 && job_.resumes()) {
     refuse("--add-special-tokens would change the model of a run that goes on; add --finetune");
@@ -115,7 +111,8 @@ void Tuning::pack(ExampleFiles files, int64_t context) {
     refuse("there are no training examples; give them a larger share of --split, or {}",
            kSplitFlags[0]);
   }
-  std::tie(has_messages_, has_text_) = std::tie(files.has_messages, files.has_text);
+  has_messages_ = files.has_messages;
+  has_text_ = files.has_text;
   job_.sample_prompt = files.sample_prompt;
   job_.chats = has_messages_ && encoder_->chat();
 
@@ -161,7 +158,6 @@ void Tuning::serve() {
   job_.train = train.serve({.batch = recipe.batch.increment ? 1 : recipe.batch.full,
                             .seed = recipe.seed,
                             .plain_padding = plain_padding});
-  job_.train_rows = train.rows();
   job_.train_size = train.describe();
 
   const auto hold_out = [&](const std::optional<PackedExamples>& examples, int64_t& samples) {
@@ -175,7 +171,6 @@ void Tuning::serve() {
   };
   job_.validation = hold_out(splits_[1], job_.validation_samples);
   job_.test = hold_out(splits_[2], job_.test_samples);
-  job_.validation_rows = job_.validation_samples;
   if (!splits_[1]) info("validation data: none");
 
   if (has_messages_) info("format: {}", encoder_->describe());
@@ -186,9 +181,9 @@ void Tuning::serve() {
   if (!config.epochs) info("the run makes {:.3g} passes over the examples", epochs);
   if (config.epochs && recipe.iterations < kFewSteps) {
     warn(
-        "the run has only {} step{}, and under {} teach a model little; raise --epochs, lower "
+        "the run has only {}, and under {} teach a model little; raise --epochs, lower "
         "--global-batch-size, or add examples",
-        recipe.iterations, recipe.iterations == 1 ? "" : "s", kFewSteps);
+        count_of(recipe.iterations, "step"), kFewSteps);
   }
 
   if (encoder_->chat() && !config.data.examples.chat_template.empty()) {

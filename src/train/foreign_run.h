@@ -1,0 +1,19 @@
+// Going on with a run that Megatron, DeepSpeed or GPT-NeoX began.
+#pragma once
+
+#include "checkpoint/load.h"
+#include "config/dialects/resolution.h"
+#include "config/recipe.h"
+
+namespace megalith {
+
+// The stated flags, as the loaded model must agree with them.
+Settings flags_to_confirm(const Checkpoint& source, const Resolution& given);
+
+// Its foreign_state(), with the samples counted where its files do not count them.
+RunState state_to_continue(const Checkpoint& source, const Recipe& recipe);
+
+// Their checkpoints supply no flags. One that differs moves the data's order or the schedule.
+void warn_of_changes(const Checkpoint& source, const Recipe& recipe);
+
+}  // namespace megalith
