@@ -66,8 +66,7 @@ std::unique_ptr<Backend> load(const GpuOptions& options) {
   if (awaits_fabric_manager()) {
     throw Error(Status::kRefused, cause::kFabricManagerDown,
                 "its NVSwitches are not set up (CUDA error 802, system not yet initialized); on "
-                "the host, run `sudo systemctl "
-                "restart nvidia-fabricmanager`");
+                "the host, run `sudo systemctl restart nvidia-fabricmanager`");
   }
   if (const int status = start_driver(); status != kSuccess) {
     const char* text = nullptr;

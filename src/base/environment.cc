@@ -31,8 +31,8 @@ std::optional<int> integer_variable(const Environment& environment, const std::s
   const auto value = parse_integer(*text);
   if (!value || *value < least || *value > most) {
     refuse(
-        "the variable {} is '{:.80}', and must be a whole number from {} to {}; correct or unset "
-        "it",
+        "the variable {} is '{:.80}', and must be a whole number from {} to {}; "
+        "correct or unset it",
         name, *text, least, most);
   }
   return int(*value);

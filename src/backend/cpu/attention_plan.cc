@@ -33,7 +33,7 @@ QueryBlock AttentionPlan::block(int64_t index) const {
 int64_t AttentionPlan::first_key(int64_t sequence, int64_t query) const {
   const auto& [length, given, window] = op_.visibility;
   const int64_t first = given ? given.data<int32_t>()[sequence * length + query] : 0;
-  return window > 0 ? std::max(first, query - window + 1) : first;
+  return std::max(first, window_start(query, window));
 }
 
 }  // namespace megalith::cpu

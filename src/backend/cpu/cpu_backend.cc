@@ -49,8 +49,8 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(ThreadCount threads) : threads_(std::move(threads)) {}
 
   std::string describe() const override {
-    return fmt::format("CPU, {}, {} thread{} ({})", chosen_set(), threads_.count,
-                       threads_.count == 1 ? "" : "s", threads_.source);
+    return fmt::format("CPU, {}, {} ({})", chosen_set(), count_of(threads_.count, "thread"),
+                       threads_.source);
   }
 
   int64_t free_bytes() const override { return available_memory(); }

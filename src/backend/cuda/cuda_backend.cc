@@ -75,8 +75,7 @@ class CudaBackend final : public Backend {
     if (const cudaError_t status = probe_kernels(); status != cudaSuccess) {
       refuse(
           "this build has no code that the {0} (sm_{1}{2}) can run ({3}); it takes sm_80 or later, "
-          "and a "
-          "build with MEGALITH_CUDA_ARCHITECTURES={1}{2}",
+          "and a build with MEGALITH_CUDA_ARCHITECTURES={1}{2}",
           card_.name, card_.major, card_.minor, cudaGetErrorString(status));
     }
   }
