@@ -1,15 +1,13 @@
 #include "text/added_tokens.h"
 
+#include "base/error.h"
+#include "base/strings.h"
 #include "text/utf8.h"
 
 namespace megalith {
 namespace {
 
-bool is_space(int32_t code) {
-  if ((code >= '\t' && code <= '\r') || code == 0x85) return true;
-  const auto category = utf8proc_category(code);
-  return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
-}
+constexpr int64_t kLongestToken = 4 << 10, kLargestTrie = 4 << 20;
 
 // Unicode's \w: letters, marks, digits, connectors, the two joiners, and letters in circles or
 // boxes.
@@ -24,25 +22,6 @@ bool is_word(int32_t code) {
 bool touches_word(std::string_view before, std::string_view after) {
   return (!before.empty() && is_word(last_character(before).code)) ||
          (!after.empty() && is_word(first_character(after).code));
-}
-
-// Where the white space that ends at `end` begins, going no further back than `limit`.
-size_t skip_space_back(std::string_view text, size_t end, size_t limit) {
-  while (end > limit) {
-    const auto [code, length] = last_character(text.substr(0, end));
-    if (!is_space(code)) break;
-    end -= length;
-  }
-  return end;
-}
-
-size_t skip_space(std::string_view text, size_t begin) {
-  while (begin < text.size()) {
-    const auto [code, length] = first_character(text.substr(begin));
-    if (!is_space(code)) break;
-    begin += length;
-  }
-  return begin;
 }
 
 }  // namespace
@@ -67,6 +46,12 @@ bool touches(std::span<const TextRange> ranges, TextRange range) {
 
 void TokenFinder::add(std::string_view spelling, const AddedToken& token) {
   if (spelling.empty()) return;
+  if (std::ssize(spelling) > kLongestToken || std::ssize(trie_) > kLargestTrie) {
+    refuse(
+        "the tokenizer's added token \"{:.40}\" passes the limit of {} for one, or of {} for all; "
+        "remove it, or copy the files again",
+        token.content, human_bytes(kLongestToken), human_bytes(kLargestTrie));
+  }
   starts_token_[static_cast<uint8_t>(spelling[0])] = true;
   size_t node = 0;
   for (const char byte : spelling) {
@@ -108,11 +93,12 @@ void TokenFinder::split(Piece piece, std::vector<int32_t>& ids, const PieceSink&
     const size_t begin = at;
     at += length;
     if (token->single_word && touches_word(text.substr(0, begin), text.substr(at))) continue;
-    const size_t end = token->lstrip ? skip_space_back(text, begin, done) : begin;
-    if (done < end) between(piece.slice(done, end));
+    Piece gap = piece.slice(std::min(done, begin), begin);
+    if (token->lstrip) gap.text = without_suffix(gap.text, is_white_space);
+    if (!gap.text.empty()) between(gap);
     if (marks && token->special) marks->push_back({begin, ids.size()});
     ids.push_back(static_cast<int32_t>(token->id));
-    done = token->rstrip ? skip_space(text, at) : at;
+    done = at + (token->rstrip ? prefix_length(text.substr(at), is_white_space) : 0);
   }
   if (done < text.size()) between(piece.slice(done, text.size()));
 }

@@ -99,7 +99,7 @@ void Bpe::read_merges(const JsonObject& model) {
     const auto id_of = [&](std::string_view token) {
       if (const auto id = vocabulary_.find(token)) return *id;
       refuse(
-          "{}: the merge {:.60} needs the token \"{}\", which the vocabulary lacks; take both "
+          "{}: the merge {:.60} needs the token \"{:.80}\", which the vocabulary lacks; take both "
           "from one model",
           model.origin(), dump_json(merge), token);
     };

@@ -37,12 +37,6 @@ class BytesTokenizer final : public Tokenizer {
     ids.insert(ids.end(), bytes, bytes + text.size());
   }
 
-  std::vector<int32_t> encode_prompt(std::string_view text) const override {
-    std::vector<int32_t> ids;
-    encode(text, ids);
-    return ids;
-  }
-
   std::string decode(std::span<const int32_t> ids) const override {
     std::string text;
     for (const int32_t id : ids) {

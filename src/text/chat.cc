@@ -17,6 +17,8 @@ using jinja::Text;
 using jinja::Value;
 
 constexpr int64_t kNoMessage = -1;
+// What a template may write, since all of it is encoded, and some again for each answer.
+constexpr size_t kMostOwnBytes = 1 << 20, kMostRepeats = 16;
 const std::string kSettings = "tokenizer_config.json";
 
 // Templates make marks such as <|user|> of a role. Any other role is text, as content is.
@@ -117,8 +119,17 @@ struct ChatFormat::State {
     jinja::Variables variables = {{"tools", Value::None{}}, {"documents", Value::None{}}};
     for (const auto& [name, text] : roles) variables.emplace_back(name, Value::borrowing(text));
     variables.emplace_back("add_generation_prompt", add_generation_prompt);
+    const size_t most_bytes = kMostOwnBytes + kMostRepeats * list.weight;
     variables.emplace_back("messages", std::move(list));
-    return program.render(std::move(variables));
+    Text text = program.render(std::move(variables));
+    size_t turns = 0;
+    for (size_t i = 1; i < text.spans.size(); ++i)
+      turns += text.spans[i].source != text.spans[i - 1].source;
+    if (text.bytes.size() > most_bytes || turns > kMostRepeats * messages.size()) {
+      refuse("{} writes far more than the messages hold; name another with --chat-template",
+             source.origin);
+    }
+    return text;
   }
 
   // Learns from a short chat how the template begins and ends an answer.

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/utf8.h"
+#include "text/whole_file.h"
 
 namespace megalith {
 namespace {
@@ -67,7 +67,8 @@ std::vector<int32_t> marked_ids(const Tokenizer& tokenizer, const std::string& t
 std::string mistral_spacing(const Tokenizer& tokenizer) {
   const int32_t end[] = {*tokenizer.end_of_document()};
   const auto after_mark = marked_ids(tokenizer, tokenizer.decode(end) + "a");
-  const bool wants_space = tokenizer.find("▁") && after_mark.back() == tokenizer.find("a");
+  const bool wants_space =
+      tokenizer.find("▁") && !after_mark.empty() && after_mark.back() == tokenizer.find("a");
   const std::string_view space = wants_space ? " " : "";
   constexpr std::string_view kSet = "{{% set opening, closing, gap = ['{}', '{}', '{}'] %}}\n";
   if (tokenizer.find("[INST]") && tokenizer.find("[/INST]")) {
@@ -113,13 +114,11 @@ ChatSource source_at(const std::string& path) {
     refuse("--chat-template {:.60} is none of chatml, llama2, llama3 and mistral, and no file",
            path);
   }
-  std::string text = read_file(path);
+  const std::string text = read_whole_text(path, kLargestTokenizerFile);
   if (path.ends_with(".json")) {
     if (auto source = source_in(text, path)) return *source;
     refuse("{} has no \"chat_template\"; give --chat-template a Jinja file", path);
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (valid_prefix(text) < text.size()) refuse("{} is not UTF-8; save it as UTF-8", path);
   return {text, "the chat template " + path};
 }
 

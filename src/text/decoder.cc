@@ -4,23 +4,22 @@
 #include "text/byte_level.h"
 #include "text/pattern.h"
 #include "text/pre_tokenizer.h"
-#include "text/stage.h"
 
 namespace megalith {
 namespace {
 
 using Tokens = std::vector<std::string>;
-using Step = std::function<void(Tokens&)>;
+using Step = std::function<void(Tokens&, Allowance&)>;
 
-void fuse(Tokens& tokens) { tokens = {join(tokens, "")}; }
+void fuse(Tokens& tokens, Allowance&) { tokens = {join(tokens, "")}; }
 
-void undo_byte_level(Tokens& tokens) {
+void undo_byte_level(Tokens& tokens, Allowance&) {
   // An added token is plain text, and may have characters that spell no byte.
   for (std::string& token : tokens) token = unspell_bytes(token).value_or(token);
-  fuse(tokens);
+  tokens = {join(tokens, "")};
 }
 
-void undo_byte_fallback(Tokens& tokens) {
+void undo_byte_fallback(Tokens& tokens, Allowance&) {
   for (std::string& token : tokens) {
     if (const auto byte = fallback_byte(token)) token.assign(1, static_cast<char>(*byte));
   }
@@ -29,18 +28,17 @@ void undo_byte_fallback(Tokens& tokens) {
 Step undo_metaspace(const JsonObject& step) {
   const Metaspace space(step);
   const bool prepended = space.prepend != Metaspace::Prepend::kNever;
-  return [prepended, mark = Pattern::literal(space.mark, step.origin())](Tokens& tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      tokens[i] = mark.replace(tokens[i], i == 0 && prepended ? "" : " ");
-    }
-  };
+  return
+      [prepended, mark = Pattern::literal(space.mark, step.origin())](Tokens& tokens, Allowance&) {
+        for (size_t i = 0; i < tokens.size(); ++i) {
+          tokens[i] = mark.replace(tokens[i], i == 0 && prepended ? "" : " ");
+        }
+      };
 }
 
 Step replace(const JsonObject& step) {
-  allow_keys(step, {"type", "pattern", "content"});
-  return [pattern = Pattern::of_step(step),
-          content = step.get<std::string>("content")](Tokens& tokens) {
-    for (std::string& token : tokens) token = pattern.replace(token, content);
+  return [replaced = Replacement(step)](Tokens& tokens, Allowance& allowance) {
+    for (std::string& token : tokens) token = replaced(token, allowance);
   };
 }
 
@@ -50,21 +48,22 @@ Step strip(const JsonObject& step) {
   const auto start = step.get<int64_t>("start");
   const auto stop = step.get<int64_t>("stop");
   if (content.empty()) refuse_setting(step, "content", "a character");
-  return [content, start, stop](Tokens& tokens) {
+  return [content, start, stop](Tokens& tokens, Allowance&) {
     for (std::string& token : tokens) {
-      for (int64_t i = 0; i < start && token.starts_with(content); ++i) {
-        token.erase(0, content.size());
-      }
-      for (int64_t i = 0; i < stop && token.ends_with(content); ++i) {
-        token.resize(token.size() - content.size());
-      }
+      std::string_view rest = token;
+      for (int64_t i = 0; i < start && rest.starts_with(content); ++i)
+        rest.remove_prefix(content.size());
+      for (int64_t i = 0; i < stop && rest.ends_with(content); ++i)
+        rest.remove_suffix(content.size());
+      token = std::string(rest);
     }
   };
 }
 
 }  // namespace
 
-Decoder::Decoder(const JsonObject& file) : separator_(file.has("decoder") ? "" : " ") {
+Decoder::Decoder(const JsonObject& file)
+    : origin_(file.origin() + ": \"decoder\""), separator_(file.has("decoder") ? "" : " ") {
   for (const JsonObject& step : steps_of(file, "decoder", "decoders")) {
     const auto type = step.get<std::string>("type");
     if (type == "ByteLevel") {
@@ -86,7 +85,10 @@ Decoder::Decoder(const JsonObject& file) : separator_(file.has("decoder") ? "" :
 }
 
 std::string Decoder::decode(std::vector<std::string> tokens) const {
-  for (const Step& step : steps_) step(tokens);
+  size_t bytes = 0;
+  for (const std::string& token : tokens) bytes += token.size();
+  Allowance allowance(bytes, origin_);
+  for (const Step& step : steps_) step(tokens, allowance);
   return join(tokens, separator_);
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/json.h"
+#include "text/stage.h"
 
 namespace megalith {
 
@@ -16,7 +16,8 @@ class Decoder {
   std::string decode(std::vector<std::string> tokens) const;
 
  private:
-  std::vector<std::function<void(std::vector<std::string>&)>> steps_;
+  std::string origin_;
+  std::vector<std::function<void(std::vector<std::string>&, Allowance&)>> steps_;
   std::string_view separator_;
 };
 

@@ -3,31 +3,35 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "text/tokenizer_json.h"
-#include "text/utf8.h"
+#include "text/whole_file.h"
 
 namespace megalith {
 namespace {
 
+constexpr size_t kMostMerges = 4'000'000;
+
 Json read_merges(const fs::path& path) {
-  std::string text = read_file(path);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (valid_prefix(text) < text.size()) refuse("{} is not UTF-8; save it as UTF-8", path.string());
+  std::istringstream text(read_whole_text(path, kLargestTokenizerFile));
   Json merges = Json::array();
   int64_t number = 0;
-  for (std::string& line : split(text, '\n')) {
+  for (std::string line; std::getline(text, line);) {
     ++number;
-    line.erase(line.find_last_not_of(" \t\r") + 1);
+    line.erase(line.find_last_not_of(" \t") + 1);
     if (line.empty() || line.starts_with("#version")) continue;
     if (std::ranges::count(line, ' ') != 1) {
       refuse("{}:{}: \"{:.60}\" is not two tokens with a space between; is this a merges.txt?",
              path.string(), number, line);
     }
-    merges.push_back(std::move(line));
+    if (merges.size() == kMostMerges)
+      refuse("{} has more than {} merges; is this a merges.txt?", path.string(),
+             human_count(kMostMerges));
+    merges.push_back(line);
   }
   if (merges.empty()) refuse("{} holds no lines of merges; copy it again", path.string());
   return merges;

@@ -5,7 +5,6 @@
 #include <memory>
 
 #include "text/pattern.h"
-#include "text/stage.h"
 #include "text/utf8.h"
 
 namespace megalith {
@@ -37,12 +36,8 @@ std::string in_form(std::string_view text, int form) {
   while (true) {
     const size_t other = std::ranges::find_if_not(text, is_ascii) - text.begin();
     if (other == text.size()) return out.append(text);
-    size_t end = other;
-    while (end < text.size()) {
-      const auto [code, length] = first_character(text.substr(end));
-      if (code < 0x80) break;
-      end += length;
-    }
+    size_t end =
+        other + prefix_length(text.substr(other), [](int32_t code) { return code >= 0x80; });
     if (end == other) {
       out.append(text, 0, ++end);  // A byte that is not UTF-8 stays as it is.
     } else {
@@ -56,24 +51,23 @@ std::string in_form(std::string_view text, int form) {
 
 }  // namespace
 
-Normalizer::Normalizer(const JsonObject& file) {
+Normalizer::Normalizer(const JsonObject& file) : origin_(file.origin() + ": \"normalizer\"") {
   for (const JsonObject& step : steps_of(file, "normalizer", "normalizers")) {
     const auto type = step.get<std::string>("type");
     if (kUnicodeForms.contains(type)) {
       allow_keys(step, {"type"});
-      steps_.emplace_back(
-          [form = kUnicodeForms.at(type)](std::string_view text) { return in_form(text, form); });
+      steps_.emplace_back([form = kUnicodeForms.at(type)](std::string_view text, Allowance&) {
+        return in_form(text, form);
+      });
     } else if (type == "Prepend") {
       allow_keys(step, {"type", "prepend"});
-      steps_.emplace_back([prefix = step.get<std::string>("prepend")](std::string_view text) {
-        return text.empty() ? std::string() : std::string(prefix).append(text);
-      });
+      steps_.emplace_back(
+          [prefix = step.get<std::string>("prepend")](std::string_view text, Allowance& allowance) {
+            allowance.spend(prefix.size());
+            return text.empty() ? std::string() : std::string(prefix).append(text);
+          });
     } else if (type == "Replace") {
-      allow_keys(step, {"type", "pattern", "content"});
-      steps_.emplace_back([pattern = Pattern::of_step(step),
-                           content = step.get<std::string>("content")](std::string_view text) {
-        return pattern.replace(text, content);
-      });
+      steps_.emplace_back(Replacement(step));
     } else {
       refuse_setting(step, "type", "NFC, NFD, NFKC, NFKD, Prepend and Replace");
     }
@@ -81,7 +75,8 @@ Normalizer::Normalizer(const JsonObject& file) {
 }
 
 std::string_view Normalizer::apply(std::string_view text, std::string& storage) const {
-  for (const auto& step : steps_) text = storage = step(text);
+  Allowance allowance(text.size(), origin_);
+  for (const auto& step : steps_) text = storage = step(text, allowance);
   return text;
 }
 

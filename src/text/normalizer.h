@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/json.h"
+#include "text/stage.h"
 
 namespace megalith {
 
@@ -17,7 +17,8 @@ class Normalizer {
   std::string_view apply(std::string_view text, std::string& storage) const;
 
  private:
-  std::vector<std::function<std::string(std::string_view)>> steps_;
+  std::string origin_;
+  std::vector<std::function<std::string(std::string_view, Allowance&)>> steps_;
 };
 
 }  // namespace megalith

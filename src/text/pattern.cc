@@ -8,11 +8,16 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "text/stage.h"
+#include "base/strings.h"
 #include "text/utf8.h"
 
 namespace megalith {
 namespace {
+
+constexpr int64_t kLongestPattern = 64 << 10;
+constexpr size_t kMatchMemory = 64 << 20;
+// Backtracking at one place: what Oniguruma allows, and more for a word that may be very long.
+constexpr size_t kMatchSteps = 10'000'000, kMatchStepsPerByte = 64;
 
 // Unicode's White_Space. PCRE2's own \s takes in U+180E as well.
 constexpr std::string_view kSpace = R"(\t-\r\x{85}\p{Z})";
@@ -23,7 +28,8 @@ bool is_ambiguous(std::string_view rest, bool in_class) {
     return std::string_view(in_class ? "wWhHvVQS" : "wWhHvVQbB").find(rest[1]) != rest.npos;
   }
   if (in_class) return rest.starts_with('[') || rest.starts_with("&&");
-  return rest.starts_with("(?m") || rest.starts_with("{,") || rest.starts_with("}+");
+  return rest.starts_with("(?m") || rest.starts_with("(*") || rest.starts_with("{,") ||
+         rest.starts_with("}+");
 }
 
 std::string translate(std::string_view regex, const std::string& origin) {
@@ -31,7 +37,7 @@ std::string translate(std::string_view regex, const std::string& origin) {
   bool in_class = false;
   for (std::string_view rest = regex; !rest.empty();) {
     if (is_ambiguous(rest, in_class)) {
-      refuse("{}: Megalith does not support `{:.3}` in the pattern {}; write it another way",
+      refuse("{}: Megalith does not support `{:.3}` in the pattern {:.300}; write it another way",
              origin, rest, regex);
     }
     size_t length = rest[0] == '\\' ? 2 : 1;
@@ -63,12 +69,12 @@ std::string describe_error(int code) {
 struct Matcher {
   pcre2_match_data* data = pcre2_match_data_create(1, nullptr);
   pcre2_match_context* context = pcre2_match_context_create(nullptr);
-  pcre2_jit_stack* stack = pcre2_jit_stack_create(32 << 10, 64 << 20, nullptr);
+  pcre2_jit_stack* stack = pcre2_jit_stack_create(32 << 10, kMatchMemory, nullptr);
 
   Matcher() {
     if (data == nullptr || context == nullptr) throw std::bad_alloc();
     pcre2_jit_stack_assign(context, nullptr, stack);
-    pcre2_set_match_limit(context, UINT32_MAX);  // The default trips on a very long word.
+    pcre2_set_heap_limit(context, kMatchMemory >> 10);
   }
   Matcher(const Matcher&) = delete;
   ~Matcher() {
@@ -80,7 +86,9 @@ struct Matcher {
 
 }  // namespace
 
-Pattern::Pattern(std::string_view regex, const std::string& origin) {
+Pattern::Pattern(std::string_view regex, const std::string& origin) : origin_(origin) {
+  if (std::ssize(regex) > kLongestPattern)
+    refuse("{} has a pattern of more than {}; shorten it", origin, human_bytes(kLongestPattern));
   const std::string source = translate(regex, origin);
   int error = 0;
   size_t offset = 0;
@@ -89,7 +97,8 @@ Pattern::Pattern(std::string_view regex, const std::string& origin) {
                             &error, &offset, nullptr),
               pcre2_code_free);
   if (!code_) {
-    refuse("{}: the pattern {} is not valid ({}); mend it", origin, regex, describe_error(error));
+    refuse("{}: the pattern {:.300} is not valid ({}); mend it", origin, regex,
+           describe_error(error));
   }
   error = pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
   compiled_ = error == 0;
@@ -119,13 +128,15 @@ Pattern Pattern::of_step(const JsonObject& step) {
 
 std::optional<Pattern::Match> Pattern::find(std::string_view valid_text, size_t from) const {
   thread_local const Matcher matcher;
+  const size_t steps = kMatchSteps + kMatchStepsPerByte * (valid_text.size() - from);
+  pcre2_set_match_limit(matcher.context, std::min<size_t>(steps, UINT32_MAX));
   const int result = (compiled_ ? pcre2_jit_match : pcre2_match)(
       code_.get(), reinterpret_cast<PCRE2_SPTR>(valid_text.data()), valid_text.size(), from,
       PCRE2_NO_UTF_CHECK, matcher.data, matcher.context);
   if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
   if (result < 0) {
-    fail("the tokenizer's pattern gave up ({}) at the text \"{:.40}\"; shorten that document",
-         describe_error(result), valid_text.substr(from));
+    refuse("{}: its pattern gave up ({}) at the text \"{:.40}\"; simplify it, or shorten that text",
+           origin_, describe_error(result), valid_text.substr(from));
   }
   const size_t* bounds = pcre2_get_ovector_pointer(matcher.data);
   return Match{bounds[0], bounds[1]};
@@ -157,14 +168,21 @@ std::optional<Pattern::Match> Pattern::Search::next() {
   return std::nullopt;
 }
 
-std::string Pattern::replace(std::string_view text, std::string_view replacement) const {
+std::string Pattern::replace(std::string_view text, std::string_view replacement,
+                             Allowance* allowance) const {
   std::string out;
   size_t copied = 0;
   for (Search search(*this, text); const auto match = search.next();) {
+    if (allowance) allowance->spend(replacement.size());
     out.append(text, copied, match->begin - copied).append(replacement);
     copied = match->end;
   }
   return out.append(text, copied);
+}
+
+Replacement::Replacement(const JsonObject& step)
+    : pattern_(Pattern::of_step(step)), content_(step.get<std::string>("content")) {
+  allow_keys(step, {"type", "pattern", "content"});
 }
 
 }  // namespace megalith

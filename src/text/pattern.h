@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/json.h"
+#include "text/stage.h"
 
 struct pcre2_real_code_8;
 
@@ -37,13 +37,29 @@ class Pattern {
     size_t last_end_ = std::string_view::npos;
   };
 
-  std::string replace(std::string_view text, std::string_view replacement) const;
+  std::string replace(std::string_view text, std::string_view replacement,
+                      Allowance* allowance = nullptr) const;
 
  private:
   std::optional<Match> find(std::string_view valid_text, size_t from) const;
 
+  std::string origin_;
   std::shared_ptr<pcre2_real_code_8> code_;
   bool compiled_ = false;  // To machine code.
+};
+
+// A "Replace" step of a normalizer or a decoder.
+class Replacement {
+ public:
+  explicit Replacement(const JsonObject& step);
+
+  std::string operator()(std::string_view text, Allowance& allowance) const {
+    return pattern_.replace(text, content_, &allowance);
+  }
+
+ private:
+  Pattern pattern_;
+  std::string content_;
 };
 
 }  // namespace megalith

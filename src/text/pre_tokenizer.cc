@@ -1,7 +1,9 @@
 #include "text/pre_tokenizer.h"
 
-#include "base/error.h"
+#include <utility>
+
 #include "text/pattern.h"
+#include "text/utf8.h"
 
 namespace megalith {
 namespace {
@@ -74,10 +76,12 @@ Metaspace::Metaspace(const JsonObject& step)
       split(step.get("split", true)) {
   allow_keys(step,
              {"type", "replacement", "str_rep", "add_prefix_space", "prepend_scheme", "split"});
-  if (mark.empty()) refuse_setting(step, "replacement", "a character");
+  if (mark.empty() || first_character(mark).length < mark.size())
+    refuse_setting(step, "replacement", "a character");
 }
 
 PreTokenizer::PreTokenizer(const JsonObject& file) {
+  bool has_metaspace = false;  // Each further one could double the text.
   for (const JsonObject& step : steps_of(file, "pre_tokenizer", "pretokenizers")) {
     const auto type = step.get<std::string>("type");
     const std::string& origin = step.origin();
@@ -97,6 +101,7 @@ PreTokenizer::PreTokenizer(const JsonObject& file) {
       const bool individual = step.get<bool>("individual_digits");
       steps_.push_back(split({individual ? "\\p{N}" : "\\p{N}+", origin}, {}));
     } else if (type == "Metaspace") {
+      if (std::exchange(has_metaspace, true)) refuse_setting(step, "type", "one Metaspace");
       const Metaspace space(step);
       steps_.push_back(replace(Pattern::literal(" ", origin), space.mark));
       if (space.prepend != Metaspace::Prepend::kNever) {

@@ -9,12 +9,14 @@
 #include "text/byte_level.h"
 #include "text/cutter.h"
 #include "text/pattern.h"
+#include "text/sentencepiece_check.h"
 #include "text/utf8.h"
 
 namespace megalith {
 namespace {
 
 constexpr std::string_view kSpaceMark = "▁";
+constexpr size_t kMostMergeWork = 1 << 28;  // Each piece is cut at each of its bytes.
 // normalizer_spec { add_dummy_prefix: false }. Protobuf merges it into a model that it follows.
 const std::string kNoDummyPrefix("\x1A\x02\x18\x00", 4);
 
@@ -22,19 +24,17 @@ class SentencePieceTokenizer final : public Tokenizer {
  public:
   SentencePieceTokenizer(const std::string& model, const std::string& origin, const SideFiles& side)
       : origin_(origin), side_(side), space_mark_(Pattern::literal(kSpaceMark, origin)) {
-    if (!processor_.LoadFromSerializedProto(model).ok()) {
-      refuse(
-          "{} is neither JSON nor a whole SentencePiece model; copy it again, or name the "
-          "model's tokenizer.json (Llama 3's tokenizer.model is another format)",
-          origin);
-    }
-    MEGALITH_CHECK(spaceless_.LoadFromSerializedProto(model + kNoDummyPrefix).ok());
+    const std::string untested = checked_sentencepiece_model(model, origin);
+    load(processor_, model);
+    load(spaceless_, untested + kNoDummyPrefix);
     for (const AddedToken& token : side.added_tokens()) {
-      if (token.special && token.id == vocab_size() && !find(token.content))
+      if (token.special && token.id == vocab_size() && !find(token.content)) {
+        extra_ids_[token.content] = int32_t(token.id);
         extra_.push_back(token.content);
+      }
       if (find(token.content) == token.id) continue;
       refuse(
-          "{} lacks the token \"{}\", which the files beside it add; name the model's "
+          "{} lacks the token \"{:.80}\", which the files beside it add; name the model's "
           "tokenizer.json, which transformers' save_pretrained writes",
           origin, token.content);
     }
@@ -47,12 +47,13 @@ class SentencePieceTokenizer final : public Tokenizer {
     end_of_document_ = side.id_of("eos", lookup, vocab_size());
     if (!end_of_document_) end_of_document_ = find("<|endoftext|>");
     if (!end_of_document_ && processor_.eos_id() >= 0) end_of_document_ = processor_.eos_id();
-    if (side.settings().get("add_bos_token", true)) before_prompt_ = begin;
-    if (side.settings().get("add_eos_token", false)) after_prompt_ = end_of_document_;
+    if (side.settings().get("add_bos_token", true) && begin) prompt_marks_.before = {*begin};
+    if (side.settings().get("add_eos_token", false) && end_of_document_)
+      prompt_marks_.after = {*end_of_document_};
 
     Json defaults = {{"tokenizer_class", "PreTrainedTokenizerFast"},
-                     {"add_bos_token", before_prompt_.has_value()},
-                     {"unk_token", processor_.IdToPiece(processor_.unk_id())}};
+                     {"add_bos_token", !prompt_marks_.before.empty()}};
+    if (processor_.unk_id() >= 0) defaults["unk_token"] = piece_of(processor_.unk_id());
     if (begin) defaults["bos_token"] = piece_of(*begin);
     if (end_of_document_) defaults["eos_token"] = piece_of(*end_of_document_);
     files_ = side.files(defaults);
@@ -90,22 +91,6 @@ class SentencePieceTokenizer final : public Tokenizer {
     return marks;
   }
 
-  std::vector<int32_t> encode_prompt(std::string_view text) const override {
-    std::vector<int32_t> ids;
-    if (before_prompt_) ids.push_back(*before_prompt_);
-    encode(text, ids);
-    if (after_prompt_) ids.push_back(*after_prompt_);
-    return ids;
-  }
-
-  std::vector<int32_t> encode_plain_prompt(std::string_view text) const override {
-    std::vector<int32_t> ids;
-    if (before_prompt_) ids.push_back(*before_prompt_);
-    encode_plain(text, ids);
-    if (after_prompt_) ids.push_back(*after_prompt_);
-    return ids;
-  }
-
   // The library's own decoder turns the bytes of an unfinished character into U+FFFD.
   std::string decode(std::span<const int32_t> ids) const override {
     std::string text;
@@ -113,7 +98,7 @@ class SentencePieceTokenizer final : public Tokenizer {
       if (id < 0 || id >= vocab_size()) continue;
       const std::string& piece = piece_of(id);
       if (const auto byte = fallback_byte(piece);
-          byte && !is_special(id) && processor_.IsByte(id)) {
+          byte && !is_special(id) && id < processor_.GetPieceSize() && processor_.IsByte(id)) {
         text += static_cast<char>(*byte);
       } else {
         text += space_mark_.replace(piece, " ");
@@ -125,9 +110,8 @@ class SentencePieceTokenizer final : public Tokenizer {
   std::optional<int32_t> find(const std::string& token) const override {
     const int id = processor_.PieceToId(token);  // That of <unk> for any stranger.
     if (processor_.IdToPiece(id) == token) return id;
-    const auto extra = std::ranges::find(extra_, token);
-    if (extra == extra_.end()) return std::nullopt;
-    return processor_.GetPieceSize() + (extra - extra_.begin());
+    const auto extra = extra_ids_.find(token);
+    return extra == extra_ids_.end() ? std::nullopt : std::optional(extra->second);
   }
   bool is_special(int32_t id) const override { return special_ids_.contains(id); }
 
@@ -142,6 +126,15 @@ class SentencePieceTokenizer final : public Tokenizer {
 
  private:
   using Processor = sentencepiece::SentencePieceProcessor;
+
+  void load(Processor& processor, const std::string& model) const {
+    try {
+      if (processor.LoadFromSerializedProto(model).ok()) return;
+    } catch (const std::exception&) {  // Its trie throws on some pieces that hold a NUL.
+      refuse_sentencepiece_model(origin_);
+    }
+    refuse_sentencepiece_model(origin_);
+  }
 
   const std::string& piece_of(int32_t id) const {
     const int past = id - processor_.GetPieceSize();
@@ -201,8 +194,11 @@ class SentencePieceTokenizer final : public Tokenizer {
   Json as_bpe() const {
     Json vocab, merges = Json::array();
     const int size = processor_.GetPieceSize();
+    size_t work = 0;
     for (int id = 0; id < size; ++id) {
       const std::string& piece = piece_of(id);
+      if ((work += piece.size() * piece.size()) > kMostMergeWork)
+        refuse("{} has too many long pieces for a chat; name the model's tokenizer.json", origin_);
       vocab[piece] = unsigned(id);  // As a parsed file would have it.
       for (size_t cut = 1; cut < piece.size(); ++cut) {
         const std::string left = piece.substr(0, cut), right = piece.substr(cut);
@@ -219,6 +215,7 @@ class SentencePieceTokenizer final : public Tokenizer {
   Processor processor_;
   Processor spaceless_;             // The same, but it puts no space before a text.
   std::vector<std::string> extra_;  // The added tokens whose ids follow the model's.
+  std::map<std::string, int32_t> extra_ids_;
   std::set<int64_t> special_ids_;
   TokenFinder marks_;
   bool legacy_ = true;
@@ -227,7 +224,7 @@ class SentencePieceTokenizer final : public Tokenizer {
   mutable std::once_flag rebuilt_once_;
   Pattern space_mark_;
   bool adds_space_ = false;  // At the start of a text.
-  std::optional<int32_t> before_prompt_, after_prompt_, end_of_document_;
+  std::optional<int32_t> end_of_document_;
   Files files_;
 };
 

@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "text/vocabulary.h"
+#include "text/whole_file.h"
 
 namespace megalith {
 namespace {
@@ -25,14 +27,15 @@ std::optional<std::string> token_at(const JsonObject& file, const std::string& k
 }  // namespace
 
 SideFiles::SideFiles(const fs::path& folder) : folder_(folder), parsed_(std::make_shared<Json>()) {
-  const auto present = [&](const std::string& name) {
-    return !folder.empty() && fs::exists(folder / name);
+  const auto text_of = [&](const std::string& name) -> std::optional<std::string> {
+    if (folder.empty() || !file_is_present(folder / name)) return std::nullopt;
+    return read_whole_text(folder / name, kLargestTokenizerFile);
   };
   for (const std::string& name : {kSettings, kRoles, kAdded, kModel}) {
-    (*parsed_)[name] = present(name) ? read_json(folder / name) : Json::object();
+    (*parsed_)[name] = parse_json(text_of(name).value_or("{}"), folder / name);
   }
   for (const std::string& name : kCopied) {
-    if (present(name)) files_[name] = read_file(folder / name);
+    if (auto text = text_of(name)) files_[name] = std::move(*text);
   }
 }
 
@@ -61,14 +64,14 @@ std::vector<AddedToken> SideFiles::added_tokens() const {
     const JsonObject by_id = settings().object("added_tokens_decoder");
     for (const auto& entry : by_id.json().items()) {
       const auto id = parse_integer(entry.key());
-      if (!id) refuse("{} has the key \"{}\"; it must be an id", by_id.origin(), entry.key());
+      if (!id) refuse("{} has the key \"{:.80}\"; it must be an id", by_id.origin(), entry.key());
       tokens.push_back(read_added_token(by_id.object(entry.key()), *id));
     }
   } else {
-    const std::vector<std::string> specials = special_tokens();
+    const std::set<std::string> specials = special_tokens();
     const JsonObject by_text = parsed(kAdded);
     for (const auto& entry : by_text.json().items()) {
-      const bool special = std::ranges::count(specials, entry.key()) > 0;
+      const bool special = specials.contains(entry.key());
       tokens.push_back({.content = entry.key(),
                         .id = by_text.get<int64_t>(entry.key()),
                         .special = special,
@@ -79,18 +82,18 @@ std::vector<AddedToken> SideFiles::added_tokens() const {
   return tokens;
 }
 
-std::vector<std::string> SideFiles::special_tokens() const {
-  std::vector<std::string> tokens;
+std::set<std::string> SideFiles::special_tokens() const {
+  std::set<std::string> tokens;
   for (const JsonObject& file : {settings(), parsed(kRoles)}) {
     for (const std::string role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
-      if (const auto token = token_at(file, role + "_token")) tokens.push_back(*token);
+      if (const auto token = token_at(file, role + "_token")) tokens.insert(*token);
     }
     for (const std::string key : {"additional_special_tokens", "extra_special_tokens"}) {
       if (!file.has(key)) continue;
       for (const Json& token : file.at(key)) {
-        tokens.push_back(token.is_string()
-                             ? token.get<std::string>()
-                             : JsonObject(token, file.origin()).get<std::string>("content"));
+        tokens.insert(token.is_string()
+                          ? token.get<std::string>()
+                          : JsonObject(token, file.origin()).get<std::string>("content"));
       }
     }
   }
@@ -129,7 +132,7 @@ std::optional<int32_t> SideFiles::id_of(const std::string& role, const Lookup& l
     const auto token = token_at(file, role + "_token");
     if (!token || token->empty()) continue;
     if (const auto id = lookup(*token)) return id;
-    refuse("{}: \"{}_token\" is \"{}\", which the tokenizer lacks; name one of its tokens",
+    refuse("{}: \"{}_token\" is \"{:.80}\", which the tokenizer lacks; name one of its tokens",
            file.origin(), role, *token);
   }
   const JsonObject model = parsed(kModel);
@@ -138,7 +141,7 @@ std::optional<int32_t> SideFiles::id_of(const std::string& role, const Lookup& l
   // Of several ends, the first is a document's; the rest end turns of a chat.
   const Json& ids = model.at(key);
   const Json& id = ids.is_array() && !ids.empty() ? ids[0] : ids;
-  if (id.is_number_unsigned() && id < vocab_size) return id.get<int32_t>();
+  if (is_id_below(id, vocab_size)) return id.get<int32_t>();
   warn("{}: \"{}\" is {:.60}, which is no id of the tokenizer, and has no effect", model.origin(),
        key, dump_json(ids));
   return std::nullopt;

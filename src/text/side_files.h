@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,7 @@ class SideFiles {
   std::vector<AddedToken> added_tokens() const;
 
   // The tokens that have a role, such as "eos_token" or "pad_token".
-  std::vector<std::string> special_tokens() const;
+  std::set<std::string> special_tokens() const;
 
   // "bos_token" and the like, by name, as transformers shows them to a chat template.
   std::map<std::string, std::string> roles() const;

@@ -72,9 +72,8 @@ std::unique_ptr<Tokenizer> with_special_tokens(const Tokenizer& tokenizer,
       tokens.emplace(id, read_added_token({entry, "tokenizer.json"}, id));
     }
   }
-  for (const auto& [id, token] : tokens) {
-    settings["added_tokens_decoder"][std::to_string(id)] = entry_of(token);
-  }
+  Json& by_id = settings["added_tokens_decoder"] = Json::object();
+  for (const auto& [id, token] : tokens) by_id[std::to_string(id)] = entry_of(token);
   settings.erase("split_special_tokens");  // Else no text could ever give the new tokens.
   files["tokenizer_config.json"] = dump_json(settings, 2) + "\n";
   return tokenizer.with_files(files);

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -21,6 +22,22 @@ struct Piece {
 
 // A piece's text lasts only as long as the call.
 using PieceSink = std::function<void(Piece)>;
+
+// The bytes that the steps of a stage may put into one text. Each step works on what the last one
+// wrote, so a few could otherwise multiply the text without end.
+class Allowance {
+ public:
+  Allowance(size_t text_bytes, const std::string& origin)
+      : left_(kGrowth * (text_bytes + 1)), origin_(origin) {}
+
+  void spend(size_t bytes);
+
+ private:
+  static constexpr size_t kGrowth = 64;
+
+  size_t left_;
+  const std::string& origin_;
+};
 
 // The steps of the stage `parent[key]`: none if it is null, and those under `list` if it is a
 // Sequence.

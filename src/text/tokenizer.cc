@@ -14,6 +14,7 @@
 #include "text/gpt2.h"
 #include "text/sentencepiece.h"
 #include "text/tokenizer_json.h"
+#include "text/whole_file.h"
 
 namespace megalith {
 namespace {
@@ -56,7 +57,7 @@ constexpr std::pair<const char*, Kind> kUsualNames[] = {
 fs::path find_in(const fs::path& folder, Kind wanted) {
   fs::path best;
   for (const auto& [name, kind] : kUsualNames) {
-    if (fs::exists(folder / name) && (best.empty() || kind == wanted)) best = folder / name;
+    if (file_is_present(folder / name) && (best.empty() || kind == wanted)) best = folder / name;
   }
   return best;
 }
@@ -88,7 +89,7 @@ std::unique_ptr<Tokenizer> open_file(const fs::path& file, Kind kind,
     refuse("{} is {}, which --tokenizer-type {} does not read; leave that flag out", file.string(),
            what, config.type);
   };
-  std::string bytes = read_file(file);
+  std::string bytes = read_whole_bytes(file, kLargestTokenizerFile);
   const fs::path folder = side_folder(file);
   const SideFiles side(folder);
   if (!looks_like_json(file, bytes)) {
@@ -111,7 +112,7 @@ std::unique_ptr<Tokenizer> open_file(const fs::path& file, Kind kind,
   }
   expect(Kind::kGpt2, "a vocab.json");
   if (!config.merge_file.empty()) return make_gpt2_tokenizer(object, config.merge_file, side);
-  if (folder.empty() || !fs::exists(folder / "merges.txt")) {
+  if (folder.empty() || !file_is_present(folder / "merges.txt")) {
     refuse("{} is a vocabulary without merges; name them with --merge-file", file.string());
   }
   return make_gpt2_tokenizer(object, folder / "merges.txt", side);
@@ -139,6 +140,20 @@ fs::path named_path(const TokenizerConfig& config, Kind kind) {
 }
 
 }  // namespace
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = prompt_marks_.before;
+  encode(text, ids);
+  ids.insert(ids.end(), prompt_marks_.after.begin(), prompt_marks_.after.end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_plain_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = prompt_marks_.before;
+  encode_plain(text, ids);
+  ids.insert(ids.end(), prompt_marks_.after.begin(), prompt_marks_.after.end());
+  return ids;
+}
 
 std::unique_ptr<Tokenizer> Tokenizer::with_files(const Files& files) const {
   return remake_json_tokenizer(files, describe(), SideFiles({}));

@@ -23,6 +23,11 @@ struct FoundMark {
   size_t offset, index;
 };
 
+// The ids that go around a prompt.
+struct PromptMarks {
+  std::vector<int32_t> before, after;
+};
+
 // Every method is safe from many threads at once.
 class Tokenizer {
  public:
@@ -31,14 +36,12 @@ class Tokenizer {
   // Appends the ids of `text`, with no marks added around them.
   virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
   // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
-  virtual std::vector<int32_t> encode_prompt(std::string_view text) const = 0;
+  virtual std::vector<int32_t> encode_prompt(std::string_view text) const;
   // As those two, but text that spells a special token stays text.
   virtual void encode_plain(std::string_view text, std::vector<int32_t>& ids) const {
     encode(text, ids);
   }
-  virtual std::vector<int32_t> encode_plain_prompt(std::string_view text) const {
-    return encode_prompt(text);
-  }
+  std::vector<int32_t> encode_plain_prompt(std::string_view text) const;
   // Appends the ids that transformers gives to a text that a chat template wrote, except that
   // special tokens which touch `plain` (sorted, none empty) stay text. Returns places from which
   // encoding can start afresh.
@@ -65,6 +68,9 @@ class Tokenizer {
   // The tokenizer that those files describe, once they have been edited.
   virtual std::unique_ptr<Tokenizer> with_files(
       const std::map<std::string, std::string>& files) const;
+
+ protected:
+  PromptMarks prompt_marks_;
 };
 
 // The tokenizer flags. Empty means not given.

@@ -13,14 +13,11 @@
 namespace megalith {
 namespace {
 
-// The ids that go around a prompt.
-struct Marks {
-  std::vector<int32_t> before, after;
-};
+constexpr size_t kMostMarks = 1024;
 
-Marks read_template(const JsonObject& step, int64_t vocab_size) {
+PromptMarks read_template(const JsonObject& step, int64_t vocab_size) {
   allow_keys(step, {"type", "single", "pair", "special_tokens"});
-  Marks marks;
+  PromptMarks marks;
   int texts = 0;
   for (const Json& entry : step.array("single")) {
     const JsonObject item(entry, step.origin());
@@ -31,9 +28,11 @@ Marks read_template(const JsonObject& step, int64_t vocab_size) {
     const JsonObject token =
         step.object("special_tokens").object(item.object("SpecialToken").get<std::string>("id"));
     for (const Json& id : token.array("ids")) {
-      if (!id.is_number_unsigned() || id >= vocab_size) {
+      if (!is_id_below(id, vocab_size)) {
         refuse_setting(token, "ids", fmt::format("ids below {}", vocab_size));
       }
+      if (marks.before.size() + marks.after.size() == kMostMarks)
+        refuse_setting(step, "single", fmt::format("templates of up to {} ids", kMostMarks));
       (texts == 0 ? marks.before : marks.after).push_back(id.get<int32_t>());
     }
   }
@@ -41,8 +40,8 @@ Marks read_template(const JsonObject& step, int64_t vocab_size) {
   return marks;
 }
 
-Marks read_post_processor(const JsonObject& file, int64_t vocab_size) {
-  std::optional<Marks> marks;
+PromptMarks read_post_processor(const JsonObject& file, int64_t vocab_size) {
+  std::optional<PromptMarks> marks;
   for (const JsonObject& step : steps_of(file, "post_processor", "processors")) {
     const auto type = step.get<std::string>("type");
     if (type == "ByteLevel") continue;  // It moves offsets, and no id.
@@ -51,7 +50,7 @@ Marks read_post_processor(const JsonObject& file, int64_t vocab_size) {
     }
     marks = read_template(step, vocab_size);
   }
-  return marks.value_or(Marks{});
+  return marks.value_or(PromptMarks{});
 }
 
 class JsonTokenizer final : public Tokenizer {
@@ -64,7 +63,7 @@ class JsonTokenizer final : public Tokenizer {
         model_(file.object("model"), cutter_.byte_level()),
         decoder_(file) {
     add_tokens(file, side);
-    marks_ = read_post_processor(file, vocab_size());
+    prompt_marks_ = read_post_processor(file, vocab_size());
 
     const auto lookup = [this](const std::string& token) { return find(token); };
     end_of_document_ = side.id_of("eos", lookup, vocab_size());
@@ -91,20 +90,6 @@ class JsonTokenizer final : public Tokenizer {
     std::vector<FoundMark> marks;
     (rebuilt_cutter_ ? *rebuilt_cutter_ : cutter_).encode(text, plain, model_, ids, &marks);
     return marks;
-  }
-
-  std::vector<int32_t> encode_prompt(std::string_view text) const override {
-    std::vector<int32_t> ids = marks_.before;
-    encode(text, ids);
-    ids.insert(ids.end(), marks_.after.begin(), marks_.after.end());
-    return ids;
-  }
-
-  std::vector<int32_t> encode_plain_prompt(std::string_view text) const override {
-    std::vector<int32_t> ids = marks_.before;
-    encode_plain(text, ids);
-    ids.insert(ids.end(), marks_.after.begin(), marks_.after.end());
-    return ids;
   }
 
   std::string decode(std::span<const int32_t> ids) const override {
@@ -150,7 +135,7 @@ class JsonTokenizer final : public Tokenizer {
       }
     }
     for (const AddedToken& token : side.added_tokens()) tokens.push_back(token);
-    const std::vector<std::string> with_roles = side.special_tokens();
+    const std::set<std::string> with_roles = side.special_tokens();
     for (const std::string& text : with_roles) {
       if (const auto id = find(text))
         tokens.push_back({.content = text, .id = *id, .special = true});
@@ -161,7 +146,7 @@ class JsonTokenizer final : public Tokenizer {
       if (token.content.empty() || added_ids_.contains(token.content)) continue;
       token.id = assign_id(token);
       const bool stays_text = token.special && specials_are_text;
-      token.special |= std::ranges::count(with_roles, token.content) > 0;
+      token.special |= with_roles.contains(token.content);
       if (token.special) special_ids_.insert(token.id);
       if (stays_text) continue;
       std::string spelling = cutter_.add(token);
@@ -175,7 +160,7 @@ class JsonTokenizer final : public Tokenizer {
     const int32_t id = find(token.content).value_or(vocab_size());
     if (id == vocab_size()) extra_.push_back(token.content);
     if (id != token.id) {
-      warn("{}: the added token \"{}\" is listed with the id {}, but its place gives it {}",
+      warn("{}: the added token \"{:.80}\" is listed with the id {}, but its place gives it {}",
            origin_, token.content, token.id, id);
     }
     return added_ids_[token.content] = id;
@@ -186,7 +171,6 @@ class JsonTokenizer final : public Tokenizer {
   Cutter cutter_;
   std::optional<Cutter> rebuilt_cutter_;
   Bpe model_;
-  Marks marks_;
   Decoder decoder_;
 
   std::map<std::string, int32_t> added_ids_;

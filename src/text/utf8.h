@@ -34,15 +34,37 @@ inline Character last_character(std::string_view text) {
   return {-1, 1};
 }
 
-// The length of the longest prefix that is valid UTF-8.
-inline size_t valid_prefix(std::string_view text) {
+// The length of the longest prefix whose characters' codes all pass `test`.
+template <typename Test>
+size_t prefix_length(std::string_view text, const Test& test) {
   size_t end = 0;
   while (end < text.size()) {
     const Character next = first_character(text.substr(end));
-    if (next.code < 0) break;
+    if (!test(next.code)) break;
     end += next.length;
   }
   return end;
+}
+
+// `text` without the longest such suffix.
+template <typename Test>
+std::string_view without_suffix(std::string_view text, const Test& test) {
+  while (!text.empty() && test(last_character(text).code)) {
+    text.remove_suffix(last_character(text).length);
+  }
+  return text;
+}
+
+// The length of the longest prefix that is valid UTF-8.
+inline size_t valid_prefix(std::string_view text) {
+  return prefix_length(text, [](int32_t code) { return code >= 0; });
+}
+
+// Unicode's White_Space.
+inline bool is_white_space(int32_t code) {
+  if (code <= 0x85) return (code >= '\t' && code <= '\r') || code == ' ' || code == 0x85;
+  const auto category = utf8proc_category(code);
+  return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
 }
 
 inline void append_character(int32_t code, std::string& text) {

@@ -6,23 +6,28 @@
 
 namespace megalith {
 
+// Json's own comparison takes the largest numbers for negative ones.
+bool is_id_below(const Json& value, int64_t limit) {
+  return value.is_number_unsigned() && value.get<uint64_t>() < uint64_t(limit);
+}
+
 Vocabulary::Vocabulary(const JsonObject& ids_by_token) {
   const auto& entries = ids_by_token.json().get_ref<const Json::object_t&>();
   const std::string& origin = ids_by_token.origin();
   if (entries.empty()) refuse("{} has no tokens; copy the file again", origin);
 
-  const size_t limit = entries.size() + (1 << 20);  // Ids may have gaps, within reason.
+  const int64_t limit = std::ssize(entries) + (1 << 20);  // Ids may have gaps, within reason.
   tokens_.resize(entries.size());
   for (const auto& [token, value] : entries) {
-    if (!value.is_number_unsigned() || value.get<uint64_t>() >= limit) {
-      refuse("{}: the id of \"{}\" is {:.60}; it must be a whole number from 0 to {}", origin,
+    if (!is_id_below(value, limit)) {
+      refuse("{}: the id of \"{:.80}\" is {:.60}; it must be a whole number from 0 to {}", origin,
              token, dump_json(value), limit - 1);
     }
     const auto id = value.get<size_t>();
     if (id >= tokens_.size()) tokens_.resize(id + 1);
     if (!tokens_[id].empty()) {
-      refuse("{}: \"{}\" and \"{}\" both have the id {}; give each its own", origin, tokens_[id],
-             token, id);
+      refuse("{}: \"{:.80}\" and \"{:.80}\" both have the id {}; give each its own", origin,
+             tokens_[id], token, id);
     }
     tokens_[id] = token;
   }

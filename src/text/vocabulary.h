@@ -11,6 +11,8 @@
 
 namespace megalith {
 
+bool is_id_below(const Json& value, int64_t limit);
+
 // Tokens and their ids, each found from the other.
 class Vocabulary {
  public:

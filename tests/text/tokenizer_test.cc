@@ -4,6 +4,7 @@
 #include <random>
 #include <thread>
 
+#include "base/strings.h"
 #include "support/helpers.h"
 #include "text/merges.h"
 
@@ -154,6 +155,67 @@ TEST_F(TokenizerFiles, WhatIsNotImplementedIsRefusedByName) {
     EXPECT_THAT(error_of([&] { open_json(members); }),
                 AllOf(HasSubstr("tokenizer.json"), HasSubstr(named)));
   }
+}
+
+TEST_F(TokenizerFiles, AFileCannotTakeAllTimeMemoryOrStack) {
+  const auto list = [](int count, const std::string& item) {
+    return "[" + join(std::vector(count, item), ",") + "]";
+  };
+  const auto stage = [&](const char* key, const char* steps, int count, const std::string& step) {
+    return fmt::format(R"("{}": {{"type": "Sequence", "{}": {}}})", key, steps, list(count, step));
+  };
+  const auto split = [&](const std::string& regex) {
+    return stage(
+        "pre_tokenizer", "pretokenizers", 1,
+        R"({"type": "Split", "behavior": "Isolated", "pattern": {"Regex": ")" + regex + "\"}}");
+  };
+  const auto marks = [](const std::string& ids) {
+    return R"("post_processor": {"type": "TemplateProcessing", "single": [{"Sequence": {}},
+        {"SpecialToken": {"id": "x"}}], "special_tokens": {"x": {"ids": )" +
+           ids + "}}}";
+  };
+  const std::string doubling =
+      R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"})";
+  const std::string metaspace = R"({"type": "Metaspace", "replacement": "_"})";
+  const std::pair<std::string, std::string> cases[] = {
+      {stage("pre_tokenizer", "pretokenizers", 129, R"({"type": "Digits"})"),
+       "more than 128 steps"},
+      {stage("normalizer", "normalizers", 60, doubling), "64 times as long"},
+      {stage("decoder", "decoders", 60, doubling), "64 times as long"},
+      {stage("pre_tokenizer", "pretokenizers", 2, metaspace), "one Metaspace"},
+      {R"("pre_tokenizer": {"type": "Metaspace", "replacement": "__"})", "a character"},
+      {split("(a|aa)+$"), "gave up"},
+      {split("(*NO_JIT)a"), "`(*N`"},
+      {split(std::string(70000, 'a')), "more than 64.0 KiB"},
+      {marks("[18446744073709551615]"), "ids below 6"},
+      {marks(list(1025, "0")), "up to 1024 ids"},
+      {R"("added_tokens": [{"id": 6, "content": ")" + std::string(5000, 'a') + "\"}]", "4.0 KiB"},
+  };
+  for (const auto& [member, reason] : cases) {
+    const auto use = [&, members = fmt::format("{}, {}", kModel, member)] {
+      const auto tokenizer = open_json(members);
+      tokenizer->decode(tokenizer->encode_prompt(std::string(80, 'a') + "b"));
+    };
+    EXPECT_THAT(error_of(use), HasSubstr(reason));
+  }
+  folder_.write("config.json", R"({"eos_token_id": 18446744073709551615})");
+  EXPECT_EQ(open_json(kModel)->end_of_document(), 5);
+}
+
+TEST_F(TokenizerFiles, SideFilesAreReadHoweverTheyWereSaved) {
+  const auto in_utf16 = [](std::string_view ascii) {
+    std::string bytes = "\xFF\xFE";
+    for (const char c : ascii) bytes += {c, '\0'};
+    return bytes;
+  };
+  folder_.write("tokenizer_config.json", in_utf16(R"({"eos_token": "ab"})"));
+  for (const std::string& bytes : {in_utf16("a\r\nb"), std::string("\uFEFFa\r\nb")}) {
+    folder_.write("chat_template.jinja", bytes);
+    EXPECT_EQ(open_json(kModel)->files().at("chat_template.jinja"), "a\nb");
+  }
+  EXPECT_EQ(open_json(kModel)->end_of_document(), 3);
+  folder_.write("chat_template.jinja", "\ncaf\xE9");
+  EXPECT_THAT(error_of([&] { open_json(kModel); }), HasSubstr("jinja, line 2: this is not UTF-8"));
 }
 
 TEST_F(TokenizerFiles, FlagsThatDoNotFitSayWhatWould) {

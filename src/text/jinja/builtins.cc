@@ -31,6 +31,12 @@ Collection pairs_of(const Collection& dict, Collection::Kind kind) {
   return pairs;
 }
 
+int64_t character_count(std::string_view text) {
+  int64_t count = 0;
+  for (; !text.empty(); ++count) text.remove_prefix(first_character(text).length);
+  return count;
+}
+
 // `characters` is none for white space.
 Text stripped(const Text& text, const Value& characters, bool left, bool right) {
   std::string_view rest = text.bytes;
@@ -100,6 +106,7 @@ Text quoted(const Text& text) {
     } else {
       json.bytes += c;
     }
+    check_weight(json.weight());
   }
   json.bytes += '"';
   if (!text.spans.empty()) json.spans = {{0, json.bytes.size(), text.spans[0].source}};
@@ -115,6 +122,7 @@ bool has_edge(const Text& text, const Value& edges, bool at_start) {
 }
 
 Value attribute_of(const Value& object, const Value& name) {
+  if (name.weight() > kMaxName + Value().weight()) stop("it asks for a very long attribute");
   if (name.as_text() && name.text().bytes.find('.') != std::string::npos) {
     stop("it uses a path of attributes");
   }
@@ -126,6 +134,10 @@ Collection selected(const Call& call) {
   const bool by_attribute = call.name.ends_with("attr"), wanted = call.name.starts_with("select");
   const size_t test_at = by_attribute ? 2 : 1;
   Collection kept{Collection::kGenerator};
+  // Each element meets the test's argument, and the call was paid for by the size of the two.
+  constexpr size_t kMaxRereads = 32;
+  const size_t each = call.arguments.back().weight();
+  const size_t most_work = kMaxRereads * (call.arguments[0].weight() + each);
   size_t work = 0;
   if (!call.arguments[0].truthy()) return kept;
   for (const Value& element : call.arguments[0].elements()) {
@@ -135,7 +147,7 @@ Collection selected(const Call& call) {
       Call test{call.arguments[test_at].text().bytes, {}};
       test.arguments.assign(test_at + 1 < call.arguments.size() ? 2 : 1, call.arguments.back());
       test.arguments[0] = subject;
-      if ((work += call.arguments.back().weight()) > (256 << 20)) stop("it takes too many steps");
+      if ((work += each) > most_work) stop("it takes too many steps");
       passes = call_test(test);
     }
     if (passes == wanted) kept.add(element);
@@ -221,8 +233,9 @@ Value call_filter(const Call& call) {
   const Value& self = call.arguments[0];
   if (call.is("trim", 1, 2)) return stripped(self.printed(), call.get(1), true, true);
   if (call.is("length") || call.is("count")) {
-    if (self.as_text()) return std::ssize(character_offsets(self.text().bytes)) - 1;
-    if (is_kind(self, Collection::kList)) return std::ssize(self.as_collection()->values);
+    if (self.as_text()) return character_count(self.text().bytes);
+    if (is_kind(self, Collection::kList) || is_kind(self, Collection::kDict))
+      return std::ssize(self.as_collection()->values);
     if (!is_kind(self, Collection::kGenerator)) return std::ssize(self.elements());
   }
   if (call.is("string") || call.is("safe")) return self.printed();

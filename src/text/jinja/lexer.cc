@@ -108,6 +108,8 @@ class Lexer {
         add(Token::kNumber, take(end));
       } else if (kNameCharacters.find(first) != kNameCharacters.npos) {
         add(Token::kName, take(rest_.find_first_not_of(kNameCharacters)));
+        if (tokens_.back().text.size() > kMaxName)
+          stop("a name has more than {} letters", kMaxName);
       } else {
         constexpr std::string_view kPairs[] = {"==", "!=", "<=", ">=", "//", "**"};
         braces += (first == '{') - (first == '}');

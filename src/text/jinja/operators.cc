@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "text/utf8.h"
+
 namespace megalith::jinja {
 namespace {
 
@@ -31,9 +33,20 @@ Value arithmetic(std::string_view sign, int64_t a, int64_t b) {
   return sign == "%" ? remainder : (a - remainder) / b;
 }
 
+// The offset of each character, and then the length.
+std::vector<size_t> character_offsets(std::string_view text) {
+  std::vector<size_t> offsets{0};
+  for (size_t at = 0; at < text.size();) {
+    offsets.push_back(at += first_character(text.substr(at)).length);
+  }
+  return offsets;
+}
+
 Text repeated(const Text& text, int64_t times) {
-  Text all;
-  for (int64_t i = 0; i < times && text.weight() > 0; ++i) all.append(text);
+  if (times <= 0) return {};
+  Text all = repeated(text, times / 2);
+  all.append(Text(all));
+  if (times % 2) all.append(text);
   return all;
 }
 

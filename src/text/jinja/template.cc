@@ -124,8 +124,8 @@ class Renderer {
       case Node::kSetMember: {
         const Value target = evaluate(parts[0]);
         Collection* space = target.as_collection();
-        if (!space || space->kind != Collection::kNamespace) {
-          stop("it sets a member of {}", target.type_name());
+        if (!space || space->kind != Collection::kNamespace || space->read_only) {
+          stop("it sets a member of {}", space && space->read_only ? "a loop" : target.type_name());
         }
         space->set(node.name, evaluate(parts[1]));
         break;
@@ -156,7 +156,8 @@ class Renderer {
     const int64_t count = std::ssize(items);
     const Value state = Collection{.kind = Collection::kNamespace,
                                    .keys = {"index0", "index", "first", "last", "length",
-                                            "revindex0", "revindex", "previtem", "nextitem"}};
+                                            "revindex0", "revindex", "previtem", "nextitem"},
+                                   .read_only = true};
     bool finished_one = false;
     for (int64_t i = 0; i < count; ++i) {
       state.as_collection()->values = {i,

@@ -11,15 +11,7 @@ constexpr size_t kMaxWeight = 64 << 20;
 constexpr size_t kMaxKeys = 256;
 constexpr int kMaxDepth = 32;
 
-void check_weight(size_t weight) {
-  if (weight > kMaxWeight) stop("it makes a value of more than {} MiB", kMaxWeight >> 20);
-}
-
-bool is_space(int32_t code) {
-  if (code < 0x80) return (code >= '\t' && code <= '\r') || (code >= 0x1C && code <= ' ');
-  const auto category = utf8proc_category(code);
-  return code == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
-}
+bool is_space(int32_t code) { return is_white_space(code) || (code >= 0x1C && code < ' '); }
 
 // Only a namespace could close a cycle, so nothing may hold one.
 void account_for(const Value& value, Collection& holder) {
@@ -32,6 +24,10 @@ void account_for(const Value& value, Collection& holder) {
 }
 
 }  // namespace
+
+void check_weight(size_t weight) {
+  if (weight > kMaxWeight) stop("it makes a value of more than {} MiB", kMaxWeight >> 20);
+}
 
 void Text::append(const Text& more) {
   check_weight(weight() + more.weight());
@@ -103,8 +99,10 @@ Text Value::printed() const {
 std::vector<Value> Value::elements() const {
   Collection result;
   if (const Text* text = as_text()) {
-    const std::vector<size_t> at = character_offsets(text->bytes);
-    for (size_t i = 1; i < at.size(); ++i) result.add(text->slice(at[i - 1], at[i]));
+    for (size_t begin = 0, end = 0; begin < text->bytes.size(); begin = end) {
+      end += first_character(std::string_view(text->bytes).substr(begin)).length;
+      result.add(text->slice(begin, end));
+    }
   } else if (Collection* all = as_collection(); all && all->kind != Collection::kNamespace) {
     if (all->kind == Collection::kList) return all->values;
     if (all->kind == Collection::kGenerator) return std::exchange(all->values, {});
@@ -160,6 +158,7 @@ void Collection::set(std::string_view key, Value value) {
   const size_t place = std::ranges::find(keys, key) - keys.begin();
   if (place == keys.size()) {
     if (place == kMaxKeys) stop("it makes a dict of more than {} keys", kMaxKeys);
+    if (key.size() > kMaxName) stop("it makes a key of more than {} bytes", kMaxName);
     check_weight(weight += key.size());
     keys.emplace_back(key);
     values.emplace_back();
@@ -167,29 +166,7 @@ void Collection::set(std::string_view key, Value value) {
   values[place] = std::move(value);
 }
 
-std::vector<size_t> character_offsets(std::string_view text) {
-  std::vector<size_t> offsets{0};
-  for (size_t at = 0; at < text.size();) {
-    offsets.push_back(at += first_character(text.substr(at)).length);
-  }
-  return offsets;
-}
-
-size_t after_space(std::string_view text) {
-  size_t begin = 0;
-  while (begin < text.size()) {
-    const auto [code, length] = first_character(text.substr(begin));
-    if (!is_space(code)) break;
-    begin += length;
-  }
-  return begin;
-}
-
-size_t before_space(std::string_view text) {
-  while (!text.empty() && is_space(last_character(text).code)) {
-    text.remove_suffix(last_character(text).length);
-  }
-  return text.size();
-}
+size_t after_space(std::string_view text) { return prefix_length(text, is_space); }
+size_t before_space(std::string_view text) { return without_suffix(text, is_space).size(); }
 
 }  // namespace megalith::jinja

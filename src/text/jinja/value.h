@@ -24,6 +24,11 @@ template <typename... Args>
   throw Stop{fmt::format(format, std::forward<Args>(args)...)};
 }
 
+// Names and keys are compared and copied at the price of one step.
+inline constexpr size_t kMaxName = 256;
+
+void check_weight(size_t weight);  // Stops on a value that would be too large.
+
 // Bytes that the template was given, and did not write. An empty span still marks its place.
 struct Span {
   size_t begin, end;
@@ -93,15 +98,13 @@ struct Collection {
   std::vector<std::string> keys = {};  // Of a dict or a namespace: one for each value.
   size_t weight = 0;
   int depth = 0;
+  bool read_only = false;  // The namespace `loop`.
 
   bool has_keys() const { return kind >= kDict; }
   const Value* find(std::string_view key) const;
   void add(Value value);
   void set(std::string_view key, Value value);
 };
-
-// The offset of each character, and then the length.
-std::vector<size_t> character_offsets(std::string_view text);
 
 // Where Python's white space ends at the start of `text`, and where it begins at the end.
 size_t after_space(std::string_view text);
