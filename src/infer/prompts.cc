@@ -1,6 +1,7 @@
 #include "infer/prompts.h"
 
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "base/log.h"
 #include "base/strings.h"
@@ -8,24 +9,19 @@
 #include "data/example_fields.h"
 #include "formats/json.h"
 #include "formats/rows.h"
-#include "formats/text_stream.h"
 #include "infer/speller.h"
-#include "text/utf8.h"
+#include "text/whole_file.h"
 
 namespace megalith {
 namespace {
 
-// With every line ended by a line feed alone.
-std::string read_text(const fs::path& path) {
-  std::string raw, text;
-  for (TextStream stream(path); stream.read(raw);) continue;
-  for (size_t i = 0; i < raw.size(); ++i) {
-    if (raw[i] != '\r' || raw[i + 1] != '\n') text += raw[i] == '\r' ? '\n' : raw[i];
-  }
-  return text;
-}
+// All the prompts are held at once, and each is encoded before its length in tokens is known.
+constexpr int64_t kLargestFile = 256 << 20, kLongestPrompt = 16 << 20, kMostPrompts = 1'000'000;
 
-bool is_blank(std::string_view line) { return line.find_first_not_of(" \t") == line.npos; }
+void check_length(size_t bytes, const std::string& name) {
+  if (bytes > kLongestPrompt)
+    refuse("{} is longer than {}; shorten it", name, human_bytes(kLongestPrompt));
+}
 
 }  // namespace
 
@@ -81,6 +77,9 @@ Prompt Prompter::ask(std::vector<Message> messages, std::string name) {
   if (flags_.system && (messages.empty() || messages[0].role != "system")) {
     messages.insert(messages.begin(), {"system", *flags_.system});
   }
+  size_t bytes = 0;
+  for (const Message& message : messages) bytes += message.content.size();
+  check_length(bytes, name);
   try {
     return {.name = name, .ids = format_->prompt(messages), .asks = true};
   } catch (const Error& error) {
@@ -90,6 +89,7 @@ Prompt Prompter::ask(std::vector<Message> messages, std::string name) {
 
 Prompt Prompter::from_text(const std::string& text, std::string name) {
   if (flags_.chats()) return ask({{"user", text}}, std::move(name));
+  check_length(text.size(), name);
   Prompt prompt{std::move(name), required_tokenizer().encode_prompt(text), text};
   // An empty prompt asks for the start of a document, which is what follows an end.
   if (const auto end = tokenizer_->end_of_document(); prompt.ids.empty() && end) {
@@ -110,61 +110,60 @@ Prompt Prompter::from_row(const Json& row, const std::string& name) {
   return from_text(asked.text, name);
 }
 
-std::vector<Prompt> Prompter::from_table() {
-  RowReader reader(flags_.file, [&](const Values& names) { return has_prompt(names, flags_.key); });
-  std::vector<Prompt> prompts;
-  for (RawRow row; reader.read(row);) {
-    prompts.push_back(
-        from_row(row.parse(), fmt::format("the prompt on line {} of {}", row.line, flags_.file)));
-  }
-  if (prompts.empty()) refuse("{} holds no prompt; write them under a header", flags_.file);
-  return prompts;
+void Prompter::add(Prompt prompt, std::vector<Prompt>& prompts) const {
+  if (prompts.size() == kMostPrompts)
+    refuse("{} holds more than {} prompts; split it", flags_.file, human_count(kMostPrompts));
+  check(prompts.emplace_back(std::move(prompt)));
 }
 
-std::vector<Prompt> Prompter::from_file() {
-  const std::string& path = flags_.file;
-  if (is_table_name(path)) return from_table();
-  const std::string text = read_text(path);
-  const std::vector<std::string> lines = split(text, '\n');
-  const auto first = std::ranges::find_if_not(lines, is_blank);
-  if (first == lines.end()) refuse("{} holds no prompt; write one on each line", path);
-  const char opening = (*first)[first->find_first_not_of(" \t")];
-  const bool named_json = fs::path(path).filename().string().find(".json") != std::string::npos;
-
-  std::vector<Prompt> prompts;
-  if (opening == '[' && (named_json || Json::accept(text))) {
-    for (const Json& row : parse_json(text, path)) {
-      prompts.push_back(from_row(row, fmt::format("prompt {} of {}", prompts.size() + 1, path)));
-    }
-    if (prompts.empty()) refuse("{} holds no prompt; add one to its list", path);
-    return prompts;
+void Prompter::read_table(std::vector<Prompt>& prompts) {
+  RowReader reader(flags_.file, [&](const Values& names) { return has_prompt(names, flags_.key); });
+  int64_t bytes = 0;
+  for (RawRow row; reader.read(row);) {
+    if ((bytes += std::ssize(row.json)) > kLargestFile)
+      refuse("{} holds more than {}; split it", flags_.file, human_bytes(kLargestFile));
+    add(from_row(row.parse(), fmt::format("the prompt on line {} of {}", row.line, flags_.file)),
+        prompts);
   }
-  const bool is_json = named_json || trimmed(*first).starts_with("{\"");
+  if (prompts.empty()) refuse("{} holds no prompt; write them under a header", flags_.file);
+}
+
+void Prompter::read_list(std::vector<Prompt>& prompts) {
+  const std::string& path = flags_.file;
+  std::string text = read_whole_text(path, kLargestFile);
+  const std::string_view start = trimmed(text);
+  if (start.empty()) refuse("{} holds no prompt; write one on each line", path);
+  const bool named_json = contains(fs::path(path).filename().native(), ".json");
+
+  if (start[0] == '[' && (named_json || Json::accept(text))) {
+    for (const Json& row : parse_json(text, path))
+      add(from_row(row, fmt::format("prompt {} of {}", prompts.size() + 1, path)), prompts);
+    if (prompts.empty()) refuse("{} holds no prompt; add one to its list", path);
+    return;
+  }
+  const bool is_json = named_json || start.starts_with("{\"");
   if (!is_json && !flags_.key.empty()) {
     refuse("--prompt-key names a field, and {} is not JSON; leave the flag out", path);
   }
-  for (size_t i = 0; i < lines.size(); ++i) {
-    if (is_blank(lines[i])) continue;
-    const std::string name = fmt::format("the prompt on line {} of {}", i + 1, path);
-    if (valid_prefix(lines[i]) < lines[i].size()) refuse("{} is not UTF-8; save it as UTF-8", name);
-    prompts.push_back(is_json ? from_row(parse_json(lines[i], name), name)
-                              : from_text(lines[i], name));
+  std::istringstream lines(std::move(text));
+  std::string line;
+  for (int64_t number = 1; std::getline(lines, line); ++number) {
+    if (line.find_first_not_of(" \t") == line.npos) continue;
+    const std::string name = fmt::format("the prompt on line {} of {}", number, path);
+    add(is_json ? from_row(parse_json(line, name), name) : from_text(line, name), prompts);
   }
-  return prompts;
 }
 
 std::vector<Prompt> Prompter::read() {
   std::vector<Prompt> prompts;
-  if (!flags_.file.empty()) prompts = from_file();
-  if (flags_.text) prompts = {from_text(*flags_.text, "the prompt")};
-  if (!flags_.whole_file.empty()) {
-    prompts = {from_text(read_text(flags_.whole_file), "the prompt in " + flags_.whole_file)};
-  }
+  if (!flags_.file.empty()) is_table_name(flags_.file) ? read_table(prompts) : read_list(prompts);
+  if (flags_.text) add(from_text(*flags_.text, "the prompt"), prompts);
+  if (const std::string& path = flags_.whole_file; !path.empty())
+    add(from_text(read_whole_text(path, kLongestPrompt), "the prompt in " + path), prompts);
   if (!flags_.tokens.empty()) {
     const std::string text = spell(tokenizer(), flags_.tokens);
-    prompts = {{"the prompt", flags_.tokens, text.substr(0, whole_characters(text))}};
+    add({"the prompt", flags_.tokens, text.substr(0, whole_characters(text))}, prompts);
   }
-  for (const Prompt& prompt : prompts) check(prompt);
   return prompts;
 }
 

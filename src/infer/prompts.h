@@ -47,8 +47,9 @@ class Prompter {
   const Tokenizer& required_tokenizer() const;
   Prompt from_text(const std::string& text, std::string name);
   Prompt from_row(const Json& row, const std::string& name);
-  std::vector<Prompt> from_table();
-  std::vector<Prompt> from_file();
+  void add(Prompt prompt, std::vector<Prompt>& prompts) const;
+  void read_table(std::vector<Prompt>& prompts);
+  void read_list(std::vector<Prompt>& prompts);  // Lines of text or of JSON, or a JSON list.
 
   const PromptFlags& flags_;
   const Checkpoint& checkpoint_;
