@@ -15,7 +15,7 @@ namespace megalith {
 namespace {
 
 constexpr int kDnsPort = 53;
-constexpr size_t kLongestQuery = 1024, kMostMessages = 1024;
+constexpr size_t kLongestQuery = 1024, kMostMessages = 1024, kMostQuestions = 16;
 
 std::string family_name(int family) {
   for (const auto& [number, name] : {std::pair(AF_UNSPEC, "AF_UNSPEC"),
@@ -88,7 +88,8 @@ std::vector<std::string> questions_after(std::string_view message, size_t start)
   if (message.size() < start + kHeader || byte(start + 2) & 0x80) return {};
   std::vector<std::string> names;
   size_t at = start + kHeader;
-  for (size_t left = byte(start + 4) << 8 | byte(start + 5); left > 0; --left) {
+  const size_t count = std::min(byte(start + 4) << 8 | byte(start + 5), kMostQuestions);
+  while (names.size() < count) {
     std::vector<std::string> labels;
     for (; at < message.size() && byte(at) > 0 && byte(at) < 64; at += byte(at) + 1)
       labels.emplace_back(message.substr(at + 1, byte(at)));

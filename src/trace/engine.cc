@@ -95,9 +95,7 @@ void load_tensors(const EngineConfig& config) {
   int64_t parameters = 0;
   std::map<std::string, int64_t> types;
   for (const auto& [name, tensor] : files.tensors()) {
-    int64_t count = 1;
-    for (const int64_t size : tensor.shape) count *= size;
-    parameters += count;
+    parameters += elements_in(tensor.shape).value_or(0);
     ++types[tensor.type_name];
   }
   send_report(

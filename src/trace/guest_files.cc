@@ -6,6 +6,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstring>
 
 #include "base/error.h"
@@ -39,7 +40,8 @@ class Saver {
     if (S_ISLNK(status.st_mode)) return skip(path, "it is a link");
     if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
       return skip(path, "it is no regular file");
-    if (fs::exists(fs::symlink_status(copy))) return skip(path, copy.string() + " exists");
+    if (std::error_code too_long; fs::exists(fs::symlink_status(copy, too_long)))
+      return skip(path, copy.string() + " exists");
     if (depth > kDeepest || status.st_size > room_)
       return skip(path, "it is too large or too deep");
     room_ -= status.st_size;
@@ -91,23 +93,27 @@ std::string resolve_in(const fs::path& root, const fs::path& path, bool follows_
   std::vector<std::string> left = split(path.native(), '/');
   std::erase(left, "");
   std::ranges::reverse(left);
-  fs::path done = "/";
+  // Empty for the root. Links can bring in 80,000 names, and each step of an fs::path copies all.
+  std::string done;
+  const auto go_up = [&] { done.resize(done.empty() ? 0 : done.rfind('/')); };
   for (int links = 0; !left.empty();) {
     const std::string name = std::move(left.back());
     left.pop_back();
     if (name.empty() || name == ".") continue;
-    done = name == ".." ? done.parent_path() : done / name;
-    if (done.filename() == "root" && done.parent_path().parent_path() == "/proc") done = "/";
+    name == ".." ? go_up() : void(done += "/" + name);
+    if (name == "root" && done.starts_with("/proc/") && done.find('/', 6) == done.rfind('/'))
+      done.clear();
     // The system's own links say nothing of the sample, and reading them all would be slow.
-    if (!lies_in(done.native(), "/tmp") && !lies_in(done.native(), "/dev/shm")) continue;
-    std::error_code no_link;
-    const fs::path target = fs::read_symlink(root / done.relative_path(), no_link);
-    if (no_link || (left.empty() && !follows_last) || ++links > kMostLinks) continue;
-    done = target.is_absolute() ? "/" : done.parent_path();
-    const std::vector<std::string> parts = split(target.native(), '/');
+    if (!lies_in(done, "/tmp") && !lies_in(done, "/dev/shm")) continue;
+    char target[PATH_MAX];
+    if (done.size() >= sizeof target) continue;
+    const ssize_t length = readlink((root.native() + done).c_str(), target, sizeof target);
+    if (length <= 0 || (left.empty() && !follows_last) || ++links > kMostLinks) continue;
+    target[0] == '/' ? done.clear() : go_up();
+    const std::vector<std::string> parts = split({target, size_t(length)}, '/');
     left.insert(left.end(), parts.rbegin(), parts.rend());
   }
-  return done;
+  return done.empty() ? "/" : done;
 }
 
 GuestFiles::GuestFiles(pid_t process)

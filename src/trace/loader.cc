@@ -1,11 +1,10 @@
 #include "trace/loader.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "formats/text_stream.h"
+#include "formats/untrusted.h"
+#include "formats/yaml.h"
 #include "loader_files.h"
 
 namespace megalith {
@@ -14,13 +13,16 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr std::string_view kSettingsName = "settings.yml";
+// The files are held in memory, and each takes a descriptor on its way into the sandbox.
+constexpr int64_t kMostFileBytes = 256 << 20;
+constexpr size_t kMostFiles = 500;
 
 void require_keys(const YAML::Node& node, std::string_view known, std::string_view needed) {
   if (!node.IsMap())
     refuse("line {} should be a mapping, such as `key: value`", std::max(node.Mark().line, 0) + 1);
   for (const auto& entry : node) {
     if (std::ranges::count(words_of(known), entry.first.Scalar()) > 0) continue;
-    refuse("line {} has the unknown key {}; the keys are {}", entry.first.Mark().line + 1,
+    refuse("line {} has the unknown key {:.60}; the keys are {}", entry.first.Mark().line + 1,
            entry.first.Scalar(), join(words_of(known), ", "));
   }
   for (const std::string& key : words_of(needed)) {
@@ -92,25 +94,31 @@ std::vector<Loader> builtin_loaders() {
   return loaders;
 }
 
+void read_files(const fs::path& folder, Loader& loader) {
+  uintmax_t bytes = 0;
+  for (const std::string& name : names_in(folder)) {
+    if (!fs::is_regular_file(fs::symlink_status(folder / name))) continue;
+    if ((bytes += fs::file_size(folder / name)) > kMostFileBytes ||
+        loader.files.size() > kMostFiles) {
+      refuse("more than {} files or {} lie beside it; move some away, and name them with --volume",
+             kMostFiles, human_bytes(kMostFileBytes));
+    }
+    loader.files[name] = read_untrusted(folder / name, kMostFileBytes);
+  }
+}
+
 Loader read_folder(const fs::path& folder) {
   const fs::path settings = folder / kSettingsName;
-  std::string text;
-  for (TextStream stream(settings); stream.read(text);) continue;
+  const YAML::Node root = parse_yaml(read_yaml_text(settings), settings);
   try {
-    Loader loader = read_loader(folder.filename(), YAML::Load(text));
-    for (const std::string& name : names_in(folder)) {
-      if (fs::is_regular_file(fs::symlink_status(folder / name)))
-        loader.files[name] = read_file(folder / name);
-    }
+    Loader loader = read_loader(folder.filename(), root);
+    read_files(folder, loader);
     return loader;
   } catch (const YAML::BadConversion& error) {
     refuse(
         "{}: line {} has the wrong kind of value; command and stages are lists, and switches true "
         "or false",
         settings.string(), error.mark.line + 1);
-  } catch (const YAML::ParserException& error) {
-    refuse("{}: line {} is not YAML ({}); look for a tab, a missing quote or a stray character",
-           settings.string(), error.mark.line + 1, error.msg);
   } catch (const std::runtime_error& error) {
     refuse("{}: {}", settings.string(), error.what());
   }
@@ -125,7 +133,7 @@ fs::path users_folder() {
 
 bool holds_loader(const fs::path& folder) {
   std::error_code unreadable;
-  return fs::exists(folder / kSettingsName, unreadable);
+  return fs::is_regular_file(folder / kSettingsName, unreadable);
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -17,7 +19,8 @@ constexpr size_t kMost = 50;  // Of a survey's results.
 // Calls `take(line, key, value)` for each member of the objects named `field`.
 template <typename Take>
 void for_each_member(const std::string& report, const std::string& field, const Take& take) {
-  for (const std::string& text : split(report, '\n')) {
+  std::istringstream lines(report);
+  for (std::string text; std::getline(lines, text);) {
     if (!contains(text, '"' + field + '"')) continue;
     try {
       const Json line = parse_json(text, "the report");
@@ -58,9 +61,11 @@ void take_report(const std::string& report, Trace& trace) {
   });
   for_each_member(report, "imports",
                   [&](const Json& line, const std::string& key, const Json& value) {
-                    const auto stage = std::ranges::find(
-                        trace.stages, as_text(line.value("stage", Json())), &TraceStage::name);
-                    if (stage != trace.stages.end()) stage->imports[key] = as_text(value);
+                    for (TraceStage& stage : trace.stages) {
+                      if (!line.contains("stage") || line["stage"] != stage.name) continue;
+                      stage.imports[key] = as_text(value);
+                      break;
+                    }
                   });
 }
 

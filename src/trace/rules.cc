@@ -178,7 +178,7 @@ void Judge::judge_file(const Act& act) {
   if (!act.changes()) return;
   const std::string& target = renames ? act.other : act.path;
   if (!is_scratch(act.path) || !is_scratch(target)) {
-    const bool allowed = sandbox_.writes_inputs && is_input(target);
+    const bool allowed = sandbox_.writes_inputs && sandbox_.has_from_host(target);
     raise("wrote_outside", act,
           allowed             ? Severity::kLow
           : expected_.is_data ? Severity::kHigh
@@ -272,14 +272,8 @@ bool Judge::is_installing(const Act& act) const {
          (act.who.host_process == loader_ || installers_.contains(act.who.host_process));
 }
 
-bool Judge::is_input(const std::string& path) const {
-  const auto holds = [&](const auto& mount) { return lies_in(path, mount.first.native()); };
-  return std::ranges::any_of(sandbox_.inputs, holds) ||
-         std::ranges::any_of(sandbox_.software, holds);
-}
-
 bool Judge::is_scratch(const std::string& path) const {
-  return !is_input(path) &&
+  return !sandbox_.has_from_host(path) &&
          matches_whole(
              path,
              R"(/(tmp|dev/shm)(/.*)?|/memfd:.*|(pipe|socket|anon_inode):.*)"

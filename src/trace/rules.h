@@ -36,7 +36,6 @@ class Judge {
   void judge_refusal(const Act& act);
   void look_for_executables(const std::string& path);
   bool is_installing(const Act& act) const;
-  bool is_input(const std::string& path) const;
   bool is_scratch(const std::string& path) const;
   void raise(std::string_view name, const Act& act, std::optional<Severity> severity = {},
              const std::string& evidence = {});

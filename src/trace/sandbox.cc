@@ -72,6 +72,11 @@ std::map<fs::path, std::string> files_of(const Sandbox& sandbox) {
 
 }  // namespace
 
+bool Sandbox::has_from_host(std::string_view path) const {
+  const auto holds = [&](const auto& mount) { return lies_in(path, mount.first.native()); };
+  return std::ranges::any_of(inputs, holds) || std::ranges::any_of(software, holds);
+}
+
 bool is_system_path(const fs::path& path) {
   return std::ranges::any_of(
       words_of(kSystem), [&](const std::string& folder) { return lies_in(path.native(), folder); });

@@ -1,8 +1,6 @@
 // What a sample may see and take, and the bubblewrap command that makes it so.
 #pragma once
 
-#include <set>
-
 #include "base/environment.h"
 #include "base/program.h"
 
@@ -27,6 +25,8 @@ struct Sandbox {
   std::map<fs::path, std::string> files;
   bool has_network = false, has_gpus = false, writes_inputs = false;
   Limits limits;
+
+  bool has_from_host(std::string_view path) const;  // It lies in an input or in software.
 };
 
 struct Bubblewrap {

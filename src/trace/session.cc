@@ -88,9 +88,11 @@ class Session {
     locate_models();
     for (const std::string& path : config_.volumes) show_input(sandbox_, path);
     for (const std::string& variable : config_.variables) set_variable(variable);
-    if (config_.command.empty()) compose_command();
-    if (!config_.command.empty())
+    if (config_.command.empty()) {
+      compose_command();
+    } else {
       arguments_ = sandbox_.command = show_command(sandbox_, config_.command);
+    }
     sandbox_.has_network = config_.allow_network || loader_.wants_network;
     sandbox_.has_gpus = (config_.allow_gpus || loader_.wants_gpus) && !config_.no_gpu;
     sandbox_.writes_inputs = config_.allow_volume_write;

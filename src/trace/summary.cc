@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <set>
-
 #include "base/strings.h"
 #include "trace/guest_files.h"
 
@@ -92,9 +90,12 @@ Lines last_lines(std::string output) {
   constexpr size_t kMost = 20;
   if (output.empty()) return {};
   std::ranges::replace(output, '\r', '\n');  // A progress bar's frames.
-  Lines lines = split(output.substr(0, output.size() - output.ends_with('\n')), '\n');
-  const size_t earlier = lines.size() - std::min(lines.size(), kMost);
-  lines.erase(lines.begin(), lines.begin() + int64_t(earlier));
+  if (output.ends_with('\n')) output.pop_back();
+  const size_t count = std::ranges::count(output, '\n') + 1,
+               earlier = count - std::min(count, kMost);
+  size_t begin = 0;
+  for (size_t i = 0; i < earlier; ++i) begin = output.find('\n', begin) + 1;
+  Lines lines = split(std::string_view(output).substr(begin), '\n');
   for (std::string& line : lines) line = "| " + line.substr(0, 500);
   if (earlier > 0)
     lines.insert(lines.begin(), fmt::format("({} earlier lines are in the file)", earlier));
@@ -109,7 +110,7 @@ Lines by_stage(const Trace& trace, const Measure& measure, bool with_peak = fals
   for (const TraceStage& stage : trace.stages) {
     const int64_t bytes = std::max<int64_t>(0, std::invoke(measure, stage));
     lines.push_back(fmt::format(
-        "* {} : {}{}{}", stage.name, human_bytes(bytes),
+        "* {:.100} : {}{}{}", stage.name, human_bytes(bytes),
         bytes > before ? " (+" + human_bytes(bytes - before) + ")" : "",
         with_peak && stage.ram_peak > bytes ? ", peak " + human_bytes(stage.ram_peak) : ""));
     before = bytes, most = std::max(most, bytes);
@@ -137,7 +138,7 @@ Lines network_usage(const Trace& trace) {
   for (const TraceStage& stage : trace.stages) {
     for (const auto& [name, traffic] : stage.network) {
       if (traffic.received > 0 || traffic.sent > 0)
-        lines.push_back(fmt::format("* {}, {} : rx={} tx={}", name, stage.name,
+        lines.push_back(fmt::format("* {}, {:.100} : rx={} tx={}", name, stage.name,
                                     human_bytes(traffic.received), human_bytes(traffic.sent)));
     }
   }

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/run_folder.h"
+#include "formats/untrusted.h"
 #include "trace/guest_files.h"
 
 namespace megalith {
@@ -21,11 +22,9 @@ bool fits(const std::string& name, std::string_view patterns) {
 }
 
 bool is_shown(const Sandbox& sandbox, const fs::path& path) {
-  const auto holds = [&](const auto& mount) {
-    return lies_in(path.native(), mount.first.native());
-  };
-  return is_system_path(path) || std::ranges::any_of(sandbox.software, holds) ||
-         std::ranges::any_of(sandbox.inputs, holds) || std::ranges::any_of(sandbox.links, holds);
+  const auto holds = [&](const auto& link) { return lies_in(path.native(), link.first.native()); };
+  return is_system_path(path) || sandbox.has_from_host(path.native()) ||
+         std::ranges::any_of(sandbox.links, holds);
 }
 
 void mount(Sandbox& sandbox, std::map<fs::path, fs::path>& mounts, const fs::path& path) {
@@ -162,10 +161,11 @@ fs::path show_model(Sandbox& sandbox, const fs::path& path) {
 }
 
 fs::path show_executable(Sandbox& sandbox, const fs::path& path) {
+  constexpr int64_t kLargestCopy = 1 << 30;
   if (access(path.c_str(), X_OK) == 0 || !fs::is_regular_file(path))
     return show_input(sandbox, path);
   fs::path inside = "/loader/bin" / path.filename();
-  sandbox.files[inside] = read_file(path);
+  sandbox.files[inside] = read_untrusted(path, kLargestCopy);
   return inside;
 }
 
@@ -220,10 +220,12 @@ std::vector<std::string> show_command(Sandbox& sandbox, std::vector<std::string>
 }
 
 int64_t input_bytes(const Sandbox& sandbox) {
-  int64_t bytes = 0;
+  constexpr uintmax_t kMost = 1LL << 50;  // A sparse file may claim any size.
+  uintmax_t bytes = 0;
   const auto add = [&](const fs::path& path) {
     std::error_code no_file;
-    if (const auto size = fs::file_size(path, no_file); !no_file) bytes += int64_t(size);
+    if (const auto size = fs::file_size(path, no_file); !no_file)
+      bytes = std::min(bytes + size, kMost);
   };
   for (const auto& [inside, host] : sandbox.inputs) {
     add(host);
@@ -232,7 +234,7 @@ int64_t input_bytes(const Sandbox& sandbox) {
              host, fs::directory_options::skip_permission_denied, no_folder))
       add(entry);
   }
-  return bytes;
+  return int64_t(bytes);
 }
 
 }  // namespace megalith
