@@ -15,6 +15,8 @@ namespace {
 namespace ondemand = simdjson::ondemand;
 
 constexpr std::string_view kSpace = " \t\r\n";
+constexpr size_t kLongestObject = 256 << 20;
+constexpr size_t kMostParts = 1 << 20;  // An object's keys, or the strings under one of them.
 
 // In lower case, and without the compression's.
 std::string extension_of(const fs::path& path) {
@@ -24,16 +26,16 @@ std::string extension_of(const fs::path& path) {
 }
 
 std::string excerpt(std::string_view text) {
-  text = text.substr(0, std::min<size_t>(40, text.find_first_of("\r\n")));
+  text = text.substr(0, text.substr(0, 40).find_first_of("\r\n")).substr(0, 40);
   return printable(text.substr(0, whole_characters(text)));
 }
 
 // `text` starts on `line`.
 void check_utf8(std::string_view text, const std::string& path, int64_t line) {
   if (simdjson::validate_utf8(text.data(), text.size())) return;
-  for (const std::string& part : split(text, '\n')) {
-    if (!simdjson::validate_utf8(part.data(), part.size())) break;
-    ++line;
+  for (size_t end = 0;
+       (end = text.find('\n')) != text.npos && simdjson::validate_utf8(text.data(), end); ++line) {
+    text.remove_prefix(end + 1);
   }
   refuse(
       "{}, line {}: this is not UTF-8; save the file as UTF-8, or convert it from its encoding, "
@@ -41,7 +43,7 @@ void check_utf8(std::string_view text, const std::string& path, int64_t line) {
       path, line);
 }
 
-// False if the value is neither a string nor a list of them.
+// False if the value is neither a string nor a list of them. Stops once there are too many.
 bool read_field(ondemand::value value, Field& field) {
   field.clear();
   const auto add = [&](ondemand::value item) {
@@ -52,6 +54,7 @@ bool read_field(ondemand::value value, Field& field) {
   if (value.type() != ondemand::json_type::array) return add(value);
   for (auto item : value.get_array()) {
     if (!add(item.value())) return false;
+    if (field.size() > kMostParts) break;
   }
   return true;
 }
@@ -168,6 +171,10 @@ size_t DocumentReader::object_length() {
   size_t length = 0;
   for (int64_t depth = 0; has(length + 1);) {
     length += std::strcspn(&buffer_[at_ + length], quoted ? "\"\\\n" : "\"{}\n");
+    if (length > kLongestObject) {
+      refuse("{}, line {}: the object `{}` runs past {}; write one object for each document", path_,
+             line_, excerpt(std::string_view(buffer_).substr(at_)), human_bytes(kLongestObject));
+    }
     if (at_ + length == buffer_.size()) continue;
     const char c = buffer_[at_ + length++];
     if (c == '\\') ++length;
@@ -207,6 +214,11 @@ bool DocumentReader::read_object(std::vector<Field>& fields) {
             "{}, line {}: \"{}\" is not a string or a list of strings; mend or remove the line, "
             "or name another key with --json-keys",
             path_, line_, key);
+      }
+      if (present.size() > kMostParts ||
+          (wanted != keys_.end() && fields[wanted - keys_.begin()].size() > kMostParts)) {
+        refuse("{}, line {}: the object has over {} keys or strings; divide it into documents",
+               path_, line_, human_count(kMostParts));
       }
     }
   } catch (const simdjson::simdjson_error& error) {

@@ -4,22 +4,28 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "formats/untrusted.h"
 
 namespace megalith {
 namespace {
 
-// Copying and printing a value recurse, so its depth is bounded before it is built.
-void check_depth(std::string_view text, const std::string& origin) {
-  constexpr int kDeepest = 128;
-  int depth = 0;
+// Before the value is built: copying and printing it recurse, and three bytes can become eighty.
+void check_shape(std::string_view text, const std::string& origin) {
+  constexpr int kDeepest = 128, kMostValues = 10'000'000;  // The largest tokenizers have a third.
+  int depth = 0, values = 0;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     if (c == '\\') ++i;
     if (c == '"') quoted = !quoted;
-    if (!quoted) depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    if (quoted) continue;
+    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    values += c == '[' || c == '{' || c == ',';
     if (depth > kDeepest)
       refuse("{} nests deeper than {} levels; is it damaged?", origin, kDeepest);
+    if (values > kMostValues)
+      refuse("{} has over {} values; is it damaged?", origin, human_count(kMostValues));
   }
 }
 
@@ -31,13 +37,14 @@ void check_depth(std::string_view text, const std::string& origin) {
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& origin) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+  const bool has_wide_start = text.size() >= 2 && (text[0] == 0) != (text[1] == 0);
+  if (has_wide_start || text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     refuse("{} is UTF-16; save it as UTF-8", origin);
   }
   if (text.starts_with("version https://git-lfs")) {
     refuse("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", origin);
   }
-  check_depth(text, origin);
+  check_shape(text, origin);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
@@ -47,7 +54,7 @@ Json parse_json(std::string_view text, const std::string& origin) {
   }
 }
 
-Json read_json(const fs::path& path) { return parse_json(read_file(path), path.string()); }
+Json read_json(const fs::path& path) { return parse_json(read_untrusted(path), path); }
 
 std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);

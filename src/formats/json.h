@@ -13,9 +13,10 @@ namespace megalith {
 
 using Json = nlohmann::json;
 
-// `origin` names the text in errors. Skips a byte-order mark; refuses nesting past 128 levels.
+// `origin` names the text in errors. Skips a byte-order mark. Refuses nesting past 128 levels, and
+// more than ten million values.
 Json parse_json(std::string_view text, const std::string& origin);
-Json read_json(const fs::path& path);
+Json read_json(const fs::path& path);  // Within the limits of read_untrusted.
 
 // Replaces invalid UTF-8 where Json::dump would throw. A negative indent gives one line.
 std::string dump_json(const Json& value, int indent = -1);

@@ -13,18 +13,22 @@ namespace {
 
 constexpr std::string_view kDelimiters = ",;\t|";
 constexpr int kMostTitleRows = 16;
+constexpr size_t kLongestRow = 64 << 20, kMostColumns = 1 << 16;
+constexpr size_t kMostKept = 1 << 20;  // Of the rows that have been read, in the buffer.
 
 bool is_blank(const std::string& cell) { return cell.find_first_not_of(" \t\n") == cell.npos; }
 
-std::string with_null_for_nan(std::string json) {
-  bool quoted = false;
-  for (size_t i = 0; i < json.size(); ++i) {
-    if (json[i] == '"') quoted = !quoted;
-    if (json[i] == '\\') ++i;
-    for (const std::string_view word : {"NaN", "-Infinity", "Infinity"}) {
-      if (!quoted && i < json.size() && json.compare(i, word.size(), word) == 0)
-        json.replace(i, word.size(), "null");
+std::string with_null_for_nan(std::string_view text) {
+  std::string json;
+  for (bool quoted = false; !text.empty();) {
+    size_t word = 0;
+    for (const std::string_view nan : {"NaN", "-Infinity", "Infinity"}) {
+      if (!quoted && text.starts_with(nan)) word = nan.size();
     }
+    if (text[0] == '"') quoted = !quoted;
+    const std::string_view part = text.substr(0, word > 0 ? word : text[0] == '\\' ? 2 : 1);
+    json += word > 0 ? "null" : part;
+    text.remove_prefix(part.size());
   }
   return json;
 }
@@ -41,6 +45,10 @@ RowReader::RowReader(const fs::path& path, HeaderTest is_header)
 
 bool RowReader::has(size_t index) {
   while (index >= buffer_.size()) {
+    if (buffer_.size() > kMostKept + kLongestRow) {
+      refuse("{}, line {}: the row runs past {}; look for a quote that is never closed", path_,
+             place_.line, human_bytes(kLongestRow));
+    }
     if (!file_.read_text(buffer_)) return false;
   }
   return true;
@@ -75,9 +83,11 @@ bool RowReader::read_cells(Cells& cells) {
   if (!has(place_.at)) return false;
   for (size_t& at = place_.at;;) {
     std::string& cell = cells.emplace_back();
-    if (!read_quoted(cell)) {
+    if (cells.size() == kMostColumns || !read_quoted(cell)) {
       if (spaced_ && cells.size() > 1 && has(at) && buffer_[at] == ' ') ++at;
-      while (has(at) && buffer_[at] != delimiter_ && buffer_[at] != '\n') cell += buffer_[at++];
+      // Not refused here: under a delimiter that is only being tried, one cell can be so many.
+      const char end = cells.size() < kMostColumns ? delimiter_ : '\n';
+      while (has(at) && buffer_[at] != end && buffer_[at] != '\n') cell += buffer_[at++];
     }
     if (!has(at) || buffer_[at++] == '\n') break;
   }
@@ -116,6 +126,9 @@ void RowReader::find_header() {
       if (choice.passes) break;
     }
   }
+  if (best.columns == kMostColumns) {
+    refuse("{} has {} columns or more; is it a table?", path_, human_count(kMostColumns));
+  }
   place_ = {};
   delimiter_ = best.delimiter;
   for (int i = 0; i <= best.titles; ++i) read_names();
@@ -125,10 +138,9 @@ void RowReader::find_header() {
 bool RowReader::read(RawRow& row) {
   if (is_json()) return file_.read_unparsed(row.json, row.line);
   if (delimiter_ == 0) find_header();
-  if (place_.at > 1 << 20) buffer_.erase(0, std::exchange(place_.at, 0));
-
-  // Files that were joined repeat their header.
   for (Cells cells; row.line = place_.line, read_cells(cells);) {
+    if (place_.at > kMostKept) buffer_.erase(0, std::exchange(place_.at, 0));
+    // Files that were joined repeat their byte-order mark and their header.
     if (cells[0].starts_with("\xEF\xBB\xBF")) cells[0].erase(0, 3);
     if (std::ranges::all_of(cells, is_blank) || cells == names_) continue;
     if (bad_quote_) {
