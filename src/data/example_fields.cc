@@ -14,6 +14,10 @@ bool same_name(const std::string& a, const std::string& b) {
   return strcasecmp(a.c_str(), b.c_str()) == 0;
 }
 
+bool has_name(const std::vector<std::string>& fields, const std::string& key) {
+  return std::ranges::any_of(fields, [&](const auto& name) { return same_name(name, key); });
+}
+
 bool names_keys(const ExampleRules& rules) {
   return !rules.prompt_key.empty() || !rules.completion_key.empty();
 }
@@ -69,8 +73,21 @@ bool holds_messages(const Json& value) {
   if (!value.is_string()) return value.is_array();
   const auto& cell = value.get_ref<const std::string&>();
   if (!cell.starts_with("[{")) return false;
-  const Json list = Json::parse(cell, nullptr, /*allow_exceptions=*/false);
-  return list.is_array() && list[0].contains("role") && list[0].contains("content");
+  try {
+    const Json list = parse_json(cell, "the cell");
+    return list[0].contains("role") && list[0].contains("content");
+  } catch (const Error&) {
+    return false;  // Text that happens to start so.
+  }
+}
+
+std::string role_of(const std::string& speaker) {
+  static const std::vector<std::string> kUsers = words_of("user human"),
+                                        kAssistants =
+                                            words_of("assistant gpt chatgpt bot bing bard model");
+  if (has_name(kUsers, speaker)) return "user";
+  if (has_name(kAssistants, speaker)) return "assistant";
+  return same_name(speaker, "system") ? "system" : speaker;
 }
 
 // Returns how many at the start must not count. OpenAI marks such an answer with a weight of 0.
@@ -85,19 +102,7 @@ size_t add_messages(const Json& row, const std::string& key, std::vector<Message
     if (!field(turn, "tool_calls").empty()) {
       refuse("a message has \"tool_calls\", which are not rendered; write them into its content");
     }
-    std::string role = speaker;
-    for (const auto& [theirs, ours] : {std::pair("human", "user"),
-                                       {"user", "user"},
-                                       {"gpt", "assistant"},
-                                       {"chatgpt", "assistant"},
-                                       {"bot", "assistant"},
-                                       {"bing", "assistant"},
-                                       {"bard", "assistant"},
-                                       {"model", "assistant"},
-                                       {"assistant", "assistant"},
-                                       {"system", "system"}}) {
-      if (same_name(role, theirs)) role = ours;
-    }
+    const std::string role = role_of(speaker);
     messages.push_back({role, text_in(turn, share_gpt ? "value" : "content")});
     if (role != "assistant") continue;
     const bool counts = field(turn, "weight") != 0;
@@ -150,8 +155,7 @@ std::string prompt_field(const std::vector<std::string>& fields, const std::stri
   std::vector<std::string> keys = {"prompt", "instruction", "question", "text"};
   keys.insert(chats ? keys.begin() : keys.end() - 1, {"messages", "conversations"});
   for (const std::string& known : key.empty() ? keys : std::vector{key}) {
-    if (std::ranges::any_of(fields, [&](const auto& name) { return same_name(name, known); }))
-      return known;
+    if (has_name(fields, known)) return known;
   }
   return "";
 }
@@ -227,9 +231,7 @@ std::vector<std::string> fields_of(const Json& row) {
 }
 
 Form form_of(const std::vector<std::string>& fields, const DataConfig& config) {
-  const auto has = [&](const std::string& key) {
-    return std::ranges::any_of(fields, [&](const auto& name) { return same_name(name, key); });
-  };
+  const auto has = [&](const std::string& key) { return has_name(fields, key); };
   const auto [prompt, completion] = pair_keys(config.examples);
   const bool pair = has(prompt) && has(completion);
   if (names_keys(config.examples)) return pair ? Form::kPair : Form::kUnknown;
@@ -240,6 +242,10 @@ Form form_of(const std::vector<std::string>& fields, const DataConfig& config) {
   if (pair) return Form::kPair;
   if (has("instruction") && has("output")) return Form::kAlpaca;
   return has("text") ? Form::kText : Form::kUnknown;
+}
+
+RowReader open_rows(const std::string& path, const DataConfig& config) {
+  return {path, [&config](const auto& names) { return form_of(names, config) != Form::kUnknown; }};
 }
 
 WrittenExample read_example(const Json& row, const DataConfig& config, int64_t vocab_size) {

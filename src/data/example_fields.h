@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/sources.h"
-#include "formats/json.h"
+#include "formats/rows.h"
 #include "text/chat.h"
 
 namespace megalith {
@@ -19,6 +19,9 @@ enum class Form { kUnknown, kText, kIds, kMessages, kShareGpt, kPair, kAlpaca };
 // The form that a row with these fields has. A name's case does not matter.
 Form form_of(const std::vector<std::string>& fields, const DataConfig& config);
 std::vector<std::string> fields_of(const Json& row);
+
+// A table's header is its first row that names a form. `config` must outlive the reader.
+RowReader open_rows(const std::string& path, const DataConfig& config);
 
 // An example as it was written. Its form says which members hold it.
 struct WrittenExample {

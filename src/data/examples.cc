@@ -10,44 +10,11 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "data/data_path.h"
-#include "formats/rows.h"
 
 namespace megalith {
 namespace {
 
 constexpr size_t kBatchBytes = 2 << 20;
-constexpr int kRowsToLookAt = 64;
-
-RowReader open_rows(const std::string& path, const DataConfig& config) {
-  return {path, [&config](const std::vector<std::string>& names) {
-            return form_of(names, config) != Form::kUnknown;
-          }};
-}
-
-void look_at_file(const std::string& path, const DataConfig& config, FirstLook& look) {
-  RowReader reader = open_rows(path, config);
-  look.seen = true;
-  if (is_table_name(path) && !reader.is_json()) {
-    look.lacks_text = true;
-    look.only_ids = false;
-    RawRow row;
-    look.has_answers |= reader.read(row) && form_of(fields_of(row.parse()), config) > Form::kText;
-    return;
-  }
-  if (!reader.is_json() || is_plain_text_name(path)) {
-    look.only_rows = false;
-    return;
-  }
-  RawRow row;
-  for (int i = 0; i < kRowsToLookAt && reader.read(row); ++i) {
-    const Json object = row.parse();
-    const Form form = form_of(fields_of(object), config);
-    const bool answers = form != Form::kUnknown && form != Form::kText;
-    look.lacks_text |= (i == 0 || answers) && !object.contains(config.json_key);
-    look.has_answers |= answers;
-    look.only_ids &= form == Form::kIds;
-  }
-}
 
 // One row on its way to being an example.
 struct Item {
@@ -98,7 +65,7 @@ class Reader {
           flag);
     }
     for (const std::string& path : list.paths) {
-      std::vector<Example> examples = read_file(path);
+      std::vector<Example> examples = examples_in(path);
       const std::array<int64_t, 4> bounds = split_bounds(weights, std::ssize(examples));
       for (size_t k = 0; k < 3; ++k) {
         std::move(examples.begin() + bounds[k], examples.begin() + bounds[k + 1],
@@ -159,8 +126,9 @@ class Reader {
     return items;
   }
 
-  std::vector<Example> read_file(const std::string& path) {
-    if (!is_text_path(path, config_) && fs::exists(path + ".idx")) {
+  std::vector<Example> examples_in(const std::string& path) {
+    if (std::error_code unreadable;
+        !is_text_path(path, config_) && fs::exists(path + ".idx", unreadable)) {
       refuse("{} is tokenised documents, which cannot be examples; add --data-kind documents",
              path);
     }
@@ -219,60 +187,6 @@ int64_t Example::counted() const {
   return ids.empty() ? 0 : places() - std::count(labels.begin() + 1, labels.end(), kIgnoredLabel);
 }
 
-FirstLook look_at(const DataConfig& config) {
-  FirstLook look{.only_rows = !config.mock};
-  const auto look_at_all = [&](const char* flag, const std::vector<std::string>& words) {
-    for (const std::string& path : parse_paths(flag, words).paths) {
-      std::error_code unreadable;
-      try {
-        if (!is_text_path(path, config)) {
-          look.only_rows &= path.find(".json") != path.npos || is_table_name(path);
-        } else if (fs::is_regular_file(path, unreadable)) {
-          look_at_file(path, config, look);
-        }
-      } catch (const Error&) {
-        continue;  // Whichever reader comes next will meet that fault, and name it.
-      }
-    }
-  };
-  look_at_all("--data-path", config.paths);
-  for (size_t k = 0; k < 3; ++k) look_at_all(kSplitFlags[k], *per_split_paths(config)[k]);
-  look.only_ids &= look.has_answers;
-  return look;
-}
-
-DataKind choose_kind(const DataConfig& config, const FirstLook& look, bool prefers_examples) {
-  if (config.kind) return *config.kind;
-  const bool asked = config.examples != ExampleRules() || prefers_examples;
-  if (look.lacks_text || (look.only_rows && asked)) return DataKind::kExamples;
-  if (look.has_answers) {
-    info(
-        "the rows are read as documents, by their \"{}\"; add --data-kind examples to learn only "
-        "their answers",
-        config.json_key);
-  }
-  return DataKind::kDocuments;
-}
-
-std::vector<std::string> unused_data_flags(const DataConfig& config) {
-  const bool examples = config.kind == DataKind::kExamples;
-  const ExampleRules& rules = config.examples;
-  std::vector<std::string> unused;
-  for (const auto& [flag, for_examples, given] :
-       {std::tuple("--prompt-key", true, !rules.prompt_key.empty()),
-        {"--completion-key", true, !rules.completion_key.empty()},
-        {"--chat-template", true, !rules.chat_template.empty()},
-        {"--train-on-prompt", true, rules.train_on_prompt},
-        {"--no-packing", true, rules.no_packing},
-        {"--data-cache-path", false, !config.cache_folder.empty()},
-        {"--eod-mask-loss", false, config.documents.mask_loss},
-        {"--sample-order", false, config.ordering != Ordering::kMegatron}}) {
-    if (given && for_examples != examples)
-      unused.push_back(fmt::format("{} (with {})", flag, examples ? "examples" : "documents"));
-  }
-  return unused;
-}
-
 ExampleFiles read_examples(const DataConfig& config, const ExampleEncoder& encoder,
                            int64_t vocab_size, int threads) {
   check_data_flags(config);
@@ -293,8 +207,8 @@ std::string describe(std::span<const Example> examples) {
     tokens += std::ssize(example.ids);
     counted += example.counted();
   }
-  return fmt::format("{} example{}, {} tokens, {} counted", human_count(std::ssize(examples)),
-                     examples.size() == 1 ? "" : "s", human_count(tokens), human_count(counted));
+  return fmt::format("{}, {} tokens, {} counted", count_of(std::ssize(examples), "example"),
+                     human_count(tokens), human_count(counted));
 }
 
 std::string marked_text(const Example& example, const Tokenizer* tokenizer) {
@@ -309,7 +223,7 @@ std::string marked_text(const Example& example, const Tokenizer* tokenizer) {
   const auto counts = [&](size_t i) { return i > 0 && example.labels[i] != kIgnoredLabel; };
   std::string shown;
   for (size_t first = 0, end = 0, done = 0; first < ids.size(); first = end) {
-    if (shown.size() > 8 * kEnd) return printable(shown + " ...");
+    if (shown.size() > 8 * kEnd) return shown + " ...";
     while (end < ids.size() && counts(end) == counts(first)) ++end;
     const std::string text = text_up_to(end);
     std::string part = text.substr(std::min(std::exchange(done, text.size()), text.size()));
@@ -317,11 +231,9 @@ std::string marked_text(const Example& example, const Tokenizer* tokenizer) {
       const size_t head = whole_characters(view.substr(0, kEnd));
       part.replace(head, whole_characters(view.substr(0, part.size() - kEnd)) - head, " ... ");
     }
-    shown += counts(first) ? "[[" : "";
-    for (const char c : part) shown += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
-    shown += counts(first) ? "]]" : "";
+    shown += counts(first) ? "[[" + on_one_line(part) + "]]" : on_one_line(part);
   }
-  return printable(shown);
+  return shown;
 }
 
 }  // namespace megalith

@@ -1,6 +1,7 @@
 #include "data/packing.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <utility>
@@ -200,8 +201,8 @@ std::string PackedExamples::describe() const {
   int64_t places = 0;
   for (const Example& example : examples()) places += example.places();
   return fmt::format(
-      "{}, in {} row{} of {} (packing efficiency {:.1f}%)", megalith::describe(examples()),
-      human_count(rows()), rows() == 1 ? "" : "s", state_->length,
+      "{}, in {} of {} (packing efficiency {:.1f}%)", megalith::describe(examples()),
+      count_of(rows(), "row"), state_->length,
       100.0 * double(places) / double(std::max<int64_t>(1, rows()) * state_->length));
 }
 

@@ -217,7 +217,8 @@ int32_t text_sequence_length(int64_t tokens) {
 }  // namespace
 
 std::string output_prefix_for(const std::string& prefix, const std::string& key) {
-  return fmt::format("{}_{}_document", prefix, key);
+  // A key may hold a slash, and must not lead into another folder.
+  return fmt::format("{}_{}_document", prefix, join(split(key, '/'), "_"));
 }
 
 std::deque<TokenFileWriter> preprocess(const PreprocessJob& job, const Tokenizer& tokenizer,

@@ -51,8 +51,7 @@ std::array<double, 3> parse_split(const std::string& text) {
   std::string spaced = text;
   std::ranges::replace_if(
       spaced, [](char c) { return c == ',' || c == '/' || c == '\'' || c == '"'; }, ' ');
-  Words words = split(spaced, ' ');
-  std::erase(words, "");
+  const Words words = words_of(spaced);
   std::array<double, 3> weights{};
   for (size_t k = 0; k < std::min(words.size(), weights.size()); ++k) {
     weights[k] = parse_real(words[k]).value_or(-1);
@@ -67,14 +66,18 @@ std::array<double, 3> parse_split(const std::string& text) {
   return weights;
 }
 
+Words path_words(const Words& given) {
+  const auto exists = [](const std::string& path) {
+    std::error_code too_long;
+    return fs::exists(path, too_long);
+  };
+  const bool is_quoted_list = given.size() == 1 && parse_real(split(given[0], ' ')[0]) &&
+                              !exists(given[0]) && !exists(given[0] + ".idx");
+  return is_quoted_list ? words_of(given[0]) : given;
+}
+
 PathList parse_paths(const std::string& flag, const Words& given) {
-  Words words = given;
-  // Scripts often quote the whole weighted list.
-  if (words.size() == 1 && parse_real(split(words[0], ' ')[0]) && !fs::exists(words[0]) &&
-      !fs::exists(words[0] + ".idx")) {
-    words = split(words[0], ' ');
-    std::erase(words, "");
-  }
+  const Words words = path_words(given);
   const auto is_number = [](const std::string& word) { return parse_real(word).has_value(); };
   if (words.size() == 1 || std::ranges::none_of(words, is_number)) return {words};
 
@@ -95,6 +98,15 @@ PathList parse_paths(const std::string& flag, const Words& given) {
     refuse("the weights of {} sum to {}; use weights such as 0.7 and 0.3", flag, sum);
   }
   return list;
+}
+
+Words all_data_paths(const DataConfig& config) {
+  Words paths = parse_paths("--data-path", config.paths).paths;
+  for (size_t k = 0; k < 3; ++k) {
+    const Words more = parse_paths(kSplitFlags[k], *per_split_paths(config)[k]).paths;
+    paths.insert(paths.end(), more.begin(), more.end());
+  }
+  return paths;
 }
 
 namespace {
@@ -205,14 +217,8 @@ void settle_document_rules(DocumentRules& rules, const Tokenizer* tokenizer,
 }
 
 bool needs_tokenizer(const DataConfig& config) {
-  const auto has_text = [&](const char* flag, const Words& words) {
-    return std::ranges::any_of(parse_paths(flag, words).paths,
-                               [&](const std::string& path) { return is_text_path(path, config); });
-  };
-  for (size_t k = 0; k < 3; ++k) {
-    if (has_text(kSplitFlags[k], *per_split_paths(config)[k])) return true;
-  }
-  return has_text("--data-path", config.paths);
+  return std::ranges::any_of(all_data_paths(config),
+                             [&](const std::string& path) { return is_text_path(path, config); });
 }
 
 Corpus::Corpus(const DataConfig& config, const DataContext& context)
@@ -284,8 +290,7 @@ std::string Corpus::describe(Split split) const {
     sequences += slice.end - slice.begin;
   }
   return fmt::format(
-      "{} tokens in {} sequence{}{}", human_count(tokens), human_count(sequences),
-      sequences == 1 ? "" : "s",
+      "{} tokens in {}{}", human_count(tokens), count_of(sequences, "sequence"),
       source.slices.size() > 1 ? fmt::format(" of {} files", source.slices.size()) : "");
 }
 

@@ -57,6 +57,9 @@ struct PathList {
   std::vector<double> weights;  // Empty, or one for each path.
 };
 
+// Scripts often quote a whole weighted list, and that word is taken apart.
+std::vector<std::string> path_words(const std::vector<std::string>& given);
+
 // "A B" or "0.7 A 0.3 B". A file whose name is a number is written ./NUMBER.
 PathList parse_paths(const std::string& flag, const std::vector<std::string>& given);
 
@@ -87,6 +90,8 @@ inline constexpr const char* kSplitFlags[] = {"--train-data-path", "--valid-data
 
 // What those flags were given.
 std::array<const std::vector<std::string>*, 3> per_split_paths(const DataConfig& config);
+// The paths of --data-path and then of those, without their weights.
+std::vector<std::string> all_data_paths(const DataConfig& config);
 
 // The files of a run, opened and checked once. Data sets keep alive what they need of it.
 class Corpus {
