@@ -1,10 +1,9 @@
 #include "config/flags.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include <strings.h>
 
+#include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "base/error.h"
@@ -34,7 +33,8 @@ std::string spelt(const std::string& flag, const Values& values) {
 
 bool same_values(const Values& a, const Values& b) {
   return std::ranges::equal(a, b, [](const std::string& x, const std::string& y) {
-    return x == y || (parse_real(x) && parse_real(x) == parse_real(y));
+    const auto number = parse_real(without_digit_groups(x));
+    return x == y || (number && number == parse_real(without_digit_groups(y)));
   });
 }
 

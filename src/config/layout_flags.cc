@@ -21,7 +21,8 @@ std::string nearest_sizes(const LayoutFlags& flags, const ModelSpec& spec, int r
            std::abs(std::log(sizes.second / double(flags.pipeline)));
   };
   for (int tensor = 1; tensor <= std::min<int64_t>(ranks, spec.heads.kv); ++tensor) {
-    for (int stages = 1; stages <= spec.layers && splits_evenly(spec, tensor); ++stages) {
+    if (!splits_evenly(spec, tensor)) continue;
+    for (int stages = 1; stages <= std::min<int64_t>(spec.layers, ranks / tensor); ++stages) {
       const bool fits = ranks % (tensor * stages) == 0;
       if (fits && distance({tensor, stages}) < distance(best) - 1e-9) best = {tensor, stages};
     }

@@ -78,7 +78,7 @@ void choose_batches(RunConfig& c, Recipe& recipe) {
   }
   recipe.micro_batch = *c.micro_batch;
   c.global_batch = batch.full = c.global_batch.value_or(recipe.micro_batch * data);
-  if (batch.full * recipe.sequence_length >= 1LL << 31) {
+  if (double(batch.full) * double(recipe.sequence_length) >= 0x1p31) {
     refuse(
         "--global-batch-size {} at --seq-length {} is over 2^31 tokens a step; it counts samples, "
         "not tokens",

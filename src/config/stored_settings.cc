@@ -18,9 +18,11 @@ bool travels(const Flag& flag) {
 
 // A run may be resumed from another folder, where a relative path is another file or none.
 Values anchored(const Flag& flag, Values values) {
+  std::error_code unreadable;
   const bool template_file =
-      flag.name == "--chat-template" && std::filesystem::is_regular_file(values.at(0));
+      flag.name == "--chat-template" && std::filesystem::is_regular_file(values.at(0), unreadable);
   if (flag.topic != "data" && flag.name != "--data-cache-path" && !template_file) return values;
+  if (flag.topic == "data") values = path_words(values);
   for (std::string& value : values) {
     const bool weight = flag.topic == "data" && values.size() > 1 && parse_real(value);
     if (!weight && !value.empty()) value = std::filesystem::absolute(value);

@@ -6,13 +6,7 @@
 namespace megalith {
 namespace {
 
-RunConfig config_of(std::string_view flags) {
-  RunConfig config;
-  FlagTable table;
-  add_train_flags(table, config);
-  table.apply(settings_of(flags));
-  return config;
-}
+RunConfig config_of(std::string_view flags) { return parse_run_config(settings_of(flags)); }
 
 ModelSpec spec_of(std::string_view flags) {
   return new_spec(config_of(flags).model, /*vocab=*/100, /*sequence_length=*/64);

@@ -10,8 +10,6 @@ namespace {
 constexpr std::string_view kDeepSpeed = "DeepSpeed";
 using enum DeepSpeedHost;
 
-int64_t count_in(const Entry& entry) { return integer_value(entry.where(), entry.text(), kSize); }
-
 class DeepSpeed {
  public:
   DeepSpeed(const Keys& keys, DeepSpeedHost host, Translation& to)
@@ -171,7 +169,7 @@ class DeepSpeed {
     for (const auto& [flag, entry] :
          {std::pair(global_flag, global), std::pair(micro_flag, micro)}) {
       if (host_ == kMegatron && entry && to_.typed(flag) &&
-          to_.number(flag) != double(count_in(*entry))) {
+          to_.number(flag) != double(entry->count())) {
         disagree(spelt(flag, {to_.text(flag).value_or("")}),
                  fmt::format("{} {}", entry->where(), entry->text()));
       }
@@ -181,7 +179,7 @@ class DeepSpeed {
     if (data == 0) return;
 
     const std::optional<double> whole = to_.number(global_flag), part = to_.number(micro_flag);
-    const auto steps = double(accumulation ? count_in(*accumulation) : 1);
+    const auto steps = double(accumulation ? accumulation->count() : 1);
     if (whole && part) {
       if (!accumulation || *whole == *part * steps * double(data)) return;
       if (host_ != kMegatron && (to_.typed(global_flag) || to_.typed(micro_flag))) {
@@ -233,12 +231,12 @@ class DeepSpeed {
     }
 
     const Entry* decay = keys_.find("optimizer.params.weight_decay");
-    if (host_ == kNeox) {  // Its own key for that wins.
-      if (decay) to_.without_effect(*decay);
-    } else if (!type) {
+    if (host_ != kNeox) {
       to_.offer("--weight-decay", decay);
-    } else {
-      to_.offer("--weight-decay", decay);
+    } else if (decay) {  // Its own key for that wins.
+      to_.without_effect(*decay);
+    }
+    if (host_ != kNeox && type) {
       if (!keys_.is_auto("optimizer.params.weight_decay"))
         to_.assume("--weight-decay", {"0"}, kDeepSpeed);
       if (!keys_.is_auto("optimizer.params.lr") && !keys_.find("scheduler.params.warmup_max_lr")) {

@@ -1,21 +1,19 @@
 // JSON is nearly YAML, so yaml-cpp reads both.
 #include "config/dialects/keys.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <cstdlib>
 #include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "formats/text_stream.h"
+#include "formats/yaml.h"
 
 namespace megalith {
 namespace {
 
-constexpr size_t kMostBytes = 4 << 20, kMostPipedBytes = 64 << 10;
-constexpr int kMostNodes = 200'000, kMostDepth = 32;  // Aliases can multiply a small file.
+constexpr size_t kMostPipedBytes = 64 << 10, kLongestKey = 256;
+constexpr int kMostKeys = 2000;
 
 // A pipe can be read once. Its text is kept in the environment, where a second reading finds it,
 // and so do the ranks that this process starts.
@@ -27,15 +25,7 @@ std::string variable_for(const fs::path& pipe) {
 
 std::string text_of(const fs::path& path) {
   if (const char* kept = std::getenv(variable_for(path).c_str())) return kept;
-  TextStream stream(path);
-  std::string text;
-  while (stream.read(text)) {
-    if (text.size() > kMostBytes) {
-      refuse("{} is over {}, which no config is; check the path", path.string(),
-             human_bytes(kMostBytes));
-    }
-  }
-  if (text.find('\n') == text.npos) std::ranges::replace(text, '\r', '\n');
+  std::string text = read_yaml_text(path);
   if (!fs::is_regular_file(path)) {
     if (text.size() > kMostPipedBytes) {
       refuse("{} is a pipe of over {}; save it as a file", path.string(),
@@ -97,38 +87,47 @@ std::string plain_value(const YAML::Node& node) {
   return node.Tag() != "!" && parse_real(digits) ? digits : node.Scalar();
 }
 
+// Slips that YAML takes for a key, so that a setting would be lost or changed in silence.
+void check_key(const YAML::Node& key, const YAML::Node& value, const Entry& entry) {
+  const std::string& name = key.Scalar();
+  if (contains(name, "\u00A0") || contains(name, "\u201C")) {
+    refuse("{} holds a no-break space or a curly quote, as on a web page; type the line again",
+           entry.where());
+  }
+  // The 5 of {"lr": 0,5}, or all of {lr:1}.
+  const bool is_no_name =
+      name.find_first_of("0123456789") == 0 || name.find_first_of(" :=") != std::string::npos;
+  if (value.IsNull() && key.Tag() != "!" && is_no_name) {
+    refuse(
+        "{}:{}: `{}` belongs to no key; write numbers without commas, as in 0.5 and 1000, and "
+        "settings as \"key\": value",
+        entry.file, entry.line, name);
+  }
+}
+
 class Flattener {
  public:
   Flattener(std::string file, bool neox) : file_(std::move(file)), neox_(neox) {}
 
   std::vector<Entry> run(const std::string& text) {
-    try {
-      const YAML::Node root = YAML::Load(text);
-      if (!root.IsMap()) {
-        refuse("{} holds no settings; it should be a mapping, such as {{\"key\": 1}}", file_);
-      }
-      walk(root, "", 0);
-    } catch (const YAML::Exception& error) {
-      refuse("{}:{}: {}; look for a missing comma, quote or bracket on that line or the one before",
-             file_, error.mark.line + 1, error.msg);
-    }
+    const YAML::Node root = parse_yaml(text, file_);
+    if (!root.IsMap())
+      refuse("{} holds no settings; it should be a mapping, such as {{\"key\": 1}}", file_);
+    walk(root, "");
     return std::move(entries_);
   }
 
  private:
-  void count(int depth) {
-    if (++nodes_ > kMostNodes || depth > kMostDepth) {
-      refuse("{} has over {} values or {} levels, which no config has; check the path", file_,
-             human_count(kMostNodes), kMostDepth);
-    }
-  }
-
-  void walk(const YAML::Node& map, const std::string& prefix, int depth) {
+  void walk(const YAML::Node& map, const std::string& prefix) {
     std::set<std::string> seen;
     for (const auto& item : map) {
-      count(depth);
       Entry entry{prefix + item.first.Scalar(), {}, file_, item.first.Mark().line + 1};
-      if (neox_ && depth == 0) std::ranges::replace(entry.key, '-', '_');
+      if (++keys_ > kMostKeys || entry.key.size() > kLongestKey) {
+        refuse("{}:{} goes past {} keys or {} bytes in one, which no config has; check the path",
+               file_, entry.line, human_count(kMostKeys), kLongestKey);
+      }
+      check_key(item.first, item.second, entry);
+      if (neox_ && prefix.empty()) std::ranges::replace(entry.key, '-', '_');
       if (!seen.insert(entry.key).second) {
         if (!neox_) refuse("{} is set twice; keep one", entry.where());
         warn("{} is set twice, and the last wins", entry.where());
@@ -137,28 +136,34 @@ class Flattener {
         });
       }
       if (item.second.IsMap()) {
-        walk(item.second, entry.key + ".", depth + 1);
+        walk(item.second, entry.key + ".");
       } else if (!item.second.IsNull()) {
-        gather(item.second, entry.values, depth);
+        gather(item.second, entry);
         entries_.push_back(std::move(entry));
       }
     }
   }
 
-  void gather(const YAML::Node& node, Values& values, int depth) {
-    count(depth);
-    if (node.IsScalar()) return values.push_back(plain_value(node));
-    if (!node.IsSequence()) return values.emplace_back(node.IsMap() ? "{...}" : "null"), void();
-    for (const YAML::Node& item : node) gather(item, values, depth + 1);
+  static void gather(const YAML::Node& node, Entry& entry) {
+    if (node.IsSequence()) {
+      for (const YAML::Node& item : node) gather(item, entry);
+      return;
+    }
+    entry.values.push_back(node.IsScalar() ? plain_value(node) : node.IsMap() ? "{...}" : "null");
+    // No flag can hold one, and a path would end there.
+    if (entry.values.back().find('\0') != std::string::npos)
+      refuse("{} holds a NUL character; remove it", entry.where());
   }
 
   std::string file_;
   bool neox_;
-  int nodes_ = 0;
+  int keys_ = 0;
   std::vector<Entry> entries_;
 };
 
-std::string top_of(const Entry& entry) { return entry.key.substr(0, entry.key.find('.')); }
+std::string_view top_of(const Entry& entry) {
+  return std::string_view(entry.key).substr(0, entry.key.find('.'));
+}
 
 }  // namespace
 
@@ -170,6 +175,8 @@ const std::string& Entry::text() const {
 }
 
 double Entry::number() const { return real_value(where(), text(), {}); }
+
+int64_t Entry::count() const { return integer_value(where(), text(), kSize); }
 
 bool Entry::is_on() const {
   if (text() == "true" || text() == "1") return true;

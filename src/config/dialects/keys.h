@@ -15,6 +15,7 @@ struct Entry {
   std::string where() const;  // "FILE:LINE: KEY"
   const std::string& text() const;
   double number() const;
+  int64_t count() const;  // At least 1.
   bool is_on() const;
   bool is_idle() const;  // False, zero or empty: a feature that is switched off.
 };

@@ -14,7 +14,7 @@ constexpr std::string_view kNeox = "GPT-NeoX";
 // What `choices` has for the key's value, or for `usual` if there is no such key.
 std::string choose(const Entry* entry, const std::string& usual, std::string_view feature,
                    const std::map<std::string, std::string>& choices) {
-  const auto found = choices.find(entry ? entry->text() : usual);
+  const auto found = choices.find(entry ? lower_case(entry->text()) : usual);
   if (found != choices.end()) return found->second;
   Values names;
   for (const auto& choice : choices) names.push_back(choice.first);
@@ -24,6 +24,11 @@ std::string choose(const Entry* entry, const std::string& usual, std::string_vie
 
 void set(Translation& to, const std::string& flag, const Values& values, const Entry* from) {
   from ? to.offer(flag, values, *from) : to.assume(flag, values, kNeox);
+}
+
+bool names_a_file(const Entry* entry) {
+  std::error_code unreadable;
+  return entry && fs::exists(entry->text(), unreadable);
 }
 
 void check_attention(const Keys& keys) {
@@ -54,7 +59,7 @@ void translate_old_llama_mlp(const Keys& keys, Translation& to) {
   to.offer("--ffn-hidden-size", keys.find("intermediate_size"));
   const Entry* multiple = keys.find("mlp_multiple_of");
   if (const auto hidden = to.number("--hidden-size")) {
-    const int64_t unit = multiple ? integer_value(multiple->where(), multiple->text(), kSize) : 256;
+    const int64_t unit = multiple ? multiple->count() : 256;
     to.assume("--ffn-hidden-size", {std::to_string(round_up(8 * int64_t(*hidden) / 3, unit))},
               kNeox);
   }
@@ -76,10 +81,10 @@ void translate_mlp(const Keys& keys, Translation& to) {
   const Entry* multiple = keys.find("mlp_multiple_of");
   const std::optional<double> hidden = to.number("--hidden-size");
   if (!size && !hidden) return;
-  auto width = int64_t(size ? double(integer_value(size->where(), size->text(), kSize))
+  auto width = int64_t(size ? double(size->count())
                             : std::min(*hidden * (factor ? factor->number() : 4), kSize.most));
   if (to.has("--swiglu")) width = 2 * width / 3 / 2;
-  if (multiple) width = round_up(width, integer_value(multiple->where(), multiple->text(), kSize));
+  if (multiple) width = round_up(width, multiple->count());
   set(to, "--ffn-hidden-size", {std::to_string(width)}, size ? size : factor);
 }
 
@@ -168,10 +173,9 @@ void translate_data(const Keys& keys, Translation& to) {
 
   // A tokenizer on the command line replaces the whole of this one. So does a bare size, if the
   // files are elsewhere.
-  const Entry* vocabulary = keys.find("vocab_file");
   const bool replaced = to.typed("--tokenizer-type") || to.typed("--tokenizer-model") ||
                         (to.typed("--vocab-size") && !to.typed("--vocab-file") &&
-                         !(vocabulary && fs::exists(vocabulary->text())));
+                         !names_a_file(keys.find("vocab_file")));
   for (const auto& [flag, key] : {std::pair("--tokenizer-type", "tokenizer_type"),
                                   {"--vocab-file", "vocab_file"},
                                   {"--merge-file", "merge_file"}}) {
@@ -202,9 +206,10 @@ void translate_saving(const Keys& keys, Translation& to) {
       steps.push_back(std::to_string(std::llrint(std::pow(factor->number(), power))));
     }
   }
-  if (!steps.empty()) to.offer("--save-iters", steps, extra ? *extra : *factor);
-  if (!steps.empty())
-    to.assume("--save-interval", {fmt::format("{}", int64_t(kPositive.most))}, kNeox);
+  if (!steps.empty()) {
+    to.offer("--save-iters", steps, extra ? *extra : *factor);
+    to.assume("--save-interval", {std::to_string(int64_t(kPositive.most))}, kNeox);
+  }
 
   if (const Entry* finetune = keys.find("finetune")) {
     to.has("--load") ? to.offer("--finetune", finetune) : to.without_effect(*finetune);
@@ -221,18 +226,12 @@ void translate_ranks(const Keys& keys, Translation& to) {
   }
   // Files made for Slurm name a hostfile that is never there.
   if (const Entry* hosts = keys.find("hostfile")) {
-    fs::exists(hosts->text()) ? to.offer("--hostfile", hosts) : to.without_effect(*hosts);
+    names_a_file(hosts) ? to.offer("--hostfile", hosts) : to.without_effect(*hosts);
   }
   if (const Entry* backend = keys.find("distributed_backend");
       backend && backend->text() == "gloo") {
     to.offer("--distributed-backend", backend);
   }
-}
-
-// A feature that we lack is the first thing to say.
-void sort_keys(const Keys& keys, Translation& to) {
-  check_attention(keys);
-  to.sort(keys, {neox_keys(), deepspeed_keys()}, [](const Entry&) { return false; });
 }
 
 }  // namespace
@@ -245,7 +244,8 @@ Keys read_neox_files(const std::vector<fs::path>& files) {
 }
 
 void translate_neox(const Keys& keys, Translation& to) {
-  sort_keys(keys, to);
+  check_attention(keys);  // A feature that we lack is the first thing to say.
+  to.sort(keys, {neox_keys(), deepspeed_keys()}, [](const Entry&) { return false; });
   translate_model(keys, to);
   translate_precision(keys, to);
   translate_data(keys, to);
@@ -281,6 +281,10 @@ void translate_neox(const Keys& keys, Translation& to) {
 }
 
 Settings neox_model_settings(const std::vector<fs::path>& files) {
+  for (const fs::path& file : files) {
+    if (std::error_code absent; fs::is_other(file, absent))
+      refuse("{} is a pipe or a device; put the run's own file there", file.string());
+  }
   const Settings none;
   const Keys keys = read_neox_files(files);
   Translation to(none, 0);

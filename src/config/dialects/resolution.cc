@@ -21,7 +21,9 @@ std::vector<fs::path> neox_paths(const Settings& given) {
   std::vector<fs::path> paths;
   for (const std::string& name : given.at("--neox-config")) {
     fs::path path = folder / name;
-    if (!fs::exists(path) && fs::exists(path.string() + ".yml")) path += ".yml";
+    std::error_code unreadable;
+    if (!fs::exists(path, unreadable) && fs::exists(path.string() + ".yml", unreadable))
+      path += ".yml";
     paths.push_back(path);
   }
   return paths;

@@ -3,19 +3,22 @@
 #include "base/strings.h"
 
 namespace megalith {
-
 namespace {
 
+Values names_in_tables(const std::vector<std::span<const Known>>& tables) {
+  Values names;
+  for (const auto table : tables) {
+    for (const KnownName& known : names_of(table)) names.push_back(known.name);
+  }
+  return names;
+}
+
 // "bf16.*" has no effect, but that must not cover for a misspelt "bf16.enabled".
-void refuse_if_misspelt(const Entry& entry, const std::string& pattern,
-                        const std::vector<std::span<const Known>>& tables) {
+void refuse_if_misspelt(const Entry& entry, const std::string& pattern, const Values& names) {
   const std::string block = pattern.substr(0, pattern.size() - 1);
   Values others;
-  for (const auto table : tables) {
-    for (const KnownName& known : names_of(table)) {
-      if (known.name.starts_with(block) && known.name != pattern)
-        others.push_back(known.name.substr(block.size()));
-    }
+  for (const std::string& name : names) {
+    if (name.starts_with(block) && name != pattern) others.push_back(name.substr(block.size()));
   }
   if (const auto meant = closest(entry.key.substr(block.size()), others)) {
     refuse("{} is unknown; did you mean {}{}?", entry.where(), block, *meant);
@@ -105,19 +108,17 @@ void Translation::overrule(const std::string& flag, const std::string& why) {
 
 void Translation::without_effect(const Entry& entry) {
   // A block's keys are listed once, by the block's name.
-  const size_t dot = entry.key.find('.');
-  const std::string name = dot == entry.key.npos || entry.key.starts_with("zero_optimization.") ||
-                                   entry.key.starts_with("fp16.") ||
-                                   entry.key.starts_with("bf16.") ||
-                                   entry.key.starts_with("optimizer.")
-                               ? entry.key
-                               : entry.key.substr(0, dot) + ".*";
+  const std::string block = entry.key.substr(0, entry.key.find('.'));
+  const bool by_itself = block == entry.key || block == "zero_optimization" || block == "fp16" ||
+                         block == "bf16" || block == "optimizer";
+  const std::string name = by_itself ? entry.key : block + ".*";
   Values& names = idle_keys_[entry.file];
   if (std::ranges::count(names, name) == 0) names.push_back(name);
 }
 
 void Translation::sort(const Keys& keys, const std::vector<std::span<const Known>>& tables,
                        bool (*may_be_unknown)(const Entry&)) {
+  const Values names = names_in_tables(tables);
   std::vector<std::pair<const Entry*, const Known*>> flags;
   std::vector<const Entry*> unknown;
   for (const Entry& entry : keys.entries()) {
@@ -130,7 +131,7 @@ void Translation::sort(const Keys& keys, const std::vector<std::span<const Known
     } else if (known->row->fate == Fate::kFlag) {
       flags.emplace_back(&entry, known->row);
     } else if (known->row->fate == Fate::kNoEffect) {
-      if (known->name.ends_with(".*")) refuse_if_misspelt(entry, known->name, tables);
+      if (known->name.ends_with(".*")) refuse_if_misspelt(entry, known->name, names);
       without_effect(entry);
     } else if (known->row->fate == Fate::kRefused) {
       const bool may_idle = known->values != "true";
@@ -140,10 +141,6 @@ void Translation::sort(const Keys& keys, const std::vector<std::span<const Known
 
   // After the refusals, since a feature that we lack explains its own unknown keys.
   for (const Entry* entry : unknown) {
-    Values names;
-    for (const auto table : tables) {
-      for (const KnownName& known : names_of(table)) names.push_back(known.name);
-    }
     if (const auto meant = closest(entry->key, names)) {
       refuse("{} is unknown; did you mean {}?", entry->where(), *meant);
     }
@@ -163,7 +160,8 @@ std::optional<std::string> Translation::text(const std::string& flag) const {
 }
 
 std::optional<double> Translation::number(const std::string& flag) const {
-  return parse_real(text(flag).value_or(""));
+  const std::optional<std::string> value = text(flag);
+  return value ? std::optional(real_value(flag, *value, {})) : std::nullopt;
 }
 
 int64_t Translation::data_ranks() const {
