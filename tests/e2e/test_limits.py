@@ -1,0 +1,94 @@
+"""Data and config files that are too large or too deep are refused, in bounded memory."""
+
+import gzip
+import resource
+
+import pytest
+from support.runs import tiny
+
+MIB = 1 << 20
+
+
+def repeated(head, unit, mebibytes):
+    """A small gzip file with much inside."""
+    return gzip.compress(head) + gzip.compress(unit * (MIB // len(unit)), 1) * mebibytes
+
+
+def refusal(megalith, name, content, *words):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (1500 * MIB, 1500 * MIB))
+
+    (megalith.folder / name).write_bytes(content.encode() if type(content) is str else content)
+    message = megalith.error(*words, preexec_fn=limit_memory)
+    assert name in message
+    return message
+
+
+DOCUMENTS = {
+    "endless": (lambda: repeated(b'{"text": "', b"a", 2000), "runs past 256.0 MiB"),
+    "strings": (lambda: '{"text": [' + '"",' * MIB + '""]}', "over 1,048,576 keys or strings"),
+    "keys": (lambda: "{" + '"":0,' * MIB + '"text": ""}', "over 1,048,576 keys or strings"),
+    "deep": (lambda: '{"text": ' + "[" * MIB + "]" * MIB + "}", "is not a string"),
+}
+
+
+@pytest.mark.parametrize("case", DOCUMENTS)
+def test_documents(megalith, case):
+    make, reason = DOCUMENTS[case]
+    words = ["--input", "a.jsonl", "--output-prefix", "p", "--tokenizer-type", "bytes"]
+    assert reason in refusal(megalith, "a.jsonl", make(), "preprocess", *words)
+
+
+def test_a_key_names_no_folder(megalith):
+    (megalith.folder / "out/p_").mkdir(parents=True)
+    words = ["--input", "/dev/stdin", "--output-prefix", "out/p", "--tokenizer-type", "bytes"]
+    megalith("preprocess", *words, "--json-keys", "/../../a", input='{"/../../a": "text"}')
+    assert [path.parent.name for path in megalith.folder.rglob("*.bin")] == ["out"]
+
+
+EXAMPLES = {
+    "deep.jsonl": (lambda: '{"prompt": ' + "[" * MIB + "]" * MIB + "}", "deeper than 128"),
+    "values.jsonl": (lambda: '{"input_ids": [' + "[]," * 5 * MIB + "0]}", "10,000,000 values"),
+    "cell.csv": (lambda: "messages\n" + "[" * MIB, "deeper than 128"),
+    "endless.csv": (
+        lambda: repeated(b'prompt,completion\nx,"', b"a", 2000),
+        "line 2: the row runs",
+    ),
+    "wide.csv": (lambda: "prompt,completion" + "," * MIB, "65,536 columns"),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples(megalith, name):
+    make, reason = EXAMPLES[name]
+    words = [*tiny(data_path=name, tokenizer_type="bytes"), "--data-kind", "examples"]
+    assert reason in refusal(megalith, name, make(), *words)
+
+
+def aliases(first, levels):
+    lines = [f"k{i}: &a{i} [" + f"*a{i - 1}, " * 10 + "]" for i in range(1, levels)]
+    return "\n".join([f"k0: &a0 {first}", *lines])
+
+
+TOO_MUCH = "which no config has"
+CONFIGS = {
+    "endless": (lambda: repeated(b"seed: ", b"1", 2000), TOO_MUCH),
+    "deep": (lambda: '{"a": ' + "[" * 3 * MIB, TOO_MUCH),
+    "deep by aliases": (
+        lambda: (
+            "{" + "".join(f"k{i}: &a{i} [{f'*a{i - 1}' if i else ''}], " for i in range(99)) + "}"
+        ),
+        TOO_MUCH,
+    ),
+    "many aliases": (lambda: aliases("x", 12), TOO_MUCH),
+    "long aliases": (lambda: aliases("x" * 100_000, 5), TOO_MUCH),
+    "many keys": (lambda: "".join(f"k{i}: 1\n" for i in range(3000)), "past 2,000 keys"),
+    "long key": (lambda: '{"' + "k" * 300 + '": 1}', "256 bytes in one"),
+    "nul": (lambda: '{"seed": "1\\0"}', "seed holds a NUL"),
+}
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_configs(megalith, case):
+    make, reason = CONFIGS[case]
+    assert reason in refusal(megalith, "a.yml", make(), "train", "a.yml", "--print-config")
