@@ -40,9 +40,9 @@ std::vector<fs::path> cgroups(const std::string& controller, const fs::path& roo
     if (fields.size() < 3) continue;
     if (!fields[1].empty() && std::ranges::count(split(fields[1], ','), controller) == 0) continue;
     folders.push_back(root / "sys/fs/cgroup" / fields[1]);
-    for (const fs::path& part : fs::path(fields[2]).relative_path()) {
-      folders.push_back(folders.back() / part);
-    }
+    // The path may hold colons of its own, as containerd's do.
+    const fs::path path = line.substr(fields[0].size() + fields[1].size() + 2);
+    for (const fs::path& part : path.relative_path()) folders.push_back(folders.back() / part);
   }
   if (folders.empty()) folders.push_back(root / "sys/fs/cgroup");
   return folders;

@@ -7,13 +7,11 @@ import os
 import re
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 from support.nodes import Tree, with_tmpfs
-from support.runs import tiny
+from support.runs import ROOT, beside, tiny
 
-ROOT = Path(__file__).parents[2]
 JOB = tiny()[1:]
 LOCK = "root/.cache/torch_extensions/py311_cu121/fused_adam/lock"
 pytestmark = pytest.mark.usefixtures("text")
@@ -40,10 +38,10 @@ def two_libraries(tree):
 
 
 def small_cgroup(tree):
-    tree.put("proc/meminfo", "MemAvailable: 900000000 kB").put("proc/self/cgroup", "0::/job")
-    return tree.put("sys/fs/cgroup/job/memory.max", 1 << 16).put(
-        "sys/fs/cgroup/job/memory.current", 0
-    )
+    group = "pod.slice:cri-containerd:1"
+    tree.put("proc/meminfo", "MemAvailable: 900000000 kB").put("proc/self/cgroup", f"0::/{group}")
+    tree.put(f"sys/fs/cgroup/{group}/memory.current", 0)
+    return tree.put(f"sys/fs/cgroup/{group}/memory.max", 1 << 16)
 
 
 IOMMU = "sys/bus/pci/devices/0000:90:00.0/iommu_group/type"
@@ -173,5 +171,5 @@ def test_logs_from_files_folders_and_standard_input(megalith):
 
 
 def test_the_troubleshooting_page_is_the_catalogue(megalith):
-    printed = subprocess.check_output(Path(megalith.program).with_name("print_troubleshooting"))
+    printed = subprocess.check_output(beside(megalith, "print_troubleshooting"))
     assert printed == (ROOT / "docs/troubleshooting.md").read_bytes()

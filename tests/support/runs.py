@@ -6,6 +6,10 @@ import os
 import pty
 import random
 import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+GOLDENS = ROOT / "tests/goldens"
 
 SENTENCES = [
     "The mill stands by the river. ",
@@ -40,12 +44,20 @@ def resume(folder="run"):
     return ["train", "--load", folder, "--save", folder]
 
 
+def json_lines(objects, **options):
+    return "".join(json.dumps(each, **options) + "\n" for each in objects)
+
+
 def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def steps(path):
     return [row for row in rows(path) if "loss" in row]
+
+
+def losses(path):
+    return [row["loss"] for row in steps(path)]
 
 
 def untimed_rows(path):
@@ -65,10 +77,19 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def files_under(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)
     path.write_text(json.dumps(value))
+
+
+def beside(megalith, name):
+    """Another product of the same build."""
+    return Path(megalith.program).with_name(name)
 
 
 @contextlib.contextmanager
