@@ -2,7 +2,7 @@
 
 import pytest
 from support.jobs import starter
-from support.runs import TEXT, tiny
+from support.runs import TEXT, steps, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +36,25 @@ def checkpoint(megalith, text):
     """The folder of iteration 4 of 8, under `run`."""
     megalith(*tiny(save="run", exit_interval=4))
     return text.parent / "run/iter_0000004"
+
+
+@pytest.fixture
+def resolved(megalith):
+    """Each flag's value, as --print-config gives it."""
+
+    def values(*words):
+        config = megalith.json(*words, "--print-config")
+        return {flag: " ".join(row["values"]) for flag, row in config.items()}
+
+    return values
+
+
+@pytest.fixture
+def column(megalith):
+    """One field of each step of a run."""
+
+    def of_a_run(field, *words):
+        megalith(*words, "--metrics-file", "m")
+        return [row[field] for row in steps(megalith.folder / "m")]
+
+    return of_a_run

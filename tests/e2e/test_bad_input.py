@@ -7,6 +7,7 @@ import struct
 import subprocess
 
 import pytest
+from support.jobs import errors
 from support.nodes import can_mount
 from support.runs import contents, edit_json, latest, resume, saved, tiny
 
@@ -31,7 +32,7 @@ def on_tmpfs(megalith, options, words, status):
     command = ["unshare", "-Urm", "sh", "-c", script, options, *megalith.command(*words)]
     done = subprocess.run(command, cwd=megalith.folder, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stderr
-    (message,) = [line for line in done.stderr.splitlines() if line.startswith("error")]
+    (message,) = errors(done.stderr)
     return message
 
 

@@ -34,25 +34,15 @@ def test_the_table_has_each_group_of_the_layout(megalith):
     assert "# all_gather in 2 tensor groups of 2 ranks" in text and "data group" not in text
     assert "# sendrecv in 2 pipeline groups" in text and text.count("bounds values : 0 OK") == 4
     rows = [line.split() for line in text.splitlines() if not line.startswith("#")]
-    assert rows[1][:5] == ["2048", "512", "float", "sum", "-1"] and {len(row) for row in rows} == {
-        13
-    }
+    assert rows[1][:5] == ["2048", "512", "float", "sum", "-1"]
+    assert {len(row) for row in rows} == {13}
     assert "nobody to talk to" in megalith.error(*BENCH)
 
 
 @pytest.mark.parametrize("nodes", [3, 4])
 def test_every_pair_of_hosts_is_tested_once(start, nodes):
-    words = [
-        *BENCH,
-        "--pairs",
-        "--json",
-        "-e",
-        "64K",
-        "--nnodes",
-        nodes,
-        "--master-port",
-        free_port(),
-    ]
+    words = [*BENCH, "--pairs", "--json", "-e", "64K"]
+    words += ["--nnodes", nodes, "--master-port", free_port()]
     runs = [start([*words, "--master-addr", "127.0.0.1", "--node-rank", i]) for i in range(nodes)]
     first, *_ = [run.end(0) for run in runs]
     pairs = json.loads(first.splitlines()[-1])["pairs"]

@@ -4,12 +4,10 @@ import json
 import resource
 import shutil
 import struct
-from pathlib import Path
 
 import pytest
-from support.runs import latest, saved, tiny
+from support.runs import GOLDENS, files_under, latest, saved, tiny
 
-GOLDENS = Path(__file__).resolve().parents[1] / "goldens"
 RANK_FILE = "mp_rank_00/model_optim_rng.pt"
 TRAIN = ["train", "--data-path", "text.txt", "--seq-length", 32, "--micro-batch-size", 2]
 
@@ -23,10 +21,6 @@ def tensors(path):
         name: (entry["dtype"], entry["shape"], data[start:][slice(*entry["data_offsets"])])
         for name, entry in header.items()
     }
-
-
-def files_under(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "qwen2", "qwen3"])

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.runs import beside
 
 DRIVER = """
 #include <cstdlib>
@@ -64,7 +65,7 @@ def test_a_missing_or_broken_module_is_named(megalith, driver, tmp_path):
 
 
 def test_the_real_module_loads_and_reports_through_the_program(megalith, driver):
-    if not Path(megalith.program).with_name("libmegalith_cuda.so").exists():
+    if not beside(megalith, "libmegalith_cuda.so").exists():
         pytest.skip("the CUDA module was not built")
     # The stand-in gets past the loader, and CUDA's own runtime then finds it wanting.
     message = megalith.error(*RUN, env=driver())

@@ -10,7 +10,17 @@ import re
 import subprocess
 
 import pytest
-from support.runs import SENTENCES, contents, latest, resume, rows, steps, tiny, untimed_rows
+from support.runs import (
+    SENTENCES,
+    contents,
+    json_lines,
+    latest,
+    resume,
+    rows,
+    steps,
+    tiny,
+    untimed_rows,
+)
 
 END = 256  # Of the bytes tokenizer.
 ROTARY = {"position_embedding_type": "rope"}
@@ -32,7 +42,7 @@ ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS]
 
 
 def lines(objects):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in objects)
+    return json_lines(objects, ensure_ascii=False)
 
 
 def table(objects, **options):

@@ -5,10 +5,8 @@ import json
 import re
 
 import pytest
-from support.runs import on_a_terminal, tiny
+from support.runs import json_lines, on_a_terminal, tiny
 
-# Cool enough to follow the model, which has barely learnt, and never to draw the end token.
-SAMPLED = ("--temperature", 0.1, "--ignore-eos")
 GREEDY = ("--temperature", 0, "--ignore-eos", "--max-new-tokens", 6)
 SHAPE = {"seq_length": 256, "position_embedding_type": "rope", "init_method_std": 0.5}
 LINES = ["The mill", "é, 世界 😀", "  [A heron] ", "N", '{"not": json']
@@ -31,7 +29,7 @@ def tokens_of(megalith, *words, **options):
 
 
 def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    return json_lines(rows).encode()
 
 
 PROMPTS = ["--json", "--help", "-x", "--", "[a,b]", "[]", "[INST] a [/INST]", "{} %s", "a=b", ""]

@@ -1,6 +1,5 @@
 """inspect, and pickles that would run code. The worst that any could do is create a marker file."""
 
-import json
 import os
 import pickle
 import signal
@@ -10,6 +9,7 @@ import sys
 import zipfile
 
 import pytest
+from support.runs import json_lines
 
 
 class Call:
@@ -146,7 +146,7 @@ def test_a_model(megalith, checkpoint):
 
 def test_a_data_set(megalith, tmp_path):
     texts = ["\x1b[1mfirst\nline", "second", "3"]
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    (tmp_path / "in.jsonl").write_text(json_lines({"text": t} for t in texts))
     tokenizer = ["--tokenizer-type", "bytes"]
     megalith("preprocess", "--input", "in.jsonl", "--output-prefix", "p", *tokenizer)
     for path in ["p", "p_text_document", "p_text_document.bin", "p_text_document.idx"]:

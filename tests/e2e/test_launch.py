@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import ENDLESS, alive, errors, free_port, job, rank_variables, starter, wait_until
-from support.runs import saved, steps
+from support.runs import losses, saved
 
 pytestmark = pytest.mark.usefixtures("text")
 
@@ -23,16 +23,14 @@ def start_by_hand(start, words, size, port=None):
     return [start(words, rank_variables(rank, size, port)) for rank in range(size)]
 
 
-def losses(path):
-    return pytest.approx([row["loss"] for row in steps(path)], rel=1e-4)
+def assert_trained_as_one(folder, name):
+    assert losses(folder / name) == pytest.approx(losses(folder / "one"), rel=1e-4)
 
 
 def test_ranks_train_as_one_and_speak_as_one(megalith):
     megalith(*job(metrics_file="one"))
     done = megalith(*job(nproc_per_node=3, metrics_file="three"), env={"OMP_NUM_THREADS": ""})
-    assert [row["loss"] for row in steps(megalith.folder / "three")] == losses(
-        megalith.folder / "one"
-    )
+    assert_trained_as_one(megalith.folder, "three")
     assert len(done.stdout.splitlines()) == done.stderr.count("device: ") == 1
     assert "ranks: 3 (megalith), over Gloo by TCP on 127.0.0.1" in done.stderr
     threads = int(re.search(r"(\d+) threads? \(.*shared by 3 ranks\)", done.stderr)[1])
@@ -224,15 +222,7 @@ def two_hosts(megalith):
             host = start_process([*unshare, "sh", "-c", "echo up; exec sleep 600"])
             wait_until(lambda: host.log)
             assert host.log == "up\n"
-            return host.pid, [
-                "nsenter",
-                "--preserve-credentials",
-                "-U",
-                "-u",
-                "-n",
-                "-t",
-                str(host.pid),
-            ]
+            return host.pid, f"nsenter --preserve-credentials -U -u -n -t {host.pid}".split()
 
         _, first = make_host("unshare", "-Urmnu")
         pid, second = make_host(*first, "unshare", "-nu")
@@ -252,9 +242,7 @@ def test_two_hosts_train_together_and_a_cut_link_ends_both(megalith, start, two_
     megalith(*job(metrics_file="one"))
     first, second = start_both(metrics_file="four")
     assert "over Gloo by TCP on 10.9.0.1" in first.end(0) and second.end(0) == ""
-    assert [row["loss"] for row in steps(megalith.folder / "four")] == losses(
-        megalith.folder / "one"
-    )
+    assert_trained_as_one(megalith.folder, "four")
 
     first, second = start_both(**ENDLESS, distributed_timeout_minutes=TWO_SECONDS)
     first.await_training()

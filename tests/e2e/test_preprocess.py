@@ -10,6 +10,7 @@ import struct
 import subprocess
 
 import pytest
+from support.runs import contents
 
 EOD = 256
 BYTES = ("--tokenizer-type", "bytes")
@@ -38,10 +39,6 @@ def sequences(folder, prefix="p_text_document"):
 
 def joined(folder):
     return [token for sequence in sequences(folder) for token in sequence]
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def command(*inputs, tokenizer=BYTES):
@@ -93,9 +90,9 @@ def test_threads_change_nothing(megalith, tmp_path):
     (tmp_path / "b.txt").write_text("\n".join(texts))
     megalith(*command("a.jsonl", "b.txt"), "--threads", 1)
     assert joined(tmp_path) == list(("".join(texts) + "\n".join(texts)).encode())
-    expected = files(tmp_path)
+    expected = contents(tmp_path)
     megalith(*command("a.jsonl", "b.txt"), "--workers", 7)
-    assert files(tmp_path) == expected
+    assert contents(tmp_path) == expected
 
 
 def test_a_small_text_has_sequences_to_split(megalith, tmp_path):
@@ -143,34 +140,35 @@ def test_bad_input_is_named_and_costs_nothing(megalith, tmp_path, name):
     content, reason = BAD[name]
     (tmp_path / name).write_bytes(content)
     megalith(*command("/dev/stdin"), input="an earlier run")
-    before = files(tmp_path)
+    before = contents(tmp_path)
     message = megalith.error(*command(name), "--threads", 3)
     assert name in message
     assert reason in message
-    assert files(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_a_full_disk_keeps_the_earlier_pair(megalith, tmp_path):
     megalith(*command("/dev/stdin"), input="an earlier run")
     (tmp_path / "a.txt").write_text("word " * 400_000)
-    before = files(tmp_path)
+    before = contents(tmp_path)
     message = megalith.error(
         *command("a.txt"),
         status=1,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
     )
     assert "[disk-full]: cannot write p_text_document.bin" in message
-    assert files(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_a_killed_run_keeps_the_earlier_pair(megalith, tmp_path):
     megalith(*command("/dev/stdin"), input="an earlier run")
-    before = files(tmp_path)
+    before = contents(tmp_path)
     words = megalith.command(*command("/dev/stdin"), "--threads", 1)
     with subprocess.Popen(words, cwd=tmp_path, stdin=subprocess.PIPE, bufsize=0) as process:
         process.stdin.write(b"word " * 1_000_000)  # Returns once nearly all has been read.
         process.kill()
-    assert {name: data for name, data in files(tmp_path).items() if "partial" not in name} == before
+    left = {name: data for name, data in contents(tmp_path).items() if "partial" not in name}
+    assert left == before
 
 
 def test_megatron_flags_are_honoured_listed_or_refused(megalith, tmp_path):

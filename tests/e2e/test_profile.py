@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 from support.jobs import job
-from support.runs import steps
+from support.runs import losses
 
 pytestmark = pytest.mark.usefixtures("text")
 
@@ -38,8 +38,7 @@ def test_the_operations_fill_their_steps_and_change_nothing(megalith):
     assert moved == pytest.approx(2 * 4 * (16 * 16 + 2 * 16 * 48))
 
     megalith(*job(train_iters=6, metrics_file="without", **shape))
-    losses = [[r["loss"] for r in steps(megalith.folder / name)] for name in ("with", "without")]
-    assert losses[0] == losses[1]
+    assert losses(megalith.folder / "with") == losses(megalith.folder / "without")
 
 
 def test_every_rank_is_there_with_its_waits(megalith):

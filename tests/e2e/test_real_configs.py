@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support.runs import TEXT, steps, tiny
+from support.runs import TEXT, json_lines, losses, steps, tiny
 
 # The files, the vocabulary, and the parameters of the model as published. Those of the two models
 # that were never published are a sum over the shapes.
@@ -35,8 +35,8 @@ SMALL = ["--num-layers", 4, "--hidden-size", 32, "--num-attention-heads", 4, "--
 
 
 def learns(path):
-    losses = [row["loss"] for row in steps(path)]
-    return losses[-1] < losses[0] - 0.05
+    first, *_, last = losses(path)
+    return last < first - 0.05
 
 
 @pytest.mark.parametrize(("files", "vocabulary", "parameters"), NEOX, ids=[x[0][0] for x in NEOX])
@@ -79,24 +79,12 @@ def prepare(megalith, folder, prefix):
     vocabulary = {token: i for i, token in enumerate([*letters, "he", "<|endoftext|>"])}
     (folder / "gpt2-vocab.json").write_text(json.dumps(vocabulary))
     (folder / "gpt2-merges.txt").write_text("#version: 0.2\nh e\n")
-    lines = "".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines())
-    (folder / "in.jsonl").write_text(lines)
+    (folder / "in.jsonl").write_text(json_lines({"text": line} for line in TEXT.splitlines()))
     (folder / prefix).parent.mkdir(exist_ok=True)
-    tokenizer = [
-        "--vocab-file",
-        folder / "gpt2-vocab.json",
-        "--merge-file",
-        folder / "gpt2-merges.txt",
-    ]
-    megalith(
-        "preprocess",
-        "--input",
-        folder / "in.jsonl",
-        "--output-prefix",
-        folder / prefix,
-        "--append-eod",
-        *tokenizer,
-    )
+    tokenizer = ["--vocab-file", folder / "gpt2-vocab.json"]
+    tokenizer += ["--merge-file", folder / "gpt2-merges.txt"]
+    files = ["--input", folder / "in.jsonl", "--output-prefix", folder / prefix]
+    megalith("preprocess", *files, "--append-eod", *tokenizer)
     return tokenizer
 
 
@@ -134,16 +122,10 @@ def test_the_megatron_deepspeed_job(megalith):
     # The same run in plain flags, with a dynamic scale and no clipping.
     gone = {"--deepspeed", "--deepspeed_config=ds_config.json"}
     plain = [{"--loss-scale": "--initial-loss-scale"}.get(w, w) for w in words if w not in gone]
-    plain += [
-        "--initial-loss-scale",
-        4096,
-        "--clip-grad",
-        0,
-        "--sample-order",
-        "megatron-deepspeed",
-    ]
+    plain += ["--initial-loss-scale", 4096, "--clip-grad", 0]
+    plain += ["--sample-order", "megatron-deepspeed"]
     megalith(*plain, "--metrics-file", "plain")
-    assert [row["loss"] for row in steps(folder / "plain")] == [row["loss"] for row in rows]
+    assert losses(folder / "plain") == losses(folder / "m")
     assert "prefix" in megalith.error(*words, "--data-path", "./")
 
 
@@ -162,6 +144,6 @@ def test_the_neox_job_in_both_spellings(megalith, real_data):
         assert learns(folder / "m")
         saved = json.loads((folder / "checkpoints/iter_0000030/config.json").read_text())
         assert saved["model_type"] == "gpt_neox"
-        curves.append([row["loss"] for row in steps(folder / "m")])
+        curves.append(losses(folder / "m"))
         shutil.rmtree(folder / "checkpoints")
     assert curves[0] == curves[1]

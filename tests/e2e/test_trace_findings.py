@@ -147,16 +147,7 @@ def test_executions_and_opens_are_those_that_strace_sees(megalith):
     found = trace(megalith, "--", "sh", "-c", f"{work} > /dev/null")
     # The same work, with the same variables.
     plain = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
-    peer = [
-        "strace",
-        "-f",
-        "-s",
-        "999",
-        "-e",
-        "trace=open,openat,execve",
-        "-o",
-        megalith.folder / "log",
-    ]
+    peer = ["strace", "-f", "-s999", "-etrace=open,openat,execve", "-o", megalith.folder / "log"]
     subprocess.run(
         [*peer, "/usr/bin/sh", "-c", f"{work} > /dev/null"], env=plain, capture_output=True
     )

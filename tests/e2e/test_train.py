@@ -6,7 +6,7 @@ import re
 import subprocess
 
 import pytest
-from support.runs import contents, edit_json, latest, resume, rows, saved, steps, tiny
+from support.runs import contents, edit_json, latest, losses, resume, rows, saved, steps, tiny
 
 GREEDY = ("--temperature", 0)
 NUMBER = r"\d\.\d{6}E[-+]\d\d"
@@ -34,8 +34,7 @@ def test_the_log_has_megatrons_line(megalith, text, tmp_path):
     done = megalith(*tiny(log_interval=4, metrics_file="m.jsonl"))
     lines = MEGATRON_LINE.findall(done.stderr)
     assert [line[:2] for line in lines] == [("4", "8"), ("8", "16")]
-    losses = [row["loss"] for row in steps(tmp_path / "m.jsonl")]
-    assert float(lines[1][2]) == pytest.approx(sum(losses[4:]) / 4)
+    assert float(lines[1][2]) == pytest.approx(sum(losses(tmp_path / "m.jsonl")[4:]) / 4)
     assert re.search(f" validation loss at iteration 8 \\| lm loss value: {NUMBER} ", done.stderr)
     assert "\x1b" not in done.stderr and "\r" not in done.stderr
     assert done.stdout.startswith("iteration 8, loss ") and done.stdout.count("\n") == 1

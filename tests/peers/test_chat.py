@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -12,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from peers.test_tokenizers import GPT2, SAMPLES, llama2, llama3, qwen
 from support.published import SMOL, published_tokenizer
+from support.runs import beside, json_lines
 from tokenizers import AddedToken
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer
@@ -56,10 +56,10 @@ def chats():
 
 def run(megalith, inputs, model="", template="", tokens=(), kind=""):
     """A row for each text or chat. Saves the files in saved/."""
-    tool = Path(megalith.program).with_name("run_tokenizer")
+    tool = beside(megalith, "run_tokenizer")
     if not tool.exists():
         pytest.skip(f"{tool} is not built")
-    lines = "".join(json.dumps(line) + "\n" for line in inputs).encode()
+    lines = json_lines(inputs).encode()
     command = [tool, kind, model, megalith.folder / "saved", template, *tokens]
     if model != megalith.folder / "saved":
         shutil.rmtree(megalith.folder / "saved", ignore_errors=True)

@@ -8,6 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from support.published import GPT2, SMOL, published_tokenizer
 from support.pytorch import PROSE, open_model
+from support.runs import json_lines
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 SENTENCES = [sentence.strip() + "." for sentence in PROSE.split(".")[:-1]]
@@ -61,7 +62,7 @@ def loss_of(model, examples):
 
 
 def check(megalith, folder, model, rows, examples):
-    (megalith.folder / "a.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    (megalith.folder / "a.jsonl").write_text(json_lines(rows))
     loss, tokens = loss_of(model, examples)
     ours = megalith.json("eval", "--load", folder, "--data-path", "a.jsonl", "--seq-length", 512)
     assert ours["tokens"] == tokens
@@ -113,7 +114,7 @@ def test_an_adapter_learns_new_tokens_and_chats_in_a_pipeline_once_merged(megali
     make_model(megalith, GPT2, family, initializer_range=0.02, tie_word_embeddings=tied)
     pairs = [("Who left?", "The ferry."), ("When?", "At six, they say.")]
     rows = [{"messages": turns(*pair)} for pair in pairs]
-    (megalith.folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (megalith.folder / "a.jsonl").write_text(json_lines(rows))
     flags = """--load base --data-path a.jsonl --split 1,0,0 --lora-rank 4 --epochs 100 --lr 0.03
         --chat-template chatml --add-special-tokens <|im_start|> <|im_end|> --save out"""
     adapter = megalith.folder / megalith.json("train", *flags.split())["checkpoint"]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support.jobs import ENDLESS, alive, errors, free_port, job, starter
-from support.runs import TEXT, steps
+from support.runs import TEXT, losses
 
 
 def torchrun(*words):
@@ -32,7 +32,7 @@ def test_it_trains_as_one_rank_does(megalith, start, name):
     run = start(LAUNCHERS[name](), metrics_file="two")
     megalith(*job(metrics_file="one"))
     assert run.end(0).count(f"ranks: 2 ({name})") == 1
-    one, two = ([row["loss"] for row in steps(megalith.folder / file)] for file in ("one", "two"))
+    one, two = (losses(megalith.folder / file) for file in ("one", "two"))
     assert len(two) == 3 and two == pytest.approx(one, rel=1e-4)
 
 

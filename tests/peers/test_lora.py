@@ -1,15 +1,11 @@
 """Adapters, against PEFT itself."""
 
-import subprocess
-from pathlib import Path
-
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from support.pytorch import PROSE, mean_loss, open_model
-from support.runs import edit_json, steps
+from support.pytorch import PROSE, mean_loss, open_model, training_samples
+from support.runs import GOLDENS, edit_json, steps
 
-GOLDENS = Path(__file__).resolve().parents[1] / "goldens"
 ROUNDING = 1e-5
 DATA = ["--data-path", "p_text_document", "--split", "1,0,0"]
 LENGTH = 15
@@ -28,14 +24,6 @@ def ids(megalith):
     (megalith.folder / "p.txt").write_text(text)
     megalith("preprocess", "--input", "p.txt", "--output-prefix", "p", "--tokenizer-type=bytes")
     return list(text.encode())
-
-
-def samples(megalith, count):
-    program = Path(megalith.program).with_name("print_samples")
-    printed = subprocess.check_output(
-        [program, str(LENGTH), "5", "0", str(count), *DATA], cwd=megalith.folder
-    )
-    return torch.tensor([list(map(int, line.split())) for line in printed.splitlines()])[:count]
 
 
 def peft_adapter(megalith, base, **settings):
@@ -59,7 +47,8 @@ def assert_same_steps(megalith, model):
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=3e-3, eps=1e-4, weight_decay=0.1)
     ours = steps(megalith.folder / "metrics.jsonl")
-    for row, batch in zip(ours, samples(megalith, 40).split(4), strict=True):
+    samples = training_samples(megalith, LENGTH, 5, 40, DATA)
+    for row, batch in zip(ours, samples.split(4), strict=True):
         logits = model(batch[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import megatron_core_writer as writer
 from support.pytorch import open_model
-from support.runs import TEXT, saved, steps
+from support.runs import TEXT, files_under, losses, saved, steps
 
 ROUNDING = 2e-5  # Some tens of fp32 steps, at logits of about 2.
 BYTES = ["--tokenizer-type", "bytes"]
@@ -24,10 +24,6 @@ def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
     subprocess.run([sys.executable, writer.__file__, folder], check=True, timeout=600)
     return folder
-
-
-def files_under(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_logits(found, written, name):
@@ -73,17 +69,17 @@ def test_it_trains_under_another_layout_and_its_files_stay(megalith, written):
     before = files_under(written)
     job = ["train", "--finetune", "--data-path", "text.txt", *BYTES, "--train-iters", 2]
     job += ["--global-batch-size", 4, "--micro-batch-size", 1, "--attention-dropout", 0]
-    losses = []
+    curves = []
     for kind, layout in [
         ("torch", []),
         ("torch", ["--nproc-per-node", 2, "--zero-stage", 3]),
         ("torch_dist", ["--nproc-per-node", 2, "--tensor-model-parallel-size", 2]),
         ("torch_dist", ["--nproc-per-node", 2, "--pipeline-model-parallel-size", 2]),
     ]:
-        metrics = megalith.folder / f"{len(losses)}.jsonl"
+        metrics = megalith.folder / f"{len(curves)}.jsonl"
         megalith(*job, "--load", written / "llama" / kind, *layout, "--metrics-file", metrics)
-        losses.append([row["loss"] for row in steps(metrics)])
-    assert len(losses[0]) == 2 and losses[1:] == [pytest.approx(losses[0], abs=ROUNDING)] * 3
+        curves.append(losses(metrics))
+    assert len(curves[0]) == 2 and curves[1:] == [pytest.approx(curves[0], abs=ROUNDING)] * 3
     assert files_under(written) == before
 
 

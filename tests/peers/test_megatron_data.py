@@ -1,15 +1,14 @@
 """Our token files and sample order, live against megatron-core."""
 
-import json
 import random
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from support.runs import beside, json_lines
 
 # megatron-core's fused kernels name torch.jit.script on import, and PyTorch has dropped it.
 # The data sets use none of them.
@@ -65,7 +64,7 @@ def assert_same_samples(megalith, sizes, flags, **source):
         **source,
     )
     datasets = BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
-    tool = Path(megalith.program).with_name("print_samples")
+    tool = beside(megalith, "print_samples")
     assert datasets[0] is not None
     for split, dataset in enumerate(datasets):
         if dataset is None:
@@ -112,7 +111,7 @@ def test_paths_for_each_split(megalith, pairs):
 
 def test_preprocess_writes_the_bytes_that_megatron_would(megalith, tmp_path):
     texts = ["one", "", "zwölf 十二", ["a list", "of two"], "last"]
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    (tmp_path / "in.jsonl").write_text(json_lines({"text": t} for t in texts))
     flags = ["--tokenizer-type", "bytes", "--append-eod"]
     megalith("preprocess", "--input", "in.jsonl", "--output-prefix", "ours", *flags)
 

@@ -6,15 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support.pytorch import PROSE, both_losses, open_model
+from support.pytorch import PROSE, both_losses, open_model, training_samples
+from support.runs import ROOT, beside, steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
-ROOT = Path(__file__).resolve().parents[2]
 ROUNDING = 1e-5  # Some tens of fp32 steps, at a loss of 4 to 8.
 
 SHAPE = "--num-layers 2 --hidden-size 42 --num-attention-heads 3 --ffn-hidden-size 53"
@@ -36,15 +35,6 @@ def goldens(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def prose(megalith):
     (megalith.folder / "prose.txt").write_text(PROSE, encoding="utf-8")
-
-
-def beside(megalith, name):
-    return Path(megalith.program).with_name(name)
-
-
-def steps(megalith):
-    rows = map(json.loads, (megalith.folder / "metrics.jsonl").read_text().splitlines())
-    return [row for row in rows if "loss" in row]
 
 
 def open_and_compare(megalith, checkpoint):
@@ -78,10 +68,7 @@ def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
         "--metrics-file metrics.jsonl --save out"
     )
     result = megalith.json("train", "--load", goldens / variant, *data, *recipe.split())
-    printed = subprocess.check_output(
-        [beside(megalith, "print_samples"), "37", "5", "0", "60", *data], cwd=megalith.folder
-    )
-    samples = torch.tensor([list(map(int, line.split())) for line in printed.splitlines()])
+    samples = training_samples(megalith, 37, 5, 60, data)
 
     model = open_model(goldens / variant).train()
     groups = [
@@ -89,7 +76,8 @@ def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
         for rank, decay in [(1, 0), (2, 0.2)]
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)
-    for step, (ours, batch) in enumerate(zip(steps(megalith), samples[:60].split(6), strict=True)):
+    metrics = megalith.folder / "metrics.jsonl"
+    for step, (ours, batch) in enumerate(zip(steps(metrics), samples.split(6), strict=True)):
         cosine = (1 + math.cos(math.pi * (step - 2) / 8)) / 2
         rate = 3e-3 * step / 2 if step <= 2 else 1e-3 + 2e-3 * cosine
         for group in optimizer.param_groups:
@@ -155,5 +143,5 @@ def test_tensorboard_reads_the_events(megalith):
     for tag, field in tags.items():
         scalars = events.Scalars(tag)
         assert [scalar.step for scalar in scalars] == [1, 2, 3, 4, 5, 6]
-        expected = [row[field] for row in steps(megalith)]
+        expected = [row[field] for row in steps(megalith.folder / "metrics.jsonl")]
         assert [scalar.value for scalar in scalars] == pytest.approx(expected)

@@ -5,12 +5,11 @@ import random
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support.runs import SENTENCES, TEXT, steps, tiny
+from support.runs import ROOT, SENTENCES, TEXT, json_lines, losses, tiny
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 # Rules about the real benchmark's values, which a small run cannot meet.
 REAL_VALUES = ["eval_accuracy : (v['value'] <= 0.925) and v['value'] > 0.0"]
 
@@ -32,10 +31,6 @@ def llama(megalith):
     return "llama"
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
 @pytest.mark.parametrize(
     ("name", "parameters", "ranks"),
     [("llama2-70b-lora", 68_976_648_192 + 44_564_480, 8), ("llama2-7b-gsm8k", 6_738_415_616, 16)],
@@ -47,9 +42,10 @@ def test_plan_needs_no_model_or_data(megalith, name, parameters, ranks):
 
 def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
     ids = [list(TEXT[i * 32 : i * 32 + 32].encode()) for i in range(40)]
-    write_rows(megalith.folder / "train.jsonl", [{"input_ids": r, "labels": r} for r in ids[8:]])
+    whole = [{"input_ids": row, "labels": row} for row in ids[8:]]
+    (megalith.folder / "train.jsonl").write_text(json_lines(whole))
     masked = [{"input_ids": row, "labels": [-100] * 20 + row[20:]} for row in ids[:8]]
-    write_rows(megalith.folder / "validation.jsonl", masked)
+    (megalith.folder / "validation.jsonl").write_text(json_lines(masked))
     shrunk = "--seq-length 32 --train-iters 6 --eval-interval 2 --start-eval-at-iter 4"
     shrunk += " --recompute-num-layers 1 --mlperf-submission division=closed org=test"
     result = run(megalith, "llama2-70b-lora", "train", *shrunk.split(), MODEL=llama)
@@ -57,9 +53,9 @@ def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
 
     log = (megalith.folder / "mlperf.log").read_text()
     events = [json.loads(line.removeprefix(":::MLLOG ")) for line in log.splitlines()]
-    losses = {e["metadata"]["samples_count"]: e["value"] for e in events if "accuracy" in e["key"]}
-    assert list(losses) == [32, 48]
-    assert losses[48] == result["validation_loss"]
+    scores = {e["metadata"]["samples_count"]: e["value"] for e in events if "accuracy" in e["key"]}
+    assert list(scores) == [32, 48]
+    assert scores[48] == result["validation_loss"]
     values = {event["key"]: event["value"] for event in events}
     assert (values["train_samples"], values["gradient_accumulation_steps"]) == (32, 4)
 
@@ -76,10 +72,10 @@ def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
 def test_gsm8k_recipe_runs_on_sixteen_ranks(megalith, llama):
     draw = random.Random(0)
     pairs = [{"question": draw.choice(SENTENCES), "answer": "#### 42"} for _ in range(100)]
-    write_rows(megalith.folder / "train.jsonl", pairs)
+    (megalith.folder / "train.jsonl").write_text(json_lines(pairs))
     shrunk = "--nnodes 1 --nproc-per-node 16 --seq-length 128 --epochs 6 --lr 0.01 --metrics-file m"
     result = run(megalith, "llama2-7b-gsm8k", "train", *shrunk.split(), MODEL=llama)
-    losses = [row["loss"] for row in steps(megalith.folder / "m")]
+    first, *_, last = losses(megalith.folder / "m")
     assert len(result["peak_bytes"]) == 16
-    assert losses[-1] < losses[0] / 2
+    assert last < first / 2
     assert (megalith.folder / result["best_checkpoint"] / "config.json").exists()

@@ -18,18 +18,8 @@ def test_a_megatron_file_generates_with_the_dmc_that_it_calls_for(megalith):
     model = random_model("llama")
     path = megalith.folder / "iter_0000001/mp_rank_00/model_optim_rng.pt"
     save_lone(model, path, dmc_window_size=2, dmc_init_val=0.0)
-    words = [
-        "--loader",
-        "megatron",
-        "--allow-gpus",
-        "--runtime",
-        "nvidia",
-        "--timeout",
-        120,
-        "--model",
-        path,
-        "--verbose",
-    ]
+    words = ["--loader", "megatron", "--allow-gpus", "--runtime", "nvidia", "--timeout", 120]
+    words += ["--model", path, "--verbose"]
     found = trace(megalith, *words, "--size", "40k")
     extra = found.run["extra"]
     assert found.findings == [] and extra["parameters"] == model.num_parameters()

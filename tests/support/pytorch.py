@@ -1,6 +1,9 @@
 """What the tests that compare whole models with transformers share."""
 
+import subprocess
+
 import torch
+from support.runs import beside
 from transformers import AutoModelForCausalLM
 
 PROSE = (
@@ -32,6 +35,13 @@ def mean_loss(model, ids, length):
         logits = model(window[None, :-1]).logits[0].double()
         total += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
     return total / (len(ids) - 1)
+
+
+def training_samples(megalith, length, seed, count, data):
+    """The first `count` that a run with those data flags trains on: [count, length + 1]."""
+    command = [beside(megalith, "print_samples"), length, seed, 0, count, *data]
+    printed = subprocess.check_output(list(map(str, command)), cwd=megalith.folder)
+    return torch.tensor([list(map(int, line.split())) for line in printed.splitlines()])[:count]
 
 
 def both_losses(megalith, name, model, tokenizer, length):
