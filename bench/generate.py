@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from runs import print_row
 from shapes import SHAPES
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -91,11 +92,11 @@ def compare_peers(args: argparse.Namespace, folder: Path, kind: str) -> None:
         speed, *peers = (
             median(rates[phase] for rates in side) for side in zip(*rounds, strict=True)
         )
-        cells = " | ".join(f"{peer:,.1f} | {speed / peer:.2f}×" for peer in peers)
+        cells = [cell for peer in peers for cell in (f"{peer:,.1f}", f"{speed / peer:.2f}×")]
         # A token reads every weight once. Its reads of the cache are not counted.
         used, peak = speed * 2 * model.num_parameters() / 1e9, median(peaks)
         share = f"{used / peak:.0%} of {peak:.1f} GB/s" if phase == "decoding" else ""
-        print(f"| {kind}, {phase} | {speed:,.1f} | {cells} | {share} |", flush=True)
+        print_row([f"{kind}, {phase}", f"{speed:,.1f}", *cells, share])
 
 
 def compare_dmc(args: argparse.Namespace, folder: Path) -> None:
@@ -103,12 +104,13 @@ def compare_dmc(args: argparse.Namespace, folder: Path) -> None:
     text = "\n".join("".join(draw.choices("abcd", k=CONTEXT - LAST)) for _ in range(BATCH))
     words = f"--tokenizer-type Bytes --prompt-file /dev/stdin --max-new-tokens {LAST}".split()
     print(f"\n{BATCH} sequences, decoding up to token {CONTEXT:,}\n")
-    print(f"| Cache | Compression | MiB | Prompt tokens/s | Decoded tokens/s |\n{'|---' * 5}|")
+    headings = ["Cache", "Compression", "MiB", "Prompt tokens/s", "Decoded tokens/s"]
+    print_row(headings, is_heading=True)
     for name, flag in [("Ordinary", "--no-dmc"), ("DMC", "--dmc")]:
         last = generate(args, folder, *words, flag, text=text)
-        size = f"{last['cache_compression']:.2f}× | {last['cache_bytes'] / 2**20:.0f}"
-        speeds = f"{last['prompt_tokens_per_second']:.0f} | {last['batch_tokens_per_second']:.1f}"
-        print(f"| {name} | {size} | {speeds} |", flush=True)
+        size = [f"{last['cache_compression']:.2f}×", f"{last['cache_bytes'] / 2**20:.0f}"]
+        prompt, decoded = last["prompt_tokens_per_second"], last["batch_tokens_per_second"]
+        print_row([name, *size, f"{prompt:.0f}", f"{decoded:.1f}"])
 
 
 def main() -> None:
@@ -126,8 +128,8 @@ def main() -> None:
             make_model().to(dtype).save_pretrained(Path(root, kind))
         os.sync()
         print(f"{args.threads} threads, medians of {args.rounds} rounds\n")
-        print("| Case | Tokens/s | transformers | Ratio | llama.cpp | Ratio | Bandwidth |")
-        print(f"{'|---' * 7}|")
+        headings = ["Case", "Tokens/s", "transformers", "Ratio", "llama.cpp", "Ratio", "Bandwidth"]
+        print_row(headings, is_heading=True)
         for kind in args.types:
             compare_peers(args, Path(root, kind), kind)
         if not args.no_dmc:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from runs import measure
+from runs import measure, print_row
 from shapes import SHAPES, WARM_UP_STEPS
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -79,9 +79,11 @@ def compare(folder: Path, args: argparse.Namespace) -> None:
     memory = [median(run.peak_bytes for run in runs) / 2**20 for runs in sides]
     apart = max(abs(a - b) for a, b in zip(*(runs[0].losses for runs in sides), strict=True))
     print(f"{args.threads} threads, medians of {args.rounds} rounds; losses within {apart:.1g}\n")
-    print(f"| Adapters on | Tokens/s | PEFT | Ratio | MiB | PEFT | Ratio |\n{'|---' * 7}|")
-    cells = [f"{a:,.0f} | {b:,.0f} | {a / b:.2f}×" for a, b in (speeds, memory)]
-    print(f"| {', '.join(args.targets)} | {' | '.join(cells)} |")
+    print_row(["Adapters on", "Tokens/s", "PEFT", "Ratio", "MiB", "PEFT", "Ratio"], is_heading=True)
+    cells = [", ".join(args.targets)]
+    for ours, theirs in (speeds, memory):
+        cells += [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}×"]
+    print_row(cells)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from runs import measure, megalith_command, peer_command
+from runs import measure, megalith_command, peer_command, print_row
 from shapes import SHAPES
 
 MIB = 2**20
@@ -29,10 +29,10 @@ def speed(build: Path, rounds: int) -> None:
     for _ in range(rounds):
         for name, command in commands.items():
             times[name].append(measure(command + common).seconds)
-    print("| GPT-2 124M, 4×1024 a step | Tokens/s | Two ranks are |\n|---|---|---|")
+    print_row(["GPT-2 124M, 4×1024 a step", "Tokens/s", "Two ranks are"], is_heading=True)
     for name, seconds in times.items():
         rate = SHAPES["gpt2-four"].tokens / median(seconds)
-        print(f"| {name} | {rate:.0f} | {median(seconds) / median(times['Two ranks']):.2f}× |")
+        print_row([name, f"{rate:.0f}", f"{median(seconds) / median(times['Two ranks']):.2f}×"])
 
 
 def anonymous_bytes(pid: int) -> int:
@@ -69,7 +69,7 @@ def memory(build: Path) -> None:
     layouts.append(
         "--nproc-per-node 4 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     )
-    print("| Layout | Model state | Planned | Measured |\n|---|---|---|---|")
+    print_row(["Layout", "Model state", "Planned", "Measured"], is_heading=True)
     with tempfile.TemporaryDirectory() as folder:
         start = ["--save", f"{folder}/start", "--train-iters", "2", "--exit-interval", "1"]
         largest_rank([program, "train", *SHAPES["deep"].megalith_flags(), *start])
@@ -80,7 +80,7 @@ def memory(build: Path) -> None:
                 rank = max(json.loads(plan.stdout)["ranks"], key=lambda row: row["peak_bytes"])
                 state = sum(rank[f"{kind}_bytes"] for kind in ("weights", "gradients", "optimizer"))
                 sizes = (state, rank["peak_bytes"], largest_rank([program, "train", *flags]))
-            print(f"| `{layout}` | {' | '.join(f'{size / MIB:,.0f} MiB' for size in sizes)} |")
+            print_row([f"`{layout}`", *(f"{size / MIB:,.0f} MiB" for size in sizes)])
 
 
 def main() -> None:

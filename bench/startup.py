@@ -44,17 +44,9 @@ def preprocess(program: str, texts: list[str], copies: int, folder: Path) -> tup
         lines.writelines(["".join(json.dumps({"text": text}) + "\n" for text in texts)] * copies)
     model = hf_hub_download(GPT2, "tokenizer.json")
     flags = ["--input", f"{folder}/in.jsonl", "--output-prefix", f"{folder}/out"]
+    flags += ["--tokenizer-model", model]
     # A child of this process would start with its peak.
-    command = [
-        "/usr/bin/time",
-        "-f",
-        "%M",
-        program,
-        "preprocess",
-        *flags,
-        "--tokenizer-model",
-        model,
-    ]
+    command = ["/usr/bin/time", "-f", "%M", program, "preprocess", *flags]
     start = time.perf_counter()
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     return time.perf_counter() - start, int(log.split()[-1]) * 1024
