@@ -93,6 +93,8 @@ Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::strin
   const Location location = locate_checkpoint(locate_model(name, needs));
   if (location.format == Location::Format::kAdapter) {
     std::optional<Manifest> own = read_manifest(location.folder);
+    // Now, because its tensors give its shape.
+    if (own) verify_files(location.folder, *own, kAdapterStem, {});
     AdapterConfig adapter = read_adapter_config(location.folder);
     if (!base.empty()) adapter.base = base;
     info("{} is a LoRA adapter on {}", location.folder.string(), adapter.base);
@@ -131,8 +133,7 @@ fs::path Checkpoint::side_file(const std::string& name) const {
 }
 
 Weights Checkpoint::weights(const ParamTable& table, Share rank) const {
-  if (source_.manifest)
-    verify_files(folder(), *source_.manifest, config().spec.lora ? kAdapterStem : "model", rank);
+  if (source_.manifest) verify_files(folder(), *source_.manifest, "model", rank);
   if (source_.base_manifest)
     verify_files(source_.base_folder, *source_.base_manifest, "model", rank);
   const ParamTable own = table_of(config().spec);
