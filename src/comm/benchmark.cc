@@ -17,7 +17,8 @@ constexpr int64_t kPeriod = 1021;
 // only 64 ranks add to each element.
 int sample(const Trial& trial, Share from, int64_t index) {
   const int value = int((index + 17 * int64_t{from.index}) % 251);
-  if (trial.pattern == Pattern::kAllGather || trial.pattern == Pattern::kSendReceive) return value;
+  if (trial.pattern == TrialKind::kAllGather || trial.pattern == TrialKind::kSendReceive)
+    return value;
   return (from.index + index) % from.count < 64 ? value % 5 : 0;
 }
 
@@ -80,14 +81,14 @@ Benchmark::Benchmark(Backend& device, int64_t most_bytes) : queue_(device.make_q
 // The result is in `out`. In place, so is the input, but for a send.
 void Benchmark::call(const Trial& trial, Group& group, Tensor in, Tensor out) {
   using namespace collective;
-  if (trial.pattern == Pattern::kSendReceive) {
+  if (trial.pattern == TrialKind::kSendReceive) {
     return group.run(Exchange{in, neighbour(group, 1), out, neighbour(group, -1)}, *queue_);
   }
-  const Share own = trial.pattern == Pattern::kAllGather ? group.place() : Share();
+  const Share own = trial.pattern == TrialKind::kAllGather ? group.place() : Share();
   if (!trial.in_place) queue_->run(op::Copy{in.part(own), out.part(own)});
-  group.run(trial.pattern == Pattern::kAllReduce   ? Collective(AllReduce{out})
-            : trial.pattern == Pattern::kAllGather ? Collective(AllGather{out})
-                                                   : ReduceScatter{out},
+  group.run(trial.pattern == TrialKind::kAllReduce   ? Collective(AllReduce{out})
+            : trial.pattern == TrialKind::kAllGather ? Collective(AllGather{out})
+                                                     : ReduceScatter{out},
             *queue_);
 }
 
@@ -100,14 +101,15 @@ int64_t Benchmark::check(const Trial& trial, Group& group, Tensor in, Tensor out
   for (int64_t at = 0; at < host.bytes(); at += std::ssize(own))
     own.copy(host.data<char>() + at, host.bytes() - at);
   queue_->run(op::Fill{out});
-  queue_->run(op::Copy{host, trial.in_place && trial.pattern != Pattern::kSendReceive ? out : in});
+  queue_->run(
+      op::Copy{host, trial.in_place && trial.pattern != TrialKind::kSendReceive ? out : in});
   call(trial, group, in, out);
   queue_->run(op::Copy{out, host});
   queue_->wait();
 
-  if (trial.pattern == Pattern::kSendReceive)
+  if (trial.pattern == TrialKind::kSendReceive)
     return count_wrong(host, {}, brought_by(neighbour(group, -1)));
-  if (trial.pattern == Pattern::kAllGather) {
+  if (trial.pattern == TrialKind::kAllGather) {
     int64_t wrong = 0;
     for (int rank = 0; rank < group.size(); ++rank)
       wrong += count_wrong(host, {rank, group.size()}, brought_by(rank));
@@ -118,20 +120,20 @@ int64_t Benchmark::check(const Trial& trial, Group& group, Tensor in, Tensor out
     for (int rank = 0; rank < group.size(); ++rank) sum += sample(trial, {rank, group.size()}, i);
     return sum;
   });
-  return count_wrong(host, trial.pattern == Pattern::kAllReduce ? Share() : group.place(), sums);
+  return count_wrong(host, trial.pattern == TrialKind::kAllReduce ? Share() : group.place(), sums);
 }
 
 Timing Benchmark::run(const Trial& trial, Group& group) {
   const bool has_parts =
-      trial.pattern == Pattern::kAllGather || trial.pattern == Pattern::kReduceScatter;
+      trial.pattern == TrialKind::kAllGather || trial.pattern == TrialKind::kReduceScatter;
   const int64_t parts = has_parts ? group.size() : 1,
                 count = trial.bytes / size_of(trial.type) / parts;
   const double others = double(group.size() - 1) / group.size();
   Timing timing{.bytes = count * parts * size_of(trial.type),
                 .count = count,
-                .bus_factor = has_parts                              ? others
-                              : trial.pattern == Pattern::kAllReduce ? 2 * others
-                                                                     : 1};
+                .bus_factor = has_parts                                ? others
+                              : trial.pattern == TrialKind::kAllReduce ? 2 * others
+                                                                       : 1};
   if (count == 0) return timing;
   const Tensor in = in_.tensor().as(trial.type, count * parts),
                out = out_.tensor().as(trial.type, count * parts);

@@ -5,12 +5,12 @@
 
 namespace megalith {
 
-enum class Pattern { kAllReduce, kAllGather, kReduceScatter, kSendReceive };
+enum class TrialKind { kAllReduce, kAllGather, kReduceScatter, kSendReceive };
 inline constexpr const char* kPatternNames[] = {"all_reduce", "all_gather", "reduce_scatter",
                                                 "sendrecv"};
 
 struct Trial {
-  Pattern pattern = Pattern::kAllReduce;
+  TrialKind pattern = TrialKind::kAllReduce;
   DType type = DType::kF32;
   int64_t bytes = 0;  // Of the whole buffer. Rounded down to what the ranks can share.
   int64_t warm_ups = 1, iterations = 20, checks = 1;

@@ -8,7 +8,7 @@
 namespace megalith {
 namespace {
 
-bool is_answer(const Message& message) { return message.role == "assistant"; }
+bool is_answer(const ChatMessage& message) { return message.role == "assistant"; }
 
 size_t shared_start(const std::vector<int32_t>& a, const std::vector<int32_t>& b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
@@ -43,7 +43,8 @@ ExampleEncoder::ExampleEncoder(const Tokenizer* tokenizer, const ExampleRules& r
 bool ExampleEncoder::spells_end(const WrittenExample& example) const {
   const auto spells = [&](const std::string& text) { return contains(text, end_text_); };
   return !end_text_.empty() &&
-         (spells(example.text) || std::ranges::any_of(example.messages, spells, &Message::content));
+         (spells(example.text) ||
+          std::ranges::any_of(example.messages, spells, &ChatMessage::content));
 }
 
 void ExampleEncoder::require_format() const {
@@ -58,7 +59,7 @@ std::string ExampleEncoder::describe() const {
 }
 
 // Each answer is tokenised together with what leads up to it, as it would be in one text.
-MarkedTokens ExampleEncoder::encode_plainly(std::span<const Message> messages) const {
+MarkedTokens ExampleEncoder::encode_plainly(std::span<const ChatMessage> messages) const {
   MarkedTokens marked;
   const auto ids_of = [&](const std::string& text) {
     std::vector<int32_t> ids;
@@ -69,7 +70,7 @@ MarkedTokens ExampleEncoder::encode_plainly(std::span<const Message> messages) c
     return ids;
   };
   std::string prompt;
-  for (const Message& message : messages) {
+  for (const ChatMessage& message : messages) {
     add_break(prompt, message.content);
     if (!is_answer(message)) {
       prompt += message.content;
@@ -92,10 +93,10 @@ LabelledIds ExampleEncoder::encode(const WrittenExample& example) const {
         "this is text, and no tokenizer was named; give --tokenizer-model, or --tokenizer-type "
         "bytes");
   }
-  const std::span<const Message> messages = example.messages;
+  const std::span<const ChatMessage> messages = example.messages;
   MarkedTokens marked;
   if (example.form == Form::kText) {
-    if (!example.text.empty()) marked = encode_plainly({{Message{"assistant", example.text}}});
+    if (!example.text.empty()) marked = encode_plainly({{ChatMessage{"assistant", example.text}}});
   } else if (!messages.empty()) {
     marked = chat_ ? chat_->encode(messages) : encode_plainly(messages);
   }
@@ -113,7 +114,7 @@ LabelledIds ExampleEncoder::encode(const WrittenExample& example) const {
 
 std::string ExampleEncoder::prompt_of(const WrittenExample& example) const {
   std::string prompt;
-  for (const Message& message : example.messages) {
+  for (const ChatMessage& message : example.messages) {
     if (chat_ && message.role == "user") return message.content;
     if (chat_) continue;
     add_break(prompt, message.content);

@@ -31,7 +31,7 @@ class ExampleEncoder {
   std::optional<int32_t> end_of_text() const { return end_; }  // Also ends a plain answer.
 
  private:
-  MarkedTokens encode_plainly(std::span<const Message> messages) const;
+  MarkedTokens encode_plainly(std::span<const ChatMessage> messages) const;
 
   const Tokenizer* tokenizer_;
   bool counts_all_;

@@ -91,7 +91,7 @@ std::string role_of(const std::string& speaker) {
 }
 
 // Returns how many at the start must not count. OpenAI marks such an answer with a weight of 0.
-size_t add_messages(const Json& row, const std::string& key, std::vector<Message>& messages) {
+size_t add_messages(const Json& row, const std::string& key, std::vector<ChatMessage>& messages) {
   size_t uncounted = 0;
   bool has_counted = false;
   constexpr std::string_view kWanted = R"(a list of {"role": ..., "content": ...})";
@@ -116,7 +116,7 @@ size_t add_messages(const Json& row, const std::string& key, std::vector<Message
 
 // TRL's prompts and completions are strings, or lists of messages.
 void add_side(const Json& row, const std::string& key, const char* role,
-              std::vector<Message>& messages) {
+              std::vector<ChatMessage>& messages) {
   if (holds_messages(field(row, key))) {
     add_messages(row, key, messages);
   } else {
@@ -126,16 +126,16 @@ void add_side(const Json& row, const std::string& key, const char* role,
 
 void add_system_line(const Json& row, WrittenExample& example) {
   const std::string line = optional_text_in(row, "system");
-  std::vector<Message>& messages = example.messages;
+  std::vector<ChatMessage>& messages = example.messages;
   if (line.empty() || (!messages.empty() && messages[0].role == "system")) return;
   messages.insert(messages.begin(), {"system", line});
   ++example.prompt_messages;
 }
 
 // All but the output.
-std::vector<Message> alpaca_prompt(const Json& row) {
+std::vector<ChatMessage> alpaca_prompt(const Json& row) {
   constexpr std::string_view kWanted = "a list of [prompt, answer]";
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   if (const Json& history = field(row, "history");
       history.is_array() || (history.is_string() && history != "")) {
     for (const Json& pair : list_in(row, "history", kWanted)) {
@@ -291,7 +291,7 @@ WrittenExample read_prompt(const Json& row, const std::string& key, bool chats) 
            join(fields_of(row), ", "));
   }
   WrittenExample asked{.form = Form::kMessages};
-  std::vector<Message>& messages = asked.messages;
+  std::vector<ChatMessage>& messages = asked.messages;
   const bool is_list = name == "messages" || name == "conversations";
   if (is_list || holds_messages(field(row, name))) {
     add_messages(row, name, messages);
@@ -301,12 +301,12 @@ WrittenExample read_prompt(const Json& row, const std::string& key, bool chats) 
     refuse_field(name, field(row, name), "text");
   } else {
     messages = name == "instruction" ? alpaca_prompt(row)
-                                     : std::vector<Message>{{"user", text_in(row, name)}};
+                                     : std::vector<ChatMessage>{{"user", text_in(row, name)}};
   }
   add_system_line(row, asked);
   if (chats) return asked;
   std::vector<std::string> lines(messages.size());
-  std::ranges::transform(messages, lines.begin(), &Message::content);
+  std::ranges::transform(messages, lines.begin(), &ChatMessage::content);
   return {.form = Form::kText, .text = join(lines, "\n")};
 }
 

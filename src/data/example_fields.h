@@ -28,7 +28,7 @@ struct WrittenExample {
   Form form = Form::kUnknown;
   std::string text;
   LabelledIds tokens;
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   size_t prompt_messages = 0;  // So many at the start never count, even an assistant's.
 };
 

@@ -40,12 +40,12 @@ struct OddRows {
 };
 
 // A table cannot tell an empty text from a missing one.
-bool is_blank(const Message& message) {
+bool is_blank(const ChatMessage& message) {
   return message.role != "system" &&
          message.content.find_first_not_of(" \t\n") == std::string::npos;
 }
 
-bool is_stranger(const Message& message) {
+bool is_stranger(const ChatMessage& message) {
   constexpr std::string_view kRoles[] = {"system", "developer", "user", "assistant", "tool"};
   return std::ranges::count(kRoles, message.role) == 0;
 }

@@ -165,9 +165,9 @@ class Generator {
 void converse(Generator& generator, Prompter& prompter, const GenerateConfig& config,
               int64_t context, const Listener& listener) {
   const int64_t room = context - std::min(most_new_tokens(config, true), context / 4);
-  std::vector<Message> turns;
+  std::vector<ChatMessage> turns;
   while (const auto line = listener.hear()) {
-    std::vector<Message> kept = turns;
+    std::vector<ChatMessage> kept = turns;
     kept.push_back({"user", *line});
     Prompt prompt = prompter.ask(kept, "this turn");
     while (std::ssize(prompt.ids) > room && kept.size() > 1) {

@@ -63,7 +63,7 @@ void Prompter::check(const Prompt& prompt) const {
   }
 }
 
-Prompt Prompter::ask(std::vector<Message> messages, std::string name) {
+Prompt Prompter::ask(std::vector<ChatMessage> messages, std::string name) {
   if (!format_) {
     format_ = ChatFormat::open(required_tokenizer(), flags_.chat_template);
     if (!format_) {
@@ -78,7 +78,7 @@ Prompt Prompter::ask(std::vector<Message> messages, std::string name) {
     messages.insert(messages.begin(), {"system", *flags_.system});
   }
   size_t bytes = 0;
-  for (const Message& message : messages) bytes += message.content.size();
+  for (const ChatMessage& message : messages) bytes += message.content.size();
   check_length(bytes, name);
   try {
     return {.name = name, .ids = format_->prompt(messages), .asks = true};

@@ -40,7 +40,7 @@ class Prompter {
   // Those of the flags, each checked against the model.
   std::vector<Prompt> read();
   // --system goes in front. It may be longer than the context.
-  Prompt ask(std::vector<Message> messages, std::string name);
+  Prompt ask(std::vector<ChatMessage> messages, std::string name);
   void check(const Prompt& prompt) const;
 
  private:

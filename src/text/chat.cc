@@ -102,11 +102,11 @@ struct ChatFormat::State {
   State(const Tokenizer& given, const ChatSource& chosen)
       : tokenizer(&given), source(chosen), program(chosen.text, chosen.origin) {}
 
-  Text render(std::span<const Message> messages, bool add_generation_prompt) const {
+  Text render(std::span<const ChatMessage> messages, bool add_generation_prompt) const {
     if (messages.empty()) refuse("a chat has no messages; give it at least one");
     Collection list;
     try {
-      for (const Message& message : messages) {
+      for (const ChatMessage& message : messages) {
         Collection entry{Collection::kDict};
         entry.set("role", is_usual_role(message.role) ? Text{message.role}
                                                       : given(message.role, kNoMessage));
@@ -133,7 +133,7 @@ struct ChatFormat::State {
   }
 
   // Learns from a short chat how the template begins and ends an answer.
-  void probe(std::span<const Message> chat) {
+  void probe(std::span<const ChatMessage> chat) {
     const auto end_of = [&](const Text& text, size_t message) {
       const auto span = std::ranges::find(text.spans.rbegin(), text.spans.rend(),
                                           std::ssize(chat.first(message)), &jinja::Span::source);
@@ -153,7 +153,7 @@ struct ChatFormat::State {
   }
 
   void study() {
-    const Message chat[] = {{"system", "Be brief."}, {"user", "Hello"}, {"assistant", "Hi"}};
+    const ChatMessage chat[] = {{"system", "Be brief."}, {"user", "Hello"}, {"assistant", "Hi"}};
     try {
       probe(std::span(chat).subspan(1));
     } catch (const Error&) {
@@ -218,7 +218,7 @@ std::optional<ChatFormat> ChatFormat::open(const Tokenizer& tokenizer, const std
   return ChatFormat(state);
 }
 
-MarkedTokens ChatFormat::encode(std::span<const Message> messages) const {
+MarkedTokens ChatFormat::encode(std::span<const ChatMessage> messages) const {
   const Text text = state_->render(messages, /*add_generation_prompt=*/false);
   Encoding encoding(*state_->tokenizer, text);
   std::vector<bool> is_answer(encoding.ids.size());
@@ -243,7 +243,7 @@ MarkedTokens ChatFormat::encode(std::span<const Message> messages) const {
   return {std::move(encoding.ids), std::move(is_answer)};
 }
 
-std::vector<int32_t> ChatFormat::prompt(std::span<const Message> messages) const {
+std::vector<int32_t> ChatFormat::prompt(std::span<const ChatMessage> messages) const {
   const Text text = state_->render(messages, /*add_generation_prompt=*/true);
   return Encoding(*state_->tokenizer, text).ids;
 }

@@ -13,7 +13,7 @@
 
 namespace megalith {
 
-struct Message {
+struct ChatMessage {
   std::string role;  // "system", "user", "assistant", or another that the template knows.
   std::string content;
 };
@@ -33,9 +33,9 @@ class ChatFormat {
 
   // Content that spells a special token stays text. Both refuse messages that the template rejects,
   // such as roles out of turn; the caller knows the file and line to add.
-  MarkedTokens encode(std::span<const Message> messages) const;
+  MarkedTokens encode(std::span<const ChatMessage> messages) const;
   // Ends with the header that asks for an assistant's turn.
-  std::vector<int32_t> prompt(std::span<const Message> messages) const;
+  std::vector<int32_t> prompt(std::span<const ChatMessage> messages) const;
 
   // What generation stops on: the token that ends an answer, then the end of a document.
   const std::vector<int32_t>& stop_ids() const;

@@ -36,7 +36,7 @@ class Tokenizer {
   // Appends the ids of `text`, with no marks added around them.
   virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
   // The ids with the marks that the model expects around a prompt, such as Llama's <s>.
-  virtual std::vector<int32_t> encode_prompt(std::string_view text) const;
+  std::vector<int32_t> encode_prompt(std::string_view text) const;
   // As those two, but text that spells a special token stays text.
   virtual void encode_plain(std::string_view text, std::vector<int32_t>& ids) const {
     encode(text, ids);

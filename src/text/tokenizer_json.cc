@@ -8,7 +8,7 @@
 #include "base/strings.h"
 #include "text/bpe.h"
 #include "text/cutter.h"
-#include "text/decoder.h"
+#include "text/detokenizer.h"
 
 namespace megalith {
 namespace {
@@ -171,7 +171,7 @@ class JsonTokenizer final : public Tokenizer {
   Cutter cutter_;
   std::optional<Cutter> rebuilt_cutter_;
   Bpe model_;
-  Decoder decoder_;
+  Detokenizer decoder_;
 
   std::map<std::string, int32_t> added_ids_;
   std::set<int64_t> special_ids_;

@@ -229,7 +229,6 @@ class FussyTokenizer final : public Tokenizer {
       ids.push_back(int32_t(std::hash<std::string>()(text.substr(begin, end - begin))));
     }
   }
-  Ids encode_prompt(std::string_view) const override { return {}; }
   std::string decode(std::span<const int32_t>) const override { return {}; }
   int64_t vocab_size() const override { return INT32_MAX; }
   std::optional<int32_t> end_of_document() const override { return {}; }

@@ -1,5 +1,6 @@
 """A folder of src/ includes only itself and the folders in the rows above its own."""
 
+import collections
 import re
 from pathlib import Path
 
@@ -47,3 +48,16 @@ def test_the_check_sees_siblings_lower_rows_and_relative_paths():
     names = ["base/log.h", "model/spec.h", "optim/adamw.h", "cli/command.h", "../train/job.h"]
     text = "".join(f'#include "{name}"\n' for name in names)
     assert forbidden("model", text) == ["optim", "cli", ".."]
+
+
+def test_no_two_types_share_a_name():
+    """The linker would merge their inline members without a word."""
+    pattern = r"^namespace (\S+) {|^(})  // namespace |^(?:struct|class|enum class) (\w+) [^;\n]*{"
+    names = collections.Counter()
+    for header in SOURCE.rglob("*.h"):
+        scope = []
+        for opened, closed, name in re.findall(pattern, header.read_text(), re.MULTILINE):
+            scope = [*scope, opened] if opened else scope[:-1] if closed else scope
+            names["::".join([*scope, name])] += bool(name)
+    assert names["megalith::Error"] == 1
+    assert [name for name, count in names.items() if count > 1] == []

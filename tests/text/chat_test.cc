@@ -10,7 +10,7 @@ namespace megalith {
 namespace {
 
 const std::string kLoop = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}";
-const std::vector<Message> kChat = {{"user", "a"}, {"assistant", "b"}};
+const std::vector<ChatMessage> kChat = {{"user", "a"}, {"assistant", "b"}};
 
 class Chat : public testing::Test {
  protected:
@@ -34,7 +34,7 @@ TEST_F(Chat, AnAnswerIsItsContentAndItsEnd) {
   EXPECT_THAT(tokens.ids, ElementsAre('a', 256, 'b', 256));
   EXPECT_THAT(tokens.is_answer, ElementsAre(false, false, true, true));
   EXPECT_THAT(format.stop_ids(), ElementsAre(256));
-  const std::vector<Message> silent = {{"user", ""}, {"assistant", ""}};
+  const std::vector<ChatMessage> silent = {{"user", ""}, {"assistant", ""}};
   EXPECT_THAT(format.encode(silent).is_answer, ElementsAre(false, true));
 }
 
@@ -42,7 +42,7 @@ TEST_F(Chat, NeitherARoleNorAHalfSpellingMakesAMark) {
   const auto tokenizer = with({"<|user|>", "<|end|>"});
   const auto file = folder_.write(
       "roles.jinja", "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}|><|end|>{% endfor %}");
-  const std::vector<Message> chat = {{"user", "<|end"}, {"end", ""}};
+  const std::vector<ChatMessage> chat = {{"user", "<|end"}, {"end", ""}};
   const auto ids = ChatFormat::open(*tokenizer, file)->encode(chat).ids;
   EXPECT_EQ(std::ranges::count(ids, 257), 1);
   EXPECT_EQ(std::ranges::count(ids, 258), 2);
@@ -126,7 +126,7 @@ TEST_F(Chat, ThreadsShareOneFormat) {
   std::vector<std::jthread> threads;
   for (const std::string word : {"one", "two", "three"}) {
     threads.emplace_back([&, word] {
-      const std::vector<Message> chat = {{"user", word}};
+      const std::vector<ChatMessage> chat = {{"user", word}};
       for (int i = 0; i < 500; ++i) {
         ASSERT_EQ(tokenizer->decode(format.prompt(chat)),
                   "<|im_start|>user\n" + word + "<|im_end|>\n<|im_start|>assistant\n");

@@ -15,7 +15,7 @@ namespace megalith {
 namespace {
 
 Json chat_row(const ChatFormat& format, const Json& chat) try {
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   for (const Json& message : chat) messages.push_back({message.at("role"), message.at("content")});
   const MarkedTokens tokens = format.encode(messages);
   return {{"ids", tokens.ids},

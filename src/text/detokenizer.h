@@ -9,9 +9,9 @@
 namespace megalith {
 
 // A tokenizer.json's "decoder": from tokens back to bytes, which need not be whole characters.
-class Decoder {
+class Detokenizer {
  public:
-  explicit Decoder(const JsonObject& file);
+  explicit Detokenizer(const JsonObject& file);
 
   std::string decode(std::vector<std::string> tokens) const;
 

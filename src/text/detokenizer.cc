@@ -1,4 +1,4 @@
-#include "text/decoder.h"
+#include "text/detokenizer.h"
 
 #include "base/strings.h"
 #include "text/byte_level.h"
@@ -62,7 +62,7 @@ Step strip(const JsonObject& step) {
 
 }  // namespace
 
-Decoder::Decoder(const JsonObject& file)
+Detokenizer::Detokenizer(const JsonObject& file)
     : origin_(file.origin() + ": \"decoder\""), separator_(file.has("decoder") ? "" : " ") {
   for (const JsonObject& step : steps_of(file, "decoder", "decoders")) {
     const auto type = step.get<std::string>("type");
@@ -84,7 +84,7 @@ Decoder::Decoder(const JsonObject& file)
   }
 }
 
-std::string Decoder::decode(std::vector<std::string> tokens) const {
+std::string Detokenizer::decode(std::vector<std::string> tokens) const {
   size_t bytes = 0;
   for (const std::string& token : tokens) bytes += token.size();
   Allowance allowance(bytes, origin_);
