@@ -67,6 +67,22 @@ bool is_sealed(std::string_view text, const fs::path& path) {
   return false;
 }
 
+// Configs are short, and one that no single flip mends has been edited.
+bool may_be_damage(std::string_view now, const FileDigest& saved) {
+  constexpr size_t kLongestSearched = 8 << 10;
+  if (now.size() > kLongestSearched) return true;
+  std::string bytes(now);
+  for (char& byte : bytes) {
+    const char found = byte;
+    for (int bit = 0; bit < 8; ++bit) {
+      byte = char(found ^ 1 << bit);
+      if (FileDigest::of(bytes) == saved) return true;
+    }
+    byte = found;
+  }
+  return false;
+}
+
 void verify_small_files(const fs::path& folder, const Manifest& manifest) {
   for (const auto& [name, expected] : manifest.files) {
     if (is_of_tensors(name)) continue;
@@ -77,7 +93,7 @@ void verify_small_files(const fs::path& folder, const Manifest& manifest) {
                std::ssize(file.bytes()) != expected.bytes) {
       warn_of_edit(path);
     } else if (digest_of_file(file) != expected) {
-      damaged_or_edited(path);
+      may_be_damage(file.bytes(), expected) ? damaged_or_edited(path) : warn_of_edit(path);
     }
   }
 }

@@ -54,8 +54,8 @@ struct Manifest {
 };
 
 std::string manifest_text(const Manifest& manifest);
-// Checks the manifest itself and the small files that it lists. People edit those, and damage
-// seldom changes a size: so one of another size gets a warning, and any other change is refused.
+// Checks the manifest itself and the small files that it lists. People edit those, so only a change
+// that could be a flipped bit is refused, and any other gets a warning.
 std::optional<Manifest> read_manifest(const fs::path& folder);
 
 // Refuses unless the tensor files and the index whose names start with `stem` are as they were

@@ -43,7 +43,7 @@ def test_a_flipped_bit_in_any_file_is_named(megalith, checkpoint):
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
-        ("config.json", '"attn_pdrop": 0.', '"attn_pdrop":0.1'),
+        ("config.json", '"attn_pdrop": 0.1', '"attn_pdrop": 0.3'),
         ("megalith.json", "0.0006", "0.0007"),
     ],
 )
@@ -53,6 +53,12 @@ def test_an_edit_has_a_way_out(megalith, checkpoint, name, old, new):
     assert "add a blank line" in megalith.error(*GENERATE, "run")
     path.write_text(path.read_text() + "\n")
     assert f"{name} has been edited" in megalith(*GENERATE, "run").stderr
+
+
+def test_an_edit_that_no_flipped_bit_explains_is_taken(megalith, checkpoint):
+    path = checkpoint / "config.json"
+    path.write_text(path.read_text().replace('"attn_pdrop": 0.1', '"attn_pdrop": 0.2'))
+    assert "config.json has been edited" in megalith(*GENERATE, "run").stderr
 
 
 def test_a_manifest_that_lists_only_tensor_files_still_loads(megalith, checkpoint):
