@@ -110,6 +110,10 @@ Values values_of(const Flag& flag, const CLI::Option& option) {
 
 }  // namespace
 
+bool asks_for_help(const Values& words) {
+  return std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0;
+}
+
 std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,
                                         const Values& words) {
   CLI::App app(fmt::format("Example:\n  {}\n\n{}.", entry.example, entry.summary),

@@ -19,14 +19,14 @@ class BenchCommand final : public Command {
     const auto kind = std::ranges::find(words, "collectives");
     if (kind != words.end()) {
       words.erase(kind);
-    } else if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") == 0) {
+    } else if (!asks_for_help(words)) {
       refuse("say what to measure: `megalith bench collectives`");
     }
     return words;
   }
 
   void declare(FlagTable& table) override {
-    using enum Pattern;
+    using enum TrialKind;
     using enum DType;
     quieten_other_ranks();
     table.begin_group("Sizes and repeats, as in nccl-tests");
@@ -57,7 +57,7 @@ class BenchCommand final : public Command {
     table.add_choice<bool, bool>("--op", sums_, {{"sum", true}}, "Training only sums").alias("-o");
 
     table.begin_group("What to measure");
-    table.add_choice<std::optional<Pattern>, Pattern>(
+    table.add_choice<std::optional<TrialKind>, TrialKind>(
         "--collective", pattern_,
         {{"all_reduce", kAllReduce},
          {"all_gather", kAllGather},
@@ -97,7 +97,7 @@ class BenchCommand final : public Command {
   }
 
   void measure_groups(Benchmark& benchmark, World& world, Backend& device) {
-    using enum Pattern;
+    using enum TrialKind;
     const int64_t copy = layout_.tensor * layout_.pipeline;
     if (world.size() % copy != 0)
       refuse_layout(
@@ -108,7 +108,7 @@ class BenchCommand final : public Command {
     for (const auto& [name, group] : {std::pair("tensor", &mesh.tensor()),
                                       {"data", &mesh.data()},
                                       {"pipeline", &mesh.pipeline()}}) {
-      for (const Pattern pattern : {kAllReduce, kAllGather, kReduceScatter, kSendReceive}) {
+      for (const TrialKind pattern : {kAllReduce, kAllGather, kReduceScatter, kSendReceive}) {
         const bool is_used = (pattern == kSendReceive) == (group == &mesh.pipeline());
         if (group->size() == 1 || !(pattern_ ? pattern == pattern_ : is_used)) continue;
         trial_.pattern = pattern;
@@ -121,7 +121,7 @@ class BenchCommand final : public Command {
   void sweep(Benchmark& benchmark, const std::string& name, Group& group, World& world) {
     const char* const collective = kPatternNames[int(trial_.pattern)];
     const bool sums =
-        trial_.pattern == Pattern::kAllReduce || trial_.pattern == Pattern::kReduceScatter;
+        trial_.pattern == TrialKind::kAllReduce || trial_.pattern == TrialKind::kReduceScatter;
     const char* const type = trial_.type == DType::kF32   ? "float"
                              : trial_.type == DType::kF16 ? "half"
                                                           : "bfloat16";
@@ -165,7 +165,7 @@ class BenchCommand final : public Command {
 
   void measure_pairs(Benchmark& benchmark, World& world, Backend& device) {
     constexpr size_t kMostShown = 20;
-    trial_.pattern = Pattern::kSendReceive, trial_.bytes = std::max(most_, size_of(trial_.type));
+    trial_.pattern = TrialKind::kSendReceive, trial_.bytes = std::max(most_, size_of(trial_.type));
     const std::vector<HostPair> pairs = time_pairs(trial_, benchmark, world, device, node_name());
     print(fmt::format("# sendrecv of {}, the slowest first\n#{:>9}{:>8}  pair",
                       human_bytes(trial_.bytes), "GB/s", "#wrong"));
@@ -195,7 +195,7 @@ class BenchCommand final : public Command {
   CommonConfig common_;
   LayoutFlags layout_;
   Trial trial_;
-  std::optional<Pattern> pattern_;
+  std::optional<TrialKind> pattern_;
   int64_t least_ = 32 << 20, most_ = 32 << 20, step_ = 1 << 20, factor_ = 1, gpus_ = 1, wrong_ = 0;
   bool sums_ = true, pairs_ = false;
   Json json_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "base/error.h"
@@ -46,8 +47,13 @@ std::unique_ptr<Command> make_loaders_command();
 std::unique_ptr<Command> make_help_command();
 std::unique_ptr<Command> make_trace_load_command();
 
+bool asks_for_help(const Values& words);
+
 // Parses the words after the command's name. Nothing is returned if they asked for --help.
 std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTable& table,
                                         const Values& words);
+
+// For a shell: what the last of `words` could become, one to a line. None means a file's name.
+std::string completions(std::span<const CommandEntry> commands, Values words);
 
 }  // namespace megalith

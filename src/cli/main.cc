@@ -47,7 +47,8 @@ constexpr CommandEntry kCommands[] = {
 };
 
 std::string usage() {
-  std::string text = "Megalith pretrains, fine-tunes and runs large language models.\n\n";
+  std::string text = fmt::format("Example:\n  {}\n\n", kCommands[1].example);
+  text += "Megalith pretrains, fine-tunes and runs large language models.\n\n";
   text += "Usage: megalith COMMAND [FLAGS]\n\n";
   for (const CommandEntry& entry : kCommands) {
     if (!entry.summary.empty()) text += fmt::format("  {:<12}{}\n", entry.name, entry.summary);
@@ -86,6 +87,10 @@ int dispatch(Values words) {
     std::swap(words[0], words[1]);
   }
   if (words.empty()) refuse("no command was given\n\n{}", usage());
+  if (words[0] == "--complete") {
+    print_result(completions(kCommands, Values(words.begin() + 1, words.end())));
+    return 0;
+  }
   if (words[0] == "help" && words.size() > 1 &&
       std::ranges::count(kCommands, words[1], &CommandEntry::name) > 0)
     words = {words[1], "--help"};

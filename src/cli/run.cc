@@ -36,9 +36,7 @@ class RunCommand final : public Command {
     const auto divide = std::ranges::find(words, "--");
     if (divide != words.end()) command_.assign(divide + 1, words.end());
     words.erase(divide, words.end());
-    const bool asks_for_help =
-        std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0;
-    if (command_.empty() && !asks_for_help)
+    if (command_.empty() && !asks_for_help(words))
       refuse("put the command after --, as in `megalith run -- python train.py`");
     return words;
   }
