@@ -22,20 +22,6 @@ std::optional<Number> parse(std::string_view text) {
   return value;
 }
 
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = diagonal + (letter != b[j - 1]);
-      diagonal = row[j];
-      row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
-    }
-  }
-  return row.back();
-}
-
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -57,14 +43,19 @@ std::string printable(std::string_view text) {
 }
 
 std::string on_one_line(const std::string& text) {
+  constexpr std::u32string_view kReordering = U"\u202A\u202B\u202D\u202E\u2066\u2067\u2068";
+  const std::string valid = printable(text);
   std::string line;
-  for (const char c : printable(text))
-    line += c == '\n' ? "\\n" : c == '\t' ? "\\t" : std::string(1, c);
-  for (const char32_t mark : U"\u202A\u202B\u202D\u202E\u2066\u2067\u2068") {
-    char bytes[5] = "";
-    utf8proc_encode_char(utf8proc_int32_t(mark), reinterpret_cast<uint8_t*>(bytes));
-    for (size_t at = 0; mark && (at = line.find(bytes, at)) != line.npos;)
-      line.replace(at, 3, fmt::format("\\u{:04x}", uint32_t(mark)));
+  for (size_t at = 0, length = 0; at < valid.size(); at += length) {
+    utf8proc_int32_t code = 0;
+    length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(&valid[at]), -1, &code);
+    if (code == '\n' || code == '\t') {
+      line += code == '\n' ? "\\n" : "\\t";
+    } else if (kReordering.find(code) != kReordering.npos) {
+      line += fmt::format("\\u{:04x}", code);
+    } else {
+      line.append(valid, at, length);
+    }
   }
   return line;
 }
@@ -164,11 +155,27 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return static_cast<int64_t>(*real);
 }
 
+size_t slips_between(std::string_view a, std::string_view b) {
+  std::vector<std::vector<size_t>> cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      size_t& here = cost[i][j] = i + j;
+      if (i == 0 || j == 0) continue;
+      here = std::min(
+          {cost[i - 1][j] + 1, cost[i][j - 1] + 1, cost[i - 1][j - 1] + (a[i - 1] != b[j - 1])});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        here = std::min(here, cost[i - 2][j - 2] + 1);
+    }
+  }
+  return cost[a.size()][b.size()];
+}
+
 std::optional<std::string> closest(std::string_view word, std::span<const std::string> candidates) {
   std::optional<std::string> best;
   size_t limit = std::max<size_t>(2, word.size() / 4) + 1;
   for (const std::string& candidate : candidates) {
-    const size_t distance = edit_distance(word, candidate);
+    if (std::abs(std::ssize(word) - std::ssize(candidate)) >= int64_t(limit)) continue;
+    const size_t distance = slips_between(word, candidate);
     if (distance < limit) {
       best = candidate;
       limit = distance;

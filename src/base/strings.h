@@ -41,6 +41,8 @@ inline bool contains(std::string_view text, std::string_view part) {
 std::optional<double> parse_real(std::string_view text);
 std::optional<int64_t> parse_integer(std::string_view text);
 
+// Letters added, dropped or changed. Swapping two neighbours is one slip.
+size_t slips_between(std::string_view a, std::string_view b);
 // The candidate that `word` is most likely a misspelling of, if one is close.
 std::optional<std::string> closest(std::string_view word, std::span<const std::string> candidates);
 

@@ -1,11 +1,13 @@
 #include "data/data_path.h"
 
 #define XXH_STATIC_LINKING_ONLY  // For a hash state on the stack.
+#include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
@@ -120,9 +122,14 @@ TokenFile tokenise(const std::string& path, const DataConfig& config, const Data
     info("the tokens of {} are kept in {}.bin", path, prefix);
     return {MappedFile(prefix + ".idx"), MappedFile(prefix + ".bin"), path};
   }
-  const char* folder = std::getenv("TMPDIR");
-  const fs::path scratch = fs::path(folder && *folder ? folder : "/tmp") / "megalith";
-  return preprocess(job, tokenizer, scratch).front().open(path);
+  const fs::path folder = text_variable(current_environment(), "TMPDIR").value_or("/tmp");
+  if (access(folder.c_str(), W_OK) != 0) {
+    refuse(
+        "the tokens of {} need a folder, and {} cannot be written; set TMPDIR, or add "
+        "--data-cache-path DIR",
+        path, folder.string());
+  }
+  return preprocess(job, tokenizer, folder / "megalith").front().open(path);
 }
 
 // Data from a larger vocabulary shows within a few thousand ids, nearly always. The ends of

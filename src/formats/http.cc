@@ -1,6 +1,7 @@
 #include "formats/http.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <exception>
@@ -63,6 +64,11 @@ size_t on_body(char* data, size_t /*one*/, size_t size, Exchange* exchange) {
 const char* certificate_file() {
   for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
     if (const char* file = std::getenv(name); file && *file) return file;
+  }
+  // The archive brings Debian's libcurl to systems that keep theirs elsewhere: Red Hat and SUSE.
+  if (access("/etc/ssl/certs/ca-certificates.crt", R_OK) == 0) return nullptr;
+  for (const char* file : {"/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
+    if (access(file, R_OK) == 0) return file;
   }
   return nullptr;
 }

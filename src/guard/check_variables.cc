@@ -23,22 +23,6 @@ constexpr std::string_view kAlsoReal =
     "PYTORCH_MUSA_ALLOC_CONF NCCL_GIN_PLUGIN NCCL_ENV_PLUGIN NCCL_OOB_SOCKET_IFNAME "
     "NCCL_SOCKET_FAMILY NCCL_PXN_DISABLE NCCL_NVB_DISABLE NCCL_NVLS_DISABLE MASTER_HOST";
 
-// Swapping two neighbours is one slip.
-size_t slips_between(std::string_view a, std::string_view b) {
-  std::vector<std::vector<size_t>> cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
-  for (size_t i = 0; i <= a.size(); ++i) {
-    for (size_t j = 0; j <= b.size(); ++j) {
-      size_t& here = cost[i][j] = i + j;
-      if (i == 0 || j == 0) continue;
-      here = std::min(
-          {cost[i - 1][j] + 1, cost[i][j - 1] + 1, cost[i - 1][j - 1] + (a[i - 1] != b[j - 1])});
-      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
-        here = std::min(here, cost[i - 2][j - 2] + 1);
-    }
-  }
-  return cost[a.size()][b.size()];
-}
-
 bool is_slip_for(const std::string& name, const std::string& meant) {
   if (name == "MASTER_ADDRESS") return meant == "MASTER_ADDR";
   // HCCL_, RCCL_, MKL_ and _LD_ name other things, so the start must be right, or nearly all else.

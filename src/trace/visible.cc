@@ -184,7 +184,7 @@ fs::path show_ourselves(Sandbox& sandbox) {
   for (const fs::path& folder :
        {program.parent_path(), program.parent_path().parent_path() / "lib"}) {
     for (const std::string& name : names_in(folder)) {
-      if (fits(name, "lib*.so*") && fs::exists(folder / name))
+      if (fits(name, "lib*.so* megalith-spare") && fs::exists(folder / name))
         mount(sandbox, sandbox.software, folder / name);
     }
   }

@@ -9,11 +9,7 @@ namespace {
 
 constexpr int64_t kSamples = 16;
 
-std::string digest_of(std::string_view bytes) {
-  Digester digester;
-  digester.add(bytes);
-  return digester.digest().xxh3;
-}
+std::string digest_of(std::string_view bytes) { return FileDigest::of(bytes).xxh3; }
 
 std::string digest_of_first_samples(const Dataset& data, int64_t length) {
   const int64_t count = std::min(kSamples, data.size());

@@ -26,6 +26,10 @@ RunState state_to_continue(const Checkpoint& source, const Recipe& recipe) {
   RunState state = source.foreign_state().value();
   // GPT-NeoX goes by steps, whatever DeepSpeed has counted for it.
   if (state.consumed_samples == 0 || is_neox(source)) {
+    if (double(std::max(state.iteration, state.updates)) * double(recipe.batch.full) > 0x1p53) {
+      refuse("{} claims to be at iteration {}; add --finetune to take only its weights",
+             source.folder().string(), state.iteration);
+    }
     state.consumed_samples = state.iteration * recipe.batch.full;
     state.updated_samples = state.updates * recipe.batch.full;
   }

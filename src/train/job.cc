@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "checkpoint/adapter.h"
 #include "checkpoint/dmc.h"
+#include "formats/untrusted.h"
 #include "train/fingerprint.h"
 #include "train/foreign_run.h"
 #include "train/tuning.h"
@@ -152,7 +153,7 @@ void Job::open_its_tokenizer(bool needs_none) {
   }
   if (const fs::path name = "generation_config.json";
       source && fs::exists(source->side_file(name))) {
-    side_files[name] = read_file(source->side_file(name));
+    side_files[name] = read_untrusted(source->side_file(name));
   }
 }
 
