@@ -12,6 +12,9 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_FLAGS_SANITIZE
     "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DMEGALITH_FEW_TARGETS")
+set(CMAKE_CXX_FLAGS_FUZZ
+    "${CMAKE_CXX_FLAGS_SANITIZE} -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS")
+set(CMAKE_CXX_FLAGS_THREADS "-O1 -g1 -fsanitize=thread -DMEGALITH_FEW_TARGETS")
 
 # The source says where a multiply and an add are fused, so that compilers agree on the bits.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)

@@ -4,7 +4,7 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/tests/(tools|backend/emulation)/")
+list(FILTER sources EXCLUDE REGEX "/tests/(tools|backend/emulation|fuzz/libfuzzer)/")
 set(helpers ${sources})
 list(FILTER sources INCLUDE REGEX "_test\\.cc$")
 list(FILTER helpers EXCLUDE REGEX "_test\\.cc$")
@@ -34,6 +34,17 @@ target_link_libraries(unit_tests PRIVATE test_helpers emulated_cuda GTest::gtest
 # The tests find the goldens beside themselves.
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/goldens ${PROJECT_BINARY_DIR}/goldens SYMBOLIC)
 
+# Other builds have the object alone, so that the linters know its flags.
+add_library(fuzzer_main OBJECT fuzz/libfuzzer/main.cc)
+target_include_directories(fuzzer_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(fuzzer_main PUBLIC megalith_core GTest::gmock)
+if(CMAKE_BUILD_TYPE STREQUAL Fuzz)
+  file(GLOB targets fuzz/*.cc)
+  list(FILTER targets EXCLUDE REGEX "_test\\.cc$")
+  add_executable(fuzzer ${targets})
+  target_link_libraries(fuzzer PRIVATE fuzzer_main -fsanitize=fuzzer)
+endif()
+
 # Small programs through which the Python tests reach what no command prints.
 file(GLOB tools CONFIGURE_DEPENDS tools/*.cc)
 foreach(source ${tools})
@@ -41,7 +52,7 @@ foreach(source ${tools})
   add_executable(${tool} ${source})
   target_include_directories(${tool} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${tool} PRIVATE megalith_core)
-  if(NOT CMAKE_BUILD_TYPE STREQUAL Sanitize)  # Those tests run the release build.
+  if(CMAKE_BUILD_TYPE STREQUAL Release)  # Those tests run the release build.
     add_dependencies(unit_tests ${tool})
   endif()
 endforeach()

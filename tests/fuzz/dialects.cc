@@ -1,0 +1,19 @@
+#include "fuzz/targets.h"
+#include "train/job.h"
+
+namespace megalith::fuzz {
+
+// DeepSpeed's JSON, or else GPT-NeoX's YAML, as far as --print-config takes it.
+void dialects(std::string_view input) {
+  const fs::path folder = folder_of(input, {"ds.json", "neox.yml"});
+  Settings given{{"--vocab-size", {"256"}}, {"--mock-data", {}}};
+  if (fs::exists(folder / "ds.json")) {
+    given["--deepspeed_config"] = {folder / "ds.json"};
+  } else {
+    given["--neox-config"] = {folder / "neox.yml"};
+  }
+  DryWorld world({0, 2});
+  const Job job(given, world, Job::Purpose::kPrint);
+}
+
+}  // namespace megalith::fuzz

@@ -1,0 +1,15 @@
+// libFuzzer's way in. MEGALITH_FUZZ names the target.
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "fuzz/targets.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  using namespace megalith::fuzz;
+  static const char* const name = std::getenv("MEGALITH_FUZZ");
+  const Target* target = std::ranges::find(kTargets, name ? name : "", &Target::name);
+  MEGALITH_CHECK(target != std::end(kTargets));
+  accepts(*target, {data, size});
+  return 0;
+}

@@ -1,0 +1,62 @@
+// A moment of what scripts/fuzz does at length, with the same inputs each time.
+#include <random>
+
+#include "fuzz/targets.h"
+#include "support/helpers.h"
+
+namespace megalith::fuzz {
+namespace {
+
+std::string mutated(std::string bytes, std::mt19937& random) {
+  constexpr std::string_view kExtremes[] = {"\xff\xff\xff\xff\xff\xff\xff\x7f",
+                                            "\xff\xff\xff\xff",
+                                            "-1",
+                                            "99999999999999999999",
+                                            "1e308",
+                                            "null",
+                                            "[]"};
+  for (unsigned left = 1 + random() % 3; left > 0 && !bytes.empty(); --left) {
+    const size_t at = random() % bytes.size(), length = 1 + random() % 16;
+    const std::string_view extreme = kExtremes[random() % std::size(kExtremes)];
+    switch (random() % 5) {
+      case 0:
+        bytes[at] = char(bytes[at] ^ 1 << random() % 8);
+        break;
+      case 1:
+        bytes.replace(at, extreme.size(), extreme);
+        break;
+      case 2:
+        bytes.insert(at, bytes.substr(random() % bytes.size(), length));
+        break;
+      case 3:
+        bytes.erase(at, length);
+        break;
+      default:
+        bytes.resize(at);
+    }
+  }
+  return bytes;
+}
+
+class Mutations : public testing::TestWithParam<size_t> {};
+
+TEST_P(Mutations, AreReadOrRefused) {
+  const Target& target = kTargets[GetParam()];
+  const fs::path folder =
+      fs::read_symlink("/proc/self/exe").parent_path() / "goldens/seeds" / target.name;
+  const std::vector<std::string> seeds = names_in(folder);
+  ASSERT_FALSE(seeds.empty());
+  std::mt19937 random(1);
+  for (const std::string& name : seeds) {
+    const std::string seed = read_file(folder / name);
+    EXPECT_TRUE(accepts(target, seed)) << name;
+    for (size_t round = 0; round < 150 / seeds.size(); ++round)
+      EXPECT_NO_THROW(accepts(target, mutated(seed, random))) << name << ", round " << round;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Parsers, Mutations, testing::Range(size_t{0}, std::size(kTargets)),
+                         [](const auto& info) { return std::string(kTargets[info.param].name); });
+
+}  // namespace
+}  // namespace megalith::fuzz

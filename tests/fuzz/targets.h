@@ -1,0 +1,45 @@
+// Each parser behind one signature, for libFuzzer (scripts/fuzz) and for mutations_test.cc.
+// A target may return or refuse. Anything else is a fault.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "base/file.h"
+
+namespace megalith::fuzz {
+
+void pickle(std::string_view input);
+void safetensors(std::string_view input);
+void token_files(std::string_view input);
+void tokenizer(std::string_view input);
+void chat_template(std::string_view input);
+void dialects(std::string_view input);
+void examples(std::string_view input);
+void logs(std::string_view input);
+void rendezvous(std::string_view input);
+void tracer(std::string_view input);
+void saved_trace(std::string_view input);
+
+struct Target {
+  std::string_view name;  // Its seeds are in tests/goldens/seeds/NAME.
+  void (*read)(std::string_view input);
+};
+
+inline constexpr Target kTargets[] = {{"pickle", pickle},          {"safetensors", safetensors},
+                                      {"idx", token_files},        {"tokenizer", tokenizer},
+                                      {"template", chat_template}, {"dialects", dialects},
+                                      {"examples", examples},      {"logs", logs},
+                                      {"rendezvous", rendezvous},  {"tracer", tracer},
+                                      {"trace", saved_trace}};
+
+// False if the input was refused.
+bool accepts(const Target& target, std::string_view input);
+
+// One input may hold several files or calls, with a line of five '=' between them.
+std::vector<std::string_view> parts_of(std::string_view input);
+
+// A folder that holds only the input's parts, under these names. Empty parts are left out.
+fs::path folder_of(std::string_view input, const std::vector<std::string>& names);
+
+}  // namespace megalith::fuzz
