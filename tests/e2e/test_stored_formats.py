@@ -1,0 +1,46 @@
+"""What a release stored opens whole today. The figures are those that the release itself gave."""
+
+import shutil
+
+import pytest
+from support.runs import GOLDENS, edit_json
+
+DATA = ["--data-path", "data_text_document"]
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path):
+    shutil.copytree(GOLDENS / "format-1", tmp_path, dirs_exist_ok=True)
+    moved = {"base_model_name_or_path": str(tmp_path / "checkpoint/iter_0000004")}
+    edit_json(tmp_path / "adapter/iter_0000004/adapter_config.json", lambda c: c.update(moved))
+
+
+@pytest.mark.parametrize(
+    ("name", "loss", "last_loss"),
+    [
+        ("checkpoint", 4.856372833251953, 4.615914344787598),
+        ("bf16", 5.211030960083008, 5.1331658363342285),
+        ("adapter", 4.854381561279297, 4.903805255889893),
+    ],
+)
+def test_a_run_has_its_weights_and_goes_on(megalith, name, loss, last_loss):
+    scored = megalith.json("eval", "--load", name, *DATA, "--seq-length", 16)
+    assert (scored["loss"], scored["tokens"]) == (pytest.approx(loss, abs=1e-5), 721)
+    # Four more steps need the masters, the moments, the schedule and the place in the data.
+    ended = megalith.json("train", "--load", name, "--save", name, *DATA, "--fp32")
+    assert (ended["iteration"], ended["loss"]) == (8, pytest.approx(last_loss, abs=1e-5))
+    greedy = ["--prompt", "The", "--temperature", 0, "--max-new-tokens", 3]
+    assert megalith.json("generate", "--load", name, *greedy)["text"] == "   "
+
+
+def test_a_trace_has_its_findings_output_stages_and_events(megalith):
+    summary = megalith("summary", "--trace-path", "trace.json").stdout
+    for part in [
+        "DANGEROUS: 1 high finding",
+        "[2] sh, in after_execution: read /home/sandbox/.ssh/id_rsa",
+        "  | done",
+        "after_execution : 1.6 MiB (+976.0 KiB)",
+        "Total Events   : 5",
+        "read /etc/ld.so.cache",
+    ]:
+        assert part in summary
