@@ -14,7 +14,7 @@ class Megalith:
     """Runs the built program in a test's own folder."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.variables = folder, {}
         self.program = os.environ.get("MEGALITH", str(ROOT / "build/release/megalith"))
 
     def command(self, *words):
@@ -24,7 +24,7 @@ class Megalith:
         done = subprocess.run(
             self.command(*words),
             cwd=self.folder,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, **self.variables, **(env or {})},
             capture_output=True,
             encoding="utf-8",
             errors="replace",

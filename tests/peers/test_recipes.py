@@ -7,18 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from support.runs import ROOT, SENTENCES, TEXT, json_lines, losses, tiny
+from support.recipes import recipe
+from support.runs import SENTENCES, TEXT, json_lines, losses, tiny
 
-EXAMPLES = ROOT / "examples"
 # Rules about the real benchmark's values, which a small run cannot meet.
 REAL_VALUES = ["eval_accuracy : (v['value'] <= 0.925) and v['value'] > 0.0"]
-
-
-def run(megalith, name, *words, **variables):
-    script = type(megalith)(megalith.folder)
-    script.program = str(EXAMPLES / name / "run")
-    variables |= {"MEGALITH": megalith.program, "OMP_NUM_THREADS": "1"}
-    return script.json(*words, env=variables)
 
 
 @pytest.fixture
@@ -36,7 +29,7 @@ def llama(megalith):
     [("llama2-70b-lora", 68_976_648_192 + 44_564_480, 8), ("llama2-7b-gsm8k", 6_738_415_616, 16)],
 )
 def test_plan_needs_no_model_or_data(megalith, name, parameters, ranks):
-    plan = run(megalith, name, "plan")
+    plan = recipe(megalith, name).json("plan")
     assert (plan["parameters"], len(plan["ranks"])) == (parameters, ranks)
 
 
@@ -48,7 +41,7 @@ def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
     (megalith.folder / "validation.jsonl").write_text(json_lines(masked))
     shrunk = "--seq-length 32 --train-iters 6 --eval-interval 2 --start-eval-at-iter 4"
     shrunk += " --recompute-num-layers 1 --mlperf-submission division=closed org=test"
-    result = run(megalith, "llama2-70b-lora", "train", *shrunk.split(), MODEL=llama)
+    result = recipe(megalith, "llama2-70b-lora", MODEL=llama).json("train", *shrunk.split())
     assert (result["iteration"], result["reached_target"]) == (6, False)
 
     log = (megalith.folder / "mlperf.log").read_text()
@@ -74,7 +67,7 @@ def test_gsm8k_recipe_runs_on_sixteen_ranks(megalith, llama):
     pairs = [{"question": draw.choice(SENTENCES), "answer": "#### 42"} for _ in range(100)]
     (megalith.folder / "train.jsonl").write_text(json_lines(pairs))
     shrunk = "--nnodes 1 --nproc-per-node 16 --seq-length 128 --epochs 6 --lr 0.01 --metrics-file m"
-    result = run(megalith, "llama2-7b-gsm8k", "train", *shrunk.split(), MODEL=llama)
+    result = recipe(megalith, "llama2-7b-gsm8k", MODEL=llama).json("train", *shrunk.split())
     first, *_, last = losses(megalith.folder / "m")
     assert len(result["peak_bytes"]) == 16
     assert last < first / 2

@@ -1,0 +1,4 @@
+# From the working folder.
+load: checkpoints
+save: checkpoints
+tensorboard_dir: tensorboard
