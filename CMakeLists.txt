@@ -10,3 +10,5 @@ add_subdirectory(src)
 share_headers(megalith_core)
 add_subdirectory(tests EXCLUDE_FROM_ALL)
 add_subdirectory(bench EXCLUDE_FROM_ALL)
+
+include(cmake/Install.cmake)

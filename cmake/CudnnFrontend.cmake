@@ -26,3 +26,8 @@ if(NOT EXISTS ${folder}/complete)
   file(TOUCH ${folder}/complete)
 endif()
 set(CUDNN_FRONTEND ${folder}/include)
+
+set(licence nvidia_cudnn_frontend-${version}.dist-info/licenses/LICENSE.txt)
+file(GLOB wheel ${folder}/*.whl)
+file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${PROJECT_BINARY_DIR} PATTERNS ${licence})
+install(FILES ${PROJECT_BINARY_DIR}/${licence} DESTINATION share/doc/megalith/licences RENAME cudnn-frontend)
