@@ -81,6 +81,25 @@ build() {
   ninja -C "build/$1" -j "$(job_count)" "${@:2}" >&2
 }
 
+# beside COMMAND...: runs it while the script goes on, one at a time. `finish` waits for it, prints
+# its output and takes its status. It has a process group of its own, to be ended as a whole.
+beside() {
+  side_log=$(mktemp)
+  trap 'rm -f "$side_log"; kill -- "-$side" 2>/dev/null' EXIT
+  set -m
+  "$@" </dev/null >"$side_log" 2>&1 &
+  side=$!
+  set +m
+}
+finish() {
+  local status=0
+  wait "$side" || status=$?
+  trap - EXIT
+  cat "$side_log"
+  rm "$side_log"
+  return "$status"
+}
+
 # Brings the environment $cache/NAME up to scripts/requirements/NAME.txt.
 python_environment() {
   local folder=$cache/$1 wanted
