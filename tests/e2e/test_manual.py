@@ -1,0 +1,117 @@
+"""The commands that the manual and --help show, run as they stand on tiny stand-ins."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from conftest import Megalith
+from support.nodes import can_mount
+from support.runs import ROOT, TEXT, tiny
+from support.traces import PYTHON
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES.append(ROOT / "examples/README.md")
+# Added to a line, so that it is over in a moment.
+BRIEFLY = {
+    "train": "--exit-interval 1 --eval-iters 0 --seq-length 64",
+    "generate": "--max-new-tokens 2",
+    "bench": "-e 4K -n 1 -w 0",
+}
+# These wait for other hosts, or name a cluster's folders. They go as far as their flags.
+NEEDS_A_CLUSTER = re.compile("--node-rank|/shared/")
+
+
+def commands_in(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    lines = re.split("[\n;]", re.sub(r"(^| +)#.*", "", "".join(blocks).replace("\\\n", "")))
+    return [line.strip() for line in lines if re.match(" ?(srun )?megalith ", line)]
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    megalith = Megalith(folder := tmp_path_factory.mktemp("stand-ins"))
+    documents = "".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines())
+    pairs = (json.dumps({"prompt": f"{n}?", "completion": "No."}) + "\n" for n in range(40))
+    neox = "{num_layers: 1, hidden_size: 16, num_attention_heads: 2, seq_length: 64}"
+    files = {
+        "text.txt book.txt held-out.txt corpus data/a.txt": TEXT,
+        "corpus.jsonl books.jsonl books.jsonl.zst": documents,
+        "examples.jsonl test.jsonl questions.jsonl": "".join(pairs),
+        "test.csv": "question,answer\nWho?,I.\n",
+        "configs/125M.yml": neox,
+        "configs/local_setup.yml": "{data_path: book.txt, train_iters: 9}",
+        "slurm-4121.out": "torch.OutOfMemoryError: CUDA out of memory.\n",
+        "train.py evaluate.py": "print('done')\n",
+    }
+    for names, text in files.items():
+        for path in map(folder.joinpath, names.split()):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+    (folder / "bin").mkdir()
+    (folder / "bin/python").symlink_to(PYTHON)
+    (folder / "bin/megalith").symlink_to(megalith.program)
+
+    shape = {"num_layers": 1, "num_attention_heads": 4, "max_position_embeddings": 4096}
+    megalith(*tiny(**shape, train_iters=1, save="run"))
+    chat = "--data-path examples.jsonl --chat-template chatml --add-special-tokens"
+    chat += " <|im_start|> <|im_end|>"
+    megalith("train", "--load", "run", "--finetune", *chat.split(), "--save", "chat")
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "MODEL"):
+        megalith("convert", "--load", "chat", "--save", name)
+    megalith("convert", "--load", "chat", "--save", "checkpoints", "--to", "megatron")
+    shutil.copy(folder / "checkpoints/release/mp_rank_00/model_optim_rng.pt", folder)
+    shutil.copytree(folder / "checkpoints/release", folder / "checkpoints/global_step1000")
+    shutil.copy(folder / "MODEL/tokenizer.json", folder / "tokenizer.model")
+    shutil.copy(ROOT / "tests/goldens/format-1/trace.json", folder)
+    return folder
+
+
+def run_all(lines, folder):
+    for line in lines:
+        line = re.sub(r"(?<= )(…|\.\.\.)( |$)", r"--data-path book.txt\2", line)
+        words = shlex.split(line.removeprefix("srun "))
+        loaded = words[words.index("--load") + 1] if "--load" in words else "MODEL"
+        if words[1] != "train" and not (folder / loaded).exists():  # Another page trained it.
+            (folder / loaded).symlink_to("MODEL")
+        if NEEDS_A_CLUSTER.search(line):
+            words = [word.replace("/shared/", "") for word in words] + ["--print-config"]
+        elif words[1] == "trace" and ("venv/" in line or not can_mount()):
+            words = [*words[:2], "--help", *words[2:]]  # tests/peers has the PyTorch.
+        elif "--size" in words:
+            words[words.index("--size") + 1] = "73k"
+        else:
+            words += BRIEFLY.get(words[1], "").split()
+        env = {**os.environ, "PATH": f"{folder}/bin:/usr/bin:/bin"}
+        done = subprocess.run(words, cwd=folder, env=env, input=b"Who?\n", capture_output=True)
+        found_something = words[1] == "doctor" and done.returncode == 3
+        assert done.returncode == 0 or found_something, f"{line}\n{done.stderr.decode()}"
+
+
+@pytest.mark.parametrize("page", [*filter(commands_in, PAGES)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, stand_ins, tmp_path):
+    run_all(commands_in(page), shutil.copytree(stand_ins, tmp_path / "here", symlinks=True))
+
+
+def test_every_help_opens_with_an_example_that_runs(megalith, stand_ins, tmp_path):
+    usage = megalith("--help").stdout
+    assert usage.startswith("Example:\n  megalith ")
+    examples = []
+    for name in re.findall(r"^  ([a-z]+)  ", usage, re.MULTILINE):
+        heading, example = megalith(name, "--help").stdout.splitlines()[:2]
+        assert (heading, example.split()[:2]) == ("Example:", ["megalith", name])
+        examples.append(example)
+    run_all(examples, shutil.copytree(stand_ins, tmp_path / "here", symlinks=True))
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors, f"{page.name}: {name}#{anchor}"
