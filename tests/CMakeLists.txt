@@ -6,8 +6,8 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/tests/(tools|backend/emulation|fuzz/libfuzzer)/")
 set(helpers ${sources})
-list(FILTER sources INCLUDE REGEX "_test\\.cc$")
-list(FILTER helpers EXCLUDE REGEX "_test\\.cc$")
+list(FILTER sources INCLUDE REGEX "_test\\.cc$|/tests/fuzz/")
+list(FILTER helpers EXCLUDE REGEX "_test\\.cc$|/tests/fuzz/")
 
 # Test bodies are quick to run and slow to optimise. Their loops are in the helpers.
 add_executable(unit_tests ${sources})
