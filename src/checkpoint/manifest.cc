@@ -27,7 +27,7 @@ XXH3_state_t* hash_state(const std::shared_ptr<void>& state) {
   return static_cast<XXH3_state_t*>(state.get());
 }
 
-bool is_of_tensors(std::string_view name) { return contains(name, ".safetensors"); }
+bool is_of_tensors(std::string_view name) { return name.ends_with(".safetensors"); }
 
 FileDigest digest_of_file(const MappedFile& file) {
   constexpr size_t kPiece = 8 << 20;
@@ -88,7 +88,9 @@ void verify_small_files(const fs::path& folder, const Manifest& manifest) {
     if (is_of_tensors(name)) continue;
     const fs::path path = folder / name;
     if (!fs::exists(path)) {
-      warn("{} was saved with this checkpoint, and is missing", path.string());
+      // People delete the optimizer's files for room. A resume names them.
+      if (!name.starts_with("optimizer."))
+        warn("{} was saved with this checkpoint, and is missing", path.string());
     } else if (const MappedFile file = map_untrusted(path);
                std::ssize(file.bytes()) != expected.bytes) {
       warn_of_edit(path);

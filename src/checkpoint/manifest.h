@@ -58,8 +58,8 @@ std::string manifest_text(const Manifest& manifest);
 // that could be a flipped bit is refused, and any other gets a warning.
 std::optional<Manifest> read_manifest(const fs::path& folder);
 
-// Refuses unless the tensor files and the index whose names start with `stem` are as they were
-// written. Each of a job's ranks reads its share of them.
+// Refuses unless the tensor files whose names start with `stem` are as they were written. Each of a
+// job's ranks reads its share of them.
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Share share);
 

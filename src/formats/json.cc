@@ -44,6 +44,8 @@ Json parse_json(std::string_view text, const std::string& origin) {
   if (text.starts_with("version https://git-lfs")) {
     refuse("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", origin);
   }
+  if (text.starts_with("\x1F\x8B") || text.starts_with("\x28\xB5\x2F\xFD"))
+    refuse("{} is compressed; unpack it with gzip or zstd", origin);
   check_shape(text, origin);
   try {
     return Json::parse(text);

@@ -208,3 +208,9 @@ def test_chunks_keep_to_their_own_bytes(megalith, tmp_path, file, offset, why):
     }
     (tmp_path / ".metadata").write_bytes(pickle.dumps({"storage_data": data}))
     assert why in megalith.error(*GENERATE, ".")
+
+
+def test_a_folder_that_git_gave_crlf_still_resumes(megalith, checkpoint):
+    for path in checkpoint.glob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert megalith.json(*resume())["iteration"] == 8

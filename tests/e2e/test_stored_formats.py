@@ -1,5 +1,6 @@
 """What a release stored opens whole today. The figures are those that the release itself gave."""
 
+import json
 import shutil
 
 import pytest
@@ -19,12 +20,15 @@ def stored(tmp_path):
     ("name", "loss", "last_loss"),
     [
         ("checkpoint", 4.856372833251953, 4.615914344787598),
+        ("checksummed", 4.856372833251953, 4.615914344787598),
         ("bf16", 5.211030960083008, 5.1331658363342285),
         ("adapter", 4.854381561279297, 4.903805255889893),
     ],
 )
 def test_a_run_has_its_weights_and_goes_on(megalith, name, loss, last_loss):
-    scored = megalith.json("eval", "--load", name, *DATA, "--seq-length", 16)
+    done = megalith("eval", "--load", name, *DATA, "--seq-length", 16, "--json")
+    assert "warning" not in done.stderr
+    scored = json.loads(done.stdout)
     assert (scored["loss"], scored["tokens"]) == (pytest.approx(loss, abs=1e-5), 721)
     # Four more steps need the masters, the moments, the schedule and the place in the data.
     ended = megalith.json("train", "--load", name, "--save", name, *DATA, "--fp32")
