@@ -45,13 +45,20 @@ Values candidates(std::span<const CommandEntry> commands, const Values& before,
 
 std::string completions(std::span<const CommandEntry> commands, Values words) {
   if (words.empty()) return {};
-  const std::string word = words.back();
+  std::string word = words.back(), start;
   words.pop_back();
+  // --flag=value is one word to zsh and fish, and three to bash.
+  if (!words.empty() && words.back() == "=") words.pop_back();
+  if (const size_t sign = word.find('='); word.starts_with("--") && sign != word.npos) {
+    start = word.substr(0, sign + 1);
+    words.push_back(word.substr(0, sign));
+    word.erase(0, sign + 1);
+  }
   std::string lines;
   for (const std::string& candidate : candidates(commands, words, word)) {
     // A loader's names come from a file, and a shell puts these on its line as they are.
     if (candidate.starts_with(word) && shell_quoted(candidate) == candidate)
-      lines += candidate + "\n";
+      lines += start + candidate + "\n";
   }
   return lines;
 }

@@ -34,7 +34,8 @@ def test_bash_completes_commands_flags_and_choices(megalith, prefix):
 
     assert offered("tra") == ["train", "trace"]
     assert offered("train --lora-r") == ["--lora-rank"]
-    assert offered("eval --device c") == ["cpu", "cuda"]
+    assert offered("eval --device=cp") == ["--device=cpu"]
+    assert offered("eval --device c") == offered("eval --device = c") == ["cpu", "cuda"]
     assert offered("trace --loader pyt") == ["python", "pytorch"]
     assert offered("trace --loader megatron --si") == ["--size"]
     assert offered("train --load ") == offered("run -- python -") == offered("nonsense -") == []
