@@ -9,12 +9,14 @@ import json
 import pickle
 import socket
 import struct
+import tempfile
 from pathlib import Path
 
 import numpy
 import safetensors.torch
 import sentencepiece
 import torch
+import torch.distributed.checkpoint
 
 SEEDS = Path(__file__).resolve().parent.parent / "tests/goldens/seeds"
 WIDTH, VOCAB = 4, 8
@@ -90,6 +92,15 @@ def tensor_files() -> None:
     index = {"weight_map": dict.fromkeys(tensors, "model.safetensors")}
     files = [json.dumps(value).encode() for value in (config, index)]
     write("safetensors/llama", safetensors.torch.save(tensors), *files)
+
+
+def distributed_metadata() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        state = {"weight": torch.ones(2, 3), "step": 1}
+        torch.distributed.checkpoint.save(state, checkpoint_id=folder, no_dist=True)
+        metadata = pickle.loads(Path(folder, ".metadata").read_bytes())
+    metadata.storage_meta = None  # It names the folder.
+    write("side-files/metadata", b"", b"", pickle.dumps(metadata))
 
 
 def token_files() -> None:
@@ -176,6 +187,7 @@ def system_calls() -> None:
 if __name__ == "__main__":
     pickles()
     tensor_files()
+    distributed_metadata()
     token_files()
     encodings()
     sentence_pieces()
