@@ -64,6 +64,8 @@ def leaks(run: Run, steps: int) -> list[str]:
         time.sleep(0.002)
     if process.returncode != 0:
         sys.exit(run.log)
+    if memory[3] > memory[1] + 1024 or files[3] > files[1] + 4:  # A save holds a few for a moment.
+        sys.exit(f"it grows, in KiB {memory} and in files {files}")
     return [
         f"{kib / 1024:.1f} MiB, {count} files" for kib, count in zip(memory, files, strict=True)
     ]

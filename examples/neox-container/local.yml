@@ -1,4 +1,4 @@
 # From the working folder.
-load: checkpoints
-save: checkpoints
-tensorboard_dir: tensorboard
+load: neox
+save: neox
+tensorboard_dir: neox/tensorboard

@@ -56,10 +56,10 @@ def test_neox_in_a_container_has_its_limit_and_a_dead_rank_named(megalith, llama
     megalith.program = run.program
     inside = with_tmpfs("/dev/shm", "size=4k") if can_mount() else []
     job = start(["train", *SHRUNK.split(), "--save-interval", 5], run.variables, inside)
-    wait_until((megalith.folder / "checkpoints/latest_checkpointed_iteration.txt").exists)
+    wait_until((megalith.folder / "neox/latest_checkpointed_iteration.txt").exists)
     os.kill(job.ranks()[1], signal.SIGBUS)  # What a full /dev/shm does to a process.
     assert all(part in job.error() for part in ("rank 1", "SIGBUS"))
-    config = json.loads((latest(megalith.folder / "checkpoints") / "config.json").read_text())
+    config = json.loads((latest(megalith.folder / "neox") / "config.json").read_text())
     assert config["model_type"] == "gpt_neox"
 
 

@@ -15,20 +15,26 @@ from support.traces import PYTHON
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES.append(ROOT / "examples/README.md")
+STAND_IN_SIZE = "73k"
 # Added to a line, so that it is over in a moment.
 BRIEFLY = {
-    "train": "--exit-interval 1 --eval-iters 0 --seq-length 64",
+    "train": "--exit-interval 1 --eval-iters 1 --seq-length 64",
     "generate": "--max-new-tokens 2",
     "bench": "-e 4K -n 1 -w 0",
 }
-# These wait for other hosts, or name a cluster's folders. They go as far as their flags.
-NEEDS_A_CLUSTER = re.compile("--node-rank|/shared/")
+# These wait for other hosts, name a cluster's folders or are of full size. They go as far as their
+# flags.
+NEEDS_A_CLUSTER = re.compile("--node-rank|/shared/|/run train$")
 
 
 def commands_in(page):
     blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     lines = re.split("[\n;]", re.sub(r"(^| +)#.*", "", "".join(blocks).replace("\\\n", "")))
-    return [line.strip() for line in lines if re.match(" ?(srun )?megalith ", line)]
+    return [
+        line.strip()
+        for line in lines
+        if re.match(r" ?(srun |\w+=\S+ )*(megalith |examples/)", line)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +47,8 @@ def stand_ins(tmp_path_factory):
         "text.txt book.txt held-out.txt corpus data/a.txt": TEXT,
         "corpus.jsonl books.jsonl books.jsonl.zst": documents,
         "examples.jsonl test.jsonl questions.jsonl": "".join(pairs),
+        "gsm8k/train.jsonl": '{"question": "Who?", "answer": "I."}\n' * 40,
+        "govreport/train.jsonl govreport/validation.jsonl": '{"input_ids": [1, 2, 3]}\n' * 8,
         "test.csv": "question,answer\nWho?,I.\n",
         "configs/125M.yml": neox,
         "configs/local_setup.yml": "{data_path: book.txt, train_iters: 9}",
@@ -60,8 +68,20 @@ def stand_ins(tmp_path_factory):
     chat = "--data-path examples.jsonl --chat-template chatml --add-special-tokens"
     chat += " <|im_start|> <|im_end|>"
     megalith("train", "--load", "run", "--finetune", *chat.split(), "--save", "chat")
-    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "MODEL"):
+    for name in ("openai-community/gpt2", "MODEL"):
         megalith("convert", "--load", "chat", "--save", name)
+    llama = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
+    llama += " --tokenizer-model MODEL --ffn-hidden-size 32 --max-position-embeddings 4096"
+    megalith(
+        *tiny(num_layers=20, num_attention_heads=4, train_iters=1, save="twenty"), *llama.split()
+    )
+    megalith("convert", "--load", "twenty", "--save", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    (folder / "meta-llama").mkdir()
+    for size in ("7b", "70b"):
+        (folder / f"meta-llama/Llama-2-{size}-hf").symlink_to(
+            "../HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    (folder / "examples").symlink_to(ROOT / "examples")
     megalith("convert", "--load", "chat", "--save", "checkpoints", "--to", "megatron")
     shutil.copy(folder / "checkpoints/release/mp_rank_00/model_optim_rng.pt", folder)
     shutil.copytree(folder / "checkpoints/release", folder / "checkpoints/global_step1000")
@@ -74,20 +94,24 @@ def run_all(lines, folder):
     for line in lines:
         line = re.sub(r"(?<= )(…|\.\.\.)( |$)", r"--data-path book.txt\2", line)
         words = shlex.split(line.removeprefix("srun "))
+        env = {**os.environ, "PATH": f"{folder}/bin:/usr/bin:/bin", "SIZE": STAND_IN_SIZE}
+        while "=" in words[0]:
+            name, value = words.pop(0).split("=")
+            env.setdefault(name, value)
+        command = "trace" if "untrusted" in words[0] else words[1]
         loaded = words[words.index("--load") + 1] if "--load" in words else "MODEL"
-        if words[1] != "train" and not (folder / loaded).exists():  # Another page trained it.
+        if command != "train" and not (folder / loaded).exists():  # Another page trained it.
             (folder / loaded).symlink_to("MODEL")
         if NEEDS_A_CLUSTER.search(line):
             words = [word.replace("/shared/", "") for word in words] + ["--print-config"]
-        elif words[1] == "trace" and ("venv/" in line or not can_mount()):
-            words = [*words[:2], "--help", *words[2:]]  # tests/peers has the PyTorch.
+        elif command == "trace" and ("venv/" in line or not can_mount()):
+            words.insert(1 + (words[0] == "megalith"), "--help")  # tests/peers has the PyTorch.
         elif "--size" in words:
-            words[words.index("--size") + 1] = "73k"
+            words[words.index("--size") + 1] = STAND_IN_SIZE
         else:
-            words += BRIEFLY.get(words[1], "").split()
-        env = {**os.environ, "PATH": f"{folder}/bin:/usr/bin:/bin"}
+            words += BRIEFLY.get(command, "").split()
         done = subprocess.run(words, cwd=folder, env=env, input=b"Who?\n", capture_output=True)
-        found_something = words[1] == "doctor" and done.returncode == 3
+        found_something = command == "doctor" and done.returncode == 3
         assert done.returncode == 0 or found_something, f"{line}\n{done.stderr.decode()}"
 
 
