@@ -31,8 +31,8 @@ TEST(Benchmark, CountsWhatAGroupFailsToDeliver) {
   const auto cpu = make_cpu_backend({});
   Benchmark benchmark(*cpu, 4000);
   DryGroup deaf({1, 4});
-  for (const Pattern pattern :
-       {Pattern::kAllReduce, Pattern::kAllGather, Pattern::kReduceScatter, Pattern::kSendReceive}) {
+  for (const TrialKind pattern : {TrialKind::kAllReduce, TrialKind::kAllGather,
+                                  TrialKind::kReduceScatter, TrialKind::kSendReceive}) {
     const Timing timing =
         benchmark.run({.pattern = pattern, .type = DType::kBF16, .bytes = 4000}, deaf);
     EXPECT_GT(timing.wrong, timing.count * 9 / 10) << kPatternNames[int(pattern)];
