@@ -100,7 +100,7 @@ def distributed_metadata() -> None:
         torch.distributed.checkpoint.save(state, checkpoint_id=folder, no_dist=True)
         metadata = pickle.loads(Path(folder, ".metadata").read_bytes())
     metadata.storage_meta = None  # It names the folder.
-    write("side-files/metadata", b"", b"", pickle.dumps(metadata))
+    write("sides/metadata", b"", b"", pickle.dumps(metadata))
 
 
 def token_files() -> None:

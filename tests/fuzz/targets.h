@@ -32,7 +32,7 @@ inline constexpr Target kTargets[] = {{"pickle", pickle},          {"safetensors
                                       {"template", chat_template}, {"dialects", dialects},
                                       {"examples", examples},      {"logs", logs},
                                       {"rendezvous", rendezvous},  {"tracer", tracer},
-                                      {"trace", saved_trace},      {"side-files", side_files}};
+                                      {"trace", saved_trace},      {"sides", side_files}};
 
 // False if the input was refused.
 bool accepts(const Target& target, std::string_view input);
