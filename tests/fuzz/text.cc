@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "fuzz/targets.h"
 #include "text/chat.h"
 
