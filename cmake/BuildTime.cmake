@@ -12,7 +12,9 @@ endif()
 if(CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
   list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER python3 ${PROJECT_SOURCE_DIR}/scripts/batches.py)
-  add_compile_options(-Wno-subobject-linkage)  # It takes every file of a batch for a header.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # It takes every file of a batch for a header.
+    add_compile_options(-Wno-subobject-linkage)
+  endif()
 endif()
 
 include(CheckLinkerFlag)

@@ -81,8 +81,9 @@ build() {
   ninja -C "build/$1" -j "$(job_count)" "${@:2}" >&2
 }
 
-# beside COMMAND...: runs it while the script goes on, one at a time. `finish` waits for it, prints
-# its output and takes its status. It has a process group of its own, to be ended as a whole.
+# beside COMMAND...: runs it while the script goes on, one at a time. `finish` waits for it, takes
+# its status and prints its last lines, or all if it failed. It has a process group of its own, to be
+# ended as a whole.
 beside() {
   side_log=$(mktemp)
   trap 'rm -f "$side_log"; kill -- "-$side" 2>/dev/null' EXIT
@@ -95,7 +96,7 @@ finish() {
   local status=0
   wait "$side" || status=$?
   trap - EXIT
-  cat "$side_log"
+  if ((status)); then cat "$side_log"; else tail -n 2 "$side_log"; fi
   rm "$side_log"
   return "$status"
 }
