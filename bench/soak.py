@@ -73,13 +73,18 @@ def leaks(run: Run, steps: int) -> list[str]:
 
 def kills(run: Run, alone: Run, count: int) -> str:
     draw, in_saves = random.Random(1), 0
-    for _ in range(count):
+    for kill in range(count):
         before, process = run.latest, run.start()
-        time.sleep(draw.uniform(0, 0.25))  # From before the start-up to dozens of saves later.
+        # One in four falls around the start-up, and the others once the run is saving again.
+        while kill % 4 and run.latest == before and process.poll() is None:
+            time.sleep(0.001)
+        time.sleep(draw.uniform(0, 0.1))
         process.kill()
         if process.wait() != -9 or run.latest < before:
             sys.exit(f"iteration {before} was lost:\n{run.log}")
         in_saves += any(run.saves.glob(".megalith-saving*"))
+    if not in_saves:
+        sys.exit("no kill fell in a save, so this shows nothing; try more")
     end = str(run.latest + 1)
     if any(each.start("--exit-interval", end).wait() != 0 for each in (run, alone)):
         sys.exit(run.log + alone.log)
