@@ -15,6 +15,8 @@ struct Module {
 
 // These build data from their arguments, and call nothing that the pickle did not name too.
 constexpr Module kData[] = {
+    // Megatron's --exit-signal. Debian 12's Python names the member, where others call its enum.
+    {"signal", "SIGHUP SIGINT SIGQUIT SIGTERM SIGUSR1 SIGUSR2"},
     {"builtins __builtin__",
      "bool bytearray bytes complex dict float frozenset int list long object range set slice str "
      "tuple unicode"},

@@ -72,6 +72,11 @@ def test_every_protocol(megalith, tmp_path, protocol):
     assert flagged(megalith, "trap.pkl") == {"posix.system": "runs-code"}
 
 
+def test_a_signal_by_its_own_name_is_harmless(megalith, tmp_path):
+    (tmp_path / "args.pkl").write_bytes(b"csignal\nSIGTERM\n.")
+    assert not megalith.json("inspect", "args.pkl")["could_run_code"]
+
+
 COMMAND = b"Vtouch marker\n"
 HIDDEN = {
     "instance": (b"(" + COMMAND + b"ios\nsystem\n.", "os.system"),

@@ -53,7 +53,8 @@ class Tree:
 
 
 def can_mount():
-    trial = "unshare -Urm mount -t tmpfs none /tmp"
+    # A container may allow namespaces and still mask /proc, which the sandbox must mount anew.
+    trial = "unshare -Urmpf --mount-proc mount -t tmpfs none /tmp"
     return subprocess.run(trial, shell=True, capture_output=True).returncode == 0
 
 
