@@ -11,12 +11,11 @@ import pytest
 from support.jobs import wait_until
 from support.nodes import Tree, can_mount, with_tmpfs
 from support.recipes import EXAMPLES, recipe
-from support.runs import latest, steps, tiny
+from support.runs import LLAMA, latest, steps, tiny
 from support.traces import needs_sandbox
 
 SHRUNK = "--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 32 --lr 0.01"
 SHRUNK += " --eval-iters 1 --nproc-per-node 2 --metrics-file m"
-LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from conftest import Megalith
 from support.nodes import can_mount
-from support.runs import ROOT, TEXT, tiny
+from support.runs import LLAMA, ROOT, TEXT, tiny
 from support.traces import PYTHON
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,8 +70,7 @@ def stand_ins(tmp_path_factory):
     megalith("train", "--load", "run", "--finetune", *chat.split(), "--save", "chat")
     for name in ("openai-community/gpt2", "MODEL"):
         megalith("convert", "--load", "chat", "--save", name)
-    llama = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
-    llama += " --tokenizer-model MODEL --ffn-hidden-size 32 --max-position-embeddings 4096"
+    llama = LLAMA + " --tokenizer-model MODEL --ffn-hidden-size 32 --max-position-embeddings 4096"
     megalith(
         *tiny(num_layers=20, num_attention_heads=4, train_iters=1, save="twenty"), *llama.split()
     )

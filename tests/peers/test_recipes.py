@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.recipes import recipe
-from support.runs import SENTENCES, TEXT, json_lines, losses, tiny
+from support.runs import LLAMA, SENTENCES, TEXT, json_lines, losses, tiny
 
 # Rules about the real benchmark's values, which a small run cannot meet.
 REAL_VALUES = ["eval_accuracy : (v['value'] <= 0.925) and v['value'] > 0.0"]
@@ -17,9 +17,8 @@ REAL_VALUES = ["eval_accuracy : (v['value'] <= 0.925) and v['value'] > 0.0"]
 @pytest.fixture
 def llama(megalith):
     (megalith.folder / "text.txt").write_text(TEXT)
-    flags = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
     shape = {"hidden_size": 64, "num_attention_heads": 8, "ffn_hidden_size": 64, "seq_length": 128}
-    megalith(*tiny(**shape, num_query_groups=4, train_iters=1, save="run"), *flags.split())
+    megalith(*tiny(**shape, num_query_groups=4, train_iters=1, save="run"), *LLAMA.split())
     megalith("convert", "--load", "run", "--save", "llama")  # As published: no run to resume.
     return "llama"
 

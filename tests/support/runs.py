@@ -28,6 +28,7 @@ TINY = {
     "micro_batch_size": 2,
     "train_iters": 8,
 }
+LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
 
 
 def tiny(**changes):
