@@ -52,7 +52,8 @@ void Coordinator::dismiss() {
 }
 
 void Coordinator::await_news() {
-  std::vector<pollfd> interests{{door_.get(), POLLIN}};
+  // A caller for whom there is no descriptor stays at the door, and would end every wait at once.
+  std::vector<pollfd> interests{{out_of_files_ ? -1 : door_.get(), POLLIN}};
   for (const Caller& caller : callers_) interests.push_back(caller.channel.interest());
   await_any(interests, kTick);
 
@@ -63,13 +64,14 @@ void Coordinator::await_news() {
     if (caller.rank < 0 && now - caller.since > kTimeToSayHello) caller.gone = true;
   }
   callers_.remove_if([](const Caller& caller) { return caller.gone; });
-  if (interests[0].revents) accept_callers();
+  if (interests[0].revents || out_of_files_) accept_callers();
 }
 
 // A batch at a time, so that a flood cannot keep the ranks from being heard.
 void Coordinator::accept_callers() {
   for (size_t i = 0; i < kMostStrangers / 2; ++i) {
     Descriptor socket(accept4(door_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    out_of_files_ = socket.get() < 0 && (errno == EMFILE || errno == ENFILE);
     if (socket.get() < 0) {
       if (errno == EMFILE && !roster_.complete()) {
         const Error error(Status::kRefused, cause::kNone,

@@ -41,6 +41,7 @@ class Coordinator {
   std::vector<Caller*> ranks_;  // Null before a rank joins and after it is lost.
   std::string public_address_;
   int turned_away_ = 0;
+  bool out_of_files_ = false;
   std::atomic<bool> closing_ = false;
   std::thread thread_;
 };

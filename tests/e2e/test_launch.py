@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -170,6 +171,20 @@ def test_strangers_and_a_second_job_do_no_harm(megalith, start):
     assert "[port-in-use]" in megalith.error(*job(), env=text_of(rank_variables(0, 2, port)))
     first.process.terminate()
     assert errors(first.end(128 + signal.SIGTERM) + second.end(128 + signal.SIGTERM)) == []
+
+
+def test_a_caller_waits_while_rank_0_has_no_descriptor_for_it(start):
+    port = free_port()
+    first, _ = start_by_hand(start, job(**ENDLESS), 2, port)
+    first.await_training()
+    limits = resource.prlimit(first.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(first.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with socket.create_connection(("127.0.0.1", port), timeout=0.3) as caller:
+        with pytest.raises(TimeoutError):
+            caller.recv(1)
+        resource.prlimit(first.process.pid, resource.RLIMIT_NOFILE, limits)
+        caller.settimeout(30)
+        assert caller.recv(4, socket.MSG_WAITALL) == b"\x89MGL"
 
 
 def text_of(variables):
