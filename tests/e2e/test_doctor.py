@@ -170,6 +170,14 @@ def test_logs_from_files_folders_and_standard_input(megalith):
     assert "gone.log" in megalith.error("doctor", "--log", "gone.log")
 
 
+def test_a_binary_file_among_a_folders_logs_is_passed_over_unless_named(megalith):
+    (megalith.folder / "a.out").write_bytes(b"\x7fELF" + b"\0\1" * 99)
+    (megalith.folder / "job.log").write_text("CUDA out of memory\n")
+    done = megalith("doctor", "--log", ".", status=3)
+    assert "gpu-oom" in done.stdout and "passed over: ./a.out is binary" in done.stderr
+    assert "a.out is binary" in megalith.error("doctor", "--log", "a.out", "job.log")
+
+
 def test_the_troubleshooting_page_is_the_catalogue(megalith):
     printed = subprocess.check_output(beside(megalith, "print_troubleshooting"))
     assert printed == (ROOT / "docs/troubleshooting.md").read_bytes()
