@@ -9,12 +9,12 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "formats/text_stream.h"
+#include "formats/whole_file.h"
 
 namespace megalith {
 namespace {
 
-constexpr int64_t kMostBytes = 4 << 20, kMostValues = 200'000, kDeepest = 32;
+constexpr int64_t kMostBytes = kLargestSettingsFile, kMostValues = 200'000, kDeepest = 32;
 
 [[noreturn]] void refuse_size(const std::string& where) {
   refuse("{} goes past {} values, {} levels or {} of text, which no config has; check the path",
@@ -122,17 +122,6 @@ void check_document(const std::string& text, const std::string& origin) {
 }
 
 }  // namespace
-
-std::string read_yaml_text(const fs::path& path) {
-  std::string text;
-  for (TextStream stream(path); stream.read(text);) {
-    if (std::ssize(text) > kMostBytes) refuse_size(path);
-  }
-  for (size_t at = 0; (at = text.find('\r', at)) != text.npos; ++at) {
-    if (text[at + 1] != '\n') text[at] = '\n';
-  }
-  return text;
-}
 
 YAML::Node parse_yaml(const std::string& text, const std::string& origin) {
   try {

@@ -9,8 +9,8 @@
 #include "data/example_fields.h"
 #include "formats/json.h"
 #include "formats/rows.h"
+#include "formats/whole_file.h"
 #include "infer/speller.h"
-#include "text/whole_file.h"
 
 namespace megalith {
 namespace {

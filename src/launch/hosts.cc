@@ -6,14 +6,13 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "formats/text_stream.h"
+#include "formats/whole_file.h"
 
 namespace megalith {
 namespace {
 
 constexpr size_t kLongestName = 255;  // As in DNS.
 constexpr int kMostBrackets = 8;      // In one name.
-constexpr size_t kLargestHostfile = 4 << 20;
 
 std::optional<int64_t> digits(std::string_view text) {
   return text.size() < 10 && text.find_first_not_of("0123456789") == std::string_view::npos
@@ -39,17 +38,6 @@ std::optional<std::vector<std::string>> numbered(const std::vector<std::string>&
     }
   }
   return names;
-}
-
-std::string hostfile_text(const fs::path& path) {
-  std::string text;
-  for (TextStream stream(path); stream.read(text);) {
-    if (text.size() > kLargestHostfile) {
-      refuse("{} is larger than {}, and so is no hostfile; check the path", path.string(),
-             human_bytes(kLargestHostfile));
-    }
-  }
-  return text;
 }
 
 }  // namespace
@@ -96,7 +84,7 @@ std::vector<Host> read_hostfile(const fs::path& path) {
   constexpr std::string_view kSlots = "slots=";
   std::vector<Host> hosts;
   std::set<std::string> names;
-  std::istringstream lines(hostfile_text(path));
+  std::istringstream lines(read_settings_text(path));
   int number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
     const std::string_view entry = trimmed(std::string_view(line).substr(0, line.find('#')));

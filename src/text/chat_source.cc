@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/whole_file.h"
+#include "formats/whole_file.h"
 
 namespace megalith {
 namespace {

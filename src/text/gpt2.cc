@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "formats/whole_file.h"
 #include "text/tokenizer_json.h"
-#include "text/whole_file.h"
 
 namespace megalith {
 namespace {

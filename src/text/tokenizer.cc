@@ -10,11 +10,11 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "formats/hub.h"
+#include "formats/whole_file.h"
 #include "text/bytes.h"
 #include "text/gpt2.h"
 #include "text/sentencepiece.h"
 #include "text/tokenizer_json.h"
-#include "text/whole_file.h"
 
 namespace megalith {
 namespace {

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "formats/untrusted.h"
+#include "formats/whole_file.h"
 #include "formats/yaml.h"
 #include "loader_files.h"
 
@@ -109,7 +110,7 @@ void read_files(const fs::path& folder, Loader& loader) {
 
 Loader read_folder(const fs::path& folder) {
   const fs::path settings = folder / kSettingsName;
-  const YAML::Node root = parse_yaml(read_yaml_text(settings), settings);
+  const YAML::Node root = parse_yaml(read_settings_text(settings), settings);
   try {
     Loader loader = read_loader(folder.filename(), root);
     read_files(folder, loader);

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/json.h"
-#include "text/whole_file.h"
+#include "formats/whole_file.h"
 #include "trace/file_names.h"
 #include "trace/trace_file.h"
 

@@ -95,6 +95,18 @@ def test_files_as_people_save_them(resolved, text, encoding, newline):
     assert "--untie-embeddings-and-output-weights" in config
 
 
+@pytest.mark.parametrize(
+    "name", ["run \N{ROCKET}", "é\N{CJK UNIFIED IDEOGRAPH-20BB7}", r"\ud83d\ude80"]
+)
+def test_any_text_that_python_dumps_is_read_back(megalith, deepspeed, name):
+    assert f"got '{name}'" in megalith.error(*deepspeed({"train_batch_size": name}))
+
+
+def test_a_comment_may_be_in_any_encoding(resolved, text):
+    (text.parent / "a.yml").write_text("num_layers: 3  # Modèle réduit\n", encoding="latin-1")
+    assert resolved("train", "a.yml")["--num-layers"] == "3"
+
+
 def test_base64_in_place_of_a_path(resolved, text):
     encoded = base64.urlsafe_b64encode(JSON.encode()).decode()
     assert resolved(*tiny(), "--deepspeed_config", encoded)["--clip-grad"] == "0.25"

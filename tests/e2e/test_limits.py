@@ -72,7 +72,7 @@ def aliases(first, levels):
 
 TOO_MUCH = "which no config has"
 CONFIGS = {
-    "endless": (lambda: repeated(b"seed: ", b"1", 2000), TOO_MUCH),
+    "endless": (lambda: repeated(b"seed: ", b"1", 2000), "more than 4.0 MiB"),
     "deep": (lambda: '{"a": ' + "[" * 3 * MIB, TOO_MUCH),
     "deep by aliases": (
         lambda: (

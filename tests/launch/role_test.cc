@@ -151,7 +151,7 @@ TEST(Hosts, AHostfileGivesTheSlotsOrNamesItsBadLine) {
   EXPECT_EQ(read("# ours\n\nlocalhost slots=3 # three\r\n"),
             "node 0 of 1 with 3 ranks at 127.0.0.1:0");
   EXPECT_EQ(read("\ufeff# ours\r\na\tslots=2"), "node 0 of 1 with 2 ranks at 127.0.0.1:0");
-  EXPECT_THAT(error_of([&] { read(std::string(5 << 20, '#')); }), HasSubstr("larger than 4.0 MiB"));
+  EXPECT_THAT(error_of([&] { read(std::string(5 << 20, '#')); }), HasSubstr("more than 4.0 MiB"));
   EXPECT_THAT(error_of([&] { read("a slots=1 b"); }), HasSubstr("hosts:1: expected"));
   EXPECT_THAT(error_of([&] { read("a slots=1\nb slots=x"); }), HasSubstr("hosts:2: expected"));
   EXPECT_THAT(error_of([&] { read("a slots=1\na slots=1"); }), HasSubstr("listed twice"));

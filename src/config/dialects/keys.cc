@@ -1,12 +1,14 @@
 // JSON is nearly YAML, so yaml-cpp reads both.
 #include "config/dialects/keys.h"
 
+#include <charconv>
 #include <cstdlib>
 #include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "formats/whole_file.h"
 #include "formats/yaml.h"
 
 namespace megalith {
@@ -25,7 +27,7 @@ std::string variable_for(const fs::path& pipe) {
 
 std::string text_of(const fs::path& path) {
   if (const char* kept = std::getenv(variable_for(path).c_str())) return kept;
-  std::string text = read_yaml_text(path);
+  std::string text = read_settings_text(path);
   if (!fs::is_regular_file(path)) {
     if (text.size() > kMostPipedBytes) {
       refuse("{} is a pipe of over {}; save it as a file", path.string(),
@@ -55,6 +57,25 @@ std::string without_c_comments(std::string text) {
     }
   }
   return text;
+}
+
+// Python's json.dump spells an emoji as two escapes of UTF-16, where YAML knows only one of UTF-32.
+std::string with_surrogates_joined(std::string_view json) {
+  const auto unit = [&](size_t at) {
+    unsigned value = 0;
+    if (json.size() >= at + 6 && json.substr(at, 2) == "\\u")
+      std::from_chars(json.data() + at + 2, json.data() + at + 6, value, 16);
+    return value;
+  };
+  std::string joined;
+  while (!json.empty()) {
+    const unsigned high = unit(0) - 0xD800, low = unit(6) - 0xDC00;
+    const bool is_pair = high < 1024 && low < 1024;
+    const std::string_view next = json.substr(0, is_pair ? 12 : json[0] == '\\' ? 2 : 1);
+    joined += is_pair ? fmt::format("\\U{:08X}", 0x10000 + high * 1024 + low) : next;
+    json.remove_prefix(next.size());
+  }
+  return joined;
 }
 
 // YAML would take `"key": ,` for null. In JSON it is a value that went missing.
@@ -203,7 +224,7 @@ Keys Keys::read_deepspeed(const std::string& path_or_base64) {
   const std::string json = without_c_comments(decoded ? *decoded : text_of(path_or_base64));
   require_values(json, file);
   Keys keys;
-  keys.entries_ = Flattener(file, /*neox=*/false).run(json);
+  keys.entries_ = Flattener(file, /*neox=*/false).run(with_surrogates_joined(json));
   return keys;
 }
 

@@ -1,4 +1,4 @@
-#include "text/whole_file.h"
+#include "formats/whole_file.h"
 
 #include <unistd.h>
 
@@ -33,6 +33,15 @@ std::string read_whole_bytes(const fs::path& path, int64_t most_bytes) {
 std::string read_whole_text(const fs::path& path, int64_t most_bytes) {
   std::string text;
   for (DocumentReader reader(path); reader.read_text(text);) check_size(path, text, most_bytes);
+  return text;
+}
+
+std::string read_settings_text(const fs::path& path) {
+  std::string text;
+  for (TextStream stream(path); stream.read(text);) check_size(path, text, kLargestSettingsFile);
+  for (size_t at = 0; (at = text.find('\r', at)) != text.npos; ++at) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
   return text;
 }
 
