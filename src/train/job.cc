@@ -248,8 +248,10 @@ void Job::open_documents() {
     if (end > train->size()) train = corpus.shuffled(Split::kTrain, end);
   }
   train_size = corpus.describe(Split::kTrain);
-  info("training data: {}; the run makes {:.3g} passes over it", train_size,
-       double(recipe.samples) / double(train->samples_per_epoch()));
+  const std::string passes =
+      fmt::format("{:.3g}", double(recipe.samples) / double(train->samples_per_epoch()));
+  info("training data: {}; the run makes {} {} over it", train_size, passes,
+       passes == "1" ? "pass" : "passes");
 
   // The requests are Megatron's, because the samples' order depends on them.
   const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {
