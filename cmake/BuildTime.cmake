@@ -19,7 +19,7 @@ endif()
 
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=gold HAVE_GOLD)  # It comes with binutils.
-if(HAVE_GOLD)
+if(HAVE_GOLD AND NOT CMAKE_BUILD_TYPE STREQUAL Fuzz)  # It warns of each of clang's ASan symbols.
   add_link_options(-fuse-ld=gold)
 endif()
 

@@ -9,6 +9,7 @@ void dialects(std::string_view input) {
   Settings given{{"--vocab-size", {"256"}}, {"--mock-data", {}}};
   if (fs::exists(folder / "ds.json")) {
     given["--deepspeed_config"] = {folder / "ds.json"};
+    if (input.size() % 4 == 0) given["--deepspeed"];  // Under which Megatron's flags count.
   } else {
     given["--neox-config"] = {folder / "neox.yml"};
   }

@@ -1,6 +1,7 @@
 // A moment of what scripts/fuzz does at length, with the same inputs each time.
 #include <random>
 
+#include "fuzz/mutation.h"
 #include "fuzz/targets.h"
 #include "support/helpers.h"
 
@@ -8,22 +9,14 @@ namespace megalith::fuzz {
 namespace {
 
 std::string mutated(std::string bytes, std::mt19937& random) {
-  constexpr std::string_view kExtremes[] = {"\xff\xff\xff\xff\xff\xff\xff\x7f",
-                                            "\xff\xff\xff\xff",
-                                            "-1",
-                                            "99999999999999999999",
-                                            "1e308",
-                                            "null",
-                                            "[]"};
   for (unsigned left = 1 + random() % 3; left > 0 && !bytes.empty(); --left) {
     const size_t at = random() % bytes.size(), length = 1 + random() % 16;
-    const std::string_view extreme = kExtremes[random() % std::size(kExtremes)];
-    switch (random() % 5) {
+    switch (random() % 8) {
       case 0:
         bytes[at] = char(bytes[at] ^ 1 << random() % 8);
         break;
       case 1:
-        bytes.replace(at, extreme.size(), extreme);
+        bytes.replace(at, length / 2, length / 2, '\xff');
         break;
       case 2:
         bytes.insert(at, bytes.substr(random() % bytes.size(), length));
@@ -31,8 +24,11 @@ std::string mutated(std::string bytes, std::mt19937& random) {
       case 3:
         bytes.erase(at, length);
         break;
-      default:
+      case 4:
         bytes.resize(at);
+        break;
+      default:
+        bytes = with_a_value_replaced(std::move(bytes), random);
     }
   }
   return bytes;

@@ -11,6 +11,7 @@ namespace megalith::fuzz {
 
 void pickle(std::string_view input);
 void safetensors(std::string_view input);
+void model_folder(std::string_view input);
 void side_files(std::string_view input);
 void token_files(std::string_view input);
 void tokenizer(std::string_view input);
@@ -32,7 +33,8 @@ inline constexpr Target kTargets[] = {{"pickle", pickle},          {"safetensors
                                       {"template", chat_template}, {"dialects", dialects},
                                       {"examples", examples},      {"logs", logs},
                                       {"rendezvous", rendezvous},  {"tracer", tracer},
-                                      {"trace", saved_trace},      {"sides", side_files}};
+                                      {"trace", saved_trace},      {"sides", side_files},
+                                      {"folders", model_folder}};
 
 // False if the input was refused.
 bool accepts(const Target& target, std::string_view input);

@@ -1,8 +1,22 @@
 #include "base/error.h"
+#include "base/strings.h"
 #include "fuzz/targets.h"
 #include "text/chat.h"
+#include "text/jinja/template.h"
 
 namespace megalith::fuzz {
+namespace {
+
+void try_chat(const ChatFormat& format) {
+  const ChatMessage turns[] = {
+      {"system", "Be brief."}, {"user", " Où<s>\n"}, {"assistant", "Here."}};
+  const MarkedTokens marked = format.encode(turns);
+  MEGALITH_CHECK(marked.ids.size() == marked.is_answer.size());
+  format.prompt(std::span(turns).first(2));
+  format.files();
+}
+
+}  // namespace
 
 void tokenizer(std::string_view input) {
   const fs::path folder = folder_of(input, {"tokenizer.json", "tokenizer_config.json", "vocab.json",
@@ -12,16 +26,21 @@ void tokenizer(std::string_view input) {
       opened->encode_prompt("The heron's 1234 <s>naïve</s>\n\t  川 \xff the");
   for (const int32_t id : ids) MEGALITH_CHECK(id >= 0 && id < opened->vocab_size());
   opened->decode(ids);
-  opened->files();
+  const std::string marks[] = {"<s>", "<new>"};
+  const auto extended = with_special_tokens(*opened, marks);
+  for (const char* choice : {"", "mistral"}) {
+    if (const auto format = ChatFormat::open(*extended, choice)) try_chat(*format);
+  }
 }
 
+// The interpreter alone is twenty times as quick, so only templates that end a turn go further.
 void chat_template(std::string_view input) {
+  if (!contains(input, "eos_token")) {
+    jinja::Template(input, "input").render({{"text", jinja::Text{" Où, a b?", {{1, 4, 0}}}}});
+    return;
+  }
   static const auto bytes = open_tokenizer({.type = "bytes"});
-  const auto format = ChatFormat::open(*bytes, folder_of(input, {"chat.jinja"}) / "chat.jinja");
-  const ChatMessage turns[] = {{"system", "Be brief."}, {"user", " Où?\n"}, {"assistant", "Here."}};
-  const MarkedTokens marked = format->encode(turns);
-  MEGALITH_CHECK(marked.ids.size() == marked.is_answer.size());
-  format->prompt(std::span(turns).first(2));
+  try_chat(*ChatFormat::open(*bytes, folder_of(input, {"chat.jinja"}) / "chat.jinja"));
 }
 
 }  // namespace megalith::fuzz

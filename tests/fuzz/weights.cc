@@ -1,6 +1,10 @@
+#include "base/strings.h"
 #include "checkpoint/load.h"
+#include "checkpoint/survey.h"
+#include "formats/packed.h"
 #include "formats/safetensors.h"
 #include "formats/torch_file.h"
+#include "formats/untrusted.h"
 #include "fuzz/targets.h"
 
 namespace megalith::fuzz {
@@ -22,9 +26,23 @@ void check_bounds(const StoredTensors& tensors) {
   }
 }
 
-void find_weights(const fs::path& path) {
-  const Checkpoint checkpoint(path);
-  checkpoint.weights(table_of(checkpoint.config().spec));
+void read_weights(const fs::path& path) {
+  const Checkpoint checkpoint(path, HubFiles::kModel, /*base=*/path / "base");
+  for (const Mosaic& values : checkpoint.weights(table_of(checkpoint.config().spec)))
+    values.stream(DType::kF32, [](std::string_view) {});
+}
+
+// A safetensors file is given as its header, a line feed and its data, so that the header may
+// change its length.
+void write_named(const fs::path& folder, std::string_view part) {
+  const std::string name(part.substr(0, part.find('\n')));
+  if (name == part || name.size() > 200 || !std::ranges::all_of(split(name, '/'), stays_in_folder))
+    return;
+  std::string bytes(part.substr(name.size() + 1));
+  if (const size_t end = bytes.find('\n'); end != bytes.npos && name.ends_with(".safetensors"))
+    bytes = packed(uint64_t{end}) + bytes.erase(end, 1);
+  make_folders((folder / name).parent_path());
+  FileWriter(folder / name).write(bytes);
 }
 
 }  // namespace
@@ -38,7 +56,7 @@ void pickle(std::string_view input) {
   const fs::path path = folder_of(input, {"model_optim_rng.pt"}) / "model_optim_rng.pt";
   const TorchFile file(path, &seen);
   check_bounds(file.tensors(file.root()));
-  if (input.find("checkpoint_version") != input.npos) find_weights(path);
+  if (input.find("checkpoint_version") != input.npos) read_weights(path);
 }
 
 void safetensors(std::string_view input) {
@@ -46,7 +64,19 @@ void safetensors(std::string_view input) {
       folder_of(input, {"model.safetensors", "config.json", "model.safetensors.index.json"});
   if (const auto path = TensorFiles::find(folder, "model"))
     check_bounds(TensorFiles(*path).tensors());
-  if (fs::exists(folder / "config.json")) find_weights(folder);
+  if (fs::exists(folder / "config.json")) read_weights(folder);
+}
+
+// A checkpoint of many files, as `inspect` and `convert` read it. Each part starts with its path.
+void model_folder(std::string_view input) {
+  const fs::path folder = folder_of("", {});
+  try {
+    for (const std::string_view part : parts_of(input)) write_named(folder, part);
+  } catch (const Error&) {
+    return;  // One path is both a file and a folder.
+  }
+  survey_files(folder, folder);
+  read_weights(folder);
 }
 
 }  // namespace megalith::fuzz

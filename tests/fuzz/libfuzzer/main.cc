@@ -3,7 +3,16 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "fuzz/mutation.h"
 #include "fuzz/targets.h"
+
+extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t room);
+
+extern "C" size_t LLVMFuzzerCustomMutator(char* data, size_t size, size_t room, unsigned seed) {
+  if (seed % 2 == 0) return LLVMFuzzerMutate(data, size, room);
+  std::mt19937 random(seed);
+  return megalith::fuzz::with_a_value_replaced({data, size}, random).copy(data, room);
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace megalith::fuzz;
