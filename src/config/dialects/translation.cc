@@ -52,8 +52,9 @@ const Flag& Translation::flag_named(const std::string& name) const {
 std::optional<std::string> Translation::rival(const std::string& flag,
                                               const Settings& among) const {
   if (among.contains(flag)) return flag;
+  const Flag& own = flag_named(flag);
   for (const Flag& other : table_.flags()) {
-    if (other.topic == flag_named(flag).topic && among.contains(other.name)) return other.name;
+    if (other.topic == own.topic && among.contains(other.name)) return other.name;
   }
   return std::nullopt;
 }
