@@ -76,25 +76,19 @@ class Names:
 
     private: set[str]
     seen: set[str]
-    types: dict[str, Path]  # Where each is defined.
 
     def clash(self, other: "Names") -> bool:
-        twice = any(other.types.get(name, path) != path for name, path in self.types.items())
-        return twice or bool(self.private & other.seen or other.private & self.seen)
+        return bool(self.private & other.seen or other.private & self.seen)
 
 
 @functools.cache
 def names_of(source: Path) -> Names:
-    private = DECLARED.findall("\n".join(PRIVATE.findall(source.read_text())))
-    seen = [
-        (kind, thing, path)
-        for path in read_by(source)
-        for kind, thing in DECLARED.findall(path.read_text())
-    ]
+    def declared(texts: list[str]) -> set[str]:
+        return {kind or thing for kind, thing in DECLARED.findall("\n".join(texts))}
+
     return Names(
-        private={kind or thing for kind, thing in private},
-        seen={kind or thing for kind, thing, _ in seen},
-        types={kind: path for kind, _, path in seen if kind},
+        private=declared(PRIVATE.findall(source.read_text())),
+        seen=declared([path.read_text() for path in read_by(source)]),
     )
 
 

@@ -10,8 +10,8 @@ bool is(ConstTensor t, DType type, Shape shape) {
   return t.memory() == Memory::kDevice && t.type() == type && t.shape() == shape;
 }
 bool like(ConstTensor t, ConstTensor model) { return is(t, model.type(), model.shape()); }
-bool real(ConstTensor t) { return t.memory() == Memory::kDevice && is_float(t.type()); }
-bool matrix(ConstTensor t) { return real(t) && t.shape().rank() == 2 && t.size() > 0; }
+bool floats(ConstTensor t) { return t.memory() == Memory::kDevice && is_float(t.type()); }
+bool matrix(ConstTensor t) { return floats(t) && t.shape().rank() == 2 && t.size() > 0; }
 bool scalar(ConstTensor t) { return is(t, kF32, 1); }
 bool holds_heads(ConstTensor qkv, Heads heads) {
   return matrix(qkv) && heads.query % heads.kv == 0 && qkv.columns() == heads.qkv_width();
@@ -29,10 +29,10 @@ void check(const op::Copy& o) {
 }
 
 void check(const op::Cast& o) {
-  MEGALITH_CHECK(real(o.from) && real(o.to) && o.from.size() == o.to.size());
+  MEGALITH_CHECK(floats(o.from) && floats(o.to) && o.from.size() == o.to.size());
 }
 
-void check(const op::Fill& o) { MEGALITH_CHECK(real(o.out)); }
+void check(const op::Fill& o) { MEGALITH_CHECK(floats(o.out)); }
 
 void check(const op::FillNormal& o) {
   MEGALITH_CHECK(matrix(o.out) && o.out.type() == kF32 && o.first_row >= 0 && o.first_column >= 0);
@@ -153,7 +153,7 @@ void check(const op::LogitSummary& o) {
 }
 
 void check(const op::Sum& o) {
-  MEGALITH_CHECK(real(o.values) && o.values.type() == kF32 && scalar(o.total));
+  MEGALITH_CHECK(floats(o.values) && o.values.type() == kF32 && scalar(o.total));
 }
 
 void check(const op::ClipFactor& o) {
@@ -165,7 +165,7 @@ void check(const op::AdamW& o) {
   MEGALITH_CHECK(is(o.master, kF32, o.master.size()) && scalar(o.factor) && o.step >= 1);
   MEGALITH_CHECK(like(o.gradient, o.master) && like(o.mean, o.master));
   MEGALITH_CHECK(like(o.variance, o.master));
-  MEGALITH_CHECK(!o.weight || (real(o.weight) && o.weight.shape() == o.master.shape()));
+  MEGALITH_CHECK(!o.weight || (floats(o.weight) && o.weight.shape() == o.master.shape()));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kModuleName = "libmegalith_cuda.so";
 
 // From cuda.h. The driver's interface never changes.
-constexpr int kSuccess = 0, kStubLibrary = 34, kNoDevice = 100, kSystemNotReady = 802;
+constexpr int kCudaSuccess = 0, kStubLibrary = 34, kNoDevice = 100, kSystemNotReady = 802;
 
 template <typename Function>
 Function* symbol(void* library, const char* name) {
@@ -68,7 +68,7 @@ std::unique_ptr<Backend> load(const GpuOptions& options) {
                 "its NVSwitches are not set up (CUDA error 802, system not yet initialized); on "
                 "the host, run `sudo systemctl restart nvidia-fabricmanager`");
   }
-  if (const int status = start_driver(); status != kSuccess) {
+  if (const int status = start_driver(); status != kCudaSuccess) {
     const char* text = nullptr;
     symbol<int(int, const char**)>(driver(), "cuGetErrorString")(status, &text);
     refuse("its driver does not start ({}, error {}); see whether `nvidia-smi` works",
@@ -113,9 +113,9 @@ std::optional<std::string> gpu_absence() {
 bool awaits_fabric_manager() { return driver() && start_driver() == kSystemNotReady; }
 
 int gpu_count() {
-  if (!driver() || start_driver() != kSuccess) return 0;
+  if (!driver() || start_driver() != kCudaSuccess) return 0;
   int count = 0;
-  return symbol<int(int*)>(driver(), "cuDeviceGetCount")(&count) == kSuccess ? count : 0;
+  return symbol<int(int*)>(driver(), "cuDeviceGetCount")(&count) == kCudaSuccess ? count : 0;
 }
 
 std::unique_ptr<Backend> open_gpu(const GpuOptions& options) {

@@ -9,9 +9,9 @@ namespace megalith {
 namespace {
 
 // Remembers which keys were asked for, so that the rest can be reported.
-class Keys {
+class UsedKeys {
  public:
-  explicit Keys(JsonObject object) : object_(std::move(object)) {}
+  explicit UsedKeys(JsonObject object) : object_(std::move(object)) {}
 
   const JsonObject& use(const std::string& key) {
     used_.insert(key);
@@ -58,7 +58,7 @@ class Keys {
       "initializer_range"};
 };
 
-ActivationKind gelu_kind(Keys& keys, const std::string& key, const std::string& usual) {
+ActivationKind gelu_kind(UsedKeys& keys, const std::string& key, const std::string& usual) {
   const std::string name = keys.word(key, usual);
   if (name == "gelu" || name == "gelu_python") return ActivationKind::kGeluErf;
   if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") {
@@ -67,14 +67,14 @@ ActivationKind gelu_kind(Keys& keys, const std::string& key, const std::string& 
   keys.unsupported(key, "use a model with gelu or gelu_new");
 }
 
-int64_t even_head_size(Keys& keys, const std::string& key, const ModelSpec& spec) {
+int64_t even_head_size(UsedKeys& keys, const std::string& key, const ModelSpec& spec) {
   if (spec.heads.query < 1 || spec.width % spec.heads.query != 0) {
     keys.unsupported(key, fmt::format("it must divide the hidden size, {}", spec.width));
   }
   return spec.width / spec.heads.query;
 }
 
-void read_rotary_scaling(Keys& keys, const std::string& key, RotarySpec& rotary) {
+void read_rotary_scaling(UsedKeys& keys, const std::string& key, RotarySpec& rotary) {
   const JsonObject rope = keys.use(key).object(key);
   const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
   if (type == "default") return;
@@ -93,7 +93,7 @@ void read_rotary_scaling(Keys& keys, const std::string& key, RotarySpec& rotary)
 
 // Transformers 4 has these at the top level and in rope_scaling; 5 has them in rope_parameters,
 // which a rope_scaling replaces whole.
-void read_rotary(Keys& keys, double base, double share, ModelSpec& spec) {
+void read_rotary(UsedKeys& keys, double base, double share, ModelSpec& spec) {
   spec.positions = Positions::kRotary;
   base = keys.real("rope_theta", base);
   share = keys.real("partial_rotary_factor", share);
@@ -108,7 +108,7 @@ void read_rotary(Keys& keys, double base, double share, ModelSpec& spec) {
   spec.rotary.channels = int64_t(std::clamp(double(spec.heads.size) * share, -1e9, 1e9));
 }
 
-void read_sizes(Keys& keys, ModelSpec& spec, int64_t usual_positions = 2048) {
+void read_sizes(UsedKeys& keys, ModelSpec& spec, int64_t usual_positions = 2048) {
   spec.vocab = keys.size("vocab_size");
   spec.width = keys.size("hidden_size");
   spec.layers = keys.size("num_hidden_layers");
@@ -119,7 +119,7 @@ void read_sizes(Keys& keys, ModelSpec& spec, int64_t usual_positions = 2048) {
 }
 
 // A layer is windowed if layer_types says so, or else if it is `first_windowed` or later.
-void read_windows(Keys& keys, bool enabled, int64_t first_windowed, ModelSpec& spec) {
+void read_windows(UsedKeys& keys, bool enabled, int64_t first_windowed, ModelSpec& spec) {
   const JsonObject& object = keys.use("layer_types");
   const int64_t window = keys.size("sliding_window", 4096, /*if_null=*/0);
   if (!enabled || window == 0) return;
@@ -139,7 +139,7 @@ void read_windows(Keys& keys, bool enabled, int64_t first_windowed, ModelSpec& s
   if (std::ranges::count(spec.windows, window) == 0) spec.windows.clear();
 }
 
-void read_gpt2(Keys& keys, ModelConfig& config) {
+void read_gpt2(UsedKeys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   spec.vocab = keys.size("vocab_size");
   spec.width = keys.size("n_embd");
@@ -155,7 +155,7 @@ void read_gpt2(Keys& keys, ModelConfig& config) {
                     keys.rate("attn_pdrop", 0.1)};
 }
 
-void read_neox(Keys& keys, ModelConfig& config) {
+void read_neox(UsedKeys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   read_sizes(keys, spec);
   spec.heads.size = even_head_size(keys, "num_attention_heads", spec);
@@ -169,7 +169,7 @@ void read_neox(Keys& keys, ModelConfig& config) {
 }
 
 // A negative id counts from the end, as in PyTorch; early Llama conversions have -1.
-void read_padding_token(Keys& keys, ModelSpec& spec) {
+void read_padding_token(UsedKeys& keys, ModelSpec& spec) {
   if (!keys.holds("pad_token_id")) return;
   const int64_t id = keys.size("pad_token_id");
   if (id >= spec.vocab || id < -std::max<int64_t>(spec.vocab, 0)) {
@@ -178,7 +178,7 @@ void read_padding_token(Keys& keys, ModelSpec& spec) {
   spec.padding_token = id < 0 ? id + spec.vocab : id;
 }
 
-void read_llama_kin(Keys& keys, ModelConfig& config) {
+void read_llama_kin(UsedKeys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   const std::string& family = config.family;
   const bool mistral = family == "mistral", qwen = family.starts_with("qwen");
@@ -211,7 +211,7 @@ void read_llama_kin(Keys& keys, ModelConfig& config) {
   config.dropout.attention = keys.rate("attention_dropout", 0);
 }
 
-void read_own(Keys& keys, ModelConfig& config) {
+void read_own(UsedKeys& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   read_sizes(keys, spec);
   spec.heads.kv = keys.size("num_key_value_heads");
@@ -237,7 +237,7 @@ void read_own(Keys& keys, ModelConfig& config) {
   config.dropout = {hidden, hidden, keys.rate("attention_dropout", 0)};
 }
 
-void refuse_other_maths(Keys& keys) {
+void refuse_other_maths(UsedKeys& keys) {
   for (const std::string key : {"add_cross_attention", "scale_attn_by_inverse_layer_idx",
                                 "rope_interleaved", "is_encoder_decoder"}) {
     if (keys.flag(key, false)) keys.unsupported(key, "use a model without it");
@@ -264,7 +264,7 @@ std::vector<int32_t> end_tokens_of(const Json& config) {
 
 ModelConfig parse_model_config(std::string text, const std::string& origin) {
   const Json json = parse_json(text, origin);
-  Keys keys(JsonObject(json, origin));
+  UsedKeys keys(JsonObject(json, origin));
   ModelConfig config{.family = keys.word("model_type", ""), .text = std::move(text)};
   const std::string& family = config.family;
   if (family == "gpt2") {

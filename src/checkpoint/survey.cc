@@ -12,12 +12,12 @@
 namespace megalith {
 namespace {
 
-constexpr std::string_view kEndings[] = {".safetensors", ".pt",     ".pth",    ".bin",     ".ckpt",
-                                         ".pkl",         ".pickle", ".joblib", ".metadata"};
+constexpr std::string_view kUsualEndings[] = {
+    ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib", ".metadata"};
 
 bool has_usual_ending(const fs::path& path) {
   const std::string name = path.filename();
-  return std::ranges::any_of(kEndings, [&](auto end) { return name.ends_with(end); });
+  return std::ranges::any_of(kUsualEndings, [&](auto end) { return name.ends_with(end); });
 }
 
 bool is_token_file(const fs::path& path) {

@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr double kTick = 0.1;
+constexpr double kPollSeconds = 0.1;
 constexpr double kCoordinatorFirst = 2;  // Its deadline passes before ours, as it knows more.
 
 [[noreturn]] void sleep_for_ever() {
@@ -161,7 +161,7 @@ void Lifeline::serve() {
   while (!inbox_.dismissed) {
     pollfd interest = channel_.interest();
     lock.unlock();
-    await_any({&interest, 1}, kTick);
+    await_any({&interest, 1}, kPollSeconds);
     lock.lock();
     auto failure = attend();
     if (!failure) continue;

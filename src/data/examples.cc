@@ -14,10 +14,10 @@
 namespace megalith {
 namespace {
 
-constexpr size_t kBatchBytes = 2 << 20;
+constexpr size_t kBytesAtOnce = 2 << 20;
 
 // One row on its way to being an example.
-struct Item {
+struct PendingRow {
   RawRow row;
   Form form = Form::kUnknown;
   Example example;
@@ -40,7 +40,7 @@ struct OddRows {
 };
 
 // A table cannot tell an empty text from a missing one.
-bool is_blank(const ChatMessage& message) {
+bool says_nothing(const ChatMessage& message) {
   return message.role != "system" &&
          message.content.find_first_not_of(" \t\n") == std::string::npos;
 }
@@ -77,13 +77,13 @@ class Reader {
   ExampleFiles files;
 
  private:
-  void encode(Item& item, const std::string& path) const {
+  void encode(PendingRow& item, const std::string& path) const {
     try {
       const WrittenExample written = read_example(item.row.parse(), config_, vocab_size_);
       item.form = written.form;
       item.example = {encoder_.encode(written), written.form == Form::kText};
       item.prompt = encoder_.prompt_of(written);
-      item.has_blank = std::ranges::any_of(written.messages, is_blank);
+      item.has_blank = std::ranges::any_of(written.messages, says_nothing);
       item.has_stranger = std::ranges::any_of(written.messages, is_stranger);
       item.spells_end = encoder_.spells_end(written);
       for (const int32_t id : item.example.ids) {
@@ -97,12 +97,12 @@ class Reader {
   }
 
   // Empty at the end of the file. An error waits its turn, so that the first one is reported.
-  std::vector<Item> next_batch(RowReader& reader, const std::string& path) const {
-    std::vector<Item> items;
+  std::vector<PendingRow> next_batch(RowReader& reader, const std::string& path) const {
+    std::vector<PendingRow> items;
     try {
       size_t bytes = 0;
-      for (RawRow row; bytes < kBatchBytes && reader.read(row);) {
-        bytes += items.emplace_back(Item{std::exchange(row, {})}).row.json.size();
+      for (RawRow row; bytes < kBytesAtOnce && reader.read(row);) {
+        bytes += items.emplace_back(PendingRow{std::exchange(row, {})}).row.json.size();
       }
     } catch (const Error&) {
       items.push_back({.error = std::current_exception()});
@@ -141,8 +141,8 @@ class Reader {
                       {.bytes = true});
     std::vector<Example> examples;
     OddRows idle, blank, strange, spelt;
-    for (std::vector<Item> items; !(items = next_batch(reader, path)).empty();) {
-      for (Item& item : items) {
+    for (std::vector<PendingRow> items; !(items = next_batch(reader, path)).empty();) {
+      for (PendingRow& item : items) {
         if (item.error) std::rethrow_exception(item.error);
         const bool messages = item.form != Form::kText && item.form != Form::kIds;
         if (messages) encoder_.require_format();

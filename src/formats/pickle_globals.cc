@@ -87,7 +87,7 @@ constexpr std::string_view kPowerful =
     "webbrowser. pip. multiprocessing. asyncio. torch.load torch.hub. torch.serialization.load "
     "torch.storage._load_from_bytes numpy.load numpy.testing.";
 
-std::set<std::string, std::less<>> names_in(std::span<const Module> table) {
+std::set<std::string, std::less<>> globals_in(std::span<const Module> table) {
   std::set<std::string, std::less<>> names;
   for (const Module& row : table) {
     for (const std::string& module : split(row.name, ' ')) {
@@ -101,12 +101,12 @@ std::set<std::string, std::less<>> names_in(std::span<const Module> table) {
 }  // namespace
 
 bool is_known_enum(std::string_view global) {
-  static const auto enums = names_in(kEnums);
+  static const auto enums = globals_in(kEnums);
   return enums.contains(global);
 }
 
 Risk risk_of(std::string_view global) {
-  static const auto data = names_in(kData);
+  static const auto data = globals_in(kData);
   static const auto powerful = split(kPowerful, ' ');
   if (data.contains(global) || is_known_enum(global)) return Risk::kNone;
   const auto starts = [&](const std::string& start) { return global.starts_with(start); };

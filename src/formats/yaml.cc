@@ -14,11 +14,11 @@
 namespace megalith {
 namespace {
 
-constexpr int64_t kMostBytes = kLargestSettingsFile, kMostValues = 200'000, kDeepest = 32;
+constexpr int64_t kMostBytes = kLargestSettingsFile, kMostNodes = 200'000, kDeepest = 32;
 
 [[noreturn]] void refuse_size(const std::string& where) {
   refuse("{} goes past {} values, {} levels or {} of text, which no config has; check the path",
-         where, human_count(kMostValues), kDeepest, human_bytes(kMostBytes));
+         where, human_count(kMostNodes), kDeepest, human_bytes(kMostBytes));
 }
 
 // Measures a document without building it. An alias counts as what it stands for, since a few of
@@ -81,7 +81,7 @@ class Measure final : public YAML::EventHandler {
     line_ = mark.line + 1;
     total_.values += size.values;
     total_.bytes += size.bytes;
-    if (total_.values > kMostValues || total_.bytes > kMostBytes ||
+    if (total_.values > kMostNodes || total_.bytes > kMostBytes ||
         std::ssize(open_) + size.levels > kDeepest) {
       refuse_size(fmt::format("{}:{}", origin_, line_));
     }
@@ -105,7 +105,7 @@ class Measure final : public YAML::EventHandler {
 void check_document(const std::string& text, const std::string& origin) {
   // Inside brackets the scanner runs ahead of the parser, and keeps every token that it passes.
   const auto is_mark = [](char c) { return c == '[' || c == '{' || c == ',' || c == ':'; };
-  if (std::ssize(text) > kMostBytes || std::ranges::count_if(text, is_mark) > kMostValues)
+  if (std::ssize(text) > kMostBytes || std::ranges::count_if(text, is_mark) > kMostNodes)
     refuse_size(origin);
 
   std::istringstream stream(text);

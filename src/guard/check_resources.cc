@@ -12,12 +12,10 @@
 namespace megalith {
 namespace {
 
-using Program = Needs::Program;
-
 // Megalith itself keeps nothing there, and NCCL only what passes between the ranks of a node.
 void check_shared_memory(const Node& node, const Needs& needs, Findings& findings) {
   constexpr int64_t kAdvised = 1 << 30, kContainerDefault = 64 << 20;
-  if (needs.program == Program::kMegalith && (needs.over_gloo || needs.ranks < 2)) return;
+  if (needs.program == Needs::Program::kMegalith && (needs.over_gloo || needs.ranks < 2)) return;
   const std::optional<Space> space = node.shared_memory();
   if (!space || space->free >= kAdvised * 0.9) return;
   const bool is_full = space->total >= kAdvised;
@@ -51,7 +49,7 @@ void check_open_files(const Node& node, const Needs& needs, Findings& findings) 
   const auto limit = node.limit("open files");
   const int64_t ranks = int64_t{needs.ranks} * needs.nodes;
   const int64_t wanted =
-      needs.program == Program::kMegalith ? 32 + 8 * ranks : 1024 + 8 * (ranks - 1);
+      needs.program == Needs::Program::kMegalith ? 32 + 8 * ranks : 1024 + 8 * (ranks - 1);
   if (!limit || limit->hard >= wanted) return;
   findings.push_back(
       {.cause = std::string(cause::kTooFewFiles),

@@ -12,8 +12,6 @@
 namespace megalith {
 namespace {
 
-using Program = Needs::Program;
-
 std::vector<fs::path> library_path(const Node& node) {
   std::vector<fs::path> folders;
   for (const std::string& folder : split(node.variable("LD_LIBRARY_PATH"), ':')) {
@@ -35,21 +33,22 @@ std::vector<fs::path> system_path(const Node& node) {
   return folders;
 }
 
-struct Copy {
+struct LibraryCopy {
   fs::path path;
   std::string real_name;  // "libnccl.so.2.21.5", where links lead.
   uintmax_t bytes = 0;
 };
 
 // The distinct ones, in the order of the search.
-std::vector<Copy> copies_of(const Node& node, const std::string& name,
-                            const std::vector<fs::path>& folders) {
-  std::vector<Copy> copies;
+std::vector<LibraryCopy> copies_of(const Node& node, const std::string& name,
+                                   const std::vector<fs::path>& folders) {
+  std::vector<LibraryCopy> copies;
   for (const fs::path& folder : folders) {
     std::error_code absent;
     const fs::path real = fs::canonical(node.locate(folder / name), absent);
-    const Copy copy{folder / name, real.filename(), absent ? 0 : fs::file_size(real, absent)};
-    const auto is_same = [&](const Copy& other) {
+    const LibraryCopy copy{folder / name, real.filename(),
+                           absent ? 0 : fs::file_size(real, absent)};
+    const auto is_same = [&](const LibraryCopy& other) {
       const bool both_named = other.real_name != name && copy.real_name != name;
       return other.bytes == copy.bytes && (!both_named || other.real_name == copy.real_name);
     };
@@ -69,13 +68,13 @@ void check_libraries(const Node& node, const Needs& needs, Findings& findings) {
     }
   }
   std::ranges::copy(system_path(node), std::back_inserter(folders));
-  const auto shown = [](const Copy& copy) {
+  const auto shown = [](const LibraryCopy& copy) {
     return copy.path.string() +
            (copy.path.filename() == copy.real_name ? "" : " (" + copy.real_name + ")");
   };
   const std::string id(cause::kDependencyMismatch);
   for (const std::string& name : names) {
-    const std::vector<Copy> copies = copies_of(node, name, folders);
+    const std::vector<LibraryCopy> copies = copies_of(node, name, folders);
     if (copies.size() < 2) continue;
     findings.push_back({.cause = id,
                         .evidence = fmt::format("two copies of {} differ: {} hides {}", name,
@@ -89,8 +88,8 @@ void check_libraries(const Node& node, const Needs& needs, Findings& findings) {
 
   static const RE2 nccl_version(R"(libnccl\.so\.2\.(\d+)\.\d+)");
   constexpr int kOldestNccl = 26;
-  const std::vector<Copy> nccl = copies_of(node, "libnccl.so.2", folders);
-  if (int minor = 0; needs.program == Program::kMegalith && needs.may_have_peers() &&
+  const std::vector<LibraryCopy> nccl = copies_of(node, "libnccl.so.2", folders);
+  if (int minor = 0; needs.program == Needs::Program::kMegalith && needs.may_have_peers() &&
                      !needs.over_gloo && !nccl.empty() &&
                      RE2::FullMatch(nccl[0].real_name, nccl_version, &minor) &&
                      minor < kOldestNccl) {
@@ -103,7 +102,7 @@ void check_libraries(const Node& node, const Needs& needs, Findings& findings) {
   const auto has_runtime = [&](int major) {
     return !copies_of(node, fmt::format("libcudart.so.{}", major), folders).empty();
   };
-  if (needs.program == Program::kOther && driver > 0 && has_runtime(driver + 1) &&
+  if (needs.program == Needs::Program::kOther && driver > 0 && has_runtime(driver + 1) &&
       !has_runtime(driver)) {
     findings.push_back(
         {.cause = std::string(cause::kDriverTooOld),
@@ -194,7 +193,7 @@ Finding stale_lock(const fs::path& lock) {
 
 void check_software(const Node& node, const Needs& needs, Findings& findings) {
   if (!needs.on_cpu) check_libraries(node, needs, findings);
-  if (needs.program == Program::kMegalith) return;
+  if (needs.program == Needs::Program::kMegalith) return;
   check_build_locks(node, needs, findings);
   check_command(node, needs.command, findings);
 }

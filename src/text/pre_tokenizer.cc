@@ -19,7 +19,7 @@ struct Cuts {
   bool keep_matches = true, keep_gaps = true;
 };
 
-Step split(const Pattern& pattern, Cuts cuts) {
+Step splitter(const Pattern& pattern, Cuts cuts) {
   return [pattern, cuts](Piece piece, const PieceSink& sink) {
     size_t begin = 0;
     const auto cut = [&](size_t end, bool keep) {
@@ -91,15 +91,15 @@ PreTokenizer::PreTokenizer(const JsonObject& file) {
       if (step.get<bool>("add_prefix_space")) {
         steps_.push_back(prepend_if_absent(" ", /*only_at_start=*/false));
       }
-      if (step.get("use_regex", true)) steps_.push_back(split({kGpt2Words, origin}, {}));
+      if (step.get("use_regex", true)) steps_.push_back(splitter({kGpt2Words, origin}, {}));
       byte_level_ = true;
     } else if (type == "Split") {
       allow_keys(step, {"type", "pattern", "behavior", "invert"});
-      steps_.push_back(split(Pattern::of_step(step), read_cuts(step)));
+      steps_.push_back(splitter(Pattern::of_step(step), read_cuts(step)));
     } else if (type == "Digits") {
       allow_keys(step, {"type", "individual_digits"});
       const bool individual = step.get<bool>("individual_digits");
-      steps_.push_back(split({individual ? "\\p{N}" : "\\p{N}+", origin}, {}));
+      steps_.push_back(splitter({individual ? "\\p{N}" : "\\p{N}+", origin}, {}));
     } else if (type == "Metaspace") {
       if (std::exchange(has_metaspace, true)) refuse_setting(step, "type", "one Metaspace");
       const Metaspace space(step);
@@ -109,7 +109,7 @@ PreTokenizer::PreTokenizer(const JsonObject& file) {
             prepend_if_absent(space.mark, space.prepend == Metaspace::Prepend::kFirst));
       }
       if (space.split) {
-        steps_.push_back(split(Pattern::literal(space.mark, origin), {.after = false}));
+        steps_.push_back(splitter(Pattern::literal(space.mark, origin), {.after = false}));
       }
     } else {
       refuse_setting(step, "type", "ByteLevel, Split, Digits and Metaspace");

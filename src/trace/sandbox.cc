@@ -12,7 +12,7 @@ using Words = std::vector<std::string>;
 
 constexpr std::string_view kSystem = "/usr /bin /sbin /lib /lib32 /lib64";
 // No more of /etc, which holds the site's secrets and its package indexes' passwords.
-constexpr std::string_view kSettings =
+constexpr std::string_view kSystemSettings =
     "/etc/ld.so.cache /etc/alternatives /etc/localtime /etc/os-release /etc/mime.types "
     "/etc/services /etc/protocols /etc/ssl/certs /etc/ssl/openssl.cnf /etc/pki/tls/certs "
     "/etc/pki/tls/cert.pem /etc/pki/ca-trust/extracted /sys/devices/system/cpu "
@@ -101,7 +101,7 @@ Bubblewrap bubblewrap_for(const Sandbox& sandbox) {
     add(fs::is_symlink(folder) ? Words{"--symlink", fs::read_symlink(folder), folder}
                                : Words{"--ro-bind-try", folder, folder});
   }
-  for (const std::string& path : words_of(kSettings)) add({"--ro-bind-try", path, path});
+  for (const std::string& path : words_of(kSystemSettings)) add({"--ro-bind-try", path, path});
   if (sandbox.has_gpus) add({"--ro-bind", "/sys", "/sys"});
   for (const std::string& name : names_in("/dev")) {
     if (sandbox.has_gpus && (name.starts_with("nvidia") || name == "dxg"))

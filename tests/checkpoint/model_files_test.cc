@@ -104,7 +104,7 @@ TEST(ConfigJson, OtherMathsIsRefusedByName) {
 }
 
 // A copy of the GPT-2 golden, whose tensors a test may edit before it is written.
-class Weights : public testing::Test {
+class EditedWeights : public testing::Test {
  protected:
   static constexpr const char* kEmbedding = "transformer.wte.weight";
   static constexpr const char* kMatrix = "transformer.h.1.mlp.c_fc.weight";
@@ -146,7 +146,7 @@ class Weights : public testing::Test {
   std::map<std::string, StoredTensor> tensors_ = golden_.tensors();
 };
 
-TEST_F(Weights, LoadFromShardsAndNameAMissingOne) {
+TEST_F(EditedWeights, LoadFromShardsAndNameAMissingOne) {
   write(/*shard_bytes=*/5000);
   const Json index = read_json(folder_ / "model.safetensors.index.json");
   const std::string shard = index["weight_map"][kEmbedding];
@@ -156,7 +156,7 @@ TEST_F(Weights, LoadFromShardsAndNameAMissingOne) {
   EXPECT_THAT(refusal(), HasSubstr(shard));
 }
 
-TEST_F(Weights, LoadWithoutTheOuterPrefixAndWithOldMasks) {
+TEST_F(EditedWeights, LoadWithoutTheOuterPrefixAndWithOldMasks) {
   tensors_ = {{"h.0.attn.bias", tensors_[kMatrix]}};
   for (const auto& [name, tensor] : golden_.tensors()) {
     tensors_[name.substr(name.find('.') + 1)] = tensor;
@@ -165,7 +165,7 @@ TEST_F(Weights, LoadWithoutTheOuterPrefixAndWithOldMasks) {
   expect_golden_loads();
 }
 
-TEST_F(Weights, TiedHeadMayRepeatOrReplaceTheEmbeddingButNotDiffer) {
+TEST_F(EditedWeights, TiedHeadMayRepeatOrReplaceTheEmbeddingButNotDiffer) {
   const StoredTensor embedding = tensors_["lm_head.weight"] = tensors_[kEmbedding];
   write();
   expect_golden_loads();
@@ -180,25 +180,25 @@ TEST_F(Weights, TiedHeadMayRepeatOrReplaceTheEmbeddingButNotDiffer) {
   expect_golden_loads();
 }
 
-TEST_F(Weights, MissingTensorIsNamed) {
+TEST_F(EditedWeights, MissingTensorIsNamed) {
   tensors_.erase(kMatrix);
   write();
   EXPECT_THAT(refusal(), AllOf(HasSubstr("has no tensor"), HasSubstr(kMatrix)));
 }
 
-TEST_F(Weights, ExtraTensorIsNamed) {
+TEST_F(EditedWeights, ExtraTensorIsNamed) {
   tensors_["transformer.h.2.mlp.c_fc.weight"] = tensors_[kMatrix];
   write();
   EXPECT_THAT(refusal(), AllOf(HasSubstr("no place"), HasSubstr("h.2.mlp.c_fc.weight")));
 }
 
-TEST_F(Weights, MisshapenTensorIsNamedWithBothShapes) {
+TEST_F(EditedWeights, MisshapenTensorIsNamedWithBothShapes) {
   std::ranges::reverse(tensors_[kMatrix].shape);
   write();
   EXPECT_THAT(refusal(), AllOf(HasSubstr(kMatrix), HasSubstr("[11, 18]"), HasSubstr("[18, 11]")));
 }
 
-TEST_F(Weights, TruncatedFileIsNamed) {
+TEST_F(EditedWeights, TruncatedFileIsNamed) {
   write();
   const fs::path file = folder_ / "model-00001-of-00001.safetensors";
   for (const uintmax_t size :

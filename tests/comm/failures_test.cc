@@ -26,10 +26,10 @@ void vote(Group& group, int count = 1) {
 }
 
 // A device whose own collectives end at once, never, or with an error in the background.
-class Card final : public Backend {
+class FakeCard final : public Backend {
  public:
   enum class Fate { kEnds, kHangs, kBreaks };
-  explicit Card(Fate fate) : fate_(fate) {}
+  explicit FakeCard(Fate fate) : fate_(fate) {}
 
   std::string describe() const override { return "card"; }
   int64_t free_bytes() const override { return 0; }
@@ -63,8 +63,8 @@ class Card final : public Backend {
   Fate fate_;
 };
 
-void use_cards(World& world, Card::Fate fate) {
-  Card card(fate);
+void use_cards(World& world, FakeCard::Fate fate) {
+  FakeCard card(fate);
   static_cast<TcpWorld&>(world).use(Transport::kNccl);
   const auto group = world.make_group("tensor", {1, 0}, card);
   EXPECT_EQ(card.connected_to, card.new_communicator_id());
@@ -110,19 +110,19 @@ TEST_F(FailureDeathTest, TwoVersionsAreRefused) {
 }
 
 TEST_F(FailureDeathTest, AHostBlockedBehindTheDevicesCollectiveHasADeadline) {
-  const auto main = [](World& world) { use_cards(world, Card::Fate::kHangs); };
+  const auto main = [](World& world) { use_cards(world, FakeCard::Fate::kHangs); };
   EXPECT_EXIT(run_ranks(2, main, hurry), ExitedWithCode(1),
               "ranks 0-1 waited in the all-reduce of 4 B in fp32 .tensor group.*aborted");
 }
 
 TEST_F(FailureDeathTest, AnErrorInTheBackgroundEndsTheJobBeforeTheDeadline) {
-  const auto main = [](World& world) { use_cards(world, Card::Fate::kBreaks); };
+  const auto main = [](World& world) { use_cards(world, FakeCard::Fate::kBreaks); };
   EXPECT_EXIT(run_ranks(2, main), ExitedWithCode(1),
               "fabric-error.*the tensor group broke.*retries ran out");
 }
 
 TEST(World, GivesEveryMemberTheFirstOnesCommunicatorId) {
-  run_ranks(2, [](World& world) { use_cards(world, Card::Fate::kEnds); });
+  run_ranks(2, [](World& world) { use_cards(world, FakeCard::Fate::kEnds); });
 }
 
 TEST(World, LongWorkOnEveryRankIsNoStall) {

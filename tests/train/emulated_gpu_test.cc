@@ -29,7 +29,7 @@ class EmulatedGpu : public testing::Test {
   }
 };
 
-constexpr const char* kQwen =
+constexpr const char* kWindowedQwen =
     "--swiglu --normalization RMSNorm --position-embedding-type rope --num-query-groups 1 "
     "--qk-layernorm --window-size 3,0 --recompute-granularity full ";
 
@@ -41,7 +41,7 @@ TEST_F(EmulatedGpu, TrainsAsTheCpuDoesInFp32WithEveryDropout) {
 
 TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
   const TempFolder folder;
-  const std::string flags = kQwen + std::string("--bf16");
+  const std::string flags = kWindowedQwen + std::string("--bf16");
   EXPECT_NEAR(loss(flags + " --save " + folder.path().string()), cpu_loss(flags), 2e-2);
   EXPECT_GT(controls.fused_attention_calls, 0);
 
@@ -66,7 +66,7 @@ TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
 
 TEST_F(EmulatedGpu, TrainsAdaptersAsTheCpuDoes) {
   const TempFolder folder;
-  cpu_loss(kQwen + ("--save " + folder.path().string()));
+  cpu_loss(kWindowedQwen + ("--save " + folder.path().string()));
   const std::string flags =
       "--num-query-groups 1 --lora-rank 4 --lora-dropout 0.2 --load " + folder.path().string();
   EXPECT_NEAR(loss(flags), cpu_loss(flags), 1e-5);

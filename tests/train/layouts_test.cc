@@ -11,7 +11,7 @@
 namespace megalith {
 namespace {
 
-constexpr std::string_view kRun =
+constexpr std::string_view kRunToSplit =
     "--mock-data --vocab-size 37 --num-layers 5 --hidden-size 16 --num-attention-heads 4 "
     "--ffn-hidden-size 20 --seq-length 8 --global-batch-size 12 --micro-batch-size 2 "
     "--train-iters 4 --lr 0.01 --init-method-std 0.2 --hidden-dropout 0.1 --attention-dropout 0.2 "
@@ -66,7 +66,7 @@ class Layouts : public testing::TestWithParam<std::tuple<std::string, Case>> {
   }
 
   Settings settings(const std::string& name, const std::string& flags) const {
-    Settings given = settings_of(fmt::format("{} {}", kRun, flags));
+    Settings given = settings_of(fmt::format("{} {}", kRunToSplit, flags));
     given["--save"] = {folder_ / name};
     given["--metrics-file"] = {folder_ / (name + ".jsonl")};
     return given;

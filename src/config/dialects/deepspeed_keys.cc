@@ -6,7 +6,7 @@ namespace {
 
 using enum Fate;
 
-constexpr Known kKeys[] = {
+constexpr Known kDeepSpeedKeys[] = {
     {kHonoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps",
      "the first is the product of the others and the data ranks; any two give the third"},
     {kHonoured, "fp16.enabled bf16.enabled bfloat16.enabled", "the precision"},
@@ -105,6 +105,6 @@ constexpr Known kKeys[] = {
 
 }  // namespace
 
-std::span<const Known> deepspeed_keys() { return kKeys; }
+std::span<const Known> deepspeed_keys() { return kDeepSpeedKeys; }
 
 }  // namespace megalith

@@ -9,7 +9,7 @@
 namespace megalith {
 namespace {
 
-constexpr std::string_view kNeox = "GPT-NeoX";
+constexpr std::string_view kSource = "GPT-NeoX";
 
 // What `choices` has for the key's value, or for `usual` if there is no such key.
 std::string choose(const Entry* entry, const std::string& usual, std::string_view feature,
@@ -23,7 +23,7 @@ std::string choose(const Entry* entry, const std::string& usual, std::string_vie
 }
 
 void set(Translation& to, const std::string& flag, const Values& values, const Entry* from) {
-  from ? to.offer(flag, values, *from) : to.assume(flag, values, kNeox);
+  from ? to.offer(flag, values, *from) : to.assume(flag, values, kSource);
 }
 
 bool names_a_file(const Entry* entry) {
@@ -61,7 +61,7 @@ void translate_old_llama_mlp(const Keys& keys, Translation& to) {
   if (const auto hidden = to.number("--hidden-size")) {
     const int64_t unit = multiple ? multiple->count() : 256;
     to.assume("--ffn-hidden-size", {std::to_string(round_up(8 * int64_t(*hidden) / 3, unit))},
-              kNeox);
+              kSource);
   }
 }
 
@@ -98,7 +98,7 @@ void translate_model(const Keys& keys, Translation& to) {
   set(to, "--normalization", {kind}, norm);
   const bool rms = kind == "RMSNorm";
   to.offer("--norm-epsilon", keys.find(rms ? "rms_norm_epsilon" : "layernorm_epsilon"));
-  to.assume("--norm-epsilon", {rms ? "1e-8" : "1e-5"}, kNeox);
+  to.assume("--norm-epsilon", {rms ? "1e-8" : "1e-5"}, kSource);
   if (const Entry* other = keys.find(rms ? "layernorm_epsilon" : "rms_norm_epsilon"))
     to.without_effect(*other);
 
@@ -129,8 +129,8 @@ void translate_model(const Keys& keys, Translation& to) {
     if (in_mlp) set(to, "--add-mlp-bias", {}, mlp);
   }
   translate_mlp(keys, to);
-  to.assume("--hidden-dropout", {"0"}, kNeox);
-  to.assume("--attention-dropout", {"0"}, kNeox);
+  to.assume("--hidden-dropout", {"0"}, kSource);
+  to.assume("--attention-dropout", {"0"}, kSource);
 }
 
 void translate_precision(const Keys& keys, Translation& to) {
@@ -169,7 +169,7 @@ void translate_data(const Keys& keys, Translation& to) {
     to.has("--data-path") ? to.offer("--split", Values{join(split->values, ",")}, *split)
                           : to.without_effect(*split);
   }
-  to.assume("--sample-order", {"neox"}, kNeox);
+  to.assume("--sample-order", {"neox"}, kSource);
 
   // A tokenizer on the command line replaces the whole of this one. So does a bare size, if the
   // files are elsewhere.
@@ -208,7 +208,7 @@ void translate_saving(const Keys& keys, Translation& to) {
   }
   if (!steps.empty()) {
     to.offer("--save-iters", steps, extra ? *extra : *factor);
-    to.assume("--save-interval", {std::to_string(int64_t(kPositive.most))}, kNeox);
+    to.assume("--save-interval", {std::to_string(int64_t(kPositive.most))}, kSource);
   }
 
   if (const Entry* finetune = keys.find("finetune")) {
@@ -276,7 +276,7 @@ void translate_neox(const Keys& keys, Translation& to) {
                                     {"--lr-warmup-fraction", "0.01"},
                                     {"--weight-decay", "0.1"},
                                     {"--log-interval", "100"}}) {
-    to.assume(flag, {value}, kNeox);
+    to.assume(flag, {value}, kSource);
   }
 }
 

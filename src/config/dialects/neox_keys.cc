@@ -6,7 +6,7 @@ namespace {
 
 using enum Fate;
 
-constexpr Known kKeys[] = {
+constexpr Known kNeoxKeys[] = {
     {kFlag, "num_layers", "--num-layers"},
     {kFlag, "hidden_size", "--hidden-size"},
     {kFlag, "num_attention_heads", "--num-attention-heads"},
@@ -155,6 +155,6 @@ constexpr Known kKeys[] = {
 
 }  // namespace
 
-std::span<const Known> neox_keys() { return kKeys; }
+std::span<const Known> neox_keys() { return kNeoxKeys; }
 
 }  // namespace megalith
