@@ -65,6 +65,8 @@ class Backend {
   virtual bool is_gpu() const { return false; }
   // Whether the host may touch device memory, once the queues that use it have been waited for.
   virtual bool shares_host_memory() const { return false; }
+  // Whether it multiplies in bf16 much faster than in fp32.
+  virtual bool has_fast_bf16() const { return is_gpu(); }
   virtual double peak_flops(DType) const { return 0; }  // The maker's figure; 0 if unknown.
 
   // Undefined contents, aligned to 256 bytes. Host memory from here is the kind that copies fast.

@@ -49,19 +49,6 @@ void check(const op::ScatterAdd& o) {
   MEGALITH_CHECK(is(o.table, kF32, {o.table.rows(), o.rows.columns()}));
 }
 
-void check(const op::MatMul& o) {
-  const int64_t m = o.c.rows(), n = o.width(), k = o.depth();
-  const DType type = o.a.type();
-  const auto has_columns = [](ConstTensor wide, int64_t first, int64_t count) {
-    return matrix(wide) && first >= 0 && first + count <= wide.columns();
-  };
-  MEGALITH_CHECK(matrix(o.b) && widens_to(o.b, type) && k > 0);
-  MEGALITH_CHECK(has_columns(o.c, o.c_column, n) && (o.c.type() == type || o.c.type() == kF32));
-  MEGALITH_CHECK(has_columns(o.a, o.a_column, o.transpose_a ? m : k) &&
-                 o.a.rows() == (o.transpose_a ? k : m));
-  MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && !o.accumulate && o.c.type() == type));
-}
-
 void check(const op::ColumnSum& o) {
   MEGALITH_CHECK(matrix(o.x) && is(o.sums, kF32, o.x.columns()));
 }
@@ -81,7 +68,8 @@ void check(const op::NormBackward& o) {
   MEGALITH_CHECK(matrix(o.x) && like(o.dy, o.x) && like(o.dx, o.x));
   MEGALITH_CHECK(!o.d_residual || like(o.d_residual, o.x));
   MEGALITH_CHECK(is(o.gain, o.x.type(), o.x.columns()) && is(o.stats, kF32, {o.x.rows(), 2}));
-  MEGALITH_CHECK(is(o.d_gain, kF32, o.x.columns()) && (!o.d_bias || like(o.d_bias, o.d_gain)));
+  MEGALITH_CHECK(!o.d_gain || is(o.d_gain, kF32, o.x.columns()));
+  MEGALITH_CHECK(!o.d_bias || like(o.d_bias, o.d_gain));
 }
 
 void check(const op::HeadNorm& o) {
@@ -106,6 +94,34 @@ void check(const op::Activation& o) {
 
 void check(const op::ActivationBackward& o) {
   MEGALITH_CHECK(matrix(o.x) && like(o.dx, o.x) && is(o.dy, o.x.type(), activated(o.kind, o.x)));
+  MEGALITH_CHECK(!o.y || like(o.y, o.dy));
+}
+
+void check(const op::MatMul& o) {
+  const int64_t m = o.c.rows(), n = o.width(), k = o.depth();
+  const DType type = o.a.type();
+  const auto has_shape = [](ConstSubmatrix t, Shape shape, bool transposed) {
+    return matrix(t.whole()) &&
+           shape == (transposed ? Shape(t.columns(), t.rows()) : Shape(t.rows(), t.columns()));
+  };
+  MEGALITH_CHECK(has_shape(o.a, {m, k}, o.transpose_a) && has_shape(o.b, {k, n}, o.transpose_b));
+  MEGALITH_CHECK(matrix(o.c.whole()) && (o.c.type() == type || o.c.type() == kF32));
+  MEGALITH_CHECK(widens_to(o.b.whole(), type));
+  MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && !o.accumulate && o.c.type() == type));
+  MEGALITH_CHECK(!o.residual || (is(o.residual, o.c.type(), {m, n}) && !o.accumulate));
+
+  const auto follows = [](const auto& epilogue, ConstTensor input, ConstSubmatrix operand) {
+    check(epilogue);
+    return input.address() == operand.address() &&
+           is(input, operand.type(), {operand.rows(), operand.columns()}) &&
+           operand.stride() == operand.columns();
+  };
+  MEGALITH_CHECK(bool(o.activation) + bool(o.activation_backward) + bool(o.bias_gradient) <= 1);
+  MEGALITH_CHECK(!o.activation || follows(*o.activation, o.activation->x, o.c));
+  MEGALITH_CHECK(!o.activation_backward ||
+                 follows(*o.activation_backward, o.activation_backward->dy, o.c));
+  MEGALITH_CHECK(!o.bias_gradient ||
+                 (o.transpose_a && follows(*o.bias_gradient, o.bias_gradient->x, o.a)));
 }
 
 void check(const op::Attention& o) {

@@ -20,8 +20,7 @@ Activity cost(const op::MatMul& o) {
   return {fmt::format("MatMul {}{} {}x{}x{}", o.transpose_a ? 'T' : 'N', o.transpose_b ? 'T' : 'N',
                       m, n, k),
           2.0 * double(m * n) * double(k),
-          double(m * k * size_of(o.a.type()) + o.b.bytes() +
-                 (o.accumulate ? 2 : 1) * m * n * size_of(o.c.type()))};
+          double(o.a.bytes() + o.b.bytes() + (o.accumulate || o.residual ? 2 : 1) * o.c.bytes())};
 }
 
 Activity cost(const op::Attention& o) {
@@ -57,7 +56,7 @@ Activity cost(const op::HeadNorm& o) { return moves("HeadNorm", o.x, o.y); }
 Activity cost(const op::HeadNormBackward& o) { return moves("HeadNormBackward", o.x, o.d_qkv, o.d_qkv); }
 Activity cost(const op::Rotary& o) { return moves("Rotary", o.qkv, o.qkv); }
 Activity cost(const op::Activation& o) { return moves("Activation", o.x, o.y); }
-Activity cost(const op::ActivationBackward& o) { return moves("ActivationBackward", o.x, o.dy, o.dx); }
+Activity cost(const op::ActivationBackward& o) { return moves("ActivationBackward", o.x, o.dy, o.dx, o.y); }
 Activity cost(const op::MergeRuns& o) { return moves("MergeRuns", o.qkv, o.qkv); }
 Activity cost(const op::CachedAttention& o) { return moves("CachedAttention", o.qkv, o.out); }
 Activity cost(const op::LogitSummary& o) { return moves("LogitSummary", o.logits); }

@@ -11,7 +11,7 @@ namespace {
 
 struct Outputs {
   std::string_view operation;
-  std::vector<Tensor> tensors;  // Some may be absent.
+  std::vector<Submatrix> tensors;  // Some may be absent.
 };
 
 // clang-format off
@@ -21,7 +21,11 @@ Outputs outputs_of(const op::Fill& o) { return {"Fill", {o.out}}; }
 Outputs outputs_of(const op::FillNormal& o) { return {"FillNormal", {o.out}}; }
 Outputs outputs_of(const op::Gather& o) { return {"Gather", {o.out}}; }
 Outputs outputs_of(const op::ScatterAdd& o) { return {"ScatterAdd", {o.table}}; }
-Outputs outputs_of(const op::MatMul& o) { return {"MatMul", {o.c}}; }
+Outputs outputs_of(const op::MatMul& o) {
+  if (o.activation_backward) return {"MatMul", {o.activation_backward->dx, o.activation_backward->y}};
+  return {"MatMul", {o.c, o.activation ? o.activation->y : Tensor(),
+                     o.bias_gradient ? o.bias_gradient->sums : Tensor()}};
+}
 Outputs outputs_of(const op::ColumnSum& o) { return {"ColumnSum", {o.sums}}; }
 Outputs outputs_of(const op::DropoutAdd& o) { return {"DropoutAdd", {o.out}}; }
 Outputs outputs_of(const op::Norm& o) { return {"Norm", {o.sum, o.y, o.stats}}; }
@@ -32,7 +36,7 @@ Outputs outputs_of(const op::HeadNormBackward& o) {
 }
 Outputs outputs_of(const op::Rotary& o) { return {"Rotary", {o.qkv}}; }
 Outputs outputs_of(const op::Activation& o) { return {"Activation", {o.y}}; }
-Outputs outputs_of(const op::ActivationBackward& o) { return {"ActivationBackward", {o.dx}}; }
+Outputs outputs_of(const op::ActivationBackward& o) { return {"ActivationBackward", {o.dx, o.y}}; }
 Outputs outputs_of(const op::Attention& o) { return {"Attention", {o.out, o.log_sums}}; }
 Outputs outputs_of(const op::AttentionBackward& o) { return {"AttentionBackward", {o.d_qkv}}; }
 Outputs outputs_of(const op::MergeRuns& o) { return {"MergeRuns", {o.qkv}}; }
@@ -72,16 +76,27 @@ class Tapped final : public Backend {
       inner_->run(op);
       inner_->wait();
       const Outputs outputs = std::visit([](const auto& o) { return outputs_of(o); }, op);
-      for (const Tensor& result : outputs.tensors) {
-        if (result.size() == 0) continue;
-        std::string bytes(result.bytes(), '\0');
-        const Tensor copy = Tensor::on_host(bytes.data(), result.type(), result.shape());
-        inner_->run(op::Copy{result, copy});
-        inner_->wait();
-        tap_(outputs.operation, result.type(), bytes);
-        inner_->run(op::Copy{copy, result});
-        inner_->wait();
+      for (const Submatrix& result : outputs.tensors) {
+        if (result.bytes() > 0) show(outputs.operation, result);
       }
+    }
+
+    // The columns beside a submatrix may not have been written yet.
+    void show(std::string_view operation, Submatrix result) {
+      const Tensor whole = result.whole();
+      std::string all(whole.bytes(), '\0'), own;
+      const Tensor copy = Tensor::on_host(all.data(), whole.type(), whole.shape());
+      const int64_t size = size_of(whole.type()), run = result.columns() * size;
+      const auto start = [&](int64_t row) {
+        return (row * result.stride() + result.first()) * size;
+      };
+      inner_->run(op::Copy{whole, copy});
+      inner_->wait();
+      for (int64_t row = 0; row < result.rows(); ++row) own.append(all, start(row), run);
+      tap_(operation, whole.type(), own);
+      for (int64_t row = 0; row < result.rows(); ++row) own.copy(&all[start(row)], run, row * run);
+      inner_->run(op::Copy{copy, whole});
+      inner_->wait();
     }
 
     std::unique_ptr<Queue> inner_;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 #include <variant>
 
 #include "base/philox.h"
@@ -144,35 +145,18 @@ struct ScatterAdd {
   int64_t first_id = 0;
 };
 
-// c = a·b + bias, or c += a·b.
-struct MatMul {
-  ConstTensor a;     // [m, k], or [k, m] if transposed
-  ConstTensor b;     // [k, n], or [n, k] if transposed. On a CPU, may be 16-bit beside an fp32 a.
-  ConstTensor bias;  // [n]. Optional; not with `accumulate`, nor with an fp32 c of 16-bit inputs.
-  Tensor c;          // [m, n], of the inputs' type or fp32
-  bool transpose_a = false;
-  bool transpose_b = false;
-  bool accumulate = false;
-  // a and c may be wider than that. The product then takes their columns from these on.
-  int64_t a_column = 0, c_column = 0;
-
-  int64_t depth() const { return transpose_b ? b.columns() : b.rows(); }  // k
-  int64_t width() const { return transpose_b ? b.rows() : b.columns(); }  // n
-};
-
 // sums += the sum of x's rows
 struct ColumnSum {
   ConstTensor x;  // [tokens, width]
   Tensor sums;    // [width] fp32
 };
 
-// out = residual + scale · dropout(branch). With no residual it is also its own backward pass.
+// out = residual + dropout(branch). With no residual it is also its own backward pass.
 struct DropoutAdd {
   ConstTensor branch;  // [tokens, width]
   Dropout dropout;
   ConstTensor residual;  // Optional.
   Tensor out;            // May be either input.
-  float scale = 1;
 };
 
 // y = gain · (x - mean) / sqrt(variance + epsilon) + bias, where RMSNorm takes the mean as 0.
@@ -199,8 +183,8 @@ struct NormBackward {
   ConstTensor dy;
   ConstTensor d_residual;  // Optional.
   Tensor dx;
-  Tensor d_gain;  // += [width] fp32
-  Tensor d_bias;  // += [width] fp32. Optional.
+  Tensor d_gain;  // += [width] fp32. Optional.
+  Tensor d_bias;  // += [width] fp32. Optional, and only with d_gain.
 };
 
 // RMSNorm over each query head and each key head. Values pass through.
@@ -245,6 +229,29 @@ struct ActivationBackward {
   ConstTensor x;
   ConstTensor dy;
   Tensor dx;  // May be dy, if the shapes agree.
+  Tensor y;   // The activation again, which shares the work. Optional.
+};
+
+// c = scale · a·b + bias + residual, or c += scale · a·b.
+struct MatMul {
+  ConstSubmatrix a;  // [m, k], or [k, m] if transposed
+  ConstSubmatrix b;  // [k, n], or [n, k] if transposed. On a CPU, may be 16-bit beside an fp32 a.
+  ConstTensor bias;  // [n]. Optional; not with `accumulate`, nor with an fp32 c of 16-bit inputs.
+  Submatrix c;       // [m, n], of the inputs' type or fp32
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+  float scale = 1;
+  ConstTensor residual;  // Like c. Optional; not with `accumulate`.
+
+  // The epilogue: at most one of these follows, in the same pass over memory where that is
+  // possible.
+  std::optional<Activation> activation;                   // Its x is c.
+  std::optional<ActivationBackward> activation_backward;  // Its dy is c, which is left undefined.
+  std::optional<ColumnSum> bias_gradient;                 // Its x is a transposed a.
+
+  int64_t depth() const { return transpose_b ? b.columns() : b.rows(); }  // k
+  int64_t width() const { return c.columns(); }                           // n
 };
 
 // out = dropout(softmax(q·kᵀ / sqrt(head size)))·v over the visible keys.

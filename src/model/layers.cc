@@ -48,8 +48,8 @@ void Norm::backward(const Pass& pass, ConstTensor x, ConstTensor stats, ConstTen
                             .dy = dy,
                             .d_residual = d_residual,
                             .dx = dx,
-                            .d_gain = pass.gradient_or_sink(gain_),
-                            .d_bias = pass.gradient_or_sink(bias_)});
+                            .d_gain = pass.params.gradient(gain_),
+                            .d_bias = pass.params.gradient(bias_)});
 }
 
 Mlp::Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init)
@@ -63,31 +63,30 @@ Mlp::Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init
       down_(table, name + ".down",
             {spec.mlp_width, spec.width, spec.mlp_bias, init.output, spec.lora}) {}
 
-Mlp::Saved Mlp::reserve(const Pass& pass) const { return {pass.keep(branches() * width_)}; }
-
-ConstTensor Mlp::activate(const Pass& pass, ConstTensor up) const {
-  const Tensor hidden = pass.temporary(width_);
-  pass.run(op::Activation{spec_.activation, up, hidden});
-  return hidden;
+Mlp::Saved Mlp::reserve(const Pass& pass) const {
+  return {pass.keep(branches() * width_), up_.reserve(pass), down_.reserve(pass)};
 }
 
-void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) const {
+void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, const Residual& residual,
+                  Tensor y) const {
   const Arena::Scope scope(pass.scratch);
-  up_.forward(pass, x, s.up);
-  down_.forward(pass, activate(pass, s.up), y);
+  const Tensor hidden = pass.temporary(width_);
+  up_.forward(pass, x, s.up_low, s.up, op::Activation{spec_.activation, s.up, hidden});
+  down_.forward(pass, hidden, s.down_low, y, residual);
 }
 
 void Mlp::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
                    Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_hidden = pass.temporary(width_);
+  const Tensor d_up = pass.scratch.take_like(s.up);
   {
     const Arena::Scope only_here(pass.scratch);
-    down_.backward(pass, activate(pass, s.up), dy, d_hidden);
+    const Tensor hidden = pass.temporary(width_);
+    const Tensor d_hidden = spec_.gated() ? pass.temporary(width_) : d_up;
+    down_.backward(pass, hidden, s.down_low, dy, d_hidden,
+                   op::ActivationBackward{spec_.activation, s.up, d_hidden, d_up, hidden});
   }
-  const Tensor d_up = spec_.gated() ? pass.scratch.take_like(s.up) : d_hidden;
-  pass.run(op::ActivationBackward{spec_.activation, s.up, d_hidden, d_up});
-  up_.backward(pass, x, d_up, dx);
+  up_.backward(pass, x, s.up_low, d_up, dx);
 }
 
 SelfAttention::SelfAttention(ParamTable& table, const std::string& name, const ModelSpec& spec,
@@ -119,8 +118,12 @@ SelfAttention::SelfAttention(ParamTable& table, const std::string& name, const M
 SelfAttention::Saved SelfAttention::reserve(const Pass& pass) const {
   const int64_t length = pass.batch.sequence_length, sequences = pass.batch.size() / length;
   const Tensor qkv = pass.keep(heads_.qkv_width());
-  return {spec_.qk_norm ? pass.slot.take_like(qkv) : qkv, qkv, pass.keep(heads_.query_width()),
-          pass.slot.take(DType::kF32, {sequences * heads_.query, length})};
+  return {spec_.qk_norm ? pass.slot.take_like(qkv) : qkv,
+          qkv,
+          pass.keep(heads_.query_width()),
+          pass.slot.take(DType::kF32, {sequences * heads_.query, length}),
+          qkv_.reserve(pass),
+          out_.reserve(pass)};
 }
 
 op::Attention SelfAttention::attention(const Pass& pass, Dropout dropout, const Saved& s) const {
@@ -131,7 +134,7 @@ op::Attention SelfAttention::attention(const Pass& pass, Dropout dropout, const 
 
 void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s,
                             Tensor y) const {
-  qkv_.forward(pass, x, s.projected);
+  qkv_.forward(pass, x, s.qkv_low, s.projected);
   if (spec_.qk_norm) {
     pass.run(op::HeadNorm{heads_, float(spec_.norm_epsilon), s.projected,
                           pass.params.weight(query_gain_), pass.params.weight(key_gain_), s.qkv});
@@ -155,14 +158,14 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, co
   } else {
     pass.run(attention(pass, dropout, s));
   }
-  out_.forward(pass, s.mixed, y);
+  out_.forward(pass, s.mixed, s.out_low, y);
 }
 
 void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s,
                              ConstTensor dy, Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
   const Tensor d_mixed = pass.scratch.take_like(s.mixed), d_qkv = pass.scratch.take_like(s.qkv);
-  out_.backward(pass, s.mixed, dy, d_mixed);
+  out_.backward(pass, s.mixed, s.out_low, dy, d_mixed);
   pass.run(op::AttentionBackward{attention(pass, dropout, s), d_mixed, d_qkv});
   if (spec_.positions == Positions::kRotary) {
     pass.run(op::Rotary{heads_, d_qkv, pass.batch.positions, pass.rotary_table,
@@ -174,7 +177,7 @@ void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, c
                                   d_qkv, pass.gradient_or_sink(query_gain_),
                                   pass.gradient_or_sink(key_gain_)});
   }
-  qkv_.backward(pass, x, d_qkv, dx);
+  qkv_.backward(pass, x, s.qkv_low, d_qkv, dx);
 }
 
 }  // namespace megalith

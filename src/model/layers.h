@@ -34,17 +34,19 @@ class Mlp {
  public:
   struct Saved {
     Tensor up;  // Its activation is computed again, not kept.
+    Tensor up_low, down_low;
   };
 
   Mlp(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init);
   Saved reserve(const Pass& pass) const;
 
-  void forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y) const;
+  // y = residual + dropout(mlp(x))
+  void forward(const Pass& pass, ConstTensor x, const Saved& s, const Residual& residual,
+               Tensor y) const;
   void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy, Tensor dx) const;
 
  private:
   int64_t branches() const { return spec_.gated() ? 2 : 1; }
-  ConstTensor activate(const Pass& pass, ConstTensor up) const;
 
   const ModelSpec& spec_;
   int64_t width_;  // This rank's part of a branch.
@@ -57,6 +59,7 @@ class SelfAttention {
   struct Saved {
     Tensor projected;  // Before the QK norm; without one, the same as `qkv`.
     Tensor qkv, mixed, log_sums;
+    Tensor qkv_low, out_low;
   };
 
   SelfAttention(ParamTable& table, const std::string& name, const ModelSpec& spec, Init init,

@@ -22,52 +22,59 @@ Product add_product(ParamTable& table, const std::string& name, const LinearOpti
 
 }  // namespace
 
-void Product::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+op::MatMul Product::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const ConstTensor w = pass.params.weight(weight), b = pass.params.weight(bias);
-  pass.run(op::MatMul{.a = x, .b = w, .bias = b, .c = y, .transpose_b = true});
+  return {.a = x, .b = w, .bias = b, .c = y, .transpose_b = true};
 }
 
-void Product::input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const {
-  pass.run(op::MatMul{.a = dy, .b = pass.params.weight(weight), .c = dx});
+op::MatMul Product::input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const {
+  return {.a = dy, .b = pass.params.weight(weight), .c = dx};
 }
 
 void Product::add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy) const {
   const Tensor d_weight = pass.params.gradient(weight);
   if (!d_weight) return;  // Frozen.
-  if (bias) pass.run(op::ColumnSum{dy, pass.params.gradient(bias)});
-  pass.run(op::MatMul{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true});
+  op::MatMul product{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true};
+  if (bias) product.bias_gradient = {dy, pass.params.gradient(bias)};
+  pass.run(product);
 }
 
 ColumnLinear::ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
     : product_(add_product(table, name, options, Cut::kRows)),
       adapters_(table, name, options, Cut::kRows) {}
 
-void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
+                           const std::optional<op::Activation>& activation) const {
   const Arena::Scope scope(pass.scratch);
+  const bool fuses = !adapters_ && !pass.overlap;
   gather_rows(pass, x, [&](Share tokens, ConstTensor rows) {
-    product_.forward(pass, rows, y.part(tokens));
-    adapters_.forward(pass, tokens, rows, y.part(tokens));
+    op::MatMul product = product_.forward(pass, rows, y.part(tokens));
+    if (fuses) product.activation = activation;
+    pass.run(product);
+    adapters_.forward(pass, tokens, rows, low, y.part(tokens));
   });
+  if (activation && !fuses) pass.run(*activation);
 }
 
 // All of x was not kept. It is gathered again beside one product, and dx is summed beside the
 // other.
-void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
+void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
+                            Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_low = adapters_.take_low(pass);
+  const Tensor d_low = adapters_.take_low(pass, pass.scratch);
   std::optional<AllRows> inputs;
   if (adapters_ || pass.params.gradient(product_.weight)) inputs.emplace(pass, x);
   sum_rows(
       pass, dx,
       [&](Share tokens, Tensor rows) {
-        product_.input_gradient(pass, dy.part(tokens), rows);
+        pass.run(product_.input_gradient(pass, dy.part(tokens), rows));
         adapters_.add_input_gradient(pass, tokens, dy.part(tokens), d_low, rows);
       },
       [&] {
         if (!inputs) return;
         const ConstTensor all_x = inputs->get();
         product_.add_gradients(pass, all_x, dy);
-        adapters_.add_gradients(pass, all_x, dy, d_low);
+        adapters_.add_gradients(pass, all_x, low, dy, d_low);
       });
 }
 
@@ -75,23 +82,34 @@ RowLinear::RowLinear(ParamTable& table, const std::string& name, const LinearOpt
     : product_(add_product(table, name, options, Cut::kColumns)),
       adapters_(table, name, options, Cut::kColumns) {}
 
-void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
+void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
+                        const Residual& residual) const {
+  // An adapter's small term would be rounded away if it were added after the stream.
+  const bool fuses = !adapters_ && !residual.dropout && pass.tensor.size() == 1;
   const Product term{product_.weight, pass.tensor.rank() == 0 ? product_.bias : Param()};
   sum_rows(pass, y, [&](Share tokens, Tensor rows) {
-    term.forward(pass, x.part(tokens), rows);
-    adapters_.forward(pass, tokens, x.part(tokens), rows);
+    op::MatMul product = term.forward(pass, x.part(tokens), rows);
+    if (fuses) product.residual = residual.stream;
+    pass.run(product);
+    adapters_.forward(pass, tokens, x.part(tokens), low, rows);
   });
+  if (residual.stream && !fuses) pass.run(op::DropoutAdd{y, residual.dropout, residual.stream, y});
 }
 
-void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
+void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
+                         Tensor dx, const std::optional<op::ActivationBackward>& activation) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_low = adapters_.take_low(pass);
+  const bool fuses = !adapters_ && !pass.overlap;
+  const Tensor d_low = adapters_.take_low(pass, pass.scratch);
   const ConstTensor all_dy = gather_rows(pass, dy, [&](Share tokens, ConstTensor rows) {
-    product_.input_gradient(pass, rows, dx.part(tokens));
+    op::MatMul product = product_.input_gradient(pass, rows, dx.part(tokens));
+    if (fuses) product.activation_backward = activation;
+    pass.run(product);
     adapters_.add_input_gradient(pass, tokens, rows, d_low, dx.part(tokens));
   });
+  if (activation && !fuses) pass.run(*activation);
   product_.add_gradients(pass, x, all_dy);
-  adapters_.add_gradients(pass, x, all_dy, d_low);
+  adapters_.add_gradients(pass, x, low, all_dy, d_low);
 }
 
 }  // namespace megalith

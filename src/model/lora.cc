@@ -1,6 +1,24 @@
 #include "model/lora.h"
 
 namespace megalith {
+namespace {
+
+// The adapters' random sites lie above those of the blocks, two apart as each has two parameters.
+constexpr int64_t kFirstAdapterSite = 1 << 30;
+
+// Parameters start on aligned addresses, so a small one may leave a gap before the next.
+bool ends_at(ConstTensor first, ConstTensor next) {
+  return first.address() + first.bytes() == next.address() && first.type() == next.type();
+}
+
+template <bool kWritable>
+TensorView<kWritable> lengthened(TensorView<kWritable> matrix, int64_t rows) {
+  if (!matrix) return {};
+  return {
+      matrix.address(), matrix.type(), {matrix.rows() + rows, matrix.columns()}, matrix.memory()};
+}
+
+}  // namespace
 
 std::vector<int64_t> sizes_of(const Sections& sections) {
   std::vector<int64_t> sizes;
@@ -25,25 +43,36 @@ Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptio
     : lora_(options.lora) {
   const Share tensor = table.place().tensor;
   const bool by_outputs = cut == Cut::kRows;
-  const auto add = [&](const Section& site, std::vector<int64_t> sections, int64_t column) {
-    if (!lora_.sites.contains(site.name)) return;
-    // PEFT's start: with B at zero, the model is unchanged.
-    const Param a = table.add({.name = site.name + std::string(kLoraA),
-                               .shape = {lora_.rank, options.in},
-                               .cut = by_outputs ? Cut::kNone : cut,
-                               .partial = by_outputs,
-                               .bound = 1 / std::sqrt(float(options.in))});
-    const Param b = table.add({.name = site.name + std::string(kLoraB),
-                               .shape = {site.rows, lora_.rank},
-                               .cut = by_outputs ? cut : Cut::kNone,
-                               .sections = std::move(sections),
-                               .partial = !by_outputs});
-    adapters_.push_back({a, b, column});
+  struct Site {
+    Section section;
+    std::vector<int64_t> fused_rows;
+    int64_t first;
   };
-  add({name, options.out}, sizes_of(options.sections), 0);
-  for (int64_t column = 0; const Section& section : options.sections) {
-    add(section, {}, column);
-    column += tensor.size(section.rows);
+  std::vector<Site> sites{{{name, options.out}, sizes_of(options.sections), 0}};
+  for (int64_t first = 0; const Section& section : options.sections) {
+    sites.push_back({section, {}, first});
+    first += tensor.size(section.rows);
+  }
+  std::erase_if(sites, [&](const Site& site) { return !lora_.sites.contains(site.section.name); });
+
+  // The As come first, so that they are neighbours in memory.
+  for (const Site& site : sites) {
+    adapters_.push_back({.a = table.add({.name = site.section.name + std::string(kLoraA),
+                                         .shape = {lora_.rank, options.in},
+                                         .cut = by_outputs ? Cut::kNone : cut,
+                                         .partial = by_outputs,
+                                         .bound = 1 / std::sqrt(float(options.in))}),
+                         .low_column = std::ssize(adapters_) * lora_.rank,
+                         .first = site.first});
+  }
+  // PEFT's start: with B at zero, the model is unchanged.
+  for (size_t i = 0; i < sites.size(); ++i) {
+    adapters_[i].b = table.add({.name = sites[i].section.name + std::string(kLoraB),
+                                .shape = {sites[i].section.rows, lora_.rank},
+                                .cut = by_outputs ? cut : Cut::kNone,
+                                .sections = sites[i].fused_rows,
+                                .partial = !by_outputs});
+    adapters_[i].rows = table.stored_shape(adapters_[i].b).rows();
   }
 
   if (by_outputs || adapters_.empty()) return;
@@ -56,76 +85,84 @@ Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptio
   }
 }
 
-// Each adapter has its own mask, as in PEFT. Its random site lies above those of the blocks.
-Dropout Adapters::dropout(const Pass& pass, const Adapter& adapter, Share tokens) const {
-  Dropout own = pass.dropout(pass.batch.training ? lora_.dropout : 0, (1 << 30) + adapter.a.index);
-  own.first_token += tokens.first(pass.batch.size());
-  own.first_block = first_input_ / 8;
-  return own;
+Tensor Adapters::take_low(const Pass& pass, Arena& arena) const {
+  if (adapters_.empty()) return {};
+  return arena.take(pass.type, {pass.batch.size(), std::ssize(adapters_) * lora_.rank});
 }
 
-Adapters::Lowered Adapters::lower(const Pass& pass, const Adapter& adapter, Share tokens,
-                                  ConstTensor x) const {
-  if (const Dropout mask = dropout(pass, adapter, tokens)) {
-    const Tensor dropped = pass.scratch.take_like(x);
-    pass.run(op::DropoutAdd{.branch = x, .dropout = mask, .out = dropped});
-    x = dropped;
+// With dropout each adapter has its own mask, as in PEFT, and so its own product.
+std::vector<Adapters::Stack> Adapters::stacks(const Pass& pass, Share tokens) const {
+  std::vector<Stack> stacks;
+  for (int64_t site = kFirstAdapterSite; const Adapter& adapter : adapters_) {
+    Dropout dropout =
+        pass.dropout(pass.batch.training ? lora_.dropout : 0, site + adapters_.front().a.index);
+    dropout.first_token += tokens.first(pass.batch.size());
+    dropout.first_block = first_input_ / 8;
+    site += 2;
+
+    const ConstTensor a = pass.params.weight(adapter.a);
+    if (!dropout && !stacks.empty() && ends_at(stacks.back().a, a)) {
+      stacks.back().a = lengthened(stacks.back().a, lora_.rank);
+      stacks.back().d_a = lengthened(stacks.back().d_a, lora_.rank);
+    } else {
+      stacks.push_back({a, pass.params.gradient(adapter.a), adapter.low_column, dropout});
+    }
   }
-  const Tensor low = pass.scratch.take(pass.type, {x.rows(), lora_.rank});
-  pass.run(op::MatMul{.a = x, .b = pass.params.weight(adapter.a), .c = low, .transpose_b = true});
-  pass.run(op::DropoutAdd{.branch = low, .out = low, .scale = float(lora_.scale())});
-  return {x, low};
+  return stacks;
 }
 
-void Adapters::forward(const Pass& pass, Share tokens, ConstTensor x, Tensor y) const {
-  for (const Adapter& adapter : adapters_) {
+void Adapters::forward(const Pass& pass, Share tokens, ConstTensor x, Tensor low, Tensor y) const {
+  for (const Stack& stack : stacks(pass, tokens)) {
     const Arena::Scope scope(pass.scratch);
-    pass.run(op::MatMul{.a = lower(pass, adapter, tokens, x).low,
+    pass.run(op::MatMul{.a = pass.dropped(stack.dropout, x),
+                        .b = stack.a,
+                        .c = {low.part(tokens), stack.low_column, stack.a.rows()},
+                        .transpose_b = true});
+  }
+  for (const Adapter& adapter : adapters_) {
+    pass.run(op::MatMul{.a = {low.part(tokens), adapter.low_column, lora_.rank},
                         .b = pass.params.weight(adapter.b),
-                        .c = y,
+                        .c = {y, adapter.first, adapter.rows},
                         .transpose_b = true,
                         .accumulate = true,
-                        .c_column = adapter.column});
+                        .scale = float(lora_.scale())});
   }
-}
-
-Tensor Adapters::take_low(const Pass& pass) const {
-  return pass.scratch.take(pass.type, {std::ssize(adapters_) * pass.batch.size(), lora_.rank});
 }
 
 void Adapters::add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
                                   Tensor dx) const {
-  for (Share nth{0, int(adapters_.size())}; nth.index < nth.count; ++nth.index) {
+  for (const Adapter& adapter : adapters_) {
+    pass.run(op::MatMul{.a = {dy, adapter.first, adapter.rows},
+                        .b = pass.params.weight(adapter.b),
+                        .c = {d_low.part(tokens), adapter.low_column, lora_.rank},
+                        .scale = float(lora_.scale())});
+  }
+  for (const Stack& stack : stacks(pass, tokens)) {
     const Arena::Scope scope(pass.scratch);
-    const Adapter& adapter = adapters_[nth.index];
-    const ConstTensor a = pass.params.weight(adapter.a), b = pass.params.weight(adapter.b);
-    const Tensor own = d_low.part(nth).part(tokens);
-    pass.run(op::MatMul{.a = dy, .b = b, .c = own, .a_column = adapter.column});
-    pass.run(op::DropoutAdd{.branch = own, .out = own, .scale = float(lora_.scale())});
-
-    const Dropout mask = dropout(pass, adapter, tokens);
-    const Tensor d_dropped = mask ? pass.scratch.take_like(dx) : dx;
-    pass.run(op::MatMul{.a = own, .b = a, .c = d_dropped, .accumulate = !mask});
-    if (mask) pass.run(op::DropoutAdd{d_dropped, mask, dx, dx});
+    const Tensor d_dropped = stack.dropout ? pass.scratch.take_like(dx) : dx;
+    pass.run(op::MatMul{.a = {d_low.part(tokens), stack.low_column, stack.a.rows()},
+                        .b = stack.a,
+                        .c = d_dropped,
+                        .accumulate = !stack.dropout});
+    if (stack.dropout) pass.run(op::DropoutAdd{d_dropped, stack.dropout, dx, dx});
   }
 }
 
-// A·x was not kept: it costs a small share of the frozen product to find it again.
-void Adapters::add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy,
+void Adapters::add_gradients(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
                              ConstTensor d_low) const {
-  for (Share nth{0, int(adapters_.size())}; nth.index < nth.count; ++nth.index) {
-    const Arena::Scope scope(pass.scratch);
-    const Adapter& adapter = adapters_[nth.index];
-    const Lowered again = lower(pass, adapter, {}, x);
-    pass.run(op::MatMul{.a = dy,
-                        .b = again.low,
+  for (const Adapter& adapter : adapters_) {
+    pass.run(op::MatMul{.a = {dy, adapter.first, adapter.rows},
+                        .b = {low, adapter.low_column, lora_.rank},
                         .c = pass.params.gradient(adapter.b),
                         .transpose_a = true,
                         .accumulate = true,
-                        .a_column = adapter.column});
-    pass.run(op::MatMul{.a = d_low.part(nth),
-                        .b = again.x,
-                        .c = pass.params.gradient(adapter.a),
+                        .scale = float(lora_.scale())});
+  }
+  for (const Stack& stack : stacks(pass, {})) {
+    const Arena::Scope scope(pass.scratch);
+    pass.run(op::MatMul{.a = {d_low, stack.low_column, stack.a.rows()},
+                        .b = pass.dropped(stack.dropout, x),
+                        .c = stack.d_a,
                         .transpose_a = true,
                         .accumulate = true});
   }

@@ -32,31 +32,39 @@ bool trained_with(const LoraSpec& lora, std::string_view param);
 
 // Those of one matrix: none, one for all of it, or one for each of some sections. x, y and their
 // gradients are this rank's columns, for `tokens` of the batch or else for all.
+//
+// `low` holds each adapter's A·dropout(x) side by side, [all tokens, adapters · rank], and `d_low`
+// its gradient. Adapters that see the same x have their As stacked into one product.
 class Adapters {
  public:
   Adapters(ParamTable& table, const std::string& name, const LinearOptions& options, Cut cut);
   explicit operator bool() const { return !adapters_.empty(); }
 
-  // y +=
-  void forward(const Pass& pass, Share tokens, ConstTensor x, Tensor y) const;
+  Tensor take_low(const Pass& pass, Arena& arena) const;  // Absent if there are no adapters.
 
-  // Room for the gradient between each A and its B, which the next leaves for the one after.
-  Tensor take_low(const Pass& pass) const;
+  // Writes low, and adds to y.
+  void forward(const Pass& pass, Share tokens, ConstTensor x, Tensor low, Tensor y) const;
+  // Writes d_low, and adds to dx.
   void add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
                           Tensor dx) const;
-  void add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy, ConstTensor d_low) const;
+  void add_gradients(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
+                     ConstTensor d_low) const;
 
  private:
   struct Adapter {
     Param a, b;
-    int64_t column;  // Its first output among this rank's.
+    int64_t low_column;   // Its first in `low`.
+    int64_t first, rows;  // Its outputs among this rank's.
   };
-  struct Lowered {
-    ConstTensor x, low;  // dropout(x), and scale · A times that.
+  // The As of one or more adapters as one matrix, and the columns of `low` that it makes.
+  struct Stack {
+    ConstTensor a;
+    Tensor d_a;
+    int64_t low_column;
+    Dropout dropout;
   };
 
-  Dropout dropout(const Pass& pass, const Adapter& adapter, Share tokens) const;
-  Lowered lower(const Pass& pass, const Adapter& adapter, Share tokens, ConstTensor x) const;
+  std::vector<Stack> stacks(const Pass& pass, Share tokens) const;
 
   const LoraSpec& lora_;
   int64_t first_input_ = 0;  // This rank's.

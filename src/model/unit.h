@@ -21,9 +21,13 @@ struct Batch {
   int64_t sequence_length = 0;
   ConstTensor tokens, positions;
   ConstTensor first_key;  // Absent if every token sees its whole sequence so far.
-  ConstTensor labels;
-  ConstTensor weights;  // Already divided by the counted tokens of the global batch.
-  Tensor losses;        // The head writes each token's weighted loss here.
+
+  // The head scores only the tokens that the loss counts. These two are absent if it scores all.
+  ConstTensor scored_tokens;  // [scored] int32: each one's index, or -1 for a filler of weight 0.
+  ConstTensor scored_rows;    // [tokens] int32: each token's index among those, or -1.
+  ConstTensor labels;         // [scored], as are the next two.
+  ConstTensor weights;        // Already divided by the counted tokens of the global batch.
+  Tensor losses;              // The head writes each token's weighted loss here.
 
   // For training.
   ConstTensor loss_scale;
@@ -71,6 +75,13 @@ struct Pass {
     Dropout own = dropout(rate, site);
     own.first_token += own_tokens.first(batch.size());
     return own;
+  }
+  // dropout(x), in the scratch arena unless it is x. Given a gradient, it is the backward pass.
+  ConstTensor dropped(Dropout dropout, ConstTensor x) const {
+    if (!dropout) return x;
+    const Tensor out = scratch.take_like(x);
+    run(op::DropoutAdd{.branch = x, .dropout = dropout, .out = out});
+    return out;
   }
 };
 

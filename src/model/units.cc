@@ -25,20 +25,13 @@ Span own_ids(const Pass& pass, const ModelSpec& spec) {
 }
 
 // Two numbers for each token from each rank stand in for the logits that the others hold.
-ConstTensor summarise(const Pass& pass, ConstTensor logits, ConstTensor labels, Span ids) {
+ConstTensor summarise(const Pass& pass, ConstTensor logits, ConstTensor labels, Span ids,
+                      Tensor room) {
   if (pass.tensor.size() == 1) return {};
-  const Tensor all = pass.scratch.take(DType::kF32, {pass.tensor.size() * logits.rows(), 2});
+  const Tensor all = room.slice(0, pass.tensor.size() * logits.rows());
   pass.run(op::LogitSummary{logits, ids.size(), labels, ids.first, all.part(pass.tensor.place())});
   pass.tensor.run(collective::AllGather{all}, pass.queue);
   return all;
-}
-
-// The gradient of what went into a dropout, given that of what came out.
-ConstTensor through(const Pass& pass, Dropout dropout, ConstTensor dy) {
-  if (!dropout) return dy;
-  const Tensor dx = pass.scratch.take_like(dy);
-  pass.run(op::DropoutAdd{.branch = dy, .dropout = dropout, .out = dx});
-  return dx;
 }
 
 std::string in_block(int64_t layer, std::string_view name) {
@@ -76,7 +69,7 @@ void Embedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) 
   if (!pass.params.gradient(tokens_)) return;
   const Batch& batch = pass.batch;
   const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite);
-  const ConstTensor d_sum = AllRows(pass, through(pass, dropout, dy)).get();
+  const ConstTensor d_sum = AllRows(pass, pass.dropped(dropout, dy)).get();
   if (const Tensor d_positions = pass.params.gradient(positions_))
     pass.run(op::ScatterAdd{d_sum, batch.positions, d_positions});
 
@@ -125,8 +118,7 @@ void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   } else {
     norm2_.forward(pass, add_attention, s.stats2, normed);
   }
-  mlp_.forward(pass, normed, s.mlp, branch);
-  pass.run(op::DropoutAdd{branch, s.after_mlp, s.middle, y});
+  mlp_.forward(pass, normed, s.mlp, {s.middle, s.after_mlp}, y);
 }
 
 void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
@@ -137,12 +129,12 @@ void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx)
   const ConstTensor d_middle = spec_.parallel_residual ? dy : ConstTensor(d_stream);
 
   norm2_.forward(pass, before_mlp, s.stats2, normed);
-  mlp_.backward(pass, normed, s.mlp, through(pass, s.after_mlp, dy), d_normed);
+  mlp_.backward(pass, normed, s.mlp, pass.dropped(s.after_mlp, dy), d_normed);
   norm2_.backward(pass, before_mlp, s.stats2, d_normed, dy, d_stream);
 
   norm1_.forward(pass, x, s.stats1, normed);
   attention_.backward(pass, normed, s.on_probabilities, s.attention,
-                      through(pass, s.after_attention, d_middle), d_normed);
+                      pass.dropped(s.after_attention, d_middle), d_normed);
   norm1_.backward(pass, x, s.stats1, d_normed, d_stream, dx);
 }
 
@@ -156,7 +148,7 @@ Head::Head(ParamTable& table, const ModelSpec& spec, Init init, Param embedding)
 void Head::logits(const Pass& pass, ConstTensor x, Tensor out) const {
   const Tensor normed = pass.scratch.take_like(x);
   norm_.forward(pass, x, norm_.reserve_stats(pass), normed);
-  projection_.forward(pass, normed, out);
+  pass.run(projection_.forward(pass, normed, out));
 }
 
 void Head::forward(const Pass& pass, ConstTensor x, Tensor) const {
@@ -176,20 +168,29 @@ void Head::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) con
   norm_.backward(pass, x, stats, d_normed, {}, dx);
 }
 
-// Every token's loss, and this rank's term of its gradient if there is a d_normed to take it.
+// The counted tokens' losses, and this rank's term of the gradient if there is a d_normed to take
+// it. The memory taken does not depend on how many are counted, so the plan holds for any data.
 void Head::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
   const Batch& batch = pass.batch;
   const Span ids = own_ids(pass, spec_);
   // Each chunk reads the whole weight and its gradient again, so chunks must not be small.
-  const int64_t most = std::clamp<int64_t>(round_up(batch.size() / 4, 64), 512, 8192);
-  const int64_t chunk = std::min(batch.size(), even_piece(batch.size(), most, 64));
-  const Tensor room = pass.scratch.take(pass.type, {chunk, columns()});
-  for (int64_t first = 0; first < batch.size(); first += chunk) {
-    const Arena::Scope scope(pass.scratch);
-    const int64_t count = std::min(chunk, batch.size() - first);
-    const Tensor logits = room.slice(0, count);
+  const int64_t most =
+      std::min(batch.size(), std::clamp<int64_t>(round_up(batch.size() / 4, 64), 512, 8192));
+  const Tensor all_logits = pass.scratch.take(pass.type, {most, columns()});
+  const Tensor all_summaries = pass.scratch.take(DType::kF32, {pass.tensor.size() * most, 2});
+  const int64_t scored = batch.labels.size(), chunk = std::min(most, even_piece(scored, most, 32));
+
+  // A chunk's gradient takes the place of its rows.
+  const Tensor gathered = pass.scratch.take_like(normed).slice(0, scored);
+  if (batch.scored_tokens) pass.run(op::Gather{normed, batch.scored_tokens, gathered});
+  const ConstTensor x = batch.scored_tokens ? ConstTensor(gathered) : normed;
+  const Tensor dx = batch.scored_tokens ? gathered : d_normed;
+
+  for (int64_t first = 0; first < scored; first += chunk) {
+    const int64_t count = std::min(chunk, scored - first);
+    const Tensor logits = all_logits.slice(0, count);
     const ConstTensor labels = batch.labels.slice(first, count);
-    projection_.forward(pass, normed.slice(first, count), logits);
+    pass.run(projection_.forward(pass, x.slice(first, count), logits));
     pass.run(op::CrossEntropy{.logits = logits,
                               .vocab = ids.size(),
                               .labels = labels,
@@ -197,11 +198,12 @@ void Head::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
                               .losses = batch.losses.slice(first, count),
                               .loss_scale = d_normed ? batch.loss_scale : ConstTensor(),
                               .first_id = ids.first,
-                              .summaries = summarise(pass, logits, labels, ids)});
+                              .summaries = summarise(pass, logits, labels, ids, all_summaries)});
     if (!d_normed) continue;
-    projection_.add_gradients(pass, normed.slice(first, count), logits);
-    projection_.input_gradient(pass, logits, d_normed.slice(first, count));
+    projection_.add_gradients(pass, x.slice(first, count), logits);
+    pass.run(projection_.input_gradient(pass, logits, dx.slice(first, count)));
   }
+  if (d_normed && batch.scored_tokens) pass.run(op::Gather{gathered, batch.scored_rows, d_normed});
 }
 
 }  // namespace megalith

@@ -47,7 +47,7 @@ class Block final : public Unit {
 };
 
 // The final norm, the logits and the loss. The logits are the largest tensor in a step, so only a
-// chunk of them ever exists, and none are kept.
+// chunk of them ever exists, and none are kept. Tokens that the loss does not count get none.
 class Head final : public Unit {
  public:
   // `embedding` is the weight to tie to, if the spec says so.

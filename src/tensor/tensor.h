@@ -106,4 +106,38 @@ class TensorView {
 using Tensor = TensorView<true>;
 using ConstTensor = TensorView<false>;
 
+// Neighbouring columns of a matrix, with all their rows. A whole tensor converts to one.
+template <bool kWritable>
+class SubmatrixView {
+ public:
+  SubmatrixView() = default;
+  template <bool kOther>
+  SubmatrixView(const TensorView<kOther>& whole) requires(kOther || !kWritable)
+      : whole_(whole), columns_(whole.columns()) {}
+  SubmatrixView(TensorView<kWritable> whole, int64_t first, int64_t columns)
+      : whole_(whole), first_(first), columns_(columns) {
+    MEGALITH_CHECK(first >= 0 && columns > 0 && first + columns <= whole.columns());
+  }
+  template <bool kOther>
+  SubmatrixView(const SubmatrixView<kOther>& other) requires(kOther && !kWritable)
+      : whole_(other.whole()), first_(other.first()), columns_(other.columns()) {}
+
+  explicit operator bool() const { return bool(whole_); }
+  TensorView<kWritable> whole() const { return whole_; }
+  DType type() const { return whole_.type(); }
+  int64_t first() const { return first_; }
+  int64_t rows() const { return whole_.rows(); }
+  int64_t columns() const { return columns_; }
+  int64_t stride() const { return whole_.columns(); }  // Elements from one row to the next.
+  int64_t bytes() const { return rows() * columns_ * size_of(type()); }
+  uintptr_t address() const { return whole_.address() + first_ * size_of(type()); }
+
+ private:
+  TensorView<kWritable> whole_;
+  int64_t first_ = 0, columns_ = 0;
+};
+
+using Submatrix = SubmatrixView<true>;
+using ConstSubmatrix = SubmatrixView<false>;
+
 }  // namespace megalith

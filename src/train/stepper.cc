@@ -22,7 +22,8 @@ Stepper::Stepper(const Model& model, StepShape shape)
                    arena.take(DType::kF32, 1)};
   };
   using enum DType;
-  staged_ = {column(kI32), column(kI32), column(kI32), column(kI32), column(kF32)};
+  staged_ = {column(kI32), column(kI32), column(kI32), column(kI32),
+             column(kF32), column(kI32), column(kI32)};
   host_ = scalars(workspace_.host);
   device_ = scalars(workspace_.state);
 }
@@ -63,6 +64,9 @@ void Stepper::stage(const Dataset& data, int64_t first, int64_t samples, double 
   counted_ = consensus_.vote(counts ? std::accumulate(weights.begin(), weights.end(), 0.0) : 0);
   for (float& weight : weights) weight = counted_ > 0 ? float(weight / counted_) : 0;
 
+  scored_.resize(ceil_div(samples_, shape_.micro_batch));
+  for (int i = 0; i < std::ssize(scored_); ++i) scored_[i] = keep_counted_tokens(i);
+
   packed_ = std::ranges::any_of(staged_.first_key.slice(0, samples_ * length).host<int32_t>(),
                                 [](int32_t key) { return key != 0; });
   host_.loss_scale.host<float>()[0] = float(loss_scale);
@@ -83,24 +87,56 @@ int64_t Stepper::tokens_in(int micro_batch) const {
   return std::min(shape_.micro_batch, left) * shape_.sequence_length;
 }
 
+// Moves the labels and weights of the counted tokens to the front of a staged micro-batch. Returns
+// how many the head is to score, which is rounded up so that its products have few shapes.
+int64_t Stepper::keep_counted_tokens(int micro_batch) const {
+  constexpr int64_t kMultiple = 32;
+  const int64_t size = tokens_in(micro_batch);
+  const auto own = [&](Tensor all) {
+    return all.slice(micro_batch * shape_.micro_batch * shape_.sequence_length, size);
+  };
+  const auto weights = own(staged_.weights).host<float>();
+  const auto labels = own(staged_.labels).host<int32_t>();
+  const auto tokens = own(staged_.scored_tokens).host<int32_t>();
+  const auto rows = own(staged_.scored_rows).host<int32_t>();
+  const int64_t counted = size - std::ranges::count(weights, 0.0F);
+  const int64_t scored = std::clamp(round_up(counted, kMultiple), std::min(kMultiple, size), size);
+  if (scored == size) return size;
+
+  for (int32_t token = 0, row = 0; token < size; ++token) {
+    rows[token] = weights[token] != 0 ? row : -1;
+    if (rows[token] < 0) continue;
+    tokens[row] = token;
+    labels[row] = labels[token];
+    weights[row++] = weights[token];
+  }
+  std::ranges::fill(tokens.subspan(counted), -1);
+  std::ranges::fill(weights.subspan(counted), 0);
+  return scored;
+}
+
 Batch Stepper::take_batch(const StepNoise* noise, int micro_batch, Arena& arena,
                           bool upload) const {
   const int64_t length = shape_.sequence_length, sample = micro_batch * shape_.micro_batch;
   const int64_t count = tokens_in(micro_batch);
   const auto [dropout, seed, step] = noise ? *noise : StepNoise();
-  const auto take = [&](Tensor staged) {
-    const Tensor tensor = arena.take(staged.type(), count);
-    if (upload) workspace_.queue().run(op::Copy{staged.slice(sample * length, count), tensor});
+  // Room is taken for all of each, so that the plan holds for any data. Absent if none is used.
+  const auto take = [&](Tensor staged, int64_t used) {
+    const Tensor tensor = arena.take(staged.type(), count).slice(0, used);
+    if (used == 0) return Tensor();
+    if (upload) workspace_.queue().run(op::Copy{staged.slice(sample * length, used), tensor});
     return tensor;
   };
-  const Tensor first_key = take(staged_.first_key);  // Always, so that the plan has room.
+  const int64_t scored = scored_.empty() ? count : scored_[micro_batch];
   return {.sequence_length = length,
-          .tokens = take(staged_.tokens),
-          .positions = take(staged_.positions),
-          .first_key = packed_ ? first_key : Tensor(),
-          .labels = take(staged_.labels),
-          .weights = take(staged_.weights),
-          .losses = arena.take(DType::kF32, count),
+          .tokens = take(staged_.tokens, count),
+          .positions = take(staged_.positions, count),
+          .first_key = take(staged_.first_key, packed_ ? count : 0),
+          .scored_tokens = take(staged_.scored_tokens, scored < count ? scored : 0),
+          .scored_rows = take(staged_.scored_rows, scored < count ? count : 0),
+          .labels = take(staged_.labels, scored),
+          .weights = take(staged_.weights, scored),
+          .losses = arena.take(DType::kF32, count).slice(0, scored),
           .loss_scale = device_.loss_scale,
           .dropout = dropout,
           .training = noise != nullptr,

@@ -56,6 +56,7 @@ class Stepper {
  private:
   struct Inputs {
     Tensor tokens, labels, positions, first_key, weights;
+    Tensor scored_tokens, scored_rows;  // As in Batch.
   };
   struct Scalars {
     Tensor loss_scale, loss, norm;
@@ -64,6 +65,7 @@ class Stepper {
   int64_t own_samples(int64_t global_batch) const;
   const Schedule& schedule(int64_t samples, bool backward);
   int64_t tokens_in(int micro_batch) const;
+  int64_t keep_counted_tokens(int micro_batch) const;
   // With no noise, these two are for a forward pass alone.
   Batch take_batch(const StepNoise* noise, int micro_batch, Arena& arena, bool upload) const;
   bool run(const StepNoise* noise);
@@ -79,7 +81,8 @@ class Stepper {
   Scalars host_, device_;
   int64_t samples_, first_sample_ = 0;  // The second is their place in the global batch.
   double counted_ = 0;
-  bool packed_ = false;  // Whether any token is kept from the start of its sequence.
+  std::vector<int64_t> scored_;  // For each staged micro-batch. A dry run scores every token.
+  bool packed_ = false;          // Whether any token is kept from the start of its sequence.
 };
 
 }  // namespace megalith

@@ -1,4 +1,4 @@
-// Conformance of matrix products and attention.
+// Conformance of attention.
 #include "backend/conformance.h"
 
 namespace megalith {
@@ -6,79 +6,6 @@ namespace {
 
 using enum DType;
 using namespace reference;
-
-TEST_P(Conformance, MatMul) {
-  struct Size {
-    int64_t m, n, k;
-  };
-  // On the CPU, 250 columns leave tiles to spare, and the last three each pass a blocking limit.
-  const Size sizes[] = {{1, 1, 1},    {3, 37, 29},  {23, 71, 45}, {64, 128, 64},
-                        {70, 250, 9}, {2200, 9, 7}, {7, 3100, 5}, {35, 35, 1100}};
-  for (const auto [m, n, k] : sizes) {
-    const Operand a = random({m, k}, 1 / std::sqrt(k)), b = random({k, n}), bias = random(n);
-    const Tensor as[] = {a.tensor, put(transposed(a)).tensor},
-                 bs[] = {b.tensor, put(transposed(b)).tensor};
-    const Matrix want = product(a, b);
-    for (const int form : {0, 1, 2, 3}) {
-      SCOPED_TRACE(fmt::format("{}x{}x{}, form {}", m, n, k, form));
-      const auto multiply = [&](Tensor c, ConstTensor added, bool accumulate) {
-        run(op::MatMul{as[form / 2], bs[form % 2], added, c, form / 2 == 1, form % 2 == 1,
-                       accumulate});
-        return c;
-      };
-      EXPECT_TRUE(near(multiply(blank({m, n}), bias.tensor, false), want + bias, 4e-6));
-      for (const DType out : {type(), kF32}) {
-        const Operand old = random({m, n}, 1, out);
-        EXPECT_TRUE(near(multiply(blank({m, n}, out), {}, false), want, 4e-6));
-        EXPECT_TRUE(near(multiply(old.tensor, {}, true), want + old, 4e-6));
-      }
-    }
-  }
-}
-
-TEST_P(Conformance, ACpuReadsWeightsInTheirStoredType) {
-  if (backend_->is_gpu()) return;
-  const Operand weight = random({203, 75}), bias = random(203, 1, kF32);
-  for (const int64_t m : {1, 2, 7, 24, 25}) {  // Up to 24 rows, the weight is not packed.
-    const Operand a = random({m, 75}, 0.1, kF32);
-    const Tensor c = blank({m, 203}, kF32);
-    run(op::MatMul{a.tensor, weight.tensor, bias.tensor, c, false, /*transpose_b=*/true});
-    EXPECT_TRUE(near(c, product(a, transposed(weight)) + bias, 4e-6)) << m;
-  }
-  const Tensor row = blank({1, 75}, kF32);
-  run(op::Gather{weight.tensor, put_ids({9}), row});
-  EXPECT_TRUE(near(row, columns_of(transposed(weight), 9, 1), 0));
-}
-
-TEST_P(Conformance, MatMulTakesSomeColumnsAndLeavesTheRest) {
-  constexpr int64_t kN = 24, kK = 40, kFirstOfA = 8, kFirstOfC = 16;
-  for (const int64_t m : {2, 32}) {
-    for (const bool transpose_a : {false, true}) {
-      const Shape used = transpose_a ? Shape(kK, m) : Shape(m, kK);
-      const Operand a = random({used.rows(), used.columns() + 24}, 0.2), b = random({kN, kK});
-      const Operand c = random({m, kN + 24});
-      Matrix want = c;
-      for (int64_t i = 0; i < m; ++i) {
-        for (int64_t j = 0; j < kN; ++j) {
-          for (int64_t k = 0; k < kK; ++k) {
-            want(i, kFirstOfC + j) +=
-                (transpose_a ? a(k, kFirstOfA + i) : a(i, kFirstOfA + k)) * b(j, k);
-          }
-        }
-      }
-      run(op::MatMul{a.tensor,
-                     b.tensor,
-                     {},
-                     c.tensor,
-                     transpose_a,
-                     /*transpose_b=*/true,
-                     /*accumulate=*/true,
-                     kFirstOfA,
-                     kFirstOfC});
-      EXPECT_TRUE(near(c.tensor, want, 4e-6));
-    }
-  }
-}
 
 TEST_P(Conformance, AttentionAndItsGradient) {
   struct Case {

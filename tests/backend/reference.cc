@@ -95,10 +95,26 @@ NormResult norm(NormKind kind, double epsilon, const Matrix& x, const Matrix& ga
   return r;
 }
 
-double activation(ActivationKind kind, double x) {
+static double activation(ActivationKind kind, double x) {
   if (kind == ActivationKind::kSwiglu) return x / (1 + std::exp(-x));
   if (kind == ActivationKind::kGeluErf) return x * (1 + std::erf(x / std::sqrt(2))) / 2;
   return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+ActivationResult activation(ActivationKind kind, const Matrix& x, const Matrix& dy) {
+  const bool gated = kind == ActivationKind::kSwiglu;
+  const int64_t width = dy.columns();
+  ActivationResult result{Matrix(dy.shape), Matrix(x.shape)};
+  for (int64_t t = 0; t < x.rows(); ++t) {
+    for (int64_t j = 0; j < width; ++j) {
+      const auto f = [&](double step) { return activation(kind, x(t, j) + step); };
+      const double up = gated ? x(t, width + j) : 1;
+      result.y(t, j) = f(0) * up;
+      result.dx(t, j) = dy(t, j) * up * (f(1e-4) - f(-1e-4)) / 2e-4;
+      if (gated) result.dx(t, width + j) = dy(t, j) * f(0);
+    }
+  }
+  return result;
 }
 
 LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<int32_t>& labels,

@@ -36,7 +36,10 @@ struct NormResult {
 NormResult norm(NormKind kind, double epsilon, const Matrix& x, const Matrix& gain,
                 const Matrix& dy);
 
-double activation(ActivationKind kind, double x);
+struct ActivationResult {
+  Matrix y, dx;
+};
+ActivationResult activation(ActivationKind kind, const Matrix& x, const Matrix& dy);
 
 struct LossResult {
   Matrix losses, d_logits;

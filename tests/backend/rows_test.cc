@@ -103,16 +103,12 @@ TEST_P(Conformance, DropoutAdd) {
   }
 }
 
-TEST_P(Conformance, DropoutAddScalesSomeColumnsOfAWiderRow) {
+TEST_P(Conformance, DropoutAddTakesSomeColumnsOfAWiderRow) {
   const Operand branch = random({5, 77});
   Dropout dropout = kDropout;
   dropout.first_block = 3;
-  Matrix want = dropped(branch, dropout);
-  for (int64_t i = 0; i < want.rows(); ++i) {
-    for (int64_t j = 0; j < want.columns(); ++j) want(i, j) *= 0.375;
-  }
-  run(op::DropoutAdd{branch.tensor, dropout, {}, branch.tensor, /*scale=*/0.375F});
-  EXPECT_TRUE(near(branch.tensor, want));
+  run(op::DropoutAdd{branch.tensor, dropout, {}, branch.tensor});
+  EXPECT_TRUE(near(branch.tensor, dropped(branch, dropout)));
 }
 
 TEST_P(Conformance, NormAndItsGradient) {
@@ -208,21 +204,14 @@ TEST_P(Conformance, ActivationsAndTheirGradients) {
       const bool gated = kind == kSwiglu;
       const Operand x = random({21, gated ? 2 * width : width}, deviation),
                     dy = random({21, width});
-      Matrix want_y(dy.shape), want_dx(x.shape);
-      for (int64_t t = 0; t < x.rows(); ++t) {
-        for (int64_t j = 0; j < width; ++j) {
-          const auto f = [&](double step) { return activation(kind, x(t, j) + step); };
-          const double up = gated ? x(t, width + j) : 1;
-          want_y(t, j) = f(0) * up;
-          want_dx(t, j) = dy(t, j) * up * (f(1e-4) - f(-1e-4)) / 2e-4;
-          if (gated) want_dx(t, width + j) = dy(t, j) * f(0);
-        }
-      }
+      const ActivationResult want = activation(kind, x, dy);
       const Tensor y = blank(dy.shape), dx = gated ? blank(x.shape) : dy.tensor;
+      const Tensor y_again = blank(dy.shape);
       run(op::Activation{kind, x.tensor, y});
-      run(op::ActivationBackward{kind, x.tensor, dy.tensor, dx});
-      EXPECT_TRUE(near(y, want_y));
-      EXPECT_TRUE(near(dx, want_dx));
+      run(op::ActivationBackward{kind, x.tensor, dy.tensor, dx, y_again});
+      EXPECT_TRUE(near(y, want.y));
+      EXPECT_TRUE(near(dx, want.dx));
+      EXPECT_EQ(get(y_again).values, get(y).values);
     }
   }
 }

@@ -126,9 +126,20 @@ struct Matrix {
   }
 };
 
-// out = a·b + addend, for up to kSide rows and columns.
+// out = scale · a·b + bias + addend. The last two may be absent.
+struct Output {
+  float scale;
+  Matrix bias, addend, out;
+
+  Output at(int64_t row, int64_t column) const {
+    return {scale, bias.at(0, column), addend.at(row, column), out.at(row, column)};
+  }
+};
+
+// For up to kSide rows and columns.
 MEGALITH_AMX void multiply_tiles(const Tile* a, const Tile* b, int64_t steps, int64_t rows,
-                                 int64_t columns, Matrix addend, Matrix out) {
+                                 int64_t columns, const Output& to) {
+  const auto& [scale, bias, addend, out] = to;
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
@@ -157,7 +168,8 @@ MEGALITH_AMX void multiply_tiles(const Tile* a, const Tile* b, int64_t steps, in
 #pragma GCC unroll 2
     for (int64_t j = 0; j < kSide; j += 16) {
       const auto lanes = __mmask16(first_lanes(columns - j));
-      const __m512 sum = _mm512_load_ps(&sums[i][j]);
+      __m512 sum = _mm512_load_ps(&sums[i][j]) * scale;
+      if (bias.data) sum += bias.at(0, j).load(lanes);
       out.at(i, j).store(lanes, addend.data ? sum + addend.at(i, j).load(lanes) : sum);
     }
   }
@@ -165,7 +177,7 @@ MEGALITH_AMX void multiply_tiles(const Tile* a, const Tile* b, int64_t steps, in
 
 // The matrices start at the first of the rows and of the columns.
 MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Run rows, Run columns,
-                                 Matrix addend, Matrix out) {
+                                 const Output& to) {
   struct Shapes {
     uint8_t palette = 1, reserved[15] = {};
     uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -177,7 +189,7 @@ MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Ru
   for (int64_t i = 0; i < rows.count; i += kSide) {
     for (int64_t j = 0; j < columns.count; j += kSide) {
       multiply_tiles(a + i / 16 * steps, b + j / 16 * steps, steps, std::min(kSide, rows.count - i),
-                     columns.count - j, addend.at(i, j), out.at(i, j));
+                     columns.count - j, to.at(i, j));
     }
   }
   _tile_release();
@@ -199,14 +211,12 @@ bool has_amx() {
 
 void multiply_on_amx(const op::MatMul& op, Team& team) {
   const Run m{0, op.c.rows()}, n{0, op.width()}, k{0, op.depth()};
-  const Operand a{reinterpret_cast<const uint16_t*>(op.a.address()) + op.a_column, op.a.columns(),
+  const Operand a{reinterpret_cast<const uint16_t*>(op.a.address()), op.a.stride(),
                   !op.transpose_a};
-  const Operand b{reinterpret_cast<const uint16_t*>(op.b.address()), op.b.columns(),
-                  op.transpose_b};
-  const Matrix c = Matrix(op.c.address(), op.c.type(), op.c.columns()).at(0, op.c_column);
-  const Matrix start = op.accumulate ? c
-                       : op.bias     ? Matrix(op.bias.address(), op.bias.type(), 0)
-                                     : Matrix();
+  const Operand b{reinterpret_cast<const uint16_t*>(op.b.address()), op.b.stride(), op.transpose_b};
+  const Matrix c(op.c.address(), op.c.type(), op.c.stride());
+  const Output whole{op.scale, Matrix(op.bias.address(), op.bias.type(), 0),
+                     op.accumulate ? c : Matrix(op.residual.address(), op.c.type(), n.count), c};
 
   // A bf16 c is rounded once, so until the last slab its sums lie in a buffer.
   const bool buffers = op.c.type() != DType::kF32 && k.count > kDepth;
@@ -231,11 +241,12 @@ void multiply_on_amx(const op::MatMul& op, Team& team) {
       const auto [i, j] = tasks[index];
       Tile* block = blocks + thread * block_tiles;
       pack(b, j, depth, /*is_a=*/false, block);
-      const Matrix out = c.at(i.first, j.first);
-      const Matrix sums = buffers ? buffer.at(i.first - rows.first, j.first - columns.first) : out;
-      multiply_block(slab + (i.first - rows.first) / 16 * steps, block, steps, i, j,
-                     depth.first == 0 ? start.at(i.first, j.first) : sums,
-                     depth.first + depth.count == k.count ? out : sums);
+      Output to = whole.at(i.first, j.first);
+      const Matrix sums =
+          buffers ? buffer.at(i.first - rows.first, j.first - columns.first) : to.out;
+      if (depth.first > 0) to = {op.scale, {}, sums, to.out};
+      if (depth.first + depth.count < k.count) to.out = sums;
+      multiply_block(slab + (i.first - rows.first) / 16 * steps, block, steps, i, j, to);
     });
   };
   for (int64_t i = 0; i < m.pieces(height); ++i) {

@@ -34,12 +34,19 @@ class CpuQueue final : public ImmediateQueue {
 
  private:
   void submit(const Op& op) override {
-    const auto* product = std::get_if<op::MatMul>(&op);
-    if (product && product->a.type() == DType::kBF16 && !cpu::has_few_rows(*product) &&
-        chosen_set() == kAmx)
-      return cpu::multiply_on_amx(*product, team_);
-    std::visit([this](const auto& o) { cpu::execute(o, team_); }, op);
+    std::visit([this](const auto& o) { route(o); }, op);
   }
+  void route(const op::MatMul& op) {
+    if (op.a.type() == DType::kBF16 && !cpu::has_few_rows(op) && chosen_set() == kAmx) {
+      cpu::multiply_on_amx(op, team_);
+    } else {
+      cpu::execute(op, team_);
+    }
+    if (op.activation) route(*op.activation);
+    if (op.activation_backward) route(*op.activation_backward);
+    if (op.bias_gradient) route(*op.bias_gradient);
+  }
+  void route(const auto& op) { cpu::execute(op, team_); }
 
   cpu::Team team_;
 };
@@ -55,6 +62,7 @@ class CpuBackend final : public Backend {
 
   int64_t free_bytes() const override { return available_memory(); }
   bool shares_host_memory() const override { return true; }
+  bool has_fast_bf16() const override { return chosen_set() == kAmx; }
 
   Buffer allocate(int64_t bytes, Memory memory) override {
     return {cpu::allocate_pages(bytes), bytes, memory, std::free};

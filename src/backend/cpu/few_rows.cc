@@ -15,13 +15,9 @@ constexpr int64_t kBand = 1024;  // Columns of c at a time.
 constexpr int64_t kLead = 1536;
 
 void multiply_band(const FewRows& op, Dense a, int64_t first, int64_t count, Dense sums) {
-  const ConstTensor b = op.b.slice(first, count);
+  const ConstTensor b = op.b.whole().slice(first, count);
   dot_rows({a, b, sums, op.c.rows(), b.data<char>() + kLead});
-  for (int64_t i = 0; i < op.c.rows(); ++i) {
-    const Row dots(sums[i]), c = Row(op.c, i) + op.c_column + first;
-    if (op.bias || op.accumulate) add_row(op.bias ? Row(op.bias) + first : c, count, dots);
-    copy_row(dots, count, c);
-  }
+  for (int64_t i = 0; i < op.c.rows(); ++i) store_sums(op, i, first, count, sums[i]);
 }
 
 void few_rows(const FewRows& op, Team& team) {
@@ -29,11 +25,11 @@ void few_rows(const FewRows& op, Team& team) {
   const Dense a{team.scratch(rows * (stride + team.size() * (kBand + 16))), stride};
   const Dense sums{a[rows], kBand + 16};  // `rows` for each thread.
   for (int64_t i = 0; i < rows; ++i) {
-    copy_row(Row(op.a, i) + op.a_column, op.depth(), Row(a[i]));
+    copy_row(Row(op.a, i), op.depth(), Row(a[i]));
   }
   // Long stretches of b, and equally many for each thread.
   const int64_t groups = ceil_div(op.width(), kDotColumns);
-  const int64_t tasks = std::min(ceil_div(op.b.size() * rows, Team::kPiece),
+  const int64_t tasks = std::min(ceil_div(op.width() * op.depth() * rows, Team::kPiece),
                                  round_up(ceil_div(op.b.bytes(), 1 << 20), team.size()));
   team.for_each(tasks, [&](int64_t task, int thread) HWY_ATTR {
     const int64_t end = std::min(op.width(), (task + 1) * groups / tasks * kDotColumns);

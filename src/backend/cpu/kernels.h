@@ -53,7 +53,8 @@ void execute(const op::AdamW& op, Team& team);
 // Up to this many rows of a, packing b costs more than it saves.
 inline constexpr int64_t kFewRows = 24;
 inline bool has_few_rows(const op::MatMul& op) {
-  return op.c.rows() <= kFewRows && op.transpose_b && !op.transpose_a;
+  return op.c.rows() <= kFewRows && op.transpose_b && !op.transpose_a &&
+         op.b.stride() == op.depth();
 }
 struct FewRows : op::MatMul {};  // c = a·bᵀ, as in decoding.
 void execute(const FewRows& op, Team& team);

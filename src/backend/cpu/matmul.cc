@@ -29,11 +29,8 @@ constexpr int64_t kThreadFloats = (kBlockColumns + kBandRows) * kDepth;  // A bl
 constexpr int64_t kSumColumns = 2304;
 static_assert(kBlockColumns % kTileColumns == 0);
 
-Row a_row(const op::MatMul& op, int64_t row) { return Row(op.a, row) + op.a_column; }
-Row c_row(const op::MatMul& op, int64_t row) { return Row(op.c, row) + op.c_column; }
-
 // Packing reads short runs from far-apart rows, which no hardware prefetcher follows.
-HWY_INLINE void prefetch_later_run(ConstTensor matrix, int64_t row, Run columns) {
+HWY_INLINE void prefetch_later_run(ConstSubmatrix matrix, int64_t row, Run columns) {
   constexpr int64_t kAhead = 12;
   if (row + kAhead >= matrix.rows()) return;
   const auto* run = static_cast<const char*>((Row(matrix, row + kAhead) + columns.first).data());
@@ -46,8 +43,8 @@ void pack_band(const op::MatMul& op, Run rows, Run depth, float* band) {
   const bool is_ready = op.a.type() == DType::kF32 && rows.count == kBandRows;
   float widened[kBandRows] = {};
   for (int64_t k = 0; k < depth.count; ++k) {
-    prefetch_later_run(op.a, depth.first + k, {op.a_column + rows.first, rows.count});
-    const Row run = a_row(op, depth.first + k) + rows.first;
+    prefetch_later_run(op.a, depth.first + k, {rows.first, rows.count});
+    const Row run = Row(op.a, depth.first + k) + rows.first;
     if (!is_ready) copy_row(run, rows.count, Row(widened));
     const float* line = is_ready ? static_cast<const float*>(run.data()) : widened;
 #pragma GCC unroll 8
@@ -136,19 +133,19 @@ Panel panel_of(const op::MatMul& op, Run all, int64_t index, Run depth, float* r
     return {{room + within * kTileRows * depth.count, 1, kTileRows}};
   }
   const Run rows = all.piece(index, kTileRows);
-  const auto run = [&](int64_t i) HWY_ATTR { return a_row(op, rows.first + i) + depth.first; };
+  const auto run = [&](int64_t i) HWY_ATTR { return Row(op.a, rows.first + i) + depth.first; };
   const int64_t element = size_of(op.a.type());
   const NextPanel next{static_cast<const char*>(run(kTileRows).data()), kTileRows,
-                       op.a.columns() * element, depth.count * element};
+                       op.a.stride() * element, depth.count * element};
   if (op.a.type() == DType::kF32)
-    return {{static_cast<float*>(run(0).data()), op.a.columns(), 1}, next};
+    return {{static_cast<float*>(run(0).data()), op.a.stride(), 1}, next};
   for (int64_t i = 0; i < rows.count; ++i) copy_row(run(i), depth.count, Row(room + i * kDepth));
   return {{room, kDepth, 1}, next};
 }
 
 // `sums` is [rows, columns]: c itself, if that is fp32.
 void multiply_block(const op::MatMul& op, Run rows, Run columns, Dense sums, float* block) {
-  const bool narrows = op.c.type() != DType::kF32;
+  const bool narrows = op.c.type() != DType::kF32 || op.scale != 1 || op.residual;
   const Run k{0, op.depth()};
   const int64_t step = even_piece(k.count, kDepth, 16);
   HWY_ALIGN float bias[kBlockColumns];
@@ -166,13 +163,12 @@ void multiply_block(const op::MatMul& op, Run rows, Run columns, Dense sums, flo
       const Dense c = sums.at(index * kTileRows, 0);
       multiply_panel({.a = panel.values,
                       .b = {block, kTileColumns},
-                      .addend = fresh ? Dense{op.bias ? bias : nullptr, 0} : c,
+                      .addend = fresh ? Dense{op.bias && !narrows ? bias : nullptr, 0} : c,
                       .c = c,
                       .depth = depth.count},
                      mine.count, columns.count, panel.next);
       for (int64_t i = 0; narrows && last && i < mine.count; ++i) {
-        (op.accumulate ? add_row : copy_row)(Row(c[i]), columns.count,
-                                             c_row(op, mine.first + i) + columns.first);
+        store_sums(op, mine.first + i, columns.first, columns.count, c[i]);
       }
     }
   }
@@ -182,7 +178,7 @@ void matmul(const op::MatMul& op, Team& team) {
   if (has_few_rows(op)) return execute(FewRows{op}, team);
 
   const Run m{0, op.c.rows()}, n{0, op.width()};
-  const bool narrows = op.c.type() != DType::kF32;
+  const bool narrows = op.c.type() != DType::kF32 || op.scale != 1 || op.residual;
   const int64_t height = even_piece(m.count, kSlabRows, kTileRows);
   const int64_t width = narrows ? even_piece(n.count, kSumColumns, kTileColumns) : n.count;
   float* scratch = team.scratch(team.size() * kThreadFloats + (narrows ? height * width : 0));
@@ -190,9 +186,9 @@ void matmul(const op::MatMul& op, Team& team) {
   if (op.transpose_a) blocking.least_columns = kBlockColumns / 2;  // Each block packs a again.
 
   for (int64_t i = 0; i < m.pieces(height); ++i) {
-    const Dense sums = narrows
-                           ? Dense{scratch + team.size() * kThreadFloats, width}
-                           : Dense{op.c.data<float>(), op.c.columns()}.at(i * height, op.c_column);
+    const Dense sums =
+        narrows ? Dense{scratch + team.size() * kThreadFloats, width}
+                : Dense{reinterpret_cast<float*>(op.c.address()), op.c.stride()}.at(i * height, 0);
     for (int64_t j = 0; j < n.pieces(width); ++j) {
       const ProductTasks tasks(m.piece(i, height), n.piece(j, width), blocking, team.size());
       team.for_each(tasks.count(), [&](int64_t index, int thread) HWY_ATTR {

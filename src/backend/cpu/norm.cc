@@ -113,7 +113,7 @@ void norm_backward(const op::NormBackward& op, Team& team) {
                       Row(op.dx, row), partial, op.d_residual ? &residual : nullptr},
                      width);
       });
-  add_row(sums, width, Row(op.d_gain));
+  if (op.d_gain) add_row(sums, width, Row(op.d_gain));
   if (op.d_bias) add_row(sums + width, width, Row(op.d_bias));
 }
 

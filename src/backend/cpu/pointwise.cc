@@ -70,15 +70,18 @@ void activate_row(Row x, int64_t width, Row y) {
 }
 
 template <ActivationKind kKind>
-void activate_row_backward(Row x, Row dy, int64_t width, Row dx) {
+void activate_row_backward(Row x, Row dy, int64_t width, Row dx, const Row* y) {
   for (const Part p : Parts{width}) {
     const Vec in = x[p];
     const Gate g = gate<kKind>(in);
-    Vec d_out = dy[p];
+    Vec d_out = dy[p], out = in * g.value;
     if constexpr (kKind == ActivationKind::kSwiglu) {
+      const Vec up = (x + width)[p];
       (dx + width).set(p, d_out * in * g.value);
-      d_out = d_out * (x + width)[p];
+      d_out = d_out * up;
+      out = out * up;
     }
+    if (y) y->set(p, out);
     dx.set(p, d_out * hn::MulAdd(in, g.slope, g.value));
   }
 }
@@ -99,7 +102,8 @@ void activation_backward(const op::ActivationBackward& op, Team& team) {
                       : op.kind == kGeluErf ? activate_row_backward<kGeluErf>
                                             : activate_row_backward<kGeluTanh>;
   team.for_each_row(op.x.rows(), op.x.columns(), [&](int64_t row) HWY_ATTR {
-    kernel(Row(op.x, row), Row(op.dy, row), op.dy.columns(), Row(op.dx, row));
+    const Row y(op.y, row);
+    kernel(Row(op.x, row), Row(op.dy, row), op.dy.columns(), Row(op.dx, row), op.y ? &y : nullptr);
   });
 }
 

@@ -62,7 +62,7 @@ inline void dropout_add_row(const op::DropoutAdd& op, int64_t row) {
   constexpr int64_t kPerDraw = 8 * kLanes;
   uint16_t numbers[kPerDraw];
   for (const Part p : Parts{op.out.columns()}) {
-    Vec value = branch[p] * splat(op.scale);
+    Vec value = branch[p];
     if (drops) {
       if (p.at % kPerDraw == 0) {
         const auto [w] =

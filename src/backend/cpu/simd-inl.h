@@ -103,6 +103,9 @@ class Row {
  public:
   HWY_INLINE explicit Row(ConstTensor tensor, int64_t row = 0)
       : Row(tensor.address() + row * tensor.columns() * size_of(tensor.type()), tensor.type()) {}
+  template <bool kWritable>
+  HWY_INLINE explicit Row(const SubmatrixView<kWritable>& matrix, int64_t row)
+      : Row(matrix.address() + row * matrix.stride() * size_of(matrix.type()), matrix.type()) {}
   HWY_INLINE explicit Row(const float* data)
       : Row(reinterpret_cast<uintptr_t>(data), DType::kF32) {}
 

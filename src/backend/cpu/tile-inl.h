@@ -90,6 +90,20 @@ HWY_INLINE void multiply_tile(const TileProduct& t, int64_t rows) {
   kFewer[rows - 1](t);
 }
 
+// Turns `count` sums of a·b into c's elements from (row, column) on.
+inline void store_sums(const op::MatMul& op, int64_t row, int64_t column, int64_t count,
+                       const float* sums) {
+  const Row c = Row(op.c, row) + column, bias = Row(op.bias) + column;
+  const Row addend = op.accumulate ? c : Row(op.residual, row) + column;
+  const bool biased = bool(op.bias), adds = op.accumulate || op.residual;
+  const Vec scale = splat(op.scale);
+  for (const Part p : Parts{count}) {
+    Vec value = Row(sums)[p] * scale;
+    if (biased) value = value + bias[p];
+    c.set(p, adds ? value + addend[p] : value);
+  }
+}
+
 // to[j][i] = from[i][j], for from: [rows, columns].
 inline void transpose(Dense from, int64_t rows, int64_t columns, Dense to) {
   int64_t whole_rows = 0, whole_columns = 0;

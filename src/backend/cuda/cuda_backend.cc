@@ -26,10 +26,7 @@ class CudaQueue final : public Queue {
     stream_.rehearsing = rehearsing;
     std::visit([this](const auto& o) { route(o); }, op);
   }
-  void route(const op::MatMul& op) {
-    MEGALITH_CHECK(op.a.type() == op.b.type());
-    cublaslt_->run(describe_gemm(op), stream_);
-  }
+  void route(const op::MatMul& op) { multiply(op, *cublaslt_, stream_); }
   void route(const op::Attention& op) { attention_.run(op, stream_); }
   void route(const op::AttentionBackward& op) { attention_.run(op, stream_); }
   void route(const auto& op) { execute(op, stream_); }

@@ -173,7 +173,7 @@ __device__ inline Eight dropout_factors(const Dropout& dropout, int64_t row, int
 // One part of op::DropoutAdd.
 template <typename Row>
 __device__ void dropout_add_part(const op::DropoutAdd& op, int64_t row, Part p) {
-  Eight value = Row(op.branch, row)[p] * op.scale;
+  Eight value = Row(op.branch, row)[p];
   if (op.dropout) value = value * dropout_factors(op.dropout, row, p.at / 8);
   Row(op.out, row).set(p, op.residual ? Row(op.residual, row)[p] + value : value);
 }

@@ -1,22 +1,10 @@
 #include "backend/cuda/layouts.h"
 
-#include <bit>
-
 namespace megalith::cuda {
 namespace {
 
-uint32_t alignment_of(const void* start) {
-  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(start) | 256);
-}
-
 void* column_of(ConstTensor tensor, int64_t column) {
   return reinterpret_cast<void*>(tensor.address() + column * size_of(tensor.type()));
-}
-
-// A row-major [r, c] is the same bytes as a column-major c x r, its transpose.
-ColumnMajor column_major(ConstTensor tensor, int64_t first, int64_t columns, bool transposed) {
-  return {tensor.type(),    columns,    tensor.rows(),
-          tensor.columns(), transposed, alignment_of(column_of(tensor, first))};
 }
 
 // Where the queries, the keys and the values begin.
@@ -26,20 +14,6 @@ std::array<void*, 3> parts_of(ConstTensor qkv, Heads heads) {
 }
 
 }  // namespace
-
-// c = a·b is cᵀ = bᵀ·aᵀ, so the operands change places and keep their own transposes.
-Gemm describe_gemm(const op::MatMul& op) {
-  const int64_t a_columns = op.transpose_a ? op.c.rows() : op.depth();
-  return {.layout = {.a = column_major(op.b, 0, op.b.columns(), op.transpose_b),
-                     .b = column_major(op.a, op.a_column, a_columns, op.transpose_a),
-                     .d = column_major(op.c, op.c_column, op.width(), false),
-                     .beta = op.accumulate ? 1.0F : 0.0F,
-                     .bias_alignment = op.bias ? alignment_of(op.bias.data<void>()) : 0},
-          .a = op.b.data<void>(),
-          .b = column_of(op.a, op.a_column),
-          .bias = op.bias.data<void>(),
-          .d = column_of(op.c, op.c_column)};
-}
 
 Sdpa describe_sdpa(const op::Attention& op) {
   const Heads heads = op.heads;

@@ -1,4 +1,4 @@
-// What cuBLASLt and cuDNN are told, as plain values from pure functions. Tests hand the same values
+// What cuDNN is told, as plain values from pure functions. Tests hand the same values
 // to slow reference loops, which needs no GPU.
 #pragma once
 
@@ -8,33 +8,6 @@
 #include "backend/ops.h"
 
 namespace megalith::cuda {
-
-// A column-major matrix as it is stored, before any transpose.
-struct ColumnMajor {
-  DType type;
-  int64_t rows, columns, leading;
-  bool transposed;
-  uint32_t alignment;  // Of its address in bytes, up to 256.
-
-  auto operator<=>(const ColumnMajor&) const = default;
-};
-
-// d = op(a)·op(b) + beta·d, plus a bias with an element for each of d's rows.
-struct GemmLayout {
-  ColumnMajor a, b, d;
-  float beta;
-  uint32_t bias_alignment;  // 0: no bias.
-
-  auto operator<=>(const GemmLayout&) const = default;
-};
-
-struct Gemm {
-  GemmLayout layout;
-  const void *a, *b, *bias;
-  void* d;
-};
-
-Gemm describe_gemm(const op::MatMul& op);
 
 // Sizes are (sequence, head, token, channel). Strides count elements.
 struct StridedHeads {

@@ -4,16 +4,11 @@
 #include <memory>
 #include <optional>
 
+#include "backend/cuda/gemm.h"
 #include "backend/cuda/layouts.h"
 #include "backend/cuda/stream.h"
 
 namespace megalith::cuda {
-
-class GemmLibrary {
- public:
-  virtual ~GemmLibrary() = default;
-  virtual void run(const Gemm& gemm, Stream& stream) = 0;
-};
 
 enum class SdpaPass { kForward, kRepeatableBackward, kAnyBackward };
 
@@ -25,7 +20,6 @@ class SdpaLibrary {
   virtual void run(const Sdpa& sdpa, SdpaPass pass, Stream& stream) = 0;
 };
 
-std::unique_ptr<GemmLibrary> open_cublaslt();
 std::unique_ptr<SdpaLibrary> open_cudnn();
 std::string library_versions();  // "cuBLASLt 13.1.0, cuDNN 9.19.0"
 

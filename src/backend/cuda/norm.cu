@@ -191,7 +191,7 @@ void execute(const op::NormBackward& op, Stream& stream) {
   const Columns columns{op.dy, op.x, op.stats.data<Stats>(), op.d_gain, op.d_bias, op.x.columns()};
   const bool whole = aligned({columns.width}, {op.x, op.gain, op.dy, op.d_residual, op.dx});
   with_rows(op.x.type(), whole, [&]<typename Row>() {
-    sum_columns<Row>(columns, stream.scratch(columns.partial_bytes()), stream);
+    if (op.d_gain) sum_columns<Row>(columns, stream.scratch(columns.partial_bytes()), stream);
     launch(stream, norm_backward<Row>, grid_for_warps(op.x.rows()), op);
   });
 }

@@ -73,8 +73,10 @@ __global__ void activation_backward(const op::ActivationBackward op) {
     const Eight up = (Row(op.x, row) + width)[p];
     (Row(op.dx, row) + width).set(p, dy * y);
     dy = dy * up;
+    y = y * up;
   }
   Row(op.dx, row).set(p, dy * slope);
+  if (op.y) Row(op.y, row).set(p, y);
 }
 
 }  // namespace
@@ -97,7 +99,8 @@ void execute(const op::Activation& op, Stream& stream) {
 }
 
 void execute(const op::ActivationBackward& op, Stream& stream) {
-  with_rows(op.x.type(), aligned({op.dy.columns()}, {op.x, op.dy, op.dx}), [&]<typename Row>() {
+  const bool whole = aligned({op.dy.columns()}, {op.x, op.dy, op.dx, op.y});
+  with_rows(op.x.type(), whole, [&]<typename Row>() {
     const auto kernel =
         op.kind == ActivationKind::kSwiglu    ? activation_backward<Row, ActivationKind::kSwiglu>
         : op.kind == ActivationKind::kGeluErf ? activation_backward<Row, ActivationKind::kGeluErf>

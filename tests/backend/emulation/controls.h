@@ -11,7 +11,8 @@ struct Controls {
   bool cudnn_has_backward = true;
   bool cudnn_is_repeatable = true;
   float product_error = 0;  // Added to one element of every product, as a faulty card might.
-  int fused_attention_calls = 0;
+  bool cublaslt_has_epilogues = true;
+  int fused_attention_calls = 0, fused_epilogue_calls = 0;
   int cards = 8;
   int nccl_version = 22809;
   bool nccl_peer_is_gone = false;

@@ -1,5 +1,5 @@
-// In place of cuBLASLt and cuDNN: a column-major product and a strided attention that know nothing
-// of our tensors, and go only by the layouts that those libraries would be given.
+// In place of cuDNN: a strided attention that knows nothing of our tensors, and goes only by the
+// layouts that the library would be given.
 #include "backend/cuda/libraries.h"
 
 #include <atomic>
@@ -7,66 +7,15 @@
 #include <vector>
 
 #include "controls.h"
+#include "elements.h"
 
 namespace megalith::cuda {
 namespace {
 
 using emulation::controls;
-
-double read(const void* data, DType type, int64_t index) {
-  if (type == DType::kF32) return static_cast<const float*>(data)[index];
-  return (type == DType::kBF16 ? from_bf16 : from_f16)(static_cast<const uint16_t*>(data)[index]);
-}
-
-void write(void* data, DType type, int64_t index, double value) {
-  if (type == DType::kF32) {
-    static_cast<float*>(data)[index] = float(value);
-  } else {
-    static_cast<uint16_t*>(data)[index] = (type == DType::kBF16 ? to_bf16 : to_f16)(float(value));
-  }
-}
-
-bool is_aligned(const void* data, uint32_t bytes) {
-  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
-}
-
-class ColumnMajorProduct final : public GemmLibrary {
-  // The vectors of op(matrix) that run along the depth, one after another.
-  static std::vector<double> along_depth(const void* data, const ColumnMajor& m,
-                                         bool depth_is_rows) {
-    MEGALITH_CHECK(m.leading >= m.rows && is_aligned(data, m.alignment));
-    std::vector<double> values(m.rows * m.columns);
-    for (int64_t j = 0; j < m.columns; ++j) {
-      for (int64_t i = 0; i < m.rows; ++i) {
-        values[depth_is_rows ? j * m.rows + i : i * m.columns + j] =
-            read(data, m.type, i + j * m.leading);
-      }
-    }
-    return values;
-  }
-
-  void run(const Gemm& gemm, Stream& stream) override {
-    if (stream.rehearsing) return;
-    const auto& [a, b, d, beta, bias_alignment] = gemm.layout;
-    const int64_t depth = a.transposed ? a.rows : a.columns;
-    MEGALITH_CHECK(d.rows == (a.transposed ? a.columns : a.rows) && !d.transposed &&
-                   a.type == b.type);
-    MEGALITH_CHECK(d.columns == (b.transposed ? b.rows : b.columns) &&
-                   is_aligned(gemm.d, d.alignment));
-    MEGALITH_CHECK(depth == (b.transposed ? b.columns : b.rows));
-    const auto left = along_depth(gemm.a, a, a.transposed),
-               right = along_depth(gemm.b, b, !b.transposed);
-    for (int64_t j = 0; j < d.columns; ++j) {
-      for (int64_t i = 0; i < d.rows; ++i) {
-        double sum = i + j == 0 ? controls.product_error : 0;
-        for (int64_t k = 0; k < depth; ++k) sum += left[i * depth + k] * right[j * depth + k];
-        if (beta != 0) sum += beta * read(gemm.d, d.type, i + j * d.leading);
-        if (bias_alignment) sum += read(gemm.bias, d.type, i);
-        write(gemm.d, d.type, i + j * d.leading, sum);
-      }
-    }
-  }
-};
+using emulation::is_aligned;
+using emulation::read;
+using emulation::write;
 
 int64_t place(const StridedHeads& heads, int64_t sequence, int64_t head, int64_t token) {
   return sequence * heads.strides[0] + head * heads.strides[1] + token * heads.strides[2];
@@ -151,7 +100,6 @@ class StridedAttention final : public SdpaLibrary {
 
 }  // namespace
 
-std::unique_ptr<GemmLibrary> open_cublaslt() { return std::make_unique<ColumnMajorProduct>(); }
 std::unique_ptr<SdpaLibrary> open_cudnn() { return std::make_unique<StridedAttention>(); }
 std::string library_versions() { return "reference libraries"; }
 

@@ -8,8 +8,6 @@
 namespace megalith::cuda {
 namespace {
 
-constexpr uint64_t kWorkspaceBytes = 32 << 20;  // What NVIDIA advises for Hopper and later.
-
 void check(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw Error(Status::kFailed, status == CUBLAS_STATUS_ALLOC_FAILED ? cause::kGpuOom : cause::kNone,
@@ -28,70 +26,93 @@ Owned<Handle> create(cublasStatus_t (*make)(Handle*, Parameters...),
   return {handle, destroy};
 }
 
-Owned<cublasLtMatrixLayout_t> describe(const ColumnMajor& matrix) {
+// An attribute's size is its value's, so each value in this file has exactly the type that the
+// header names.
+Owned<cublasLtMatrixLayout_t> describe(const ColumnMajor& matrix, int32_t batch) {
   const cudaDataType type = matrix.type == DType::kBF16  ? CUDA_R_16BF
                             : matrix.type == DType::kF16 ? CUDA_R_16F
                                                          : CUDA_R_32F;
-  return create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, type, matrix.rows,
-                matrix.columns, matrix.leading);
+  auto layout = create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, type, matrix.rows,
+                       matrix.columns, matrix.leading);
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(cublasLtMatrixLayoutSetAttribute(layout.get(), attribute, &value, sizeof value),
+          "describing a matrix");
+  };
+  if (batch > 1) {
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, int64_t{matrix.batch_stride});
+  }
+  return layout;
 }
 
-// An attribute's size is its value's, so each value below has exactly the type that the header
-// names.
+uint32_t epilogue_of(const GemmLayout& layout) {
+  const bool biased = layout.bias_alignment != 0;
+  switch (layout.epilogue) {
+    case Epilogue::kGelu:
+      return biased ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+    case Epilogue::kGeluBackward:
+      return CUBLASLT_EPILOGUE_DGELU;
+    case Epilogue::kBiasGradient:
+      return CUBLASLT_EPILOGUE_BGRADB;
+    default:
+      return biased ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+}
+
 class Plan {
  public:
   Plan(cublasLtHandle_t library, const GemmLayout& layout)
       // CUBLAS_COMPUTE_32F sums in fp32, and never rounds fp32 inputs to TF32.
       : operation_(create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F,
                           CUDA_R_32F)),
-        a_(describe(layout.a)),
-        b_(describe(layout.b)),
-        d_(describe(layout.d)) {
+        a_(describe(layout.a, layout.batch)),
+        b_(describe(layout.b, layout.batch)),
+        c_(describe(layout.c, layout.batch)),
+        d_(describe(layout.d, layout.batch)) {
     set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{layout.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N});
     set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{layout.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N});
-    if (layout.bias_alignment) {
-      set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
-      // The heuristic reads this pointer for its alignment alone. The bias has d's type by default.
-      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-          reinterpret_cast<const void*>(uintptr_t{layout.bias_alignment}));
-    }
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(layout));
+    // The heuristic reads these pointers for their alignment alone. Both have d's type by default.
+    set_pointers(reinterpret_cast<const void*>(uintptr_t{layout.bias_alignment}),
+                 reinterpret_cast<const void*>(uintptr_t{layout.aux_alignment}));
+    if (layout.aux_alignment) set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, int64_t{layout.d.rows});
 
     const auto preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof value),
             "setting a preference");
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kGemmWorkspaceBytes});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, layout.a.alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, layout.b.alignment);
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, layout.d.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, layout.c.alignment);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, layout.d.alignment);
     // The other schemes keep a split product's partial sums in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
 
     // The first suggestion, not the fastest by trial: timing would change the bits between runs.
-    int found = 0;
     const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(library, operation_.get(), a_.get(), b_.get(), d_.get(),
-                                       d_.get(), preference.get(), 1, &choice_, &found);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_SUCCESS && found == 0)) {
-      refuse(
-          "cuBLASLt has no kernel for a {} product into {} [{}, {}]; make the model's sizes "
-          "multiples of 8",
-          name_of(layout.a.type), name_of(layout.d.type), layout.d.columns, layout.d.rows);
+        cublasLtMatmulAlgoGetHeuristic(library, operation_.get(), a_.get(), b_.get(), c_.get(),
+                                       d_.get(), preference.get(), 1, &choice_, &found_);
+    // Some versions call an epilogue that they lack for these types an invalid value.
+    const bool lacking =
+        status == CUBLAS_STATUS_NOT_SUPPORTED ||
+        (status == CUBLAS_STATUS_INVALID_VALUE && layout.epilogue != Epilogue::kNone);
+    if (lacking) {
+      found_ = 0;
+    } else {
+      check(status, "choosing a kernel");
     }
-    check(status, "choosing a kernel");
   }
 
+  bool has_kernel() const { return found_ > 0; }
+
   void run(cublasLtHandle_t library, const Gemm& gemm, Stream& stream) {
-    void* workspace = stream.scratch(kWorkspaceBytes);
-    if (stream.rehearsing) return;
-    if (gemm.layout.bias_alignment) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
-    const float alpha = 1;
-    check(cublasLtMatmul(library, operation_.get(), &alpha, gemm.a, a_.get(), gemm.b, b_.get(),
-                         &gemm.layout.beta, gemm.d, d_.get(), gemm.d, d_.get(), &choice_.algo,
-                         workspace, kWorkspaceBytes, stream.handle()),
+    set_pointers(gemm.bias, gemm.aux);
+    check(cublasLtMatmul(library, operation_.get(), &gemm.alpha, gemm.a, a_.get(), gemm.b, b_.get(),
+                         &gemm.beta, gemm.c, c_.get(), gemm.d, d_.get(), &choice_.algo,
+                         gemm.workspace, kGemmWorkspaceBytes, stream.handle()),
           "multiplying");
   }
 
@@ -100,20 +121,38 @@ class Plan {
     check(cublasLtMatmulDescSetAttribute(operation_.get(), attribute, &value, sizeof value),
           "describing a product");
   }
+  void set_pointers(const void* bias, const void* aux) {
+    if (bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    if (aux) set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, aux);
+  }
 
   Owned<cublasLtMatmulDesc_t> operation_;
-  Owned<cublasLtMatrixLayout_t> a_, b_, d_;
+  Owned<cublasLtMatrixLayout_t> a_, b_, c_, d_;
   cublasLtMatmulHeuristicResult_t choice_{};
+  int found_ = 0;
 };
 
 class CublasLt final : public GemmLibrary {
  public:
+  bool supports(const GemmLayout& layout) override { return plan(layout).has_kernel(); }
+
   void run(const Gemm& gemm, Stream& stream) override {
-    Plan& plan = plans_.try_emplace(gemm.layout, library_.get(), gemm.layout).first->second;
-    plan.run(library_.get(), gemm, stream);
+    const GemmLayout& layout = gemm.layout;
+    Plan& chosen = plan(layout);
+    if (!chosen.has_kernel()) {
+      refuse(
+          "cuBLASLt has no kernel for a {} product into {} [{}, {}]; make the model's sizes "
+          "multiples of 8",
+          name_of(layout.a.type), name_of(layout.d.type), layout.d.columns, layout.d.rows);
+    }
+    if (!stream.rehearsing) chosen.run(library_.get(), gemm, stream);
   }
 
  private:
+  Plan& plan(const GemmLayout& layout) {
+    return plans_.try_emplace(layout, library_.get(), layout).first->second;
+  }
+
   Owned<cublasLtHandle_t> library_ = create(cublasLtCreate, cublasLtDestroy);
   std::map<GemmLayout, Plan> plans_;
 };
