@@ -168,6 +168,14 @@ void check(const op::LogitSummary& o) {
   MEGALITH_CHECK(is(o.labels, kI32, o.logits.rows()) && is(o.out, kF32, {o.logits.rows(), 2}));
 }
 
+void check(const op::Sample& o) {
+  const int64_t rows = o.logits.rows(), vocab = o.odds.columns();
+  MEGALITH_CHECK(matrix(o.logits) && o.logits.type() == kF32 && vocab <= o.logits.columns());
+  MEGALITH_CHECK(vocab > 0 && is(o.odds, kF32, {rows, vocab}) && is(o.ids, kI32, rows));
+  MEGALITH_CHECK(is(o.uniforms, kF32, rows));
+  MEGALITH_CHECK(!o.seen || is(o.seen, kI32, {rows, ceil_div(vocab, 32)}));
+}
+
 void check(const op::Sum& o) {
   MEGALITH_CHECK(floats(o.values) && o.values.type() == kF32 && scalar(o.total));
 }

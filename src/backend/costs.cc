@@ -60,6 +60,7 @@ Activity cost(const op::ActivationBackward& o) { return moves("ActivationBackwar
 Activity cost(const op::MergeRuns& o) { return moves("MergeRuns", o.qkv, o.qkv); }
 Activity cost(const op::CachedAttention& o) { return moves("CachedAttention", o.qkv, o.out); }
 Activity cost(const op::LogitSummary& o) { return moves("LogitSummary", o.logits); }
+Activity cost(const op::Sample& o) { return moves("Sample", o.logits, o.odds); }
 Activity cost(const op::Sum& o) { return moves("Sum", o.values); }
 Activity cost(const op::ClipFactor& o) { return moves("ClipFactor", o.norm); }
 // clang-format on

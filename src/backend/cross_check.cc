@@ -43,6 +43,7 @@ Outputs outputs_of(const op::MergeRuns& o) { return {"MergeRuns", {o.qkv}}; }
 Outputs outputs_of(const op::CachedAttention& o) { return {"CachedAttention", {o.out}}; }
 Outputs outputs_of(const op::CrossEntropy& o) { return {"CrossEntropy", {o.losses, o.logits}}; }
 Outputs outputs_of(const op::LogitSummary& o) { return {"LogitSummary", {o.out}}; }
+Outputs outputs_of(const op::Sample& o) { return {"Sample", {o.odds, o.ids}}; }
 Outputs outputs_of(const op::Sum& o) { return {"Sum", {o.total}}; }
 Outputs outputs_of(const op::ClipFactor& o) { return {"ClipFactor", {o.norm, o.factor}}; }
 Outputs outputs_of(const op::AdamW& o) {
@@ -113,6 +114,11 @@ std::vector<float> widened(DType type, const std::string& bytes) {
     std::memcpy(values.data(), bytes.data(), bytes.size());
     return values;
   }
+  if (type == DType::kI32) {
+    std::vector<int32_t> ids(values.size());
+    std::memcpy(ids.data(), bytes.data(), bytes.size());
+    return {ids.begin(), ids.end()};
+  }
   std::vector<uint16_t> halves(values.size());
   std::memcpy(halves.data(), bytes.data(), bytes.size());
   std::ranges::transform(halves, values.begin(), type == DType::kBF16 ? from_bf16 : from_f16);
@@ -133,9 +139,9 @@ void cross_check(Backend& device, DType type, const std::function<void(Backend&)
   Tapped comparing(device, [&](std::string_view operation, DType stored, std::string& bytes) {
     MEGALITH_CHECK(!expected.empty() && expected.front().size() == bytes.size());
     const std::vector<float> got = widened(stored, bytes), want = widened(stored, expected.front());
-    float largest = 0;
+    float largest = 0;  // It stays so for ids, which must be equal.
     for (const float value : want) {
-      if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+      if (is_float(stored) && std::isfinite(value)) largest = std::max(largest, std::abs(value));
     }
     for (size_t i = 0; i < got.size(); ++i) {
       if (got[i] == want[i] || std::abs(got[i] - want[i]) <= tolerance * largest) continue;

@@ -90,6 +90,19 @@ struct Dmc {
   constexpr int64_t ring_rows() const { return window > 0 ? window : 1; }
 };
 
+// How the next token is chosen. These apply in this order, and mean what they do in transformers.
+struct Sampling {
+  double repetition_penalty = 1;
+  double temperature = 0.8;  // 0 is greedy.
+  int64_t top_k = 0;         // 0: all. Those that tie with the kth stay too.
+  double top_p = 1;          // Of tokens that tie, the lower ids stay.
+
+  // The score of a token that is in the text already.
+  constexpr float penalised(float logit) const {
+    return float(logit < 0 ? logit * repetition_penalty : logit / repetition_penalty);
+  }
+};
+
 // The earliest key that `query` sees through a window, which is 0 if there is none.
 constexpr int64_t window_start(int64_t query, int64_t window) {
   return window > 0 && query >= window ? query - window + 1 : 0;
@@ -328,6 +341,21 @@ struct LogitSummary {
   Tensor out;
 };
 
+// Draws a token for each row: the first at which the running sum of the odds passes
+// uniform · their total. A row's result depends on no other row.
+struct Sample {
+  static constexpr int32_t kNotFinite = -1;  // The id of a row with such a logit. It gets no odds.
+
+  Sampling sampling;
+  ConstTensor logits;  // [rows, columns] fp32. Columns past those of `odds` take no part.
+  // [rows, vocab / 32, rounded up] int32: a token is in the text if bit id % 32 of word id / 32 is
+  // set. Optional.
+  ConstTensor seen;
+  ConstTensor uniforms;  // [rows] fp32, between 0 and 1.
+  Tensor odds;           // [rows, vocab] fp32. The likeliest has 1, and those ruled out have 0.
+  Tensor ids;            // [rows] int32
+};
+
 // total += the sum of the values, or of their squares
 struct Sum {
   ConstTensor values;  // fp32
@@ -368,8 +396,8 @@ using Op = std::variant<op::Copy, op::Cast, op::Fill, op::FillNormal, op::Gather
                         op::MatMul, op::ColumnSum, op::DropoutAdd, op::Norm, op::NormBackward,
                         op::HeadNorm, op::HeadNormBackward, op::Rotary, op::Activation,
                         op::ActivationBackward, op::Attention, op::AttentionBackward, op::MergeRuns,
-                        op::CachedAttention, op::CrossEntropy, op::LogitSummary, op::Sum,
-                        op::ClipFactor, op::AdamW>;
+                        op::CachedAttention, op::CrossEntropy, op::LogitSummary, op::Sample,
+                        op::Sum, op::ClipFactor, op::AdamW>;
 
 // Fails unless the tensors have the memory, types and shapes given above.
 void check_contract(const Op& op);

@@ -22,7 +22,7 @@ void rehearse(const ModelSpec& spec, const ModelOptions& options, const CacheOpt
   const Upload room_to_load(model.params());
 }
 
-// A prompt, and then a token beside another prompt.
+// A prompt, and then a token beside another prompt, each with a draw that takes every option.
 void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
   if (dmc) dmc->offset = 0;  // So that random weights merge.
   Decoder decoder(model, {.slots = 2, .positions = kMiniatureLength, .dmc = dmc});
@@ -32,7 +32,9 @@ void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
   for (const auto& feeds : {std::vector<Feed>{{0, tokens}},
                             std::vector<Feed>{{0, tokens.first(1)}, {1, tokens.last(9)}}}) {
     for (const Feed& feed : feeds) decoder.cache().reserve(feed.slot, std::ssize(feed.tokens));
-    decoder.run(feeds);
+    // Few tokens are left to draw from, so that a rounding is most unlikely to change the choice.
+    decoder.run(feeds, {.repetition_penalty = 1.2, .top_k = 5, .top_p = 0.7},
+                std::vector(feeds.size(), Draw{tokens, 0.6F}));
   }
 }
 

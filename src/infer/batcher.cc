@@ -78,11 +78,18 @@ void Batcher::pass() {
   }
   if (feeds.empty()) return retire(running_[0].slot, /*cut_short=*/true);
 
-  decoder_.run(feeds);
-  std::vector<int> ended;
-  for (int64_t nth = 0; Running * running : answered) {
+  std::vector<Draw> draws;
+  for (Running* running : answered) {
+    Sequence& sequence = *running->sequence;
+    draws.push_back({sequence.ids, uniform(draw(sequence.key, 0, 0, 0)[0])});
+    ++sequence.key.step;
     running->decodes = true;
-    if (!running->sequence->step(decoder_.logits(nth++))) ended.push_back(running->slot);
+  }
+  decoder_.run(feeds, sampling_, draws);
+  std::vector<int> ended;
+  for (int64_t nth = 0; nth < std::ssize(answered); ++nth) {
+    if (!answered[nth]->sequence->step(decoder_.token(nth), decoder_.logits(nth)))
+      ended.push_back(answered[nth]->slot);
   }
   const double each = clock.seconds() / double(tokens);
   for (const auto& [phase, count] :

@@ -13,8 +13,10 @@ namespace megalith {
 
 struct Sequence {
   std::vector<int32_t> ids;
-  // Is given the logits of what follows `ids`. Adds a token and returns true, or returns false.
-  std::function<bool(std::span<const float> logits)> step;
+  RandomKey key;  // Of its next draw. The step counts its new tokens.
+  // Is given the token drawn to follow `ids`, and the logits behind it, which are on the device.
+  // Adds a token and returns true, or returns false.
+  std::function<bool(int32_t drawn, ConstTensor logits)> step;
   // `cut_short`: it alone filled the cache.
   std::function<void(const Compression&, bool cut_short)> end;
 };
@@ -32,7 +34,8 @@ struct Rates {
 
 class Batcher {
  public:
-  explicit Batcher(Decoder& decoder) : decoder_(decoder), cache_(decoder.cache()) {}
+  Batcher(Decoder& decoder, const Sampling& sampling)
+      : decoder_(decoder), cache_(decoder.cache()), sampling_(sampling) {}
 
   // The last to end stays in the cache, and the first of the next call starts from what it shares.
   void run(std::span<Sequence* const> sequences);
@@ -54,6 +57,7 @@ class Batcher {
 
   Decoder& decoder_;
   KvCache& cache_;
+  Sampling sampling_;
   std::deque<Sequence*> waiting_;
   std::vector<Running> running_;  // The oldest first.
   std::vector<int32_t> left_;     // What the last call left in the cache,

@@ -22,7 +22,7 @@ class Generator {
         prompter_(prompter),
         context_(context),
         cache_(decoder.cache()),
-        batcher_(decoder),
+        batcher_(decoder, config.sampling),
         listener_(listener) {}
 
   // Returns the last one's text.
@@ -47,7 +47,6 @@ class Generator {
  private:
   struct Answer {
     const Prompt& prompt;
-    RandomKey key;
     Speller speller;
     Sequence sequence;
     Generation result;
@@ -64,11 +63,11 @@ class Generator {
     const std::span<const int32_t> before = prompt.asks ? std::span<const int32_t>() : prompt.ids;
     Answer& answer =
         answers_.emplace_back(Answer{.prompt = prompt,
-                                     .key = {.seed = uint32_t(config_.seed), .site = started_++},
                                      .speller = {prompter_.tokenizer(), before, config_.stops},
                                      .result = {.prompt_tokens = std::ssize(prompt.ids)}});
     answer.sequence = {prompt.ids,
-                       [&](std::span<const float> logits) { return step(answer, logits); },
+                       {.seed = uint32_t(config_.seed), .site = started_++},
+                       [&](int32_t drawn, ConstTensor) { return step(answer, drawn); },
                        [&](const Compression& compression, bool cut_short) {
                          end(answer, compression, cut_short);
                        }};
@@ -96,11 +95,9 @@ class Generator {
     return std::nullopt;
   }
 
-  bool step(Answer& answer, std::span<const float> logits) {
+  bool step(Answer& answer, int32_t drawn) {
     if (answer.result.tokens.empty()) answer.clock = {};
-    answer.key.step = uint32_t(answer.result.tokens.size());
-    const double chance = uniform(draw(answer.key, 0, 0, 0)[0]);
-    const auto finish = take(answer, sample(logits, config_.sampling, answer.sequence.ids, chance));
+    const auto finish = take(answer, drawn);
     if (finish) answer.result.finish = *finish;
     if (&answer == &answers_[delivered_]) show(answer);
     return !finish;

@@ -4,7 +4,6 @@
 #include "config/dmc_flags.h"
 #include "infer/batcher.h"
 #include "infer/prompts.h"
-#include "infer/sampler.h"
 
 namespace megalith {
 

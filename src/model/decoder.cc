@@ -17,7 +17,9 @@ Decoder::Decoder(const Model& model, const CacheOptions& options)
       cache_(model, options) {
   const int64_t tokens = std::clamp(kPassTokens, options.slots, options.slots * options.positions);
   staged_ = model.workspace().host.take(DType::kI32, {kFields, tokens});
-  logits_ = model.workspace().host.take(DType::kF32, {options.slots, model.head().columns()});
+  seen_ =
+      model.workspace().host.take(DType::kI32, {options.slots, ceil_div(model.spec().vocab, 32)});
+  logits_ = model.workspace().state.take(DType::kF32, {options.slots, model.head().columns()});
 }
 
 Tensor Decoder::staged(Field field, int64_t count) const {
@@ -47,6 +49,16 @@ int64_t Decoder::stage(std::span<const Feed> feeds) const {
   return row;
 }
 
+void Decoder::stage(const Sampling& sampling, std::span<const Draw> draws) const {
+  for (int64_t row = 0; row < std::ssize(draws); ++row) {
+    staged(kUniforms, row + 1).host<float>()[row] = draws[row].uniform;
+    if (sampling.repetition_penalty == 1) continue;
+    const std::span<uint32_t> words = seen_.slice(row, 1).host<uint32_t>();
+    std::ranges::fill(words, 0);
+    for (const int32_t id : draws[row].so_far) words[id / 32] |= 1U << id % 32;
+  }
+}
+
 ConstTensor Decoder::queue_layers(int64_t count) {
   const CacheView view = cache_.begin({upload(kSlots, count), upload(kIndices, count)});
   const ConstTensor x = model_.infer({.sequence_length = count,
@@ -63,11 +75,28 @@ void Decoder::queue_logits(int64_t count, int64_t wanted) {
   const ConstTensor x = queue_layers(count);
   if (wanted == 0) return;
   const Tensor rows = upload(kLastRows, wanted), last = model_.take_stream(wanted, slot_);
-  const Tensor logits = slot_.take_like(logits_.slice(0, wanted));
+  const Tensor logits = logits_.slice(0, wanted);
   queue_.run(op::Gather{x, rows, last});
   model_.call(model_.head_index(), {.sequence_length = wanted, .tokens = rows}, slot_,
               [&](const Unit&, const Pass& pass) { model_.head().logits(pass, last, logits); });
-  queue_.run(op::Copy{logits, logits_.slice(0, wanted)});
+}
+
+void Decoder::queue_draws(const Sampling& sampling, int64_t count) {
+  if (count == 0) return;
+  const Arena::Scope scope(slot_);
+  const Tensor ids = slot_.take(DType::kI32, count);
+  Tensor seen;
+  if (sampling.repetition_penalty != 1) {
+    seen = slot_.take_like(seen_.slice(0, count));
+    queue_.run(op::Copy{seen_.slice(0, count), seen});
+  }
+  queue_.run(op::Sample{.sampling = sampling,
+                        .logits = logits_.slice(0, count),
+                        .seen = seen,
+                        .uniforms = upload(kUniforms, count),
+                        .odds = slot_.take(DType::kF32, {count, model_.spec().vocab}),
+                        .ids = ids});
+  queue_.run(op::Copy{ids, staged(kDrawn, count)});
 }
 
 void Decoder::queue_losses(int64_t count) {
@@ -83,20 +112,32 @@ void Decoder::queue_losses(int64_t count) {
   queue_.run(op::Copy{batch.losses, staged(kLosses, count)});
 }
 
-void Decoder::run(std::span<const Feed> feeds) {
+void Decoder::run(std::span<const Feed> feeds, const Sampling& sampling,
+                  std::span<const Draw> draws) {
   const std::span<int32_t> last_rows = staged(kLastRows, cache_.slots()).host<int32_t>();
   int64_t wanted = 0;
   for (int64_t end = 0; const Feed& feed : feeds) {
     end += std::ssize(feed.tokens);
     if (feed.wants_logits) last_rows[wanted++] = int32_t(end - 1);
   }
+  MEGALITH_CHECK(draws.empty() || std::ssize(draws) == wanted);
+  stage(sampling, draws);
   queue_logits(stage(feeds), wanted);
+  queue_draws(sampling, std::ssize(draws));
   queue_.wait();
   cache_.advance(feeds);
 }
 
-std::span<const float> Decoder::logits(int64_t nth) const {
-  return logits_.slice(nth, 1).host<float>().first(model_.spec().vocab);
+int32_t Decoder::token(int64_t nth) const {
+  const int32_t id = staged(kDrawn, nth + 1).host<int32_t>()[nth];
+  if (id != op::Sample::kNotFinite) return id;
+  throw Error(
+      Status::kFailed, cause::kNonFiniteLoss,
+      "the model's logits are not finite; its weights are damaged, or too large for --fp16");
+}
+
+ConstTensor Decoder::logits(int64_t nth) const {
+  return logits_.slice(nth, 1).as(DType::kF32, model_.spec().vocab);
 }
 
 double Decoder::score(const Feed& feed, std::span<const int32_t> labels,
@@ -113,6 +154,7 @@ double Decoder::score(const Feed& feed, std::span<const int32_t> labels,
 
 void Decoder::rehearse() {
   queue_logits(most_tokens(), cache_.slots());
+  queue_draws({.repetition_penalty = 2}, cache_.slots());
   queue_losses(most_tokens());
 }
 

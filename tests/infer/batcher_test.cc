@@ -1,4 +1,5 @@
-// Neither a batch, nor a tight cache, nor the size of a pass changes a sequence's logits.
+// Neither a batch, nor a tight cache, nor the size of a pass changes a sequence's logits or
+// its draws.
 #include "infer/batcher.h"
 
 #include <random>
@@ -10,12 +11,14 @@ namespace megalith {
 namespace {
 
 constexpr int64_t kPositions = 150;
+constexpr Sampling kSampling{.repetition_penalty = 1.5, .top_k = 4, .top_p = 0.9};
 using Logits = std::vector<std::vector<float>>;  // After each new token.
 
 struct Text {
   std::vector<int32_t> ids;
   int64_t prompt;  // The rest is fed as if it had been drawn.
   Logits logits;
+  std::vector<int32_t> drawn;
   Compression compression;
   bool cut_short = false;
 };
@@ -34,14 +37,15 @@ class Batching : public testing::TestWithParam<std::tuple<std::string, bool>> {
     return {rig_.model, {slots, kPositions, bytes, dmc_}};
   }
 
-  static void run(Batcher& batcher, std::span<Text> texts) {
+  void run(Batcher& batcher, std::span<Text> texts) const {
     std::deque<Sequence> sequences;
     std::vector<Sequence*> all;
     for (Text& text : texts) {
       Sequence& sequence = *all.emplace_back(&sequences.emplace_back());
       sequence.ids.assign(text.ids.begin(), text.ids.begin() + text.prompt);
-      sequence.step = [&](std::span<const float> logits) {
-        text.logits.emplace_back(logits.begin(), logits.end());
+      sequence.step = [&](int32_t drawn, ConstTensor logits) {
+        text.logits.push_back(rig_.read(logits));
+        text.drawn.push_back(drawn);
         if (sequence.ids.size() == text.ids.size()) return false;
         sequence.ids.push_back(text.ids[sequence.ids.size()]);
         return true;
@@ -58,9 +62,13 @@ class Batching : public testing::TestWithParam<std::tuple<std::string, bool>> {
     reference_.cache().rewind(0, 0);
     for (int64_t t = 0; t < text.prompt - 1 + std::ssize(text.logits); ++t) {
       ASSERT_TRUE(reference_.cache().reserve(0, 1));
-      reference_.run(std::array{Feed{0, std::span(text.ids).subspan(t, 1)}});
-      if (t < text.prompt - 1) continue;
-      ASSERT_LT(largest_difference(reference_.logits(0), text.logits[t + 1 - text.prompt]), 2e-5);
+      const int64_t nth = t + 1 - text.prompt;
+      const Draw next{std::span(text.ids).first(t + 1),
+                      uniform(draw({.step = uint32_t(nth)}, 0, 0, 0)[0])};
+      reference_.run(std::array{Feed{0, next.so_far.last(1)}}, kSampling, {&next, 1});
+      if (nth < 0) continue;
+      ASSERT_LT(largest_difference(rig_.read(reference_.logits(0)), text.logits[nth]), 2e-5);
+      ASSERT_EQ(reference_.token(0), text.drawn[nth]);
     }
     EXPECT_EQ(text.compression.entries, reference_.cache().compression(0).entries);
   }
@@ -77,7 +85,7 @@ TEST_P(Batching, ABatchRefillsAndReusesItsPages) {
   std::vector texts{make_text(40, 44), make_text(1, 9), make_text(70, 70), make_text(3, 36),
                     make_text(33, 35)};
   Decoder decoder = make_decoder(2);
-  Batcher batcher(decoder);
+  Batcher batcher(decoder, kSampling);
   run(batcher, texts);
   for (const Text& text : texts) {
     EXPECT_EQ(std::ssize(text.logits), std::ssize(text.ids) - text.prompt + 1);
@@ -91,7 +99,7 @@ TEST_P(Batching, ABatchRefillsAndReusesItsPages) {
 TEST_P(Batching, ATightCacheChangesOnlyTheWork) {
   const KvCache& cache = reference_.cache();
   Decoder decoder = make_decoder(3, cache.pages_for(dmc_ ? 96 : 128) * cache.page_bytes());
-  Batcher batcher(decoder);
+  Batcher batcher(decoder, kSampling);
   std::vector texts{make_text(20, 90), make_text(25, 90), make_text(9, 40)};
   run(batcher, texts);
   for (const Text& text : texts) {
@@ -104,7 +112,7 @@ TEST_P(Batching, ATightCacheChangesOnlyTheWork) {
 TEST_P(Batching, ASequenceThatFillsTheCacheIsCutAndTheNextGoesOn) {
   const KvCache& cache = reference_.cache();
   Decoder decoder = make_decoder(2, cache.pages_for(1) * cache.page_bytes());
-  Batcher batcher(decoder);
+  Batcher batcher(decoder, kSampling);
   std::vector texts{make_text(20, kPositions), make_text(5, 9)};
   run(batcher, texts);
   EXPECT_TRUE(texts[0].cut_short);
@@ -116,7 +124,7 @@ TEST_P(Batching, ASequenceThatFillsTheCacheIsCutAndTheNextGoesOn) {
 
 TEST_P(Batching, TheNextTurnReadsOnlyWhatIsNew) {
   Decoder decoder = make_decoder(1);
-  Batcher batcher(decoder);
+  Batcher batcher(decoder, kSampling);
   Text longer = make_text(50, 52), first{{longer.ids.begin(), longer.ids.begin() + 40}, 35};
   Text edited = longer;
   edited.ids[34] = edited.ids[34] == 0 ? 1 : 0;

@@ -131,7 +131,7 @@ TEST_P(Parity, LogitsThroughTheCache) {
   for (const int64_t count : std::array<int64_t, 6>{1, data_.length() - 5, 1, 1, 1, 1}) {
     ASSERT_TRUE(decoder.cache().reserve(0, count));
     decoder.run(std::array{Feed{0, data_.tokens(0).subspan(fed, count)}});
-    expect_logits(decoder.logits(0), fed + count - 1);
+    expect_logits(rig_.read(decoder.logits(0)), fed + count - 1);
     fed += count;
   }
 }

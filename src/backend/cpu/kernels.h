@@ -46,6 +46,7 @@ void execute(const op::MergeRuns& op, Team& team);
 void execute(const op::CachedAttention& op, Team& team);
 void execute(const op::CrossEntropy& op, Team& team);
 void execute(const op::LogitSummary& op, Team& team);
+void execute(const op::Sample& op, Team& team);
 void execute(const op::Sum& op, Team& team);
 void execute(const op::ClipFactor& op, Team& team);
 void execute(const op::AdamW& op, Team& team);

@@ -27,6 +27,7 @@ void execute(const op::MergeRuns& op, Stream& stream);
 void execute(const op::CachedAttention& op, Stream& stream);
 void execute(const op::CrossEntropy& op, Stream& stream);
 void execute(const op::LogitSummary& op, Stream& stream);
+void execute(const op::Sample& op, Stream& stream);
 void execute(const op::Sum& op, Stream& stream);
 void execute(const op::ClipFactor& op, Stream& stream);
 void execute(const op::AdamW& op, Stream& stream);

@@ -43,6 +43,7 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane] << lane;
   return votes;
 }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 // As the hardware does them, with their loss of accuracy.
 #define __expf(x) exp2f((x)*1.44269504F)

@@ -1,0 +1,117 @@
+// A block draws each row's token. Every cut, and the draw itself, is a bisection over sums that the
+// whole block makes in a fixed order, so nothing is sorted. The row stays in the L2 cache.
+#include "backend/cuda/device.cuh"
+
+namespace megalith::cuda {
+namespace {
+
+constexpr int kSamplingBlock = 1024;
+
+// The sum of term(id) over the ids from `first` up to `end`. Every thread gets it.
+template <typename Term>
+__device__ float sum_over(int first, int end, const Term& term) {
+  float total = 0;
+  for (int id = first + int(threadIdx.x); id < end; id += int(blockDim.x)) total += term(id);
+  return block_sum(total);
+}
+
+// The floats in rising order, numbered from 0.
+__device__ float nth_float(uint32_t n) { return __uint_as_float(n >> 31 ? n & 0x7FFFFFFF : ~n); }
+
+// The largest of `values` at which those from it upward weigh `target` or more, a bit at a time.
+template <typename Weigh>
+__device__ float cut_for(const float* values, int count, float target, const Weigh& weigh) {
+  uint32_t found = 0;
+  for (uint32_t bit = 1U << 31; bit > 0; bit >>= 1) {
+    const float trial = nth_float(found | bit);
+    const auto above = [&](int id) { return values[id] >= trial ? weigh(values[id]) : 0; };
+    if (sum_over(0, count, above) >= target) found |= bit;
+  }
+  return nth_float(found);
+}
+
+// The first id at which the running sum of the weights passes `target`. Whatever the rounding, it
+// has some weight.
+template <typename Weight>
+__device__ int first_past(int count, float target, const Weight& weight) {
+  int first = 0, end = count;
+  while (end - first > 1) {
+    const int middle = (first + end) / 2;
+    const float lower = sum_over(first, middle, weight);
+    if (lower > target || sum_over(middle, end, weight) == 0) {
+      end = middle;
+    } else {
+      first = middle;
+      target -= lower;
+    }
+  }
+  return first;
+}
+
+// values[id] = f(id), for the whole block to read.
+template <typename F>
+__device__ void assign(float* values, int count, const F& f) {
+  for (int id = int(threadIdx.x); id < count; id += int(blockDim.x)) values[id] = f(id);
+  __syncthreads();
+}
+
+// Keeps the likeliest tokens, up to the one with which they hold `share` of the odds.
+__device__ void keep_nucleus(float* odds, int vocab, float share) {
+  const float target = fmaxf(share * sum_over(0, vocab, [&](int id) { return odds[id]; }), 1);
+  const float cut = cut_for(odds, vocab, target, [](float x) { return x; });
+  const float above = sum_over(0, vocab, [&](int id) { return odds[id] > cut ? odds[id] : 0; });
+  const float ties = ceilf((target - above) / cut);
+  const int last = first_past(vocab, ties - 0.5F, [&](int id) { return float(odds[id] == cut); });
+  assign(odds, vocab,
+         [&](int id) { return odds[id] > cut || (odds[id] == cut && id <= last) ? odds[id] : 0; });
+}
+
+// In place, from scores of which `best` is the largest.
+__device__ void find_odds(float* values, int vocab, float best, const Sampling& sampling) {
+  if (sampling.temperature == 0) {
+    const int first = first_past(vocab, 0, [&](int id) { return float(values[id] == best); });
+    return assign(values, vocab, [&](int id) { return float(id == first); });
+  }
+  const float least =
+      sampling.top_k > 0 && sampling.top_k < vocab
+          ? cut_for(values, vocab, float(sampling.top_k), [](float) { return 1.0F; })
+          : -INFINITY;
+  const float coldness = fminf(float(1 / sampling.temperature), 0x1p127F);
+  assign(values, vocab,
+         [&](int id) { return values[id] < least ? 0 : expf((values[id] - best) * coldness); });
+  if (sampling.top_p < 1) keep_nucleus(values, vocab, float(sampling.top_p));
+}
+
+__global__ void __launch_bounds__(kSamplingBlock) sample(const op::Sample op) {
+  const int64_t row = blockIdx.x;
+  const int vocab = int(op.odds.columns());
+  const float* logits = &float_at(op.logits, row * op.logits.columns());
+  float* odds = &float_at(op.odds, row * vocab);
+
+  float best = -INFINITY;
+  assign(odds, vocab, [&](int id) {
+    const bool repeats =
+        op.seen && (id_at(op.seen, row * op.seen.columns() + id / 32) >> id % 32 & 1);
+    const float score = repeats ? op.sampling.penalised(logits[id]) : logits[id];
+    best = fmaxf(best, fabsf(score) < INFINITY ? score : INFINITY);
+    return score;
+  });
+  best = block_max(best);
+
+  int32_t drawn = op::Sample::kNotFinite;
+  if (best < INFINITY) {
+    find_odds(odds, vocab, best, op.sampling);
+    const auto odds_of = [&](int id) { return odds[id]; };
+    drawn = first_past(vocab, float_at(op.uniforms, row) * sum_over(0, vocab, odds_of), odds_of);
+  }
+  if (threadIdx.x == 0) reinterpret_cast<int32_t*>(op.ids.address())[row] = drawn;
+}
+
+}  // namespace
+
+void execute(const op::Sample& op, Stream& stream) {
+  const int64_t threads = round_up(ceil_div(op.odds.columns(), 32), kWarp);
+  launch(stream, sample, {op.logits.rows(), int(std::min<int64_t>(kSamplingBlock, threads))}, op);
+}
+
+}  // namespace megalith::cuda
