@@ -13,6 +13,10 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
+  // Takes now the buffers for sending to these ranks and receiving from them, which a first
+  // Exchange would otherwise take. Each of them must name this rank in turn.
+  virtual void greet(std::span<const int> peers) = 0;
+
   // Starts after all that `queue` has been given, and runs beside what it is given next; `queue`
   // can wait for the event. Collectives run one at a time, in order. The call may block until the
   // peers make theirs, so the ranks must agree on one order across all their communicators.

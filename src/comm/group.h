@@ -33,6 +33,10 @@ class Group {
   int rank() const { return place_.index; }
   int size() const { return place_.count; }
 
+  // Names the members that this rank will exchange with, so that a transport can take its buffers
+  // before the free memory is measured. All members call it, and those named name this one.
+  virtual void expect_exchanges(std::span<const int> /*peers*/) {}
+
   // Starts after all that `queue` has been given, and runs beside what it is given next. A group's
   // collectives run one at a time, in order. The call may also block until this one is over, so the
   // ranks must agree on one order across all their groups.

@@ -19,6 +19,16 @@ std::unique_ptr<Group> dry_group(const std::vector<int>& members, int rank) {
   return std::make_unique<DryGroup>(Share{int(index), int(members.size())});
 }
 
+// The other members of a group for which `wanted` holds, given how far away they are.
+template <typename Wanted>
+std::vector<int> others(Share me, const Wanted& wanted) {
+  std::vector<int> peers;
+  for (int peer = 0; peer < me.count; ++peer) {
+    if (peer != me.index && wanted(std::abs(peer - me.index))) peers.push_back(peer);
+  }
+  return peers;
+}
+
 }  // namespace
 
 template <typename Make>
@@ -46,6 +56,13 @@ Mesh::Mesh(const Layout& layout, World& world, Backend& device)
   make_groups([&](std::string_view name, const std::vector<int>& members) {
     return world.make_group(name, members, device);
   });
+  // Each peer costs NCCL hundreds of MiB. The other groups never send or receive.
+  const bool all_to_all = layout.sequence_parallel && layout.overlap;
+  const bool ring = layout.chunks() > layout.pipeline;
+  tensor_->expect_exchanges(others(place_.tensor, [&](int) { return all_to_all; }));
+  pipeline_->expect_exchanges(others(place_.stage, [&](int distance) {
+    return distance == 1 || (ring && distance == layout.pipeline - 1);
+  }));
 }
 
 Mesh::Mesh(const Layout& layout, int rank)

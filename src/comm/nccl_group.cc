@@ -36,6 +36,12 @@ class NcclGroup final : public Group, Lifeline::Watched {
     communicator_.reset();
   }
 
+  void expect_exchanges(std::span<const int> peers) override {
+    const Lifeline::Waiting waiting(lifeline_,
+                                    fmt::format("the making of the {} group", party_.name));
+    reporting([&] { communicator_->greet(peers); });
+  }
+
  private:
   // Waiting for an event keeps a core busy, so the follower stays this far behind the host.
   static constexpr std::chrono::seconds kLag{2};
@@ -46,7 +52,8 @@ class NcclGroup final : public Group, Lifeline::Watched {
     const bool timed = lifeline_.times_this_step();
     if (timed) queue.wait();
     const Lifeline::Waiting waiting(lifeline_, what);  // NCCL connects to a peer on first use.
-    std::shared_ptr<Event> end = submit_or_report(collective, queue);
+    std::shared_ptr<Event> end;
+    reporting([&] { end = communicator_->submit(collective, queue); });
     if (timed && end) end->wait();
     follower_.start([this, end, what, due = std::chrono::steady_clock::now() + kLag] {
       closed_.wait_until(due);
@@ -57,9 +64,9 @@ class NcclGroup final : public Group, Lifeline::Watched {
   }
 
   // NCCL's own error may only echo the death of a peer.
-  std::shared_ptr<Event> submit_or_report(const Collective& collective, Queue& queue) {
+  void reporting(const std::function<void()>& call) {
     try {
-      return communicator_->submit(collective, queue);
+      call();
     } catch (const Error&) {
       if (const auto what = failure()) lifeline_.report_broken_link(*what);
       throw;

@@ -178,6 +178,20 @@ TEST_F(EmulatedNccl, ACollectiveFollowsItsQueueAndIsJoinedByItsEvent) {
   EXPECT_STREQ(std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT"), "1");
 }
 
+TEST_F(EmulatedNccl, ConnectsThePeersThatAreGreetedAndNoOthers) {
+  on_connected({"", 3}, [](Peer& peer) { peer.run(AllReduce{peer.own_values(kF32, 8)}); });
+  EXPECT_EQ(controls.nccl_links, 0);
+  on_connected({"", 3}, [](Peer& peer) {
+    const bool middle = peer.place.index == 1;
+    peer.link->greet(middle ? std::vector{0, 2} : std::vector{1});
+    const Tensor values = peer.own_values(kF32, 8);
+    if (peer.place.index == 2) peer.run(Exchange{.out = values, .to = 1});
+    if (middle) peer.run(Exchange{.in = values, .from = 2});
+    peer.expect(values, [&](int64_t i) { return brought(middle ? 2 : peer.place.index, i); });
+  });
+  EXPECT_EQ(controls.nccl_links, 4);
+}
+
 TEST_F(EmulatedNccl, AThreadThatNeverChoseACardReachesTheRightOne) {
   on_connected(two, [](Peer& peer) {
     const auto elsewhere = [](auto work) { return std::async(std::launch::async, work).get(); };

@@ -49,6 +49,7 @@ class FakeCard final : public Backend {
   };
   struct Line final : Communicator {
     explicit Line(Fate fate) : fate(fate) {}
+    void greet(std::span<const int>) override {}
     std::shared_ptr<Event> submit(const Collective&, Queue& queue) override {
       return fate == Fate::kEnds ? queue.record() : std::make_shared<Never>();
     }

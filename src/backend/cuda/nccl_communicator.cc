@@ -79,7 +79,22 @@ class NcclCommunicator final : public Communicator {
     config.blocking = 0;
     call("connecting",
          [&] { return nccl_.init_rank(&handle_, place_.count, id, place_.index, &config); });
-    greet_neighbours();
+  }
+
+  // A first transfer, however small, connects every channel to that peer, and holds up its group
+  // until the peer calls too. So one byte goes each way, all in one group.
+  void greet(std::span<const int> peers) override {
+    if (peers.empty()) return;
+    use_card(stream_.card());
+    auto* const bytes = static_cast<char*>(stream_.scratch(place_.count));
+    call("connecting", [&] {
+      nccl_.group_start();
+      for (const int peer : peers) {
+        nccl_.send(bytes + place_.index, 1, ncclUint8, peer, handle_, stream_.handle());
+        nccl_.receive(bytes + peer, 1, ncclUint8, peer, handle_, stream_.handle());
+      }
+      return nccl_.group_end();
+    });
   }
 
   std::shared_ptr<Event> submit(const Collective& collective, Queue& queue) override {
@@ -141,18 +156,6 @@ class NcclCommunicator final : public Communicator {
       if (c.in) nccl_.receive(in, c.in.bytes(), ncclUint8, c.from, handle_, stream_.handle());
       return nccl_.group_end();
     });
-  }
-
-  // The first transfer to or from a peer takes buffers, and holds up its whole group until that
-  // peer calls too. Pipelines and rings talk to their neighbours, so those meet now, all at once.
-  void greet_neighbours() {
-    if (place_.count == 1) return;
-    const Tensor bytes(reinterpret_cast<uintptr_t>(stream_.scratch(2)), DType::kU8, 2,
-                       Memory::kDevice);
-    const int next = (place_.index + 1) % place_.count;
-    const int previous = (place_.index + place_.count - 1) % place_.count;
-    start(collective::Exchange{bytes.slice(0, 1), next, bytes.slice(1, 1), previous});
-    start(collective::Exchange{bytes.slice(0, 1), previous, bytes.slice(1, 1), next});
   }
 
   Tensor own_part(Tensor whole) const {

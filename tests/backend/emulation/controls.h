@@ -16,6 +16,7 @@ struct Controls {
   int cards = 8;
   int nccl_version = 22809;
   bool nccl_peer_is_gone = false;
+  int nccl_links = 0;  // Pairs of a sender and a receiver, each of which takes buffers.
   int nccl_clean_ends = 0, nccl_aborts = 0;
 };
 

@@ -234,6 +234,7 @@ ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int p
   const Link link{comm->rank, peer};
   comm->clique->mail[link].emplace_back(static_cast<const char*>(from), count * size_of(type));
   const int64_t number = ++comm->clique->sends[link];
+  if (number == 1) ++controls.nccl_links;
   return begin(comm, stream, [=] { return comm->clique->receives[link] >= number; });
 }
 
