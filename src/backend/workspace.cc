@@ -27,7 +27,7 @@ Workspace::Workspace(Notes notes)
 
 Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
                      std::span<const Op> operations)
-    : queue_(backend.make_queue()) {
+    : backend_(&backend), queue_(backend.make_queue()) {
   for (const Op& op : operations) queue_->rehearse(op);
   if (const int64_t free = backend.free_bytes(); plan.device() > free) {
     throw Error(
@@ -52,9 +52,20 @@ Queue& Workspace::host_queue() {
   return *host_queue_;
 }
 
+Queue& Workspace::copy_queue(Memory destination) {
+  if (dry_) return *queue_;
+  std::unique_ptr<Queue>& copies = copy_queues_[int(destination)];
+  if (!copies) copies = backend_->make_queue();
+  copies->wait_for(queue_->record());
+  return *copies;
+}
+
 Workspace::~Workspace() {
   try {
     queue_->wait();  // Queued work must not outlive its memory.
+    for (const std::unique_ptr<Queue>& copies : copy_queues_) {
+      if (copies) copies->wait();
+    }
   } catch (const Error&) {
     // A failed device has been reported already, by the wait that found it.
   }

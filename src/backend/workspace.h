@@ -36,6 +36,9 @@ class Workspace {
   Queue& queue() const { return *queue_; }
   // The CPU's, for work on what lies in host memory. It is done with each operation at once.
   Queue& host_queue();
+  // A queue for copies into that memory, which run beside the arithmetic. What it is given next
+  // starts after all that queue() has been given.
+  Queue& copy_queue(Memory destination);
   MemoryPlan peaks() const {
     return {state.peak(), activations.peak(), scratch.peak(), host.peak()};
   }
@@ -49,9 +52,12 @@ class Workspace {
 
  private:
   bool dry_ = false;
+  Backend* backend_ = nullptr;
   std::vector<Op> noted_;  // What a dry workspace was asked to run.
   std::array<Buffer, 4> buffers_;
   std::unique_ptr<Queue> queue_, host_queue_;
+  std::array<std::unique_ptr<Queue>, 2>
+      copy_queues_;  // By Memory: the bus carries both ways at once.
 };
 
 }  // namespace megalith
