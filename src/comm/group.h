@@ -8,20 +8,23 @@
 
 namespace megalith {
 
-// A collective under way. Until it is joined, nothing else may write what it reads, or touch what
-// it writes.
+// A collective or a copy under way. Until it is joined, nothing else may write what it reads, or
+// touch what it writes.
 class Pending {
  public:
   Pending() = default;
   Pending(std::shared_ptr<Event> end, const char* name) : end_(std::move(end)), name_(name) {}
 
-  // What `queue` is given from now on starts after the collective.
+  // What `queue` is given from now on starts after it.
   void join(Queue& queue);
 
  private:
   std::shared_ptr<Event> end_;
   const char* name_ = "";  // In a profile.
 };
+
+// All that a queue of copies has been given.
+inline Pending copies_of(Queue& queue) { return {queue.record(), "Wait for a copy"}; }
 
 class Group {
  public:

@@ -1,4 +1,5 @@
-// Sums gradients over the ranks, each unit's beside the backward pass of the next.
+// Sums gradients over the ranks and takes them to where they are kept, each unit's beside the
+// backward pass of the next.
 #pragma once
 
 #include "comm/mesh.h"
@@ -10,6 +11,8 @@ class GradientFlow {
  public:
   GradientFlow(const ParamStore& params, const Mesh& mesh);
 
+  // Starts to bring an offloaded sum for the unit that runs next, beside the one that runs now.
+  void prefetch(int unit);
   // Around a unit's backward pass. `last`: for the step's last micro-batch.
   void begin(int unit);
   void end(int unit, bool last);
@@ -22,18 +25,20 @@ class GradientFlow {
   // A window, or else a unit's own buffer.
   struct Room {
     const Bucket* bucket = nullptr;
-    bool open = false;  // Layers are adding to it. Otherwise it is being reduced.
-    Pending reduction;
+    bool open = false;  // Layers add to it next. Otherwise it is being reduced.
+    Pending traffic;    // Its filling if it is open. Else its reduction, and its way to the host.
   };
   Room& room_of(int unit) { return rooms_[windowed_ ? params_.window_of(unit) : unit]; }
-  void vacate(Room& room);
-  void sum_across_the_model(const Bucket& bucket, const Kept& gradient, Tensor squares) const;
+  void open(int unit);
+  void vacate(Room& room, Queue& queue);
+  bool sum_across_the_model(const Bucket& bucket, const Kept& gradient, Tensor squares) const;
 
   const ParamStore& params_;
   const Mesh& mesh_;
   Queue& queue_;
-  bool windowed_;
+  bool windowed_, offloaded_;
   std::vector<Room> rooms_;
+  std::vector<bool> has_sum_;  // By unit: an earlier micro-batch of this step has added to it.
 };
 
 }  // namespace megalith

@@ -12,6 +12,7 @@ void Shards::queue_update(const Update& update, ConstTensor loss_scale, Tensor n
   const Tensor squares = workspace.scratch.take_like(norm);
   Tensor factor = workspace.scratch.take_like(norm);
 
+  weights.settle();  // No copy may still be reading what the update writes.
   queue.run(op::Fill{squares});
   gradients.finish(squares);
   mesh_.all().run(collective::AllReduce{squares}, queue);
@@ -25,6 +26,7 @@ void Shards::queue_update(const Update& update, ConstTensor loss_scale, Tensor n
   }
   for (const Bucket& bucket : params_.buckets()) {
     if (bucket.layout->frozen) continue;
+    if (!offloaded) weights.make_room_for(bucket);
     queue_adamw(offloaded ? workspace.host_queue() : queue, bucket, update, factor);
     weights.publish(bucket);
   }

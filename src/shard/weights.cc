@@ -9,6 +9,14 @@ WeightFlow::WeightFlow(const ParamStore& params, const Mesh& mesh)
       windowed_(params.windowed(Role::kWeight)),
       rooms_(windowed_ ? ParamStore::kWindows : params.table().units().size()) {}
 
+// Copies this rank's part, and then gathers the other ranks' if there is a whole to gather.
+Pending WeightFlow::send(ConstTensor from, Tensor to, Tensor gathered) {
+  Queue& via = from.memory() == to.memory() ? queue_ : params_.workspace().copy_queue(to.memory());
+  via.run(op::Copy{from, to});
+  return gathered && data_.size() > 1 ? data_.start(collective::AllGather{gathered}, via)
+                                      : copies_of(via);
+}
+
 void WeightFlow::prefetch(int unit) {
   if (const int lender = params_.table().units()[unit].lender; lender >= 0) prefetch(lender);
   Room& room = room_of(unit);
@@ -16,8 +24,8 @@ void WeightFlow::prefetch(int unit) {
   room.arrival.join(queue_);
   room.unit = unit;
   for (const Bucket& bucket : params_.buckets_of(unit)) {
-    queue_.run(op::Copy{bucket[Role::kWeight].values, bucket.weights.part(data_.place())});
-    room.arrival = data_.start(collective::AllGather{bucket.weights}, queue_);
+    room.arrival =
+        send(bucket[Role::kWeight].values, bucket.weights.part(data_.place()), bucket.weights);
   }
 }
 
@@ -29,11 +37,13 @@ void WeightFlow::acquire(int unit) {
 
 void WeightFlow::publish(const Bucket& bucket) {
   const Tensor weight = bucket[Role::kWeight].at(bucket[Role::kMaster].span());
-  if (weight.memory() != bucket.rounded.memory()) queue_.run(op::Copy{bucket.rounded, weight});
+  const Tensor gathered = params_.sharded(Role::kMaster) && !windowed_ ? bucket.weights : Tensor();
   Room& room = room_of(bucket.layout->unit);
   room.unit = -1;
-  if (params_.sharded(Role::kMaster) && !windowed_) {
-    room.arrival = data_.start(collective::AllGather{bucket.weights}, queue_);
+  if (weight.memory() != bucket.rounded.memory()) {
+    room.arrival = send(bucket.rounded, weight, gathered);
+  } else if (gathered) {
+    room.arrival = data_.start(collective::AllGather{gathered}, queue_);
   }
 }
 

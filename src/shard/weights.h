@@ -15,6 +15,8 @@ class WeightFlow {
   // What is queued from now on finds the unit's weights, and those that it borrows.
   void acquire(int unit);
 
+  // What is queued from now on may write the bucket's `rounded`, which can lie in a window.
+  void make_room_for(const Bucket& bucket) { room_of(bucket.layout->unit).arrival.join(queue_); }
   // Spreads the weights that an update left in `rounded`. Their next use waits for that.
   void publish(const Bucket& bucket);
   // Leaves nothing under way.
@@ -27,6 +29,7 @@ class WeightFlow {
     Pending arrival;
   };
   Room& room_of(int unit) { return rooms_[windowed_ ? params_.window_of(unit) : unit]; }
+  Pending send(ConstTensor from, Tensor to, Tensor gathered);
 
   const ParamStore& params_;
   Group& data_;

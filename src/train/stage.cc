@@ -139,6 +139,7 @@ void Stage::backward(const Action& action) {
       call(slot, *c, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, c->x, dx); });
     }
     shards_.gradients.begin(c->unit);
+    if (c->unit > first) shards_.gradients.prefetch(c->unit - 1);
     call(slot, *c, [&](const Unit& unit, const Pass& pass) { unit.backward(pass, c->x, dy, dx); });
     shards_.gradients.end(c->unit, action.micro_batch == work_.micro_batches - 1);
     if (c->unit == head) queue_.run(op::Sum{slot.batch.losses, work_.loss});

@@ -3,6 +3,9 @@
 //   - the host cannot read or write device memory, and trying is a segmentation fault;
 //   - queued work runs only when something waits for it, so a missing wait reads stale bytes;
 //   - new memory is full of NaNs.
+//
+// With hasty copies, a queue that only ever copies and fills runs at once, ahead of the others.
+// Then a copy that does not wait for the arithmetic shows too.
 #pragma once
 
 #include <sys/mman.h>
@@ -17,6 +20,9 @@ namespace megalith {
 
 class StrictBackend final : public Backend {
  public:
+  enum class Copies { kLazy, kHasty };
+  explicit StrictBackend(Copies copies = Copies::kLazy) : copies_(copies) {}
+
   std::string describe() const override { return "strict " + cpu_->describe(); }
   int64_t free_bytes() const override { return cpu_->free_bytes(); }
 
@@ -44,7 +50,10 @@ class StrictBackend final : public Backend {
 
   struct Point final : Event {
     Point(LazyQueue& queue, int64_t position) : queue(queue), position(position) {}
-    void wait() override { queue.backend.run_for_host(*this); }
+    void wait() override {
+      ++queue.backend.host_waits_;
+      queue.backend.run_to(*this);
+    }
 
     LazyQueue& queue;
     int64_t position;
@@ -53,7 +62,9 @@ class StrictBackend final : public Backend {
   class LazyQueue final : public Queue {
    public:
     explicit LazyQueue(StrictBackend& backend)
-        : backend(backend), cpu_(backend.cpu_->make_queue()) {}
+        : backend(backend),
+          cpu_(backend.cpu_->make_queue()),
+          hasty_(backend.copies_ == Copies::kHasty) {}
 
     std::shared_ptr<Event> record() override {
       return std::make_shared<Point>(*this, done_ + std::ssize(pending_));
@@ -72,20 +83,23 @@ class StrictBackend final : public Backend {
    private:
     void submit(const Op& op) override {
       pending_.emplace_back([this, op] { cpu_->run(op); });
+      hasty_ &= std::holds_alternative<op::Copy>(op) || std::holds_alternative<op::Fill>(op);
+      if (hasty_) backend.run_to({*this, done_ + std::ssize(pending_)});
     }
 
     std::unique_ptr<Queue> cpu_;
+    bool hasty_;
     std::deque<std::function<void()>> pending_;
     int64_t done_ = 0;
   };
 
-  void run_for_host(const Point& point) {
-    ++host_waits_;
+  void run_to(const Point& point) {
     for (const auto& [data, size] : device_blocks_) mprotect(data, size, PROT_READ | PROT_WRITE);
     point.queue.run_to(point.position);
     for (const auto& [data, size] : device_blocks_) mprotect(data, size, PROT_NONE);
   }
 
+  Copies copies_;
   std::unique_ptr<Backend> cpu_ = make_cpu_backend({2, "test"});
   std::map<void*, size_t> device_blocks_;
   int64_t host_waits_ = 0;

@@ -39,6 +39,7 @@ std::vector<Case> cases() {
   return {{"data", 2, "", ""},
           {"zero1_offloaded", 3, "", "--zero-stage 1 --offload-optimizer"},
           {"zero2", 2, kQwen, "--zero-stage 2" + recompute},
+          {"zero2_offloaded_stages", 4, "", pipeline + " --zero-stage 2 --offload-optimizer"},
           {"zero3", 2, "", "--zero-stage 3"},
           {"offloaded_alone", 1, "", "--zero-stage 3 --offload-optimizer --offload-param"},
           {"tensor_overlapped", 2, brief, tensor + " --tp-comm-overlap"},
