@@ -77,7 +77,7 @@ class TrainCommand final : public Command {
   }
 
   int run_rank(const Settings& given, World& world, Backend& backend) const {
-    const Job job = before_start([&] { return Job(given, world); });
+    const Job job = before_start([&] { return Job(given, world, Job::Purpose::kTrain, &backend); });
     const Outcome outcome = train(job, backend);
 
     Json result = {{"iteration", outcome.iteration}, {"peak_bytes", outcome.peak_bytes}};

@@ -52,41 +52,44 @@ double real_value(const std::string& flag, const std::string& text, Range range)
   return *value;
 }
 
-Flag& FlagTable::add_custom(std::string name, Flag::Arity arity, std::string value_name,
+Flag& FlagAdder::add_custom(std::string name, Flag::Arity arity, std::string value_name,
                             std::string help, std::function<void(const Values&)> apply) {
   std::string topic = name;
-  return flags_.emplace_back(Flag{.name = std::move(name),
-                                  .group = group_,
-                                  .value_name = std::move(value_name),
-                                  .help = std::move(help),
-                                  .arity = arity,
-                                  .apply = std::move(apply),
-                                  .topic = std::move(topic)});
+  return table_.flags_.emplace_back(Flag{.name = std::move(name),
+                                         .group = table_.group_,
+                                         .value_name = std::move(value_name),
+                                         .help = std::move(help),
+                                         .arity = arity,
+                                         .apply = std::move(apply),
+                                         .stored = stored_,
+                                         .topic = std::move(topic)});
 }
 
-Flag& FlagTable::add(std::string name, bool& target, std::string help) {
+Flag& FlagAdder::add(std::string name, bool& target, std::string help) {
   return add_custom(std::move(name), Flag::Arity::kSwitch, "", std::move(help),
                     [&target](const Values&) { target = true; });
 }
 
-Flag& FlagTable::add(std::string name, std::string value_name, std::string& target,
+Flag& FlagAdder::add(std::string name, std::string value_name, std::string& target,
                      std::string help) {
   // An empty value is nearly always an unset shell variable, and must not pass for "not given".
   const auto store = [&target, name](const Values& values) {
     if (values[0].empty()) refuse("{} got an empty value; is a shell variable unset?", name);
     target = values[0];
   };
-  return add_custom(std::move(name), Flag::Arity::kOne, std::move(value_name), std::move(help),
-                    store);
+  Flag& flag =
+      add_custom(std::move(name), Flag::Arity::kOne, std::move(value_name), std::move(help), store);
+  flag.current = [&target] { return target.empty() ? Values() : Values{target}; };
+  return flag;
 }
 
-Flag& FlagTable::add(std::string name, std::string value_name, Values& target, std::string help) {
+Flag& FlagAdder::add(std::string name, std::string value_name, Values& target, std::string help) {
   return add_custom(std::move(name), Flag::Arity::kList, std::move(value_name), std::move(help),
                     [&target](const Values& values) { target = values; });
 }
 
 template <typename Target>
-Flag& FlagTable::add(const std::string& name, Target& target, Range range, std::string help) {
+Flag& FlagAdder::add(const std::string& name, Target& target, Range range, std::string help) {
   constexpr bool kInteger =
       std::is_same_v<Target, int64_t> || std::is_same_v<Target, std::optional<int64_t>>;
   if constexpr (std::is_arithmetic_v<Target>) help += fmt::format(" (default {})", target);
@@ -105,12 +108,12 @@ Flag& FlagTable::add(const std::string& name, Target& target, Range range, std::
   return flag;
 }
 
-template Flag& FlagTable::add(const std::string&, int64_t&, Range, std::string);
-template Flag& FlagTable::add(const std::string&, double&, Range, std::string);
-template Flag& FlagTable::add(const std::string&, std::optional<int64_t>&, Range, std::string);
-template Flag& FlagTable::add(const std::string&, std::optional<double>&, Range, std::string);
+template Flag& FlagAdder::add(const std::string&, int64_t&, Range, std::string);
+template Flag& FlagAdder::add(const std::string&, double&, Range, std::string);
+template Flag& FlagAdder::add(const std::string&, std::optional<int64_t>&, Range, std::string);
+template Flag& FlagAdder::add(const std::string&, std::optional<double>&, Range, std::string);
 
-Flag& FlagTable::add_words(std::string name, const Values& words, std::string help,
+Flag& FlagAdder::add_words(std::string name, const Values& words, std::string help,
                            std::function<void(size_t)> choose) {
   const auto store = [name, words, choose = std::move(choose)](const Values& values) {
     for (size_t i = 0; i < words.size(); ++i) {

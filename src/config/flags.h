@@ -21,6 +21,8 @@ struct Range {
   double least = 0;
   double most = std::numeric_limits<double>::infinity();
 };
+inline constexpr Range kAny;
+inline constexpr Range kCount{.least = 0, .most = 0x1p53};
 inline constexpr Range kPositive{.least = 1, .most = 0x1p53};
 inline constexpr Range kSize{.least = 1, .most = 1 << 24};  // Products of two cannot overflow.
 inline constexpr Range kFraction{.least = 0, .most = 1};
@@ -35,10 +37,12 @@ struct Flag {
   std::string help;
   Arity arity = Arity::kOne;
   std::function<void(const Values&)> apply;
-  std::function<Values()> current;  // For numbers: what the variable holds now, if anything.
-  std::function<Values()> chosen;   // The same for a choice. A checkpoint does not store it.
-  std::string topic;                // Flags that say one thing in different ways share this.
-  bool repeats = false;             // Each use adds a value, where otherwise the last would win.
+  // For numbers, choices and text: what the variable holds now, if anything.
+  std::function<Values()> current;
+  // Whether a checkpoint keeps it, or its default, for a resume. Every flag of a run must say.
+  std::optional<bool> stored;
+  std::string topic;     // Flags that say one thing in different ways share this.
+  bool repeats = false;  // Each use adds a value, where otherwise the last would win.
 
   Flag& alias(std::string other) {
     aliases.push_back(std::move(other));
@@ -46,10 +50,13 @@ struct Flag {
   }
 };
 
-// Each add() binds a flag to a variable, which must outlive the table.
-class FlagTable {
+class FlagTable;
+
+// Adds flags to a table. Each add() binds one to a variable, which must outlive the table.
+class FlagAdder {
  public:
-  void begin_group(std::string title) { group_ = std::move(title); }
+  FlagAdder(FlagTable& table, std::optional<bool> stored) : table_(table), stored_(stored) {}
+  FlagAdder(const FlagAdder&) = delete;
 
   Flag& add(std::string name, bool& target, std::string help);
   Flag& add(std::string name, std::string value_name, std::string& target, std::string help);
@@ -67,7 +74,7 @@ class FlagTable {
     for (const auto& choice : choices) words.push_back(choice.first);
     Flag& flag =
         add_words(name, words, help, [&target, choices](size_t i) { target = choices[i].second; });
-    flag.chosen = [&target, choices] {
+    flag.current = [&target, choices] {
       for (const auto& [word, value] : choices) {
         if (target == value) return Values{word};
       }
@@ -78,6 +85,25 @@ class FlagTable {
 
   Flag& add_custom(std::string name, Flag::Arity arity, std::string value_name, std::string help,
                    std::function<void(const Values&)> apply);
+
+ private:
+  Flag& add_words(std::string name, const Values& words, std::string help,
+                  std::function<void(size_t)> choose);
+
+  FlagTable& table_;
+  std::optional<bool> stored_;
+};
+
+class FlagTable : public FlagAdder {
+ public:
+  FlagTable() : FlagAdder(*this, std::nullopt) {}
+
+  // The heading in --help of the flags that follow.
+  void begin_group(std::string title) { group_ = std::move(title); }
+
+  // A run's flags are added through one of these. A resumed run takes the first kind from its
+  // checkpoint; the second belongs to one start.
+  FlagAdder stored{*this, true}, unstored{*this, false};
 
   // Stores the values in their variables, in the table's order.
   void apply(const Settings& settings) const;
@@ -90,8 +116,7 @@ class FlagTable {
   std::string takes_configs;
 
  private:
-  Flag& add_words(std::string name, const Values& words, std::string help,
-                  std::function<void(size_t)> choose);
+  friend FlagAdder;
 
   std::deque<Flag> flags_;
   std::string group_;

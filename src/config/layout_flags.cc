@@ -107,29 +107,32 @@ void refuse_layout(const std::string& message) {
 void add_layout_flags(FlagTable& table, LayoutFlags& flags) {
   constexpr Range kRanks{.least = 1, .most = 1 << 12}, kBlocks{.least = 0, .most = 1 << 12};
   table.begin_group("Parallelism");
-  table.add(std::string(kTensor), flags.tensor, kRanks, "Ranks that split each product");
-  table.add("--sequence-parallel", flags.sequence_parallel,
-            "They also split the tokens between the products");
-  table.add("--tp-comm-overlap", flags.overlap, "Their collectives run beside those products");
-  table.add(std::string(kPipeline), flags.pipeline, kRanks, "Stages that split the layers");
-  table.add(std::string(kChunk), flags.blocks_per_chunk, kSize,
-            "Interleave the stages, in chunks of this many layers");
-  table.add("--num-virtual-stages-per-pipeline-rank", flags.chunks_per_stage, kSize,
-            "Or in this many chunks each");
-  table.add("--decoder-first-pipeline-num-layers", flags.first_stage_blocks, kBlocks,
-            "Layers on the first stage (default its share)");
-  table.add("--decoder-last-pipeline-num-layers", flags.last_stage_blocks, kBlocks,
-            "Layers on the last");
-  table.add("--zero-stage", flags.zero_stage, {0, 3},
-            "Data ranks split 1 the optimizer's state, 2 the gradients too, 3 the weights too");
-  table.add("--use-distributed-optimizer", flags.distributed_optimizer,
-            "The same as --zero-stage 1");
-  table
+  table.unstored.add(std::string(kTensor), flags.tensor, kRanks, "Ranks that split each product");
+  table.unstored.add("--sequence-parallel", flags.sequence_parallel,
+                     "They also split the tokens between the products");
+  table.unstored.add("--tp-comm-overlap", flags.overlap,
+                     "Their collectives run beside those products");
+  table.unstored.add(std::string(kPipeline), flags.pipeline, kRanks,
+                     "Stages that split the layers");
+  table.unstored.add(std::string(kChunk), flags.blocks_per_chunk, kSize,
+                     "Interleave the stages, in chunks of this many layers");
+  table.unstored.add("--num-virtual-stages-per-pipeline-rank", flags.chunks_per_stage, kSize,
+                     "Or in this many chunks each");
+  table.unstored.add("--decoder-first-pipeline-num-layers", flags.first_stage_blocks, kBlocks,
+                     "Layers on the first stage (default its share)");
+  table.unstored.add("--decoder-last-pipeline-num-layers", flags.last_stage_blocks, kBlocks,
+                     "Layers on the last");
+  table.unstored.add(
+      "--zero-stage", flags.zero_stage, {0, 3},
+      "Data ranks split 1 the optimizer's state, 2 the gradients too, 3 the weights too");
+  table.unstored.add("--use-distributed-optimizer", flags.distributed_optimizer,
+                     "The same as --zero-stage 1");
+  table.unstored
       .add("--offload-optimizer", flags.offload_optimizer,
            "Keep the optimizer's state in host memory, and step it on the CPU")
       .alias("--optimizer-cpu-offload");
-  table.add("--offload-param", flags.offload_weights,
-            "Keep the weights there; with --zero-stage 3");
+  table.unstored.add("--offload-param", flags.offload_weights,
+                     "Keep the weights there; with --zero-stage 3");
 }
 
 bool splits_evenly(const ModelSpec& spec, int64_t tensor_ranks) {

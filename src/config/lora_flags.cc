@@ -6,17 +6,18 @@ namespace megalith {
 
 void add_lora_flags(FlagTable& table, LoraFlags& flags) {
   table.begin_group("LoRA");
-  table.add("--lora-rank", flags.rank, {1, 1 << 12}, "Train only adapters of this rank")
+  table.unstored.add("--lora-rank", flags.rank, {1, 1 << 12}, "Train only adapters of this rank")
       .alias("--lora-r");
-  table.add("--lora-alpha", flags.alpha, {1e-6, 1e6},
-            "They are scaled by this over the rank (default twice the rank)");
-  table.add("--lora-dropout", flags.dropout, {0, 0.99999}, "On their inputs (default 0)");
-  table.add_custom("--lora-target-modules", Flag::Arity::kList, "NAME",
-                   "PEFT's names, or qkv_proj for one adapter on all three (default all-linear)",
-                   [&flags](const Values& values) {
-                     flags.targets = split(join(values, ","), ',');
-                     std::erase(flags.targets, "");
-                   });
+  table.unstored.add("--lora-alpha", flags.alpha, {1e-6, 1e6},
+                     "They are scaled by this over the rank (default twice the rank)");
+  table.unstored.add("--lora-dropout", flags.dropout, {0, 0.99999}, "On their inputs (default 0)");
+  table.unstored.add_custom(
+      "--lora-target-modules", Flag::Arity::kList, "NAME",
+      "PEFT's names, or qkv_proj for one adapter on all three (default all-linear)",
+      [&flags](const Values& values) {
+        flags.targets = split(join(values, ","), ',');
+        std::erase(flags.targets, "");
+      });
 }
 
 }  // namespace megalith

@@ -58,50 +58,58 @@ int64_t parse_window(const std::string& text) {
 void add_model_flags(FlagTable& table, ModelFlags& f) {
   constexpr Range kAboveZero{.least = 1e-30};
   table.begin_group("Model (with --load, these must agree with it)");
-  table.add("--num-layers", f.layers, kSize, "Transformer blocks (default 4)")
+  table.unstored.add("--num-layers", f.layers, kSize, "Transformer blocks (default 4)")
       .alias("--encoder-num-layers");
-  table.add("--hidden-size", f.width, kSize, "Width of the residual stream (default 256)");
-  table.add("--ffn-hidden-size", f.mlp_width, kSize, "MLP width (default 4x hidden; SwiGLU 8/3x)");
-  table.add("--num-attention-heads", f.heads, kSize, "Query heads (default hidden / 64)");
-  table.add("--group-query-attention", f.grouped_queries, "Share keys and values among heads");
-  table.add("--num-query-groups", f.kv_heads, kSize, "Key and value heads")
+  table.unstored.add("--hidden-size", f.width, kSize, "Width of the residual stream (default 256)");
+  table.unstored.add("--ffn-hidden-size", f.mlp_width, kSize,
+                     "MLP width (default 4x hidden; SwiGLU 8/3x)");
+  table.unstored.add("--num-attention-heads", f.heads, kSize, "Query heads (default hidden / 64)");
+  table.unstored.add("--group-query-attention", f.grouped_queries,
+                     "Share keys and values among heads");
+  table.unstored.add("--num-query-groups", f.kv_heads, kSize, "Key and value heads")
       .alias("--num-key-value-heads");
-  table.add("--kv-channels", f.head_size, kSize, "Head size (default hidden / heads)");
-  table.add("--max-position-embeddings", f.max_positions, kSize, "Context (default --seq-length)");
-  table.add("--vocab-size", f.vocab, kSize, "Vocabulary (default the tokenizer's)");
-  table.add_choice<std::optional<NormKind>, NormKind>(
+  table.unstored.add("--kv-channels", f.head_size, kSize, "Head size (default hidden / heads)");
+  table.unstored.add("--max-position-embeddings", f.max_positions, kSize,
+                     "Context (default --seq-length)");
+  table.unstored.add("--vocab-size", f.vocab, kSize, "Vocabulary (default the tokenizer's)");
+  table.unstored.add_choice<std::optional<NormKind>, NormKind>(
       "--normalization", f.norm, {{"LayerNorm", NormKind::kLayer}, {"RMSNorm", NormKind::kRms}},
       "(default LayerNorm)");
-  table.add("--norm-epsilon", f.norm_epsilon, kAboveZero, "(default 1e-5)")
+  table.unstored.add("--norm-epsilon", f.norm_epsilon, kAboveZero, "(default 1e-5)")
       .alias("--layernorm-epsilon");
-  table.add("--swiglu", f.swiglu, "SwiGLU in place of GELU");
-  table.add("--openai-gelu", f.tanh_gelu, "GELU's tanh form (the default with biases)");
-  table.add("--no-bias-gelu-fusion", f.unfused_gelu, "GELU's erf form, as in Megatron");
-  table.add_choice<std::optional<Positions>, Positions>("--position-embedding-type", f.positions,
-                                                        {{"learned_absolute", Positions::kLearned},
-                                                         {"rope", Positions::kRotary},
-                                                         {"none", Positions::kNone}},
-                                                        "(default learned_absolute)");
-  table.add("--use-rotary-position-embeddings", f.rotary, "The same as rope");
-  table.add("--no-position-embedding", f.no_position_table, "No learned table of positions");
-  table.add("--rotary-percent", f.rotary_percent, kFraction,
-            "Share of a head that turns (default 1)");
-  table.add("--rotary-base", f.rotary_base, kAboveZero, "(default 10000)")
+  table.unstored.add("--swiglu", f.swiglu, "SwiGLU in place of GELU");
+  table.unstored.add("--openai-gelu", f.tanh_gelu, "GELU's tanh form (the default with biases)");
+  table.unstored.add("--no-bias-gelu-fusion", f.unfused_gelu, "GELU's erf form, as in Megatron");
+  table.unstored.add_choice<std::optional<Positions>, Positions>(
+      "--position-embedding-type", f.positions,
+      {{"learned_absolute", Positions::kLearned},
+       {"rope", Positions::kRotary},
+       {"none", Positions::kNone}},
+      "(default learned_absolute)");
+  table.unstored.add("--use-rotary-position-embeddings", f.rotary, "The same as rope");
+  table.unstored.add("--no-position-embedding", f.no_position_table,
+                     "No learned table of positions");
+  table.unstored.add("--rotary-percent", f.rotary_percent, kFraction,
+                     "Share of a head that turns (default 1)");
+  table.unstored.add("--rotary-base", f.rotary_base, kAboveZero, "(default 10000)")
       .alias("--rotary-position-embeddings-theta");
-  table.add("--rotary-seq-len-interpolation-factor", f.rotary_factor, kAboveZero, "Linear scaling");
-  table.add("--use-rope-scaling", f.llama3_scaling, "Llama 3's rotary scaling");
-  table.add("--rope-scaling-factor", f.llama3_factor, kAboveZero, "Its factor (default 8)");
-  table.add_custom("--window-size", Flag::Arity::kOne, "LEFT,0",
-                   "Attend to LEFT earlier tokens only",
-                   [&f](const Values& values) { f.window = parse_window(values[0]); });
-  table.add("--disable-bias-linear", f.no_biases, "No biases in the linear layers");
-  table.add("--add-qkv-bias", f.qkv_bias, "But keep the query, key and value biases");
-  table.add("--add-attention-bias", f.attention_bias, "Or all of attention's");
-  table.add("--add-mlp-bias", f.mlp_bias, "Or the MLP's");
-  table.add("--qk-layernorm", f.qk_norm, "RMSNorm on each query and key head");
-  table.add("--parallel-residual", f.parallel_residual,
-            "Attention and MLP side by side, as in Pythia");
-  table.add("--untie-embeddings-and-output-weights", f.untied, "Give the head its own weight");
+  table.unstored.add("--rotary-seq-len-interpolation-factor", f.rotary_factor, kAboveZero,
+                     "Linear scaling");
+  table.unstored.add("--use-rope-scaling", f.llama3_scaling, "Llama 3's rotary scaling");
+  table.unstored.add("--rope-scaling-factor", f.llama3_factor, kAboveZero,
+                     "Its factor (default 8)");
+  table.unstored.add_custom("--window-size", Flag::Arity::kOne, "LEFT,0",
+                            "Attend to LEFT earlier tokens only",
+                            [&f](const Values& values) { f.window = parse_window(values[0]); });
+  table.unstored.add("--disable-bias-linear", f.no_biases, "No biases in the linear layers");
+  table.unstored.add("--add-qkv-bias", f.qkv_bias, "But keep the query, key and value biases");
+  table.unstored.add("--add-attention-bias", f.attention_bias, "Or all of attention's");
+  table.unstored.add("--add-mlp-bias", f.mlp_bias, "Or the MLP's");
+  table.unstored.add("--qk-layernorm", f.qk_norm, "RMSNorm on each query and key head");
+  table.unstored.add("--parallel-residual", f.parallel_residual,
+                     "Attention and MLP side by side, as in Pythia");
+  table.unstored.add("--untie-embeddings-and-output-weights", f.untied,
+                     "Give the head its own weight");
 }
 
 ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) {

@@ -31,7 +31,7 @@ std::vector<ResolvedFlag> resolved_flags(const Resolution& given, const Settings
                                                             : "the checkpoint"});
       continue;
     }
-    const Values values = flag.current ? flag.current() : flag.chosen ? flag.chosen() : Values();
+    const Values values = flag.current ? flag.current() : Values();
     if (values.empty() || settled.contains(flag.topic)) continue;
     const bool models =
         loaded && (flag.group.starts_with("Model") || flag.name.ends_with("-dropout"));

@@ -95,6 +95,7 @@ struct RunConfig {
 };
 
 void add_train_flags(FlagTable& table, RunConfig& config);
+void add_recipe_flags(FlagTable& table, RunConfig& config);  // Part of those.
 RunConfig parse_run_config(const Settings& settings);
 
 // The ranks that the launch flags ask for, or else those of one copy of the model.
@@ -105,7 +106,7 @@ void list_unused_flags(const Settings& given, RunConfig& config, bool loads_weig
 
 // The flags of a resumed run: those given, and the checkpoint's for all that they leave open.
 // Says which were taken over and which have changed.
-Settings resumed_settings(const Settings& given, const Settings& stored);
+Settings resumed_settings(const Settings& given, Settings stored);
 
 // What a checkpoint keeps of a run's flags. Defaults are written out, so that a later release
 // with other defaults still continues the same run.

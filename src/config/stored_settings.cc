@@ -9,13 +9,6 @@
 namespace megalith {
 namespace {
 
-// The model and the tokenizer travel as files, and the other groups belong to one invocation.
-bool travels(const Flag& flag) {
-  return flag.group == "Data" || flag.group == "Examples" || flag.group == "Batches and length" ||
-         flag.group == "Optimizer" || flag.group == "Precision" || flag.group == "Recomputation" ||
-         flag.group == "Intervals";
-}
-
 // A run may be resumed from another folder, where a relative path is another file or none.
 Values anchored(const Flag& flag, Values values) {
   std::error_code unreadable;
@@ -33,11 +26,13 @@ Values anchored(const Flag& flag, Values values) {
 }  // namespace
 
 Settings settings_to_store(const Settings& given, RunConfig resolved) {
+  if (!resolved.data.paths.empty() && resolved.data.split.empty())
+    resolved.data.split = kDefaultSplit;
   FlagTable table;
   add_train_flags(table, resolved);
   Settings stored;
   for (const Flag& flag : table.flags()) {
-    if (!travels(flag)) continue;
+    if (flag.stored != true) continue;
     if (given.contains(flag.name)) {
       stored[flag.name] = anchored(flag, given.at(flag.name));
     } else if (flag.current && !flag.current().empty()) {
@@ -47,7 +42,9 @@ Settings settings_to_store(const Settings& given, RunConfig resolved) {
   return stored;
 }
 
-Settings resumed_settings(const Settings& given, const Settings& stored) {
+Settings resumed_settings(const Settings& given, Settings stored) {
+  // A checkpoint that names no precision is in fp32.
+  if (!stored.contains("--bf16") && !stored.contains("--fp16")) stored["--fp32"];
   RunConfig defaults;
   FlagTable table;
   add_train_flags(table, defaults);
@@ -70,8 +67,9 @@ Settings resumed_settings(const Settings& given, const Settings& stored) {
   Settings settings = given;
   Values taken, added, dropped;
   for (const Flag& flag : table.flags()) {
-    if (!travels(flag)) continue;
-    const auto old = stored.find(flag.name), now = given.find(flag.name);
+    if (flag.stored != true) continue;
+    const auto old = stored.find(flag.name);
+    const auto now = given.find(flag.name);
     const bool had = old != stored.end(), has = now != given.end();
     if (had && !settled.contains(flag.topic)) {
       settings.insert(*old);

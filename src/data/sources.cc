@@ -16,7 +16,6 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-constexpr const char* kDefaultSplit = "969,30,1";
 constexpr int64_t kMockEpoch = 1024;  // Mock data has no end, and evaluation needs one.
 constexpr double kSurplus = 0.005;    // What Megatron builds of a part beyond its share.
 

@@ -32,10 +32,12 @@ struct ExampleRules {
   bool operator==(const ExampleRules&) const = default;
 };
 
+inline constexpr const char* kDefaultSplit = "969,30,1";
+
 // The data flags. A list of paths may be weighted: "0.7 A 0.3 B".
 struct DataConfig {
   std::vector<std::string> paths;  // --data-path
-  std::string split;               // Empty: "969,30,1".
+  std::string split;               // Empty: kDefaultSplit.
   std::vector<std::string> train_paths, valid_paths, test_paths;
   bool mock = false;
   std::string json_key = "text";  // For JSON Lines given directly.

@@ -37,11 +37,12 @@ bool holds_no_model(const fs::path& folder) {
 
 }  // namespace
 
-Job::Job(const Settings& typed, World& world, Purpose purpose)
+Job::Job(const Settings& typed, World& world, Purpose purpose, const Backend* device)
     : world(world),
       purpose(purpose),
       given(resolve(typed, world.size())),
-      config(parse_run_config(given.settings)) {
+      config(parse_run_config(given.settings)),
+      device_(device) {
   for (const std::string& note : given.notes) info("{}", note);
   for (const std::string& warning : given.warnings) warn("{}", warning);
   try {
@@ -69,6 +70,7 @@ void Job::prepare() {
   list_unused_flags(given.stated(), config, source.has_value());
 
   Tuning tuning(*this, config.lora.rank || (source && source->config().spec.lora));
+  choose_precision();
   if (!plans() || !(source || config.model.vocab || purpose == Purpose::kPrint)) {
     open_its_tokenizer(tuning.has_only_ids());
   } else if (tuning.can_read()) {
@@ -97,7 +99,21 @@ void Job::prepare() {
     warn("the training data has changed since the checkpoint, when it was {}", was);
   }
   require_one_job(*this);
+  choose_micro_batch();
   if (destination) destination->require_shared();
+}
+
+bool Job::assume(const std::string& flag, const Values& values, const std::string& origin) {
+  FlagTable table;
+  add_train_flags(table, config);
+  const std::string& topic = std::ranges::find(table.flags(), flag, &Flag::name)->topic;
+  for (const Flag& other : table.flags()) {
+    if (other.topic == topic && settings.contains(other.name)) return false;
+  }
+  table.apply({{flag, values}});
+  settings[flag] = values;
+  given.origins[flag] = origin;
+  return true;
 }
 
 std::optional<RunState> Job::earlier_state() const {

@@ -1,4 +1,5 @@
-// A training run's flags, turned into a model, a recipe and data. No device is touched.
+// A training run's flags, turned into a model, a recipe and data. The device is only asked what
+// it is.
 #pragma once
 
 #include <chrono>
@@ -18,13 +19,18 @@ struct Job {
   // config takes no tokenizer either.
   enum class Purpose { kTrain, kPlan, kPrint };
 
-  // Every rank of the world calls this.
-  Job(const Settings& typed, World& world, Purpose purpose = Purpose::kTrain);
+  // Every rank of the world calls this. With a device, the defaults suit it.
+  Job(const Settings& typed, World& world, Purpose purpose = Purpose::kTrain,
+      const Backend* device = nullptr);
   explicit Job(const Settings& typed) : Job(typed, alone()) {}
 
   bool resumes() const { return source && source->manifest() && !takes_only_weights_; }
   // Of the run that this one continues, which may have been another trainer's.
   std::optional<RunState> earlier_state() const;
+
+  bool on_gpu() const;
+  // As if the flag were given, so that it is stored. False if another settles that matter.
+  bool assume(const std::string& flag, const Values& values, const std::string& origin);
 
   Blueprint blueprint() const {
     return {model.spec, recipe, source.has_value(), !config.save.empty()};
@@ -58,9 +64,13 @@ struct Job {
   void open_destination();
   void choose_model(Tuning& tuning);
   void choose_recipe(const ModelSpec& spec, const Tuning& tuning);
+  // These two depend on the device; see device_defaults.cc.
+  void choose_precision();
+  void choose_micro_batch();
   const Corpus& documents(const ModelSpec& spec);
   void open_documents();
 
+  const Backend* device_;
   bool takes_only_weights_ = false, continues_its_own_ = false;
   std::unique_ptr<const Corpus> corpus_;  // During the preparation.
 };

@@ -3,7 +3,6 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
-#include "backend/gpu_loader.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
@@ -39,7 +38,7 @@ Tuning::Tuning(Job& job, bool adapts) : job_(job), look_(look_at(job.config.data
     config.without_effect.push_back(flag);
   }
   if (has_examples() || adapts) {
-    if (!job.given.settles_precision) assume(on_gpu() ? "--bf16" : "--fp32", {});
+    if (job.given.fp32 != Fp32::kSettled) assume(job.on_gpu() ? "--bf16" : "--fp32", {});
     // Coming down from Megatron's 2^32 skips more steps than a short run has.
     if (config.precision.fp16 && !config.static_loss_scale)
       assume("--initial-loss-scale", {"65536"});
@@ -51,25 +50,8 @@ Tuning::Tuning(Job& job, bool adapts) : job_(job), look_(look_at(job.config.data
   }
 }
 
-// A plan is for GPUs, wherever it is made.
-bool Tuning::on_gpu() const {
-  const Device device = job_.config.common.device;
-  if (device != Device::kAuto) return device == Device::kCuda;
-  return job_.purpose == Job::Purpose::kPlan || gpu_count() > 0;
-}
-
-// As if the flag were given, so that it is stored; unless another settles that matter.
 void Tuning::assume(const std::string& flag, const Values& values) {
-  FlagTable table;
-  add_train_flags(table, job_.config);
-  const std::string& topic = std::ranges::find(table.flags(), flag, &Flag::name)->topic;
-  for (const Flag& other : table.flags()) {
-    if (other.topic == topic && job_.settings.contains(other.name)) return;
-  }
-  table.apply({{flag, values}});
-  job_.settings[flag] = values;
-  job_.given.origins[flag] = "the defaults for tuning";
-  assumed_.push_back(spelt(flag, values));
+  if (job_.assume(flag, values, "the defaults for tuning")) assumed_.push_back(spelt(flag, values));
 }
 
 int64_t Tuning::add_special_tokens() {
@@ -154,7 +136,7 @@ void Tuning::serve() {
   const RunConfig& config = job_.config;
   const Recipe& recipe = job_.recipe;
   const PackedExamples& train = *splits_[0];
-  const bool plain_padding = config.data.examples.no_packing && on_gpu();
+  const bool plain_padding = config.data.examples.no_packing && job_.on_gpu();
   job_.train = train.serve({.batch = recipe.batch.increment ? 1 : recipe.batch.full,
                             .seed = recipe.seed,
                             .plain_padding = plain_padding});

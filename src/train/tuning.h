@@ -29,7 +29,6 @@ class Tuning {
 
  private:
   bool plans() const { return job_.purpose != Job::Purpose::kTrain; }
-  bool on_gpu() const;
   void assume(const std::string& flag, const Values& values);
   void pack(ExampleFiles files, int64_t context);
   void end_generation_at(int32_t token);

@@ -1,5 +1,7 @@
 """`plan`. test_layouts.py checks each of its layouts' plans against the run."""
 
+import json
+
 import pytest
 from support.runs import tiny
 
@@ -66,3 +68,23 @@ def test_it_needs_no_data_or_weights_and_writes_nothing(megalith, checkpoint):
 @pytest.mark.parametrize("size", ["80", "lots", "80 GiBs", "-1GB", ""])
 def test_a_size_without_sense_is_refused(megalith, size):
     assert "80GiB" in megalith.error(*LLAMA_70B, f"--device-memory={size}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "weight_bytes"),
+    [
+        ([], None, 2),
+        (["--fp32"], None, 4),
+        (["--device", "cpu"], None, 4),
+        (["--deepspeed_config", "ds.json"], {"gradient_clipping": 1}, 4),
+        (["--deepspeed_config", "ds.json", "--deepspeed"], {"train_batch_size": 1}, 4),
+        (["--deepspeed_config", "ds.json"], {"bf16": {"enabled": "auto"}}, 2),
+        (["neox.yml"], {"num_layers": 80}, 4),
+    ],
+)
+def test_it_assumes_bf16_unless_a_config_has_its_own_default(megalith, flags, config, weight_bytes):
+    for name in ("ds.json", "neox.yml"):
+        (megalith.folder / name).write_text(json.dumps(config))
+    plan = megalith.json("plan", *flags, *LLAMA_70B[1:-1])
+    per_parameter = plan["ranks"][0]["weights_bytes"] / plan["parameters"]
+    assert per_parameter == pytest.approx(weight_bytes, rel=1e-3)

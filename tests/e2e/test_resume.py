@@ -1,5 +1,6 @@
 """However a run stops, it goes on to the same bits as one that was left alone."""
 
+import json
 import os
 import random
 import shlex
@@ -145,6 +146,16 @@ def test_a_bare_resume_takes_the_stored_flags(megalith, text, tmp_path, flags):
     log = megalith(*resume("../run"), "--metrics-file", "../run.jsonl").stderr
     assert "from the checkpoint: --data-path" in log and "warning: this run" not in log
     assert_same_run(tmp_path)
+
+
+def test_defaults_are_stored_and_the_flags_of_one_start_are_not(megalith, text, tmp_path):
+    megalith(*into("run", exit_interval=1, threads=1, zero_stage=1))
+    stored = json.loads((latest(tmp_path / "run") / "megalith.json").read_text())["settings"]
+    defaults = {"--fp32": [], "--lr-decay-style": ["linear"], "--split": ["969,30,1"]}
+    defaults |= {"--sample-order": ["megatron"], "--weight-decay": ["0.01"]}
+    assert {flag: stored.get(flag) for flag in defaults} == defaults
+    assert not stored.keys() & {"--exit-interval", "--threads", "--zero-stage", "--device"}
+    assert "warning" not in megalith(*resume(), "--fp32", "--lr-decay-style", "linear").stderr
 
 
 def test_changed_flags_and_changed_data_are_announced(megalith, checkpoint, text):

@@ -37,6 +37,12 @@ def test_a_run_has_its_weights_and_goes_on(megalith, name, loss, last_loss):
     assert megalith.json("generate", "--load", name, *greedy)["text"] == "   "
 
 
+@pytest.mark.parametrize(("name", "precision"), [("checkpoint", "--fp32"), ("bf16", "--bf16")])
+def test_a_run_would_keep_its_precision_on_a_gpu(resolved, name, precision):
+    flags = resolved("train", "--load", name, "--device", "cuda")
+    assert flags.keys() & {"--fp32", "--bf16", "--fp16"} == {precision}
+
+
 def test_a_trace_has_its_findings_output_stages_and_events(megalith):
     summary = megalith("summary", "--trace-path", "trace.json").stdout
     for part in [

@@ -53,9 +53,10 @@ class DeepSpeed {
     if (const Entry* type = keys_.find("fp16.type");
         host_ == kNeox && type && type->text() == "bfloat16" && !brain)
       std::swap(half, brain);
-    const bool may_be_bf16 = keys_.is_auto("bf16.enabled") || keys_.is_auto("bfloat16.enabled") ||
-                             (host_ == kNone && !brain && (!half || keys_.is_auto("fp16.enabled")));
-    if (!may_be_bf16) to_.settle_precision();
+    if (!keys_.is_auto("bf16.enabled") && !keys_.is_auto("bfloat16.enabled")) {
+      const bool silent = host_ == kNone && !brain && (!half || keys_.is_auto("fp16.enabled"));
+      to_.default_to_fp32(silent ? Fp32::kImplied : Fp32::kSettled);
+    }
     if (half && brain && half->is_on() && brain->is_on()) {
       refuse("{} and {} are both true; keep one", half->where(), brain->key);
     }

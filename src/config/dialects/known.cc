@@ -59,11 +59,11 @@ void add_megatron_flags(FlagTable& table, Values& without_effect) {
     const Flag::Arity arity = !known.values          ? Flag::Arity::kSwitch
                               : *known.values == "+" ? Flag::Arity::kList
                                                      : Flag::Arity::kOne;
-    table.add_custom(known.name, arity, "VALUE", "",
-                     [&without_effect, known, refused](const Values& values) {
-                       refused ? known.require_harmless(values, known.name)
-                               : without_effect.push_back(known.name);
-                     });
+    table.unstored.add_custom(known.name, arity, "VALUE", "",
+                              [&without_effect, known, refused](const Values& values) {
+                                refused ? known.require_harmless(values, known.name)
+                                        : without_effect.push_back(known.name);
+                              });
   }
   table.on_unknown = [](const std::string& name) {
     if (const auto known = find_known(megatron_flags(), name)) known->require_harmless({}, name);

@@ -8,12 +8,19 @@
 
 namespace megalith {
 
+// What config files that choose no precision leave to our default.
+enum class Fp32 {
+  kUnsaid,   // There are none, or they say "auto".
+  kImplied,  // DeepSpeed's JSON does not mention it, and its default is fp32.
+  kSettled,  // They turn bf16 off, or belong to a trainer whose default is fp32.
+};
+
 struct Resolution {
   Settings settings;
   std::map<std::string, std::string> origins;  // Of the flags that were not typed.
   std::set<std::string> assumed;               // Those that are only a dialect's default.
-  bool settles_precision = false;              // A config says fp32 by saying nothing else.
-  Values notes, warnings;                      // For the log.
+  Fp32 fp32 = Fp32::kUnsaid;
+  Values notes, warnings;  // For the log.
 
   Settings stated() const;  // Without the assumed.
   // The error, with the origins of the flags that it names.

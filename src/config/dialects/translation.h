@@ -24,7 +24,7 @@ class Translation {
   void assume(const std::string& flag, Values values, std::string_view dialect);
   // Drops what the command line said of the flag, and warns of it.
   void overrule(const std::string& flag, const std::string& why);
-  void settle_precision() { result_.settles_precision = true; }
+  void default_to_fp32(Fp32 how) { result_.fp32 = how; }
   void drop(const std::string& flag) { result_.settings.erase(flag); }
 
   // Acts on the keys that need only their row, and refuses or warns of unknown ones. Earlier tables
