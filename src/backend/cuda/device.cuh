@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstring>
+
 #include "backend/cuda/kernels.h"
 #include "base/arithmetic.h"
 
@@ -95,7 +97,11 @@ class RowOf {
     if constexpr (kAligned) {
       Packed packed;
       for (int i = 0; i < 8; ++i) narrow(values[i], packed.elements[i]);
-      *reinterpret_cast<Packed*>(data_ + p.at) = packed;
+      // nvcc may break a plain assignment into 32-bit stores. It leaves this one whole.
+      uint4 words[sizeof packed / sizeof(uint4)];
+      memcpy(words, &packed, sizeof packed);
+      auto* to = reinterpret_cast<uint4*>(data_ + p.at);
+      for (const uint4& word : words) __stwb(to++, word);
     } else {
       for (int i = 0; i < 8; ++i) {
         if (i < p.count) set_at(p.at + i, values[i]);

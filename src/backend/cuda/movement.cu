@@ -32,9 +32,10 @@ __global__ void fill_normal(const op::FillNormal op) {
     const auto words = draw(op.key, column / 4, op.first_row + row, 0);
     const bool second = column % 4 != 0;
     const float radius = sqrtf(-2 * logf(uniform(second ? words[2] : words[0]))) * op.deviation;
-    const float angle = uniform(second ? words[3] : words[1]) * float(2 * M_PI);
-    if (at >= 0) out.set_at(at, radius * cosf(angle));
-    if (at + 1 < op.out.columns()) out.set_at(at + 1, radius * sinf(angle));
+    float sine = 0, cosine = 0;  // sinf and cosf would bring a stack, for angles that never come.
+    sincospif(2 * uniform(second ? words[3] : words[1]), &sine, &cosine);
+    if (at >= 0) out.set_at(at, radius * cosine);
+    if (at + 1 < op.out.columns()) out.set_at(at + 1, radius * sine);
   }
 }
 

@@ -44,11 +44,19 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return votes;
 }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+struct [[gnu::may_alias]] alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 // As the hardware does them, with their loss of accuracy.
 #define __expf(x) exp2f((x)*1.44269504F)
 inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126F ? 0 : a * (1 / b); }
 // NOLINTEND(bugprone-reserved-identifier)
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = float(sin(M_PI * x));
+  *cosine = float(cos(M_PI * x));
+}
 
 enum cudaError_t {
   cudaSuccess,
