@@ -1,23 +1,22 @@
 """Tests and measures Megalith on this machine's GPU, from the archive of scripts/gpu-check."""
 
 import argparse
-import ctypes
-import importlib.util
-import os
+import json
 import re
 import shutil
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from gpu_jobs import Jobs
+from gpu_machine import TOP, Machine, Skipped, pip_libraries, require
 from runs import TIMED_OUT, OutOfTime, Run, RunFailed, measure, megalith_command, peer_command
 from shapes import SHAPES
 
-TOP = Path(__file__).resolve().parent.parent
-SECONDS = 460  # For everything. A step that would pass this is cut short.
 CURVE = """train --mock-data --vocab-size 1000 --num-layers 2 --hidden-size 128 --seq-length 128
     --micro-batch-size 2 --global-batch-size 4 --train-iters 20 --lr 1e-3 --attention-dropout 0
     --initial-loss-scale 1024"""
@@ -33,31 +32,6 @@ LAYOUTS = {
 }
 
 
-class Skipped(Exception):
-    pass
-
-
-def pip_libraries(folder: Path | None) -> list[Path]:
-    """The lib folders of NVIDIA's wheels: under `folder`, or else in this Python's packages."""
-    found = importlib.util.find_spec("nvidia")
-    roots = [folder] if folder else list(found.submodule_search_locations or []) if found else []
-    names = ("libcublasLt.so.13", "libcudnn.so.9", "libnvrtc.so.13", "libnccl.so.2")
-    return sorted({path.parent for root in roots for n in names for path in Path(root).rglob(n)})
-
-
-def visible_cards() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    count = ctypes.c_int(0)
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    if driver.cuInit(0) == 0:
-        driver.cuDeviceGetCount(ctypes.byref(count))
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[: count.value] if chosen else [str(i) for i in range(count.value)]
-
-
 def worst_difference(expected: Run, run: Run, tolerance: float) -> float:
     if len(run.losses) != len(expected.losses):
         raise RunFailed(f"there are {len(run.losses)} losses, not {len(expected.losses)}")
@@ -69,30 +43,14 @@ def worst_difference(expected: Run, run: Run, tolerance: float) -> float:
 
 
 class Check:
-    def __init__(self, rehearse: bool, nvidia: list[Path]) -> None:
-        self.rehearse = rehearse
-        self.device = "cpu" if rehearse else "cuda"
-        self.subject = "emulated_gpu" if rehearse else "gpu"
-        self.cards = [] if rehearse else visible_cards()
-        self.deadline = time.monotonic() + SECONDS
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.device = machine, machine.device
+        self.subject = "emulated_gpu" if machine.rehearse else "gpu"
         self.seconds: dict[str, float] = {}  # Our step, by benchmark.
-        # For our programs only: PyTorch must keep its own C++ and OpenMP libraries.
-        folders = [TOP / "lib", *nvidia, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
-        self.libraries = ["env", "LD_LIBRARY_PATH=" + ":".join(str(f) for f in folders if f)]
-
-    def within(self, seconds: float) -> list[str]:
-        left = self.deadline - time.monotonic()
-        if left < 5:
-            raise OutOfTime
-        return ["timeout", "--verbose", "--kill-after=3", str(int(min(seconds, left)))]
-
-    def ours(self, seconds: float, *wrapper: str, cards: int = 1) -> list[str]:
-        visible = "CUDA_VISIBLE_DEVICES=" + ",".join(self.cards[:cards])
-        return [*self.within(seconds), *self.libraries, visible, *wrapper]
 
     def unit_tests(self, pattern: str, *wrapper: str) -> str:
         command = [
-            *self.ours(45 if wrapper else 120, *wrapper),
+            *self.machine.ours(45 if wrapper else 120, *wrapper),
             str(TOP / "bin/unit_tests"),
             "--gtest_brief=1",
         ]
@@ -121,7 +79,7 @@ class Check:
 
     def sanitizer(self, tool: str) -> str:
         program = shutil.which("compute-sanitizer")
-        if self.rehearse or not program:
+        if self.machine.rehearse or not program:
             raise Skipped("needs a GPU and compute-sanitizer")
         wrapper = [program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=megalith"]
         # NVIDIA's libraries probe for functions that a driver may lack. We check our own calls.
@@ -129,7 +87,7 @@ class Check:
         return self.unit_tests("Every/Conformance.*/gpu_bf16", *wrapper)
 
     def train(self, flags: str, device: str, cards: int = 1) -> Run:
-        program = [*self.ours(40, cards=cards), str(TOP / "bin/megalith")]
+        program = self.machine.megalith(40, cards)
         return measure([*program, *f"{CURVE} {flags} --device {device}".split()])
 
     def curves(self, precision: str, tolerance: float) -> str:
@@ -146,23 +104,38 @@ class Check:
     def two_ranks(self, layout: str, backend: str) -> str:
         """Over Gloo they share one card."""
         cards = 2 if backend == "nccl" else 1
-        if backend == "nccl" and len(self.cards) < 2:
+        if backend == "nccl" and len(self.machine.cards) < 2:
             raise Skipped("needs two GPUs")
         flags = f"--fp32 --nproc-per-node 2 --distributed-backend {backend} {LAYOUTS[layout]}"
         worst = worst_difference(self.one_rank, self.train(flags, self.device, cards), 1e-4)
         return f"within {worst:.1e} of one rank's"
 
-    def repeats(self) -> str:
-        first, second = (
-            self.train("--bf16 --attention-dropout 0.1", self.device) for _ in range(2)
-        )
-        if first.losses != second.losses:
-            raise RunFailed("two runs gave different losses")
+    def weights_after(self, flags: list[str]) -> tuple[Run, object]:
+        """With the checksums of what it saved, which show differences that a loss rounds away."""
+        with tempfile.TemporaryDirectory() as folder:
+            saving = ["--save", folder, "--no-save-optim", "--device", self.device]
+            run = measure([*self.machine.megalith(40), "train", *flags, *saving])
+            (manifest,) = Path(folder).glob("iter_*/megalith.json")
+            return run, json.loads(manifest.read_text())["files"]
+
+    def repeats(self, name: str) -> str:
+        """At a real shape, since sums in any order may agree as long as they are short."""
+        flags = replace(SHAPES[name], passes=1, dropout=0.1).megalith_flags()
+        flags += ["--bf16", "--train-iters", "4"]
+        first, weights = self.weights_after(flags)
+        note = ""
+        if "in any order" in first.log:
+            flags.append("--deterministic-mode")
+            first, weights = self.weights_after(flags)
+            note = ", but only with --deterministic-mode"
+        second, again = self.weights_after(flags)
+        if (first.losses, weights) != (second.losses, again):
+            raise RunFailed("two runs gave different losses or weights")
         check = re.search(r"agrees with the CPU.*\((.*)\)", first.log)
-        return "the same bits twice" + (f"; start-up check {check[1]}" if check else "")
+        return f"the same bits twice{note}" + (f"; start-up check {check[1]}" if check else "")
 
     def benchmark(self, name: str) -> str:
-        command = [*self.ours(60), *megalith_command(TOP / "bin", name)]
+        command = [*self.machine.ours(60), *megalith_command(TOP / "bin", name)]
         run = measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
         self.seconds[name] = run.seconds
         mfu = re.findall(r"MFU: (\S+)", run.log)
@@ -171,41 +144,37 @@ class Check:
         )
 
     def peer(self, name: str) -> str:
-        if not importlib.util.find_spec("transformers"):
-            raise Skipped("this Python has no transformers")
-        command = [*self.within(240), *peer_command(name), "--compile"]
+        require("transformers")
+        command = [*self.machine.within(240), *peer_command(name), "--compile"]
         run = measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
         ratio = f"; ours is {run.seconds / self.seconds[name]:.2f}×" if name in self.seconds else ""
         return f"{SHAPES[name].tokens / run.seconds:,.0f} tokens/s{ratio}"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at a tiny size")
-    parser.add_argument("--nvidia-libs", type=Path, help="where pip put NVIDIA's libraries")
-    args = parser.parse_args()
-    nvidia = pip_libraries(args.nvidia_libs)
-    if args.nvidia_libs and not nvidia:
-        parser.error(f"{args.nvidia_libs} holds no cuBLAS 13 or cuDNN 9; name site-packages/nvidia")
-    check = Check(args.rehearse, nvidia)
-
-    shapes = ["tiny"] if args.rehearse else ["gpt2-gpu", "qwen-gpu"]
-    steps: dict[str, Callable[[], str]] = {
+def rows(check: Check, jobs: Jobs) -> dict[str, Callable[[], str]]:
+    shapes = ["tiny"] if check.machine.rehearse else ["gpt2-gpu", "qwen-gpu"]
+    return {
         "Conformance": check.conformance,
         "Loss curves, fp32": partial(check.curves, "fp32", 1e-4),
         "Loss curves, bf16": partial(check.curves, "bf16", 2e-2),
         "Loss curves, fp16": partial(check.curves, "fp16", 2e-2),
-        "Repeatability": check.repeats,
+        "Repeatability": partial(check.repeats, shapes[0]),
         "NCCL, a world of one": check.nccl_alone,
         **{f"Gloo, {name}": partial(check.two_ranks, name, "gloo") for name in LAYOUTS},
         **{f"NCCL, {name}": partial(check.two_ranks, name, "nccl") for name in LAYOUTS},
         **{SHAPES[name].title: partial(check.benchmark, name) for name in shapes},
+        "Packed LoRA": jobs.lora,
+        "Decoding": jobs.decoding,
         "memcheck": partial(check.sanitizer, "memcheck"),
         "racecheck": partial(check.sanitizer, "racecheck"),
         # Last, since compiling takes whatever time is left.
+        "Packed LoRA, PEFT": partial(jobs.peer, "lora"),
+        "Decoding, transformers": partial(jobs.peer, "decoding"),
         **{f"{SHAPES[name].title}, torch.compile": partial(check.peer, name) for name in shapes},
     }
-    print("Rehearsal on the CPU, with no GPU figure" if args.rehearse else "On the GPU", flush=True)
+
+
+def report(steps: dict[str, Callable[[], str]]) -> int:
     failures = []
     for title, step in steps.items():
         try:
@@ -214,13 +183,34 @@ def main() -> int:
             result = f"skipped  {reason}"
         except OutOfTime:
             result = "UNKNOWN  out of time"
-            failures.append(f"{title} ran out of time")
+            failures.append(f"{title} ran out of time; --only gives fewer rows all of it")
         except RunFailed as error:
             result = f"FAILED   {str(error).strip().splitlines()[-1][:100]}"
             failures.append(f"{title}: {error}")
         print(f"{title:<36}{result}", flush=True)
     print(*failures, sep="\n\n", end="\n" * bool(failures), file=sys.stderr)
     return int(bool(failures))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at a tiny size")
+    parser.add_argument("--nvidia-libs", type=Path, help="where pip put NVIDIA's libraries")
+    parser.add_argument("--only", nargs="+", default=[""], help="the rows that start with these")
+    args = parser.parse_args()
+    nvidia = pip_libraries(args.nvidia_libs)
+    if args.nvidia_libs and not nvidia:
+        parser.error(f"{args.nvidia_libs} holds no cuBLAS 13 or cuDNN 9; name site-packages/nvidia")
+    machine = Machine(args.rehearse, nvidia)
+
+    with tempfile.TemporaryDirectory() as folder:
+        steps = rows(Check(machine), Jobs(machine, Path(folder)))
+        for start in args.only:
+            if not any(title.startswith(start) for title in steps):
+                parser.error(f"no row starts with '{start}'; choose from: {'; '.join(steps)}")
+        heading = "Rehearsal on the CPU, with no GPU figure" if args.rehearse else "On the GPU"
+        print(heading, flush=True)
+        return report({k: step for k, step in steps.items() if k.startswith(tuple(args.only))})
 
 
 if __name__ == "__main__":
