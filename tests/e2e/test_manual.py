@@ -14,7 +14,7 @@ from support.runs import LLAMA, ROOT, TEXT, tiny
 from support.traces import PYTHON
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES.append(ROOT / "examples/README.md")
+PAGES += [ROOT / "CHANGELOG.md", ROOT / "examples/README.md"]
 STAND_IN_SIZE = "73k"
 # Added to a line, so that it is over in a moment.
 BRIEFLY = {
