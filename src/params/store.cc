@@ -129,7 +129,7 @@ ConstTensor ParamStore::weight(Param param) const {
 }
 
 Tensor ParamStore::whole(Param param, Tensor Bucket::*buffer) const {
-  if (!param) return {};
+  if (!param || table_[param].lent) return {};  // A lent weight has no gradient.
   const Bucket* bucket = bucket_of(param);
   MEGALITH_CHECK(bucket != nullptr);
   const Tensor flat = Kept{bucket->*buffer}.at(table_.position(param).span);
