@@ -153,7 +153,7 @@ def test_layout_matches_one_process_and_its_plan(megalith, text, alone, layout):
     expected = alone(*words)
     assert len(expected) == 42
     assert curve(text.parent / "spread") == pytest.approx(expected, rel=1e-4)
-    plan = megalith.json("plan", *words[1:], *flags(layout))
+    plan = megalith.json("plan", *words[1:], *flags(layout), "--device", "cpu")
     assert result["peak_bytes"] == [rank["peak_bytes"] for rank in plan["ranks"]]
 
 
