@@ -1,7 +1,7 @@
 # Sets CUDNN_FRONTEND to the headers of cuDNN's front end, which no toolkit includes. They come from
 # NVIDIA's wheel, pinned by version and hash. Any platform's wheel holds the same headers.
-set(version 1.23.0)
-set(hash 7bdae232a3071501012611fab14aae34dd16983205e56d3c1641317910fdd385)
+set(version 1.32.0)
+set(hash c6006556017a4d1c914c52a556c71b1267f2d6a0500f742e7b4edef539878df0)
 
 if(CUDNN_FRONTEND)
   return()
@@ -27,7 +27,7 @@ if(NOT EXISTS ${folder}/complete)
 endif()
 set(CUDNN_FRONTEND ${folder}/include)
 
-set(licence nvidia_cudnn_frontend-${version}.dist-info/licenses/LICENSE.txt)
+set(licences nvidia_cudnn_frontend-${version}.dist-info/licenses)
 file(GLOB wheel ${folder}/*.whl)
-file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${PROJECT_BINARY_DIR} PATTERNS ${licence})
-install(FILES ${PROJECT_BINARY_DIR}/${licence} DESTINATION share/doc/megalith/licences RENAME cudnn-frontend)
+file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${PROJECT_BINARY_DIR} PATTERNS ${licences}/*)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/${licences}/ DESTINATION share/doc/megalith/licences/cudnn-frontend)

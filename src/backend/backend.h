@@ -49,8 +49,9 @@ class Queue {
   // The host, until all that was queued is done.
   void wait() { record()->wait(); }
 
-  // Gets ready for `op` without running it: builds its plan, takes its working memory, or refuses.
-  virtual void rehearse(const Op&) {}
+  // Gets ready for a job's operations without running them: builds their plans, takes their working
+  // memory, or refuses. Where there is a choice of kernels, it keeps within the spare bytes.
+  virtual void rehearse(std::span<const Op>, int64_t /*spare_bytes*/) {}
 
  private:
   virtual void submit(const Op& op) = 0;
@@ -68,6 +69,8 @@ class Backend {
   // Whether it multiplies in bf16 much faster than in fp32.
   virtual bool has_fast_bf16() const { return is_gpu(); }
   virtual double peak_flops(DType) const { return 0; }  // The maker's figure; 0 if unknown.
+  // Empty, unless the job last rehearsed has to take a kernel that sums in any order.
+  virtual std::string why_unrepeatable() const { return {}; }
 
   // Undefined contents, aligned to 256 bytes. Host memory from here is the kind that copies fast.
   virtual Buffer allocate(int64_t bytes, Memory memory) = 0;

@@ -17,8 +17,12 @@ bool holds_heads(ConstTensor qkv, Heads heads) {
   return matrix(qkv) && heads.query % heads.kv == 0 && qkv.columns() == heads.qkv_width();
 }
 bool widens_to(ConstTensor t, DType type) { return t.type() == type || type == kF32; }
+bool mirrors(ConstTensor host, ConstTensor t) {
+  return host.shape() == t.shape() && host.type() == t.type() && host.memory() == Memory::kHost;
+}
 bool owns(const Owners& owners, ConstTensor qkv) {
-  return is(owners.slots, kI32, qkv.rows()) && like(owners.indices, owners.slots);
+  return is(owners.slots, kI32, qkv.rows()) && like(owners.indices, owners.slots) &&
+         (!owners.host_slots || mirrors(owners.host_slots, owners.slots));
 }
 Shape activated(ActivationKind kind, ConstTensor x) {
   return {x.rows(), x.columns() / (kind == ActivationKind::kSwiglu ? 2 : 1)};
@@ -128,6 +132,7 @@ void check(const op::Attention& o) {
   const int64_t tokens = o.qkv.rows(), length = o.visibility.sequence_length;
   MEGALITH_CHECK(holds_heads(o.qkv, o.heads) && length > 0 && tokens % length == 0);
   MEGALITH_CHECK(!o.visibility.first_key || is(o.visibility.first_key, kI32, tokens));
+  MEGALITH_CHECK(mirrors(o.visibility.host_first_key, o.visibility.first_key));
   MEGALITH_CHECK(is(o.out, o.qkv.type(), {tokens, o.heads.query_width()}) && o.dropout.rate < 1);
   MEGALITH_CHECK(is(o.log_sums, kF32, {tokens / length * o.heads.query, length}));
 }

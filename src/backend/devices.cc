@@ -8,13 +8,15 @@ namespace megalith {
 
 std::unique_ptr<Backend> open_backend(Device device, std::optional<int64_t> threads,
                                       const GpuOptions& gpu) {
+  if (gpu.deterministic && gpu.allow_nondeterministic)
+    refuse("--deterministic-mode contradicts --allow-nondeterministic; leave one out");
   const std::optional<std::string> absence = device == Device::kCpu ? std::nullopt : gpu_absence();
   if (absence && device == Device::kCuda) refuse("--device cuda: {}; use --device cpu", *absence);
   const bool on_cpu = absence || device == Device::kCpu;
   std::unique_ptr<Backend> backend =
       on_cpu ? make_cpu_backend(choose_threads(threads)) : open_gpu(gpu);
   info("device: {}{}", backend->describe(), absence ? ", because " + *absence : "");
-  if (on_cpu && gpu != GpuOptions{.ordinal = gpu.ordinal})
+  if (on_cpu && gpu != GpuOptions{.deterministic = gpu.deterministic, .ordinal = gpu.ordinal})
     info("no effect on a CPU: --attention-backend, --allow-nondeterministic");
   return backend;
 }

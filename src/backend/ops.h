@@ -46,11 +46,14 @@ struct Dropout {
   constexpr float scale() const { return 65536 / float(65536 - threshold()); }
 };
 
-// What each token attends to: itself and earlier tokens of its sequence, within these bounds.
+// What each token attends to: itself and earlier tokens of its sequence, within these bounds. A
+// token starts a document, and is its own first key, or has that of the token before.
 struct Visibility {
   int64_t sequence_length = 0;  // The rows are whole sequences of this length.
   ConstTensor first_key;        // [tokens] int32, counted from the sequence's start. Optional.
   int64_t window = 0;           // The most keys that a token sees, itself included. 0: no limit.
+  // The same as first_key, in host memory, so that a GPU's work can be cut up with no wait.
+  ConstTensor host_first_key;
 };
 
 // The keys and values of many sequences, each of which holds a slot. Every key head of every slot
@@ -73,11 +76,12 @@ struct PagedCache {
   }
 };
 
-// Whose the rows of a pass are, when they continue sequences in a cache. Both are [tokens] int32.
+// Whose the rows of a pass are, when they continue sequences in a cache. All are [tokens] int32.
 // One sequence's rows are neighbours, and in order.
 struct Owners {
   ConstTensor slots;
-  ConstTensor indices;  // How many tokens of its sequence come before each.
+  ConstTensor indices;     // How many tokens of its sequence come before each.
+  ConstTensor host_slots;  // In host memory. Optional, but a GPU cannot use cuDNN without them.
 };
 
 // Dynamic Memory Compression (Nawrot et al., 2024), as its authors' code has it.

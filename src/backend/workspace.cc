@@ -8,35 +8,41 @@ namespace {
 
 class DryQueue final : public ImmediateQueue {
  public:
-  explicit DryQueue(std::vector<Op>* noted) : noted_(noted) {}
+  explicit DryQueue(std::function<void(const Op&)> note) : note_(std::move(note)) {}
 
  private:
-  void submit(const Op& op) override {
-    if (noted_) noted_->push_back(op);
-  }
+  void submit(const Op& op) override { note_(op); }
 
-  std::vector<Op>* noted_;
+  std::function<void(const Op&)> note_;
 };
 
 }  // namespace
 
 Workspace::Workspace(Notes notes)
     : dry_(true),
-      queue_(std::make_unique<DryQueue>(notes == Notes::kNone ? nullptr : &noted_)),
-      host_queue_(std::make_unique<DryQueue>(nullptr)) {}
+      queue_(std::make_unique<DryQueue>([this, notes](const Op& op) {
+        if (notes == Notes::kOperations) noted_.push_back(op);
+        if (const auto* backward = std::get_if<op::AttentionBackward>(&op))
+          attention_memory_.cover(*backward);
+      })),
+      host_queue_(std::make_unique<DryQueue>([](const Op&) {})) {}
 
 Workspace::Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
-                     std::span<const Op> operations)
+                     std::span<const Op> operations, const std::function<void()>& check)
     : backend_(&backend), queue_(backend.make_queue()) {
-  for (const Op& op : operations) queue_->rehearse(op);
-  if (const int64_t free = backend.free_bytes(); plan.device() > free) {
+  const auto spare_bytes = [&] {
+    const int64_t free = backend.free_bytes();
+    if (plan.device() <= free) return free - plan.device();
     throw Error(
         Status::kRefused, backend.is_gpu() ? cause::kGpuOom : cause::kHostOom,
         fmt::format("this job needs {} ({} of model state, {} of activations) and only {} "
                     "is free; {}",
                     human_bytes(plan.device()), human_bytes(plan.state),
                     human_bytes(plan.activations + plan.scratch), human_bytes(free), advice));
-  }
+  };
+  queue_->rehearse(operations, spare_bytes());
+  if (check) check();
+  spare_bytes();  // Again, now that the kernels have taken theirs.
   buffers_ = {backend.allocate(plan.state, Memory::kDevice),
               backend.allocate(plan.activations, Memory::kDevice),
               backend.allocate(plan.scratch, Memory::kDevice),

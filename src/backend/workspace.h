@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "backend/attention_memory.h"
 #include "backend/backend.h"
 #include "tensor/arena.h"
 
@@ -25,14 +26,17 @@ class Workspace {
   // Dry. It notes the operations, unless no real workspace will be made from it.
   explicit Workspace(Notes notes = Notes::kOperations);
   // Refuses a plan that does not fit, and ends the message with `advice`. The operations are
-  // rehearsed first, so that what they need is counted and the first step builds nothing.
+  // rehearsed first, so that what they need is counted and the first step builds nothing. `check`
+  // runs after that, when their kernels are chosen and the memory is still free.
   Workspace(Backend& backend, const MemoryPlan& plan, std::string_view advice,
-            std::span<const Op> operations = {});
-  Workspace(Backend& backend, const Workspace& dry, std::string_view advice)
-      : Workspace(backend, dry.peaks(), advice, dry.noted_) {}
+            std::span<const Op> operations = {}, const std::function<void()>& check = {});
+  Workspace(Backend& backend, const Workspace& dry, std::string_view advice,
+            const std::function<void()>& check = {})
+      : Workspace(backend, dry.peaks(), advice, dry.noted_, check) {}
   ~Workspace();
 
   bool is_dry() const { return dry_; }
+  bool is_on_gpu() const { return backend_ && backend_->is_gpu(); }
   Queue& queue() const { return *queue_; }
   // The CPU's, for work on what lies in host memory. It is done with each operation at once.
   Queue& host_queue();
@@ -42,6 +46,9 @@ class Workspace {
   MemoryPlan peaks() const {
     return {state.peak(), activations.peak(), scratch.peak(), host.peak()};
   }
+  // Of a dry workspace: what it was asked to run, and what that would need on a GPU.
+  std::span<const Op> noted() const { return noted_; }
+  const AttentionMemory& attention_memory() const { return attention_memory_; }
 
   int host_threads = 1;
 
@@ -53,7 +60,8 @@ class Workspace {
  private:
   bool dry_ = false;
   Backend* backend_ = nullptr;
-  std::vector<Op> noted_;  // What a dry workspace was asked to run.
+  std::vector<Op> noted_;
+  AttentionMemory attention_memory_;
   std::array<Buffer, 4> buffers_;
   std::unique_ptr<Queue> queue_, host_queue_;
   std::array<std::unique_ptr<Queue>, 2>

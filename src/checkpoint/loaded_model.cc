@@ -82,6 +82,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
   load_weights(weights_, *model_);
   lending_.load();
   decoder_ = std::make_unique<Decoder>(*model_, cache);
+  if (backend.is_gpu()) decoder_->cache().check_last_pages(*model_);
   info("weights: {} in {}, of which {} mapped from the files; computing in {}",
        human_bytes(lent + model_->params().bytes().weights),
        name_of(lent > 0 ? stored_type(weights_) : type_), human_bytes(lending_.mapped_bytes()),

@@ -72,6 +72,7 @@ class GenerateCommand final : public Command {
     add_tokenizer_flags(table, config_.tokenizer);
     add_precision_flags(table, config_.precision);
     add_common_flags(table, config_.common);
+    add_gpu_flags(table, config_.common.gpu);
   }
 
   int run(const Settings&) override {

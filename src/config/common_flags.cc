@@ -90,9 +90,11 @@ void add_gpu_flags(FlagTable& table, GpuOptions& options) {
        {"unfused", kUnfused},
        {"flash", kAuto},
        {"local", kUnfused}},
-      "cuDNN's attention, or our slower kernel (default auto: cuDNN wherever it can)");
+      "cuDNN's attention, or our slower kernels (default auto: cuDNN wherever it can)");
   table.unstored.add("--allow-nondeterministic", options.allow_nondeterministic,
                      "Let cuDNN sum attention's gradients in any order");
+  table.unstored.add("--deterministic-mode", options.deterministic,
+                     "Repeat bit for bit even where that takes our slower attention");
 }
 
 void add_tokenizer_flags(FlagTable& table, TokenizerConfig& config) {

@@ -15,6 +15,7 @@ namespace megalith {
 
 struct PackedExamples::State {
   int64_t length = 0;
+  bool packs = false;
   std::vector<Example> examples;
   // The examples' indices, longest first. A row names places in this list, so shuffling equally
   // long examples in it deals them anew and leaves the packing as good as it was.
@@ -94,12 +95,12 @@ class Rows final : public Dataset {
         sample.weights[at] = label == kIgnoredLabel ? 0 : 1;
       }
     }
-    // Padding sees only itself, unless it is too little to be worth a mask.
+    // Padding is kept apart, unless it is too little to be worth a mask.
     const bool plain =
-        members.size() <= 1 && (serving_.plain_padding || length - at <= length / 16);
-    for (; at < length; ++at) {
+        members.size() <= 1 && ((serving_.on_gpu && !state_->packs) || length - at <= length / 16);
+    for (const int32_t padding = at; at < length; ++at) {
       sample.tokens[at] = sample.labels[at] = sample.positions[at] = 0;
-      sample.first_key[at] = plain ? 0 : at;
+      sample.first_key[at] = plain ? 0 : serving_.on_gpu ? padding : at;
       sample.weights[at] = 0;
     }
   }
@@ -157,8 +158,13 @@ std::vector<std::vector<int32_t>> pack(std::span<const int32_t> places, int64_t 
   return rows;
 }
 
-int64_t length_for(const ExampleFiles& files, int64_t most, bool packs) {
-  constexpr int64_t kGrain = 64, kTextPiece = 1024, kModest = 2048;
+bool packs_rows(const DataConfig& config) {
+  return config.kind == DataKind::kExamples ? !config.examples.no_packing
+                                            : config.documents.reset_attention;
+}
+
+int64_t length_for(const ExampleFiles& files, int64_t most, bool packs, bool on_gpu) {
+  constexpr int64_t kTextPiece = 1024, kModest = 2048;
   std::vector<int32_t> places;
   for (const std::vector<Example>& split : files.splits) {
     for (const Example& example : split)
@@ -168,7 +174,7 @@ int64_t length_for(const ExampleFiles& files, int64_t most, bool packs) {
   // Past a modest length, the longest hundredth is not worth the memory.
   const int64_t usual = places.at(places.size() * 99 / 100);
   const int64_t longest = std::min<int64_t>(places.back(), std::max(usual, kModest));
-  const int64_t length = std::min(round_up(longest, kGrain), most);
+  const int64_t length = std::min(round_up(longest, on_gpu ? 128 : 64), most);
   if (!packs) return length;
 
   // Examples of much the same size can leave a third of each row empty, which longer rows mend.
@@ -179,7 +185,7 @@ int64_t length_for(const ExampleFiles& files, int64_t most, bool packs) {
 }
 
 PackedExamples::PackedExamples(std::vector<Example> examples, int64_t length, bool packs) {
-  State state{.length = length};
+  State state{.length = length, .packs = packs};
   for (Example& example : examples) fit(std::move(example), state);
   std::vector<int32_t> places;
   for (const Example& example : state.examples) places.push_back(int32_t(example.places()));

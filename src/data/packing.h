@@ -8,8 +8,12 @@ namespace megalith {
 // For each row, the indices of what lies in it: best fit, longest first. None may exceed `length`.
 std::vector<std::vector<int32_t>> pack(std::span<const int32_t> places, int64_t length);
 
-// A row length, up to `most`, that holds all but a few giants and packs well.
-int64_t length_for(const ExampleFiles& files, int64_t most, bool packs);
+// A row length, up to `most`, that holds all but a few giants and packs well. On a GPU it also
+// fills cuDNN's tiles.
+int64_t length_for(const ExampleFiles& files, int64_t most, bool packs, bool on_gpu = false);
+
+// Whether the data's rows hold several documents or examples, each of which sees only itself.
+bool packs_rows(const DataConfig& config);
 
 struct Serving {
   // An epoch is filled up to a multiple of this with empty rows, so that it ends with a step.
@@ -17,9 +21,9 @@ struct Serving {
   // Shuffles each epoch anew. Without it, every epoch is the same.
   std::optional<uint32_t> seed;
   int64_t most_rows = INT64_MAX;  // In an epoch.
-  // Whether padding may attend to a row's only example. That costs arithmetic, and keeps the row
-  // a plain causal sequence, which cuDNN's attention needs.
-  bool plain_padding = false;
+  // A CPU is quickest if each token of padding sees only itself. cuDNN pays for every sequence, so
+  // on a GPU the padding is one, and without packing it just continues the row's example.
+  bool on_gpu = false;
 };
 
 class PackedExamples {

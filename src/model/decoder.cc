@@ -60,7 +60,8 @@ void Decoder::stage(const Sampling& sampling, std::span<const Draw> draws) const
 }
 
 ConstTensor Decoder::queue_layers(int64_t count) {
-  const CacheView view = cache_.begin({upload(kSlots, count), upload(kIndices, count)});
+  const CacheView view =
+      cache_.begin({upload(kSlots, count), upload(kIndices, count), staged(kSlots, count)});
   const ConstTensor x = model_.infer({.sequence_length = count,
                                       .tokens = upload(kTokens, count),
                                       .positions = upload(kPositions, count),

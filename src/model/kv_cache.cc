@@ -136,6 +136,48 @@ void KvCache::advance(std::span<const Feed> feeds) {
   peak_ = std::max(peak_, used_);
 }
 
+void KvCache::check_last_pages(const Model& model) const {
+  // Our own kernel, which takes fp32 and DMC, has 64-bit offsets. A tiny cache needs no check.
+  if (model.params().type() == DType::kF32 || merges() || view_.pages.most_pages == 1) return;
+  Arena& arena = model.workspace().activations;
+  const Heads heads = model.spec().heads;
+  for (int64_t head = 0; head < heads.kv; ++head) cell(0, head, 0) = int32_t(pages_ - 1 - head);
+  queue_.run(op::Copy{host_table_.slice(0, 1), table_.slice(0, 1)});
+
+  // A prompt and a single token take different kernels. Any mean of equal values is that value.
+  constexpr float kValue = 0.75F;
+  constexpr int32_t kSlots[] = {0, 0}, kIndices[] = {0, 1};
+  for (const int64_t tokens : {2, 1}) {
+    const Arena::Scope scope(arena);
+    const auto on_host = [&](const int32_t* ids) {
+      return ConstTensor::on_host(ids, DType::kI32, tokens);
+    };
+    const Tensor slots = arena.take(DType::kI32, tokens), indices = arena.take_like(slots);
+    const Tensor qkv = arena.take(model.params().type(), {tokens, heads.qkv_width()});
+    const Tensor out = arena.take(qkv.type(), {tokens, heads.query_width()});
+    std::vector<uint16_t> got(out.size());
+    queue_.run(op::Copy{on_host(kSlots), slots});
+    queue_.run(op::Copy{on_host(kIndices), indices});
+    queue_.run(op::Fill{qkv, kValue});
+    queue_.run(op::CachedAttention{heads,
+                                   model.spec().window(0),
+                                   {slots, indices, on_host(kSlots)},
+                                   {},
+                                   qkv,
+                                   view_.pages,
+                                   out});
+    queue_.run(op::Copy{out, Tensor::on_host(got.data(), out.type(), out.shape())});
+    queue_.wait();
+    const auto widen = out.type() == DType::kBF16 ? from_bf16 : from_f16;
+    if (std::ranges::all_of(got, [&](uint16_t x) { return std::abs(widen(x) - kValue) < 0.01F; }))
+      continue;
+    refuse(
+        "the start-up check failed: attention misreads the end of a cache of {}; add "
+        "--attention-backend unfused or lower --cache-size, and please report this",
+        human_bytes(capacity_bytes()));
+  }
+}
+
 void KvCache::rewind(int slot, int64_t count) {
   if (count >= tokens_[slot]) return;
   tokens_[slot] = merges() ? 0 : count;

@@ -58,6 +58,11 @@ class KvCache {
   void end() const;
   void advance(std::span<const Feed> feeds);
 
+  // Part of a GPU's start-up check, while the cache is empty. The miniature's pool is too small to
+  // show a kernel whose offsets overflow 32 bits, so this attends to the last pages of the real
+  // one.
+  void check_last_pages(const Model& model) const;
+
   // Keeps at most the first `count` tokens. Merged entries cannot be parted, so with DMC it keeps
   // all or none.
   void rewind(int slot, int64_t count);

@@ -127,7 +127,8 @@ SelfAttention::Saved SelfAttention::reserve(const Pass& pass) const {
 }
 
 op::Attention SelfAttention::attention(const Pass& pass, Dropout dropout, const Saved& s) const {
-  const Visibility visible{pass.batch.sequence_length, pass.batch.first_key, spec_.window(layer_)};
+  const Visibility visible{pass.batch.sequence_length, pass.batch.first_key, spec_.window(layer_),
+                           pass.batch.host_first_key};
   dropout.first_head = pass.tensor.rank() * heads_.query;
   return {heads_, visible, dropout, s.qkv, s.mixed, s.log_sums};
 }

@@ -16,7 +16,7 @@ ModelSpec miniature(ModelSpec spec) {
   // Sizes that are no multiple of 8 take other kernels, so that property is kept.
   spec.width = 64 + spec.width % 8;
   spec.mlp_width = 128 + spec.mlp_width % 8;
-  spec.heads = {2, spec.heads.group() > 1 ? 1 : 2, spec.heads.size};
+  spec.heads = {spec.heads.group() > 1 ? 4 : 2, 2, spec.heads.size};
   if (!spec.windows.empty()) spec.windows = {kMiniatureLength / 4};
   std::erase_if(spec.lora.sites, [](const auto& site) { return !site.starts_with("blocks.0."); });
   spec.lora.rank = std::min<int64_t>(spec.lora.rank, 64);
@@ -30,8 +30,8 @@ void check_device(Backend& backend, const ModelSpec& spec, DType type,
   if (!backend.is_gpu()) return;
   const Stopwatch clock;
   cross_check(backend, type, [&](Backend& subject) {
-    constexpr int64_t kAmple = 16 << 20;  // For the largest head size.
-    Workspace workspace(subject, {kAmple, kAmple, kAmple, kAmple}, "stop the other jobs on it");
+    const int64_t ample = ceil_div(spec.heads.size, 128) * (16 << 20);
+    Workspace workspace(subject, {ample, ample, ample, ample}, "stop the other jobs on it");
     // Large weights, so that attention is far from uniform and its faults show.
     const Model model(
         miniature(spec),

@@ -5,7 +5,7 @@
 
 namespace megalith {
 
-inline constexpr int64_t kMiniatureLength = 64;
+inline constexpr int64_t kMiniatureLength = 128;  // One of cuDNN's tiles.
 
 // Makes a miniature of the model, with the same kinds of layer and the same head size, and has
 // `use` do with it what the run will do. Every operation is compared with the CPU's. Does nothing

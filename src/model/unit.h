@@ -20,7 +20,8 @@ struct CacheView {
 struct Batch {
   int64_t sequence_length = 0;
   ConstTensor tokens, positions;
-  ConstTensor first_key;  // Absent if every token sees its whole sequence so far.
+  ConstTensor first_key;       // Absent if every token sees its whole sequence so far.
+  ConstTensor host_first_key;  // The same, on the host.
 
   // The head scores only the tokens that the loss counts. These two are absent if it scores all.
   ConstTensor scored_tokens;  // [scored] int32: each one's index, or -1 for a filler of weight 0.

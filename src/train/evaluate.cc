@@ -31,13 +31,39 @@ std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_
   return Evaluation{sum / tokens, std::llround(tokens)};
 }
 
-Stepper staged_miniature(const Model& model) {
+namespace {
+
+// Cuts every row into documents of uneven lengths, from a single token up.
+class CutRows final : public Dataset {
+ public:
+  explicit CutRows(std::unique_ptr<Dataset> rows) : rows_(std::move(rows)) {}
+
+  int64_t size() const override { return rows_->size(); }
+  int64_t samples_per_epoch() const override { return rows_->samples_per_epoch(); }
+  void read(int64_t index, const Sample& sample) const override {
+    rows_->read(index, sample);
+    for (int32_t t = 0, start = 0; t < std::ssize(sample.tokens); ++t) {
+      if (t > 2 * start + index) start = t;
+      sample.first_key[t] = start;
+    }
+  }
+
+ private:
+  std::unique_ptr<Dataset> rows_;
+};
+
+}  // namespace
+
+Stepper staged_miniature(const Model& model, const StepShape& job) {
   constexpr int64_t kSamples = 2;
-  const Corpus mock({.mock = true},
-                    {.sequence_length = kMiniatureLength, .vocab_size = model.spec().vocab});
-  Stepper stepper(model, {kMiniatureLength, kSamples, kSamples});
+  // Rows that do not fill cuDNN's tiles take other kernels, so that property is kept.
+  const int64_t length = kMiniatureLength / (job.sequence_length % kMiniatureLength == 0 ? 1 : 2);
+  const Corpus mock({.mock = true}, {.sequence_length = length, .vocab_size = model.spec().vocab});
+  std::unique_ptr<Dataset> rows = mock.shuffled(Split::kTrain, kSamples);
+  if (job.packed) rows = std::make_unique<CutRows>(std::move(rows));
+  Stepper stepper(model, {length, kSamples, kSamples});
   // The scale keeps fp16 gradients clear of the subnormals.
-  stepper.stage(*mock.shuffled(Split::kTrain, kSamples), 0, kSamples, /*loss_scale=*/256);
+  stepper.stage(*rows, 0, kSamples, /*loss_scale=*/256);
   return stepper;
 }
 
@@ -62,11 +88,11 @@ EvalData open_examples(const EvalConfig& config, const Checkpoint& checkpoint, S
   const bool packs = !config.data.examples.no_packing;
   const int64_t length = config.sequence_length
                              ? sequence_length_for(model.spec, config.sequence_length)
-                             : length_for(files, model.spec.max_positions, packs);
+                             : length_for(files, model.spec.max_positions, packs, on_gpu);
   const PackedExamples examples(std::move(files.splits[k]), length, packs);
   examples.report("evaluation");
   if (files.has_messages) info("format: {}", encoder.describe());
-  return {examples.serve({.plain_padding = !packs && on_gpu}), length};
+  return {examples.serve({.on_gpu = on_gpu}), length};
 }
 
 // Rows are read as a tuned model's run read its own, unless the flags say otherwise.
@@ -127,11 +153,13 @@ EvalData open_data(EvalConfig& config, const Checkpoint& checkpoint, bool on_gpu
 }
 
 Evaluation score_in_steps(const Checkpoint& checkpoint, Backend& backend, DType type,
-                          const EvalData& data, int64_t batch, int64_t samples) {
+                          const EvalData& data, bool packed, int64_t batch, int64_t samples) {
   const ModelSpec& spec = checkpoint.config().spec;
   const ModelOptions options{.type = type, .positions = data.length};
-  const StepShape shape{
-      .sequence_length = data.length, .micro_batch = batch, .global_batch = batch};
+  const StepShape shape{.sequence_length = data.length,
+                        .micro_batch = batch,
+                        .global_batch = batch,
+                        .packed = packed};
   Workspace dry;
   {
     const Model model(spec, options, dry);
@@ -140,7 +168,7 @@ Evaluation score_in_steps(const Checkpoint& checkpoint, Backend& backend, DType 
     const Upload room_to_load(model.params());
   }
   check_device(backend, spec, type,
-               [](const Model& model) { staged_miniature(model).queue_loss(); });
+               [&](const Model& model) { staged_miniature(model, shape).queue_loss(); });
   Workspace workspace(backend, dry, "use --bf16, or lower --micro-batch-size or --seq-length");
   const Model model(spec, options, workspace);
   checkpoint.load_weights(model);
@@ -197,7 +225,8 @@ Evaluation evaluate_model(EvalConfig config, Backend& backend) {
     LoadedModel model(checkpoint, backend, type, {.positions = data.length, .dmc = dmc});
     result = score_through_cache(model.decoder(), data, samples);
   } else {
-    result = score_in_steps(checkpoint, backend, type, data, batch, samples);
+    result =
+        score_in_steps(checkpoint, backend, type, data, packs_rows(config.data), batch, samples);
   }
   if (!std::isfinite(result.loss)) {
     throw Error(Status::kFailed, cause::kNonFiniteLoss,

@@ -20,8 +20,8 @@ struct Evaluation {
 std::optional<Evaluation> evaluate(Stepper& stepper, const Dataset& data, int64_t first,
                                    int64_t count);
 
-// A stepper for the start-up check's miniature, with made-up tokens staged.
-Stepper staged_miniature(const Model& model);
+// A stepper for the start-up check's miniature, with made-up tokens staged in rows like the job's.
+Stepper staged_miniature(const Model& model, const StepShape& job);
 
 struct EvalConfig {
   std::string load;

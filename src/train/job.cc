@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "checkpoint/adapter.h"
 #include "checkpoint/dmc.h"
+#include "data/packing.h"
 #include "formats/untrusted.h"
 #include "train/fingerprint.h"
 #include "train/foreign_run.h"
@@ -114,6 +115,10 @@ bool Job::assume(const std::string& flag, const Values& values, const std::strin
   settings[flag] = values;
   given.origins[flag] = origin;
   return true;
+}
+
+Blueprint Job::blueprint() const {
+  return {model.spec, recipe, source.has_value(), !config.save.empty(), packs_rows(config.data)};
 }
 
 std::optional<RunState> Job::earlier_state() const {

@@ -32,9 +32,7 @@ struct Job {
   // As if the flag were given, so that it is stored. False if another settles that matter.
   bool assume(const std::string& flag, const Values& values, const std::string& origin);
 
-  Blueprint blueprint() const {
-    return {model.spec, recipe, source.has_value(), !config.save.empty()};
-  }
+  Blueprint blueprint() const;
 
   std::chrono::system_clock::time_point started = std::chrono::system_clock::now();
   World& world;

@@ -32,9 +32,11 @@ int64_t fitting_micro_batch(const Blueprint& blueprint, int rank, int64_t free_b
     Recipe recipe = blueprint.recipe;
     recipe.micro_batch = size;
     Workspace dry(Workspace::Notes::kNone);
-    // A larger one leaves a quarter, for the libraries and NCCL, which come later.
-    const int64_t room = size > usual ? free_bytes / 4 * 3 : free_bytes;
-    return rehearse(blueprint.with(recipe), rank, dry).memory.device() <= room;
+    const Rehearsal needs = rehearse(blueprint.with(recipe), rank, dry);
+    if (size <= usual) return needs.memory.device() <= free_bytes;
+    // A larger one leaves a quarter, for the libraries and NCCL, which come later. Nor may it take
+    // the room in which attention repeats.
+    return needs.memory.device() + needs.attention.repeatable <= free_bytes / 4 * 3;
   };
   const std::vector<int64_t> sizes = sizes_to_try(blueprint.recipe, may_grow);
   const auto too_large = std::ranges::partition_point(sizes, fits);

@@ -12,14 +12,17 @@ namespace {
 
 bool offloads(const Layout& layout) { return layout.offload_optimizer || layout.offload_weights; }
 
-// cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
-void check_training(Backend& backend, const Recipe& recipe, const ModelSpec& spec) {
-  check_device(backend, spec, recipe.type, [&](const Model& model) {
-    Stepper stepper = staged_miniature(model);
-    stepper.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
-    stepper.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
-    stepper.finish();
-  });
+// Ranks have different memory to spare, and only the first writes the log.
+void warn_if_unrepeatable(World& world, const Backend& backend) {
+  for (int rank = 0; const std::string& reason : world.gather(backend.why_unrepeatable())) {
+    if (!reason.empty()) {
+      return warn(
+          "{}attention's gradients are summed in any order, so this run will not repeat bit for "
+          "bit. {}. --deterministic-mode takes slower kernels that do",
+          rank > 0 ? fmt::format("on rank {}, ", rank) : "", reason);
+    }
+    ++rank;
+  }
 }
 
 void announce(const Job& job, const MemoryPlan& plan) {
@@ -67,7 +70,18 @@ void preflight(const Job& job, const MemoryPlan& plan, Backend& backend) {
   if (job.world.size() > 1 || offloads(job.recipe.layout)) {
     check_host_memory(job.world, backend.is_gpu() ? plan.host : plan.total());
   }
-  check_training(backend, job.recipe, job.model.spec);
+}
+
+// cuDNN draws its own attention dropout, which the CPU cannot be asked to match.
+void check_training(const Job& job, Backend& backend) {
+  const Recipe& recipe = job.recipe;
+  check_device(backend, job.model.spec, recipe.type, [&](const Model& model) {
+    Stepper stepper = staged_miniature(model, job.blueprint().step_shape());
+    stepper.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
+    stepper.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
+    stepper.finish();
+  });
+  if (backend.is_gpu()) warn_if_unrepeatable(job.world, backend);
 }
 
 }  // namespace megalith

@@ -7,5 +7,7 @@ namespace megalith {
 
 // Every rank calls this.
 void preflight(const Job& job, const MemoryPlan& plan, Backend& backend);
+// And then this, once the job's operations are rehearsed: the start-up check of a GPU.
+void check_training(const Job& job, Backend& backend);
 
 }  // namespace megalith

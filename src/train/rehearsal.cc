@@ -16,6 +16,7 @@ ModelOptions Blueprint::model_options() const {
 StepShape Blueprint::step_shape() const {
   const BatchRamp& batch = recipe.batch;
   StepShape shape{recipe.sequence_length, recipe.micro_batch, batch.full, recipe.recomputed_blocks};
+  shape.packed = packed;
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;
        size += batch.increment) {
     shape.smaller_batches.push_back(size);
@@ -33,7 +34,8 @@ Rehearsal rehearse(const Blueprint& blueprint, int rank, Workspace& dry) {
   stepper.queue_gradients({.dropout = blueprint.recipe.dropout});
   stepper.queue_update({.adam = blueprint.recipe.adam});
   stepper.queue_loss();
-  return {model.params().table().count(), model.params().bytes(), dry.peaks()};
+  return {model.params().table().count(), model.params().bytes(), dry.peaks(),
+          dry.attention_memory()};
 }
 
 // A step of one micro-batch and a step of two give what a step and a micro-batch each cost.

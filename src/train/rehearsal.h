@@ -11,8 +11,9 @@ struct Blueprint {
   const ModelSpec& spec;
   const Recipe& recipe;
   bool loads = false, saves = false;
+  bool packed = false;  // Whether a row holds several documents, each seeing only itself.
 
-  Blueprint with(const Recipe& other) const { return {spec, other, loads, saves}; }
+  Blueprint with(const Recipe& other) const { return {spec, other, loads, saves, packed}; }
   ModelOptions model_options() const;
   StepShape step_shape() const;
 };
@@ -21,6 +22,7 @@ struct Rehearsal {
   int64_t parameters = 0;  // Of the whole model.
   StateBytes state;
   MemoryPlan memory;
+  AttentionMemory attention;
 };
 
 Rehearsal rehearse(const Blueprint& blueprint, int rank, Workspace& dry);

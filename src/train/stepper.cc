@@ -39,6 +39,9 @@ void Stepper::stage(const Dataset& data, int64_t first, int64_t samples, double 
   // An evaluation's last batch is padded to that, with samples that count for nothing.
   const bool planned = std::ranges::count(shape_.smaller_batches, samples) > 0;
   samples_ = own_samples(place.stage.count == 1 || planned ? samples : shape_.global_batch);
+  // On a GPU a smaller micro-batch would need plans of its own.
+  if (workspace_.is_on_gpu())
+    samples_ = std::min(round_up(samples_, shape_.micro_batch), own_samples(shape_.global_batch));
   first_sample_ = place.data.index * samples_;
   const int64_t real = std::clamp<int64_t>(samples - first_sample_, 0, samples_);
   for (const Tensor all :
@@ -67,7 +70,8 @@ void Stepper::stage(const Dataset& data, int64_t first, int64_t samples, double 
   scored_.resize(ceil_div(samples_, shape_.micro_batch));
   for (int i = 0; i < std::ssize(scored_); ++i) scored_[i] = keep_counted_tokens(i);
 
-  packed_ = std::ranges::any_of(staged_.first_key.slice(0, samples_ * length).host<int32_t>(),
+  packed_ = shape_.packed ||
+            std::ranges::any_of(staged_.first_key.slice(0, samples_ * length).host<int32_t>(),
                                 [](int32_t key) { return key != 0; });
   host_.loss_scale.host<float>()[0] = float(loss_scale);
 }
@@ -132,6 +136,7 @@ Batch Stepper::take_batch(const StepNoise* noise, int micro_batch, Arena& arena,
           .tokens = take(staged_.tokens, count),
           .positions = take(staged_.positions, count),
           .first_key = take(staged_.first_key, packed_ ? count : 0),
+          .host_first_key = packed_ ? staged_.first_key.slice(sample * length, count) : Tensor(),
           .scored_tokens = take(staged_.scored_tokens, scored < count ? scored : 0),
           .scored_rows = take(staged_.scored_rows, scored < count ? count : 0),
           .labels = take(staged_.labels, scored),

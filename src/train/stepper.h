@@ -15,6 +15,7 @@ struct StepShape {
   int64_t global_batch = 1;  // The largest that a step will have.
   int64_t recomputed = 0;    // How many leading blocks of a chunk run their forward pass twice.
   std::vector<int64_t> smaller_batches;  // Those that training has on its way there.
+  bool packed = false;  // Whether rows may hold several documents. All then take the same kernels.
 };
 
 // What a backward pass needs besides the data.
@@ -82,7 +83,7 @@ class Stepper {
   int64_t samples_, first_sample_ = 0;  // The second is their place in the global batch.
   double counted_ = 0;
   std::vector<int64_t> scored_;  // For each staged micro-batch. A dry run scores every token.
-  bool packed_ = false;          // Whether any token is kept from the start of its sequence.
+  bool packed_ = shape_.packed;  // Whether attention is given each token's first key.
 };
 
 }  // namespace megalith

@@ -284,7 +284,8 @@ Outcome train(const Job& job, Backend& backend) {
       backend, dry,
       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
       "or choose a smaller model; `megalith plan --device-memory` lists the layouts "
-      "that fit");
+      "that fit",
+      [&] { check_training(job, backend); });
   workspace.host_threads = choose_threads(job.config.common.threads).count;
   Outcome outcome = before_start([&] { return Trainer(job, mesh, workspace, backend); }).run();
   outcome.planned = plan;

@@ -102,8 +102,8 @@ void Tuning::pack(ExampleFiles files, int64_t context) {
   const LayoutFlags& layout = config.layout;
   if (!config.sequence_length) {
     const int64_t grain = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;
-    const int64_t length =
-        std::min(round_up(length_for(files, context, packs), grain), context / grain * grain);
+    const int64_t length = std::min(
+        round_up(length_for(files, context, packs, job_.on_gpu()), grain), context / grain * grain);
     assume("--seq-length", {std::to_string(std::max<int64_t>(length, 1))});
   }
   for (size_t k = 0; k < 3; ++k) {
@@ -136,10 +136,9 @@ void Tuning::serve() {
   const RunConfig& config = job_.config;
   const Recipe& recipe = job_.recipe;
   const PackedExamples& train = *splits_[0];
-  const bool plain_padding = config.data.examples.no_packing && job_.on_gpu();
   job_.train = train.serve({.batch = recipe.batch.increment ? 1 : recipe.batch.full,
                             .seed = recipe.seed,
-                            .plain_padding = plain_padding});
+                            .on_gpu = job_.on_gpu()});
   job_.train_size = train.describe();
 
   const auto hold_out = [&](const std::optional<PackedExamples>& examples, int64_t& samples) {
@@ -148,8 +147,7 @@ void Tuning::serve() {
       samples = std::min(samples,
                          std::min<int64_t>(*config.eval_iterations, 1 << 24) * recipe.batch.full);
     }
-    return samples > 0 ? examples->serve({.most_rows = samples, .plain_padding = plain_padding})
-                       : nullptr;
+    return samples > 0 ? examples->serve({.most_rows = samples, .on_gpu = job_.on_gpu()}) : nullptr;
   };
   job_.validation = hold_out(splits_[1], job_.validation_samples);
   job_.test = hold_out(splits_[2], job_.test_samples);

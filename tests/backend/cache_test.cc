@@ -53,8 +53,14 @@ struct Rows {
 };
 
 TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
-  for (const auto& [heads, window] : {std::pair(Heads{4, 2, 13}, 0), std::pair(Heads{2, 1, 72}, 41),
-                                      std::pair(Heads{1, 1, 64}, 0)}) {
+  struct Case {
+    Heads heads;
+    int64_t window = 0;
+    bool tells_the_host = false;  // Which lets a GPU use cuDNN.
+  };
+  for (const auto& [heads, window, tells_the_host] :
+       {Case{{4, 2, 13}}, Case{{2, 1, 72}, 41}, Case{{1, 1, 64}}, Case{{1, 1, 256}},
+        Case{{1, 1, 512}, 70}, Case{{4, 2, 64}, 0, true}, Case{{2, 2, 16}, 41, true}}) {
     const std::vector<int32_t> table = shuffled_table(heads);
     const PagedCache cache{blank({std::ssize(table) * 2 * PagedCache::kPage, heads.size}),
                            put_ids(table).as(kI32, {kSlots * kPages, 2 * heads.kv}), kPages,
@@ -71,14 +77,14 @@ TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
     for (const auto& counts : kPasses) {
       const Rows rows(counts, fed);
       const Tensor out = blank({std::ssize(rows.slots), heads.query_width()});
-      run(op::CachedAttention{heads,
-                              window,
-                              {put_ids(rows.slots), put_ids(rows.indices)},
-                              {},
-                              put(rows.of(inputs)).tensor,
-                              cache,
-                              out});
-      EXPECT_TRUE(near(out, rows.of(outputs))) << "pass " << &counts - kPasses;
+      Owners owners{put_ids(rows.slots), put_ids(rows.indices)};
+      if (tells_the_host)
+        owners.host_slots = ConstTensor::on_host(rows.slots.data(), kI32, out.rows());
+      run(op::CachedAttention{heads, window, owners, {}, put(rows.of(inputs)).tensor, cache, out});
+      // cuDNN's tensor cores round the probabilities, as they do in training.
+      const bool rounds = tells_the_host && backend_->is_gpu();
+      EXPECT_TRUE(near(out, rows.of(outputs), 2e-6 + (rounds ? rounding(type()) : 0)))
+          << "heads of " << heads.size << ", pass " << &counts - kPasses;
     }
   }
 }

@@ -6,7 +6,6 @@
 
 namespace megalith {
 
-// Keeps GoogleTest from printing a parameter's bytes.
 void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; }
 
 INSTANTIATE_TEST_SUITE_P(Every, Conformance,

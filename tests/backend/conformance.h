@@ -17,6 +17,8 @@ struct Subject {
   std::function<std::unique_ptr<Backend>()> open;
 };
 
+void PrintTo(const Subject& subject, std::ostream* out);  // In place of its bytes.
+
 // The back ends that this test program tries.
 std::vector<Subject> subjects();
 

@@ -18,6 +18,9 @@ TEST_P(Conformance, AttentionAndItsGradient) {
                         {.heads = {2, 1, 8}, .sequences = 1, .length = 203},
                         {.heads = {2, 2, 64}, .sequences = 2, .length = 64},
                         {.heads = {1, 1, 136}, .sequences = 1, .length = 35},
+                        {.heads = {2, 1, 256}, .sequences = 1, .length = 70},
+                        {.heads = {2, 1, 512}, .sequences = 1, .length = 70, .document = 45},
+                        {.heads = {4, 2, 64}, .sequences = 2, .length = 128, .document = 5},
                         {.heads = {2, 1, 16}, .sequences = 1, .length = 150, .window = 37},
                         {.heads = {2, 1, 16}, .sequences = 2, .length = 131, .document = 50},
                         {.heads = {3, 1, 10},
@@ -35,8 +38,13 @@ TEST_P(Conformance, AttentionAndItsGradient) {
     for (int64_t t = 0; c.document && t < tokens; ++t) {
       first_key.push_back(int32_t(std::max<int64_t>(0, t % c.length - t % c.document)));
     }
+    Visibility visible{.sequence_length = c.length, .window = c.window};
+    if (c.document) {
+      visible.first_key = put_ids(first_key);
+      visible.host_first_key = ConstTensor::on_host(first_key.data(), kI32, tokens);
+    }
     const op::Attention forward{c.heads,
-                                {c.length, c.document ? put_ids(first_key) : Tensor(), c.window},
+                                visible,
                                 {c.dropout, {1, 2, 3}, 500, 6},
                                 qkv.tensor,
                                 blank(d_out.shape),

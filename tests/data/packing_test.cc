@@ -50,6 +50,8 @@ TEST(Packing, ARowKeepsItsExamplesApart) {
   EXPECT_THAT(row.weights, ElementsAre(0, 1, 1, 0, 1, 0, 0, 0));
   EXPECT_THAT(row.positions, ElementsAre(0, 1, 2, 0, 1, 0, 0, 0));
   EXPECT_THAT(row.first_key, ElementsAre(0, 0, 0, 3, 3, 5, 6, 7));
+  EXPECT_THAT(Served(*packed.serve({.on_gpu = true}), 0, 8).first_key,
+              ElementsAre(0, 0, 0, 3, 3, 5, 5, 5));
 }
 
 TEST(Packing, AFullRowOfIdsNeedsNoMask) {
@@ -110,10 +112,10 @@ TEST(Packing, WhatIsTooLongIsCutDroppedOrDivided) {
 }
 
 TEST(Packing, TheLengthHoldsAllButGiants) {
-  const auto length_of = [](const Ids& sizes, int64_t context) {
+  const auto length_of = [](const Ids& sizes, int64_t context, bool on_gpu = false) {
     ExampleFiles files;
     for (const int32_t size : sizes) files.splits[0].push_back({{Ids(size), Ids(size)}});
-    return length_for(files, context, /*packs=*/true);
+    return length_for(files, context, /*packs=*/true, on_gpu);
   };
   Ids sizes(300, 30);
   sizes[7] = 500;
@@ -121,6 +123,8 @@ TEST(Packing, TheLengthHoldsAllButGiants) {
   EXPECT_EQ(length_of(sizes, 100), 100);
   sizes[7] = 50'000;
   EXPECT_EQ(length_of(sizes, 100'000), 2048);
+  EXPECT_EQ(length_of(Ids(10, 1080), 100'000), 1088);
+  EXPECT_EQ(length_of(Ids(10, 1080), 100'000, /*on_gpu=*/true), 1152);
   EXPECT_EQ(length_of(Ids(10, 8192), 100'000), 8192);
   EXPECT_EQ(length_of(Ids(90, 41), 100'000), 128);  // Three in a row, where 64 holds one.
 }

@@ -1,6 +1,7 @@
 // Whole runs on the CUDA back end, with the emulation as its GPU.
 #include "backend/emulation/controls.h"
 #include "infer/generate.h"
+#include "params/filling.h"
 #include "support/models.h"
 #include "train/trainer.h"
 
@@ -8,9 +9,12 @@ namespace megalith {
 namespace {
 
 using emulation::controls;
+using emulation::take_graphs;
+using Graphs = std::set<std::string>;
 
 class EmulatedGpu : public testing::Test {
  protected:
+  void SetUp() override { take_graphs(); }
   void TearDown() override { controls = {}; }
 
   static Outcome run(Backend& backend, const std::string& flags) {
@@ -36,14 +40,14 @@ constexpr const char* kWindowedQwen =
 TEST_F(EmulatedGpu, TrainsAsTheCpuDoesInFp32WithEveryDropout) {
   const std::string flags = "--attention-dropout 0.2";
   EXPECT_NEAR(loss(flags), cpu_loss(flags), 1e-5);
-  EXPECT_EQ(controls.fused_attention_calls, 0);
+  EXPECT_EQ(take_graphs(), Graphs());
 }
 
 TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
   const TempFolder folder;
   const std::string flags = kWindowedQwen + std::string("--bf16");
   EXPECT_NEAR(loss(flags + " --save " + folder.path().string()), cpu_loss(flags), 2e-2);
-  EXPECT_GT(controls.fused_attention_calls, 0);
+  EXPECT_EQ(take_graphs(), Graphs({"dense forward", "dense kept scores"}));
 
   const TempFolder unwindowed;  // DMC takes no sliding window.
   cpu_loss("--position-embedding-type rope --save " + unwindowed.path().string());
@@ -92,40 +96,148 @@ TEST_F(EmulatedGpu, AnOldDriverIsNamed) {
   EXPECT_THAT(error_of([] { cuda::make_backend({}); }), HasSubstr("CUDA 12.4"));
 }
 
-// The attention of a bf16 step, forward and backward. Returns how many passes cuDNN did.
-int fused_passes(const GpuOptions& options, float dropout = 0) {
-  const auto backend = cuda::make_backend(options);
-  Workspace workspace(*backend, {.state = 4096}, "");
-  const auto zeros = [&](DType type, Shape shape) {
-    const Tensor tensor = workspace.state.take(type, shape);
-    workspace.queue().run(op::Fill{tensor});
-    return tensor;
+// Fine-tuning on examples of 2 to 24 tokens, several to a row.
+class PackedOnEmulatedGpu : public EmulatedGpu {
+ protected:
+  PackedOnEmulatedGpu() {
+    std::string rows;
+    for (int i = 0; i < 40; ++i) {
+      std::vector<std::string> ids(2 + i * 7 % 23);
+      for (int j = 0; std::string & id : ids) id = std::to_string((i + j++ * (1 + i % 3)) % 40);
+      rows += fmt::format("{{\"input_ids\": [{}]}}\n", join(ids, ", "));
+    }
+    data_ = folder_.write("examples.jsonl", rows);
+  }
+
+  Settings settings(const std::string& flags) const {
+    return settings_of(fmt::format(
+        "--data-path {} --data-kind examples --split 3,1,0 --vocab-size 40 --num-layers 1 "
+        "--hidden-size 16 --num-attention-heads 2 --max-position-embeddings 256 "
+        "--micro-batch-size 2 --train-iters 3 --lr 0.01 --init-method-std 0.2 "
+        "--attention-dropout 0 --hidden-dropout 0 --bf16 {}",
+        data_.string(), flags));
+  }
+
+  struct Run {
+    Outcome outcome;
+    std::string log;
+    Graphs graphs;
   };
-  using enum DType;
-  const op::Attention forward{
-      {1, 1, 8}, {4}, {dropout}, zeros(kBF16, {4, 24}), zeros(kBF16, {4, 8}), zeros(kF32, {1, 4})};
-  controls.fused_attention_calls = 0;
-  workspace.queue().run(forward);
-  workspace.queue().run(
-      op::AttentionBackward{forward, zeros(kBF16, {4, 8}), zeros(kBF16, {4, 24})});
-  return controls.fused_attention_calls;
+  Run on_gpu(const std::string& flags) const {
+    const Job job(settings("--device cuda " + flags));
+    take_graphs();
+    testing::internal::CaptureStderr();
+    const Outcome outcome = train(job, *cuda::make_backend(job.config.common.gpu));
+    return {outcome, testing::internal::GetCapturedStderr(), take_graphs()};
+  }
+  Outcome on_cpu(const std::string& flags) const {
+    return train(Job(settings("--device cpu " + flags)), *make_cpu_backend({}));
+  }
+
+  TempFolder folder_;
+  fs::path data_;
+};
+
+// The graphs include the start-up check's, so it ran the job's and no others.
+TEST_F(PackedOnEmulatedGpu, TrainsAsTheCpuDoesOnEachKindOfCard) {
+  const Outcome want = on_cpu("--seq-length 48");
+  for (const auto& [sm, graphs] : {std::pair(80, Graphs{"ragged forward", "masked kept scores"}),
+                                   std::pair(100, Graphs{"ragged forward", "ragged ordered"})}) {
+    controls.sm = sm;
+    controls.cudnn_plans = 0;
+    const Run got = on_gpu("--seq-length 48");
+    EXPECT_NEAR(got.outcome.loss.value(), want.loss.value(), 2e-2);
+    EXPECT_NEAR(got.outcome.validation->loss, want.validation->loss, 2e-2);
+    EXPECT_EQ(got.graphs, graphs);
+    EXPECT_EQ(controls.cudnn_plans, 4);  // Two passes, for the job and for its miniature.
+    EXPECT_THAT(got.log, testing::Not(HasSubstr("warning: attention")));
+  }
 }
 
-TEST_F(EmulatedGpu, WithoutARepeatablePlanTheUserChooses) {
-  controls.cudnn_is_repeatable = false;
-  EXPECT_THAT(error_of([] { fused_passes({}); }), AllOf(HasSubstr("--allow-nondeterministic"),
-                                                        HasSubstr("--attention-backend unfused")));
-  EXPECT_EQ(fused_passes({.allow_nondeterministic = true}), 2);
-  EXPECT_EQ(fused_passes({.attention = AttentionChoice::kUnfused}), 0);
+TEST_F(PackedOnEmulatedGpu, AStepBuildsNoPlanAndTakesNoMemory) {
+  const Job job(settings("--device cuda --seq-length 48 --attention-dropout 0.1"));
+  Workspace dry;
+  rehearse(job.blueprint(), 0, dry);
+  const auto backend = cuda::make_backend({});
+  Workspace workspace(*backend, dry, "");
+  const Model model(job.model.spec, job.blueprint().model_options(), workspace);
+  Filling(model.params()).initialise(1);
+  Stepper stepper(model, job.blueprint().step_shape());
+  const int plans = controls.cudnn_plans, allocations = controls.allocations;
+
+  for (int64_t first = 0; first < job.train->samples_per_epoch(); first += 2) {
+    stepper.stage(*job.train, first, 2);
+    stepper.queue_gradients({job.recipe.dropout});
+    EXPECT_GT(stepper.finish().loss, 0);
+  }
+  EXPECT_GT(evaluate(stepper, *job.validation, 0, 1)->loss, 0);  // Half a micro-batch.
+  EXPECT_EQ(controls.cudnn_plans, plans);
+  EXPECT_EQ(controls.allocations, allocations);
 }
 
-TEST_F(EmulatedGpu, TheTwoPassesNeverDrawDifferentDropout) {
-  EXPECT_EQ(fused_passes({}, 0.1F), 2);
-  controls.cudnn_has_backward = false;
-  EXPECT_EQ(fused_passes({}), 1);
-  EXPECT_EQ(fused_passes({}, 0.1F), 0);
-  EXPECT_THAT(error_of([] { fused_passes({.attention = AttentionChoice::kFused}); }),
-              HasSubstr("no backward engine"));
+TEST_F(PackedOnEmulatedGpu, RepeatabilityNeverCostsTheStart) {
+  controls.kept_score_bytes = 1 << 17;  // The miniature's would not fit either.
+  Run got = on_gpu("--seq-length 48");
+  EXPECT_EQ(got.graphs, Graphs({"ragged forward", "ragged any order"}));
+  EXPECT_THAT(split(got.log, '\n'),
+              testing::Contains(AllOf(HasSubstr("any order, so"), HasSubstr("1.1 GiB"))).Times(1));
+
+  got = on_gpu("--seq-length 48 --deterministic-mode");
+  EXPECT_EQ(got.graphs, Graphs{"ragged forward"});
+  EXPECT_THAT(got.log, AllOf(HasSubstr("slower kernels"), testing::Not(HasSubstr("any order"))));
+
+  controls.sm = 100;
+  EXPECT_THAT(on_gpu("--seq-length 48 --attention-dropout 0.1").log,
+              HasSubstr("--attention-dropout 0."));
+}
+
+// The miniature's scores would fit where the job's do not.
+TEST_F(PackedOnEmulatedGpu, TheCheckRunsTheKernelsThatTheJobWasLeftWith) {
+  controls.kept_score_bytes = 1 << 12;
+  EXPECT_EQ(on_gpu("--seq-length 200 --train-iters 1").graphs,
+            Graphs({"ragged forward", "ragged any order"}));
+}
+
+TEST_F(PackedOnEmulatedGpu, ANewRunFillsTilesAndAStoredOneKeepsItsRows) {
+  EXPECT_EQ(Job(settings("--device cuda")).recipe.sequence_length, 128);
+  const std::string saved = (folder_ / "run").string();
+  const Outcome whole = on_cpu("");
+  on_cpu("--exit-interval 2 --save " + saved);
+  EXPECT_EQ(Job(settings("--device cuda --load " + saved)).recipe.sequence_length, 64);
+  EXPECT_NEAR(on_gpu("--load " + saved).outcome.loss.value(), whole.loss.value(), 2e-2);
+}
+
+TEST_F(PackedOnEmulatedGpu, EvalAndGenerateGoThroughCudnn) {
+  const std::string saved = (folder_ / "run").string();
+  on_cpu("--train-iters 40 --save " + saved);
+  const auto loss_on = [&](Backend& backend) {
+    return evaluate_model({.load = saved,
+                           .data = {.paths = {data_}, .kind = DataKind::kExamples},
+                           .precision = {.bf16 = true}},
+                          backend)
+        .loss;
+  };
+  take_graphs();
+  EXPECT_NEAR(loss_on(*cuda::make_backend({})), loss_on(*make_cpu_backend({})), 2e-2);
+  EXPECT_EQ(take_graphs(), Graphs{"ragged forward"});
+
+  const auto tokens_from = [&](Backend& backend, int64_t count = 40) {
+    std::vector<int32_t> tokens;
+    generate({.load = saved,
+              .precision = {.fp16 = true},
+              .prompt = {.tokens = {1, 2, 3}},
+              .max_new_tokens = count,
+              .sampling = {.temperature = 0}},
+             backend, {.done = [&](const Generation& result) { tokens = result.tokens; }});
+    return tokens;
+  };
+  EXPECT_THAT(tokens_from(*cuda::make_backend({})),
+              AllOf(testing::SizeIs(40), tokens_from(*make_cpu_backend({}))));
+  EXPECT_EQ(take_graphs(), Graphs{"paged forward"});
+
+  controls.cudnn_reaches_pages = 12;  // The miniature uses 10, and this cache has 16.
+  EXPECT_THAT(error_of([&] { tokens_from(*cuda::make_backend({}), 250); }),
+              AllOf(HasSubstr("start-up check"), HasSubstr("--attention-backend unfused")));
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ QueryBlock AttentionPlan::block(int64_t index) const {
 }
 
 int64_t AttentionPlan::first_key(int64_t sequence, int64_t query) const {
-  const auto& [length, given, window] = op_.visibility;
+  const auto& [length, given, window, on_host] = op_.visibility;
   const int64_t first = given ? given.data<int32_t>()[sequence * length + query] : 0;
   return std::max(first, window_start(query, window));
 }

@@ -57,15 +57,24 @@ else()
                   "Install NCCL, or set NCCL_ROOT.")
   list(FILTER sources EXCLUDE REGEX "/nccl_[a-z]+\\.cc$")
 endif()
+
+# What plans attention needs no device, and a test runs the same objects against the real cuDNN.
+list(FILTER sources EXCLUDE REGEX "/(attention_router|sdpa_layout|cudnn)\\.cc$")
+add_library(attention_plans OBJECT attention_router.cc sdpa_layout.cc nvidia/cudnn.cc)
+set_target_properties(attention_plans PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_include_directories(attention_plans PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(attention_plans SYSTEM
+  PUBLIC ${CUDA_INCLUDE} ${CUDNN_INCLUDE} PRIVATE ${CUDNN_FRONTEND})
+target_compile_definitions(attention_plans PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+set_source_files_properties(nvidia/cudnn.cc PROPERTIES COMPILE_OPTIONS -O1)
+target_link_libraries(attention_plans PUBLIC
+  fmt::fmt ${CUDART} ${NVRTC} ${CUDNN} Threads::Threads ${CMAKE_DL_LIBS} rt)
+
 add_library(megalith_cuda MODULE ${sources} ${objects})
 set_target_properties(megalith_cuda PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} CXX_VISIBILITY_PRESET hidden)
-target_include_directories(megalith_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/src)
-target_include_directories(megalith_cuda SYSTEM PRIVATE
-  ${CUDA_INCLUDE} ${CUDNN_INCLUDE} ${CUDNN_FRONTEND})
-target_compile_definitions(megalith_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
-set_source_files_properties(nvidia/cudnn.cc PROPERTIES COMPILE_OPTIONS -O1)
-target_link_libraries(megalith_cuda PRIVATE
-  fmt::fmt ${CUDART} ${CUBLASLT} ${NVRTC} ${CUDNN} Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_include_directories(megalith_cuda PRIVATE ${PROJECT_BINARY_DIR}/src)
+target_link_libraries(megalith_cuda PRIVATE attention_plans ${CUBLASLT})
 add_dependencies(megalith_cuda commit)
 add_dependencies(megalith megalith_cuda)

@@ -1,6 +1,6 @@
 #include "backend/cuda/cuda_backend.h"
 
-#include "backend/cuda/attention_router.h"
+#include "backend/cuda/attention.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/nccl_communicator.h"
 #include "base/strings.h"
@@ -10,13 +10,19 @@ namespace {
 
 class CudaQueue final : public Queue {
  public:
-  explicit CudaQueue(const GpuOptions& options) : stream_(options.ordinal), attention_(options) {}
+  CudaQueue(int card, std::shared_ptr<AttentionRouter> router)
+      : stream_(card), router_(std::move(router)) {}
   ~CudaQueue() override { cudaSetDevice(stream_.card()); }  // For the libraries' handles.
 
   std::shared_ptr<Event> record() override { return stream_.record(); }
   void wait_for(const std::shared_ptr<Event>& event) override { stream_.wait_for(*event); }
 
-  void rehearse(const Op& op) override { perform(op, /*rehearsing=*/true); }
+  void rehearse(std::span<const Op> job, int64_t spare_bytes) override {
+    constexpr int64_t kForKernels = 512 << 20;  // Those that the plans and the start-up check load.
+    use_card(stream_.card());
+    router_->settle(job, spare_bytes - kGemmWorkspaceBytes - kForKernels);
+    for (const Op& op : job) perform(op, /*rehearsing=*/true);
+  }
 
  private:
   void submit(const Op& op) override { perform(op, /*rehearsing=*/false); }
@@ -27,13 +33,30 @@ class CudaQueue final : public Queue {
     std::visit([this](const auto& o) { route(o); }, op);
   }
   void route(const op::MatMul& op) { multiply(op, *cublaslt_, stream_); }
-  void route(const op::Attention& op) { attention_.run(op, stream_); }
-  void route(const op::AttentionBackward& op) { attention_.run(op, stream_); }
+  void route(const op::Attention& op) { attend(op); }
+  void route(const op::AttentionBackward& op) { attend(op); }
+  void route(const op::CachedAttention& op) {
+    const Route route = router_->route(op);
+    Arena arena = memory_for(route);
+    append_to_cache(op, stream_);
+    route.form ? attend_paged(op, router_->cudnn(), arena, stream_) : attend_split(op, stream_);
+  }
   void route(const auto& op) { execute(op, stream_); }
+
+  void attend(const auto& op) {
+    const Route route = router_->route(op);
+    Arena arena = memory_for(route);
+    if (!route.form) return attend_in_tiles(op, *cublaslt_, arena, stream_);
+    attend_fused({op}, route, router_->cudnn(), arena, stream_);
+  }
+  Arena memory_for(const Route& route) {
+    return Arena({reinterpret_cast<uintptr_t>(stream_.attention_scratch(route.bytes)), DType::kU8,
+                  route.bytes, Memory::kDevice});
+  }
 
   Stream stream_;
   std::unique_ptr<GemmLibrary> cublaslt_ = open_cublaslt();
-  AttentionRouter attention_;
+  std::shared_ptr<AttentionRouter> router_;
 };
 
 // NVIDIA's dense figures in TFLOP/s. The first name that the card's contains is taken.
@@ -75,6 +98,8 @@ class CudaBackend final : public Backend {
           "and a build with MEGALITH_CUDA_ARCHITECTURES={1}{2}",
           card_.name, card_.major, card_.minor, cudaGetErrorString(status));
     }
+    router_ =
+        std::make_shared<AttentionRouter>(options, open_cudnn(10 * card_.major + card_.minor));
   }
 
   std::string describe() const override {
@@ -84,6 +109,7 @@ class CudaBackend final : public Backend {
   }
 
   bool is_gpu() const override { return true; }
+  std::string why_unrepeatable() const override { return router_->why_unrepeatable(); }
 
   double peak_flops(DType type) const override {
     const std::string_view name = card_.name;
@@ -116,7 +142,9 @@ class CudaBackend final : public Backend {
     return {pinned, bytes, memory, free};
   }
 
-  std::unique_ptr<Queue> make_queue() override { return std::make_unique<CudaQueue>(options_); }
+  std::unique_ptr<Queue> make_queue() override {
+    return std::make_unique<CudaQueue>(options_.ordinal, router_);
+  }
 
   std::string new_communicator_id() override {
     use_card(options_.ordinal);
@@ -130,6 +158,7 @@ class CudaBackend final : public Backend {
   GpuOptions options_;
   int driver_ = 0;
   cudaDeviceProp card_{};
+  std::shared_ptr<AttentionRouter> router_;  // One for all queues, so that they choose alike.
 };
 
 }  // namespace

@@ -119,6 +119,9 @@ class RowOf {
 __device__ inline int32_t id_at(ConstTensor ids, int64_t index) {
   return reinterpret_cast<const int32_t*>(ids.address())[index];
 }
+__device__ inline void set_id_at(Tensor ids, int64_t index, int64_t value) {
+  reinterpret_cast<int32_t*>(ids.address())[index] = int32_t(value);
+}
 __device__ inline float& float_at(ConstTensor floats, int64_t index = 0) {
   return reinterpret_cast<float*>(floats.address())[index];
 }

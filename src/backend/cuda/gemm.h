@@ -6,10 +6,9 @@
 #include <memory>
 
 #include "backend/cuda/stream.h"
+#include "backend/gpu_options.h"
 
 namespace megalith::cuda {
-
-inline constexpr int64_t kGemmWorkspaceBytes = 32 << 20;  // NVIDIA's advice for Hopper and later.
 
 // Of an address in bytes, up to 256. In a batch it must hold for every matrix.
 uint32_t alignment_of(uintptr_t address);

@@ -21,21 +21,13 @@ void execute(const op::HeadNormBackward& op, Stream& stream);
 void execute(const op::Rotary& op, Stream& stream);
 void execute(const op::Activation& op, Stream& stream);
 void execute(const op::ActivationBackward& op, Stream& stream);
-void execute(const op::Attention& op, Stream& stream);
-void execute(const op::AttentionBackward& op, Stream& stream);
 void execute(const op::MergeRuns& op, Stream& stream);
-void execute(const op::CachedAttention& op, Stream& stream);
 void execute(const op::CrossEntropy& op, Stream& stream);
 void execute(const op::LogitSummary& op, Stream& stream);
 void execute(const op::Sample& op, Stream& stream);
 void execute(const op::Sum& op, Stream& stream);
 void execute(const op::ClipFactor& op, Stream& stream);
 void execute(const op::AdamW& op, Stream& stream);
-
-// cuDNN reads its dropout's seed and offset from device memory, each on a 16-byte boundary.
-// to[0] = seed, and to[kOffsetIndex] = 0.
-inline constexpr int kOffsetIndex = 2;
-void write_seed(int64_t seed, int64_t* to, Stream& stream);
 
 // Whether this build holds code that the current device can run.
 cudaError_t probe_kernels();

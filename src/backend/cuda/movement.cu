@@ -90,10 +90,6 @@ __global__ void dropout_add(const op::DropoutAdd op) {
   if (row < op.out.rows()) dropout_add_part<Row>(op, row, p);
 }
 
-__global__ void store_seed(int64_t seed, int64_t* to) {
-  to[threadIdx.x] = threadIdx.x == 0 ? seed : 0;
-}
-
 }  // namespace
 
 void execute(const op::Copy& op, Stream& stream) {
@@ -145,13 +141,9 @@ void execute(const op::DropoutAdd& op, Stream& stream) {
   });
 }
 
-void write_seed(int64_t seed, int64_t* to, Stream& stream) {
-  launch(stream, store_seed, {.blocks = 1, .threads = kOffsetIndex + 1}, seed, to);
-}
-
 cudaError_t probe_kernels() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, store_seed);
+  return cudaFuncGetAttributes(&attributes, fill_normal);
 }
 
 }  // namespace megalith::cuda

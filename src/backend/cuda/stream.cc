@@ -1,5 +1,7 @@
 #include "backend/cuda/stream.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "base/strings.h"
 
@@ -69,7 +71,8 @@ Stream::Stream(int card, Priority priority) : card_(card) {
 // A destructor can do nothing about a failure, and the wait before it has reported any.
 Stream::~Stream() {
   cudaSetDevice(card_);
-  cudaFree(scratch_);
+  cudaFree(scratch_.data);
+  cudaFree(attention_scratch_.data);
   cudaStreamDestroy(handle_);
 }
 
@@ -83,16 +86,13 @@ void Stream::wait_for(Event& event) {
   check(cudaStreamWaitEvent(handle_, ours->handle(), 0), "joining two streams");
 }
 
-void* Stream::scratch(int64_t bytes) {
-  if (bytes > scratch_bytes_) {
+void* Stream::grow(Block& block, int64_t bytes) {
+  if (bytes > block.bytes) {
     check(cudaStreamSynchronize(handle_), "waiting for the GPU");
-    check(cudaFree(scratch_), "freeing memory");
-    scratch_ = nullptr;
-    scratch_bytes_ = 0;
-    scratch_ = allocate_on_device(bytes);
-    scratch_bytes_ = bytes;
+    check(cudaFree(std::exchange(block, {}).data), "freeing memory");
+    block = {allocate_on_device(bytes), bytes};
   }
-  return scratch_;
+  return block.data;
 }
 
 }  // namespace megalith::cuda

@@ -29,18 +29,24 @@ class Stream {
   std::shared_ptr<Event> record();
   void wait_for(Event& event);
 
-  // Valid for the work queued before the next call. It grows to the largest request, and a
-  // rehearsal makes them all before the first step.
-  void* scratch(int64_t bytes);
+  // Valid for the work queued before the next call. Each grows to the largest request, and a
+  // rehearsal makes them all before the first step. Attention's is apart, since it multiplies.
+  void* scratch(int64_t bytes) { return grow(scratch_, bytes); }
+  void* attention_scratch(int64_t bytes) { return grow(attention_scratch_, bytes); }
 
   // In a rehearsal an operation plans and takes its memory, and queues nothing.
   bool rehearsing = false;
 
  private:
+  struct Block {
+    void* data = nullptr;
+    int64_t bytes = 0;
+  };
+  void* grow(Block& block, int64_t bytes);
+
   int card_;
   cudaStream_t handle_ = nullptr;
-  void* scratch_ = nullptr;
-  int64_t scratch_bytes_ = 0;
+  Block scratch_, attention_scratch_;
 };
 
 void* allocate_on_device(int64_t bytes);

@@ -26,8 +26,7 @@ constexpr Known kFlags[] = {
      "--fp32-residual-connection --disable-bf16-reduced-precision-matmul "
      "--use-precision-aware-optimizer --main-grads-dtype= --main-params-dtype= --exp-avg-dtype= "
      "--exp-avg-sq-dtype= --apply-layernorm-1p --embedding-weights-in-fp32 "
-     "--no-gradient-reduce-div-fusion --ddp-reduce-scatter-with-fp32-accumulation "
-     "--deterministic-mode",
+     "--no-gradient-reduce-div-fusion --ddp-reduce-scatter-with-fp32-accumulation",
      "it changes only rounding; sums, gradients and the optimizer's state are fp32"},
     {kNoEffect,
      "--overlap-grad-reduce --overlap-param-gather --overlap-param-gather-with-optimizer-step "

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <set>
+#include <string>
 
 namespace emulation {
 
@@ -9,10 +12,13 @@ struct Controls {
   int driver_version = 13000;
   size_t free_bytes = size_t{1} << 30;
   bool cudnn_has_backward = true;
-  bool cudnn_is_repeatable = true;
+  int sm = 90, cudnn_version = 91900;
+  int64_t kept_score_bytes = 2;  // Of workspace, so that a short row can stand for a long one.
+  int cudnn_reaches_pages = INT32_MAX;  // Later ones read as zeros, as if an offset overflowed.
+  int cudnn_plans = 0, allocations = 0;
   float product_error = 0;  // Added to one element of every product, as a faulty card might.
   bool cublaslt_has_epilogues = true;
-  int fused_attention_calls = 0, fused_epilogue_calls = 0;
+  int products = 0, fused_epilogue_calls = 0;
   int cards = 8;
   int nccl_version = 22809;
   bool nccl_peer_is_gone = false;
@@ -21,6 +27,9 @@ struct Controls {
 };
 
 extern Controls controls;
+
+// The kinds of graph that cuDNN has run since the last call, such as "ragged forward".
+std::set<std::string> take_graphs();
 
 // How often this thread has queued work that no stream or event puts after its work before.
 int overlaps();

@@ -64,6 +64,7 @@ class ColumnMajorProduct final : public GemmLibrary {
     MEGALITH_CHECK(gemm.workspace && emulation::is_aligned(gemm.workspace, 256));
     std::memset(gemm.workspace, 0xFF, 256);
     std::memset(static_cast<char*>(gemm.workspace) + kGemmWorkspaceBytes - 256, 0xFF, 256);
+    ++std::atomic_ref(emulation::controls.products);
     if (epilogue != Epilogue::kNone) ++std::atomic_ref(emulation::controls.fused_epilogue_calls);
     for (int64_t index = 0; index < batch; ++index) multiply_one(gemm, index, depth);
   }

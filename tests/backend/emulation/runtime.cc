@@ -1,5 +1,6 @@
 #include <ucontext.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -169,6 +170,7 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
   if (bytes > emulation::controls.free_bytes || posix_memalign(data, 256, bytes) != 0) {
     return cudaErrorMemoryAllocation;
   }
+  ++std::atomic_ref(emulation::controls.allocations);
   std::memset(*data, 0xFF, bytes);
   return cudaSuccess;
 }
@@ -189,7 +191,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaS
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {"Emulated H100", 9, 0, emulation::controls.free_bytes};
+  using emulation::controls;
+  *properties = {"Emulated H100", controls.sm / 10, controls.sm % 10, controls.free_bytes};
   return cudaSuccess;
 }
 

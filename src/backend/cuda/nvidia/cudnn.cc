@@ -1,20 +1,13 @@
 // The one file that sees cuDNN's front end, which is slow to compile.
+#include "backend/cuda/nvidia/cudnn.h"
+
 #include <cudnn_frontend.h>
-
-#include <map>
-
-#include "backend/cuda/kernels.h"
-#include "backend/cuda/libraries.h"
 
 namespace megalith::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
-
-enum Uid : int64_t { kQ = 1, kK, kV, kOut, kLogSums, kDQ, kDK, kDV, kDOut, kSeed, kOffset };
-
-constexpr int64_t kSeedBytes = 256;  // Ahead of cuDNN's workspace, which stays aligned.
 
 void check(cudnnStatus_t status, const char* doing) {
   if (status == CUDNN_STATUS_SUCCESS) return;
@@ -26,124 +19,174 @@ void check(fe::error_t status, const char* doing) {
   if (status.is_bad()) fail("cuDNN failed while {}: {}", doing, status.get_message());
 }
 
-fe::graph::Tensor_attributes& lay_out(fe::graph::Tensor_attributes& tensor, Uid uid,
-                                      const StridedHeads& heads) {
-  return tensor.set_uid(uid)
-      .set_name(std::to_string(uid))
-      .set_dim({heads.sizes.begin(), heads.sizes.end()})
-      .set_stride({heads.strides.begin(), heads.strides.end()});
+// On Hopper, this variable is the front end's only switch between the two repeatable passes. It is
+// added as the module loads, since only replacing one is safe while NCCL's threads read theirs.
+int allow_kept_scores(bool allowed) {
+  return setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", allowed ? "-1" : "0", /*replace=*/1);
 }
+[[maybe_unused]] const int kAddedAtLoad = allow_kept_scores(true);
 
-// Tensors have the layout's 16-bit type unless they say otherwise.
-std::shared_ptr<fe::graph::Graph> make_graph(const SdpaLayout& layout, SdpaPass pass) {
-  auto graph = std::make_shared<fe::graph::Graph>();
-  graph
-      ->set_io_data_type(layout.type == DType::kBF16 ? fe::DataType_t::BFLOAT16
-                                                     : fe::DataType_t::HALF)
-      .set_intermediate_data_type(fe::DataType_t::FLOAT)
-      .set_compute_data_type(fe::DataType_t::FLOAT);
-  const auto input = [&](Uid uid, const StridedHeads& heads,
-                         fe::DataType_t type = fe::DataType_t::NOT_SET) {
-    fe::graph::Tensor_attributes tensor;
-    return graph->tensor(lay_out(tensor, uid, heads).set_data_type(type));
-  };
-  const auto output = [](const Node& node, Uid uid, const StridedHeads& heads) {
-    lay_out(*node, uid, heads).set_output(true);
-  };
-  // The two passes take the same settings, in two unrelated classes.
-  const auto configured = [&](auto attributes) {
-    attributes.set_name("attention").set_attn_scale(layout.scale).set_causal_mask(true);
-    // Masks the keys at or before query - bound, so the bound is the count of keys seen.
-    if (layout.window > 0) attributes.set_diagonal_band_left_bound(int(layout.window));
-    if (layout.dropout > 0) {
-      constexpr StridedHeads kScalar{{1, 1, 1, 1}, {1, 1, 1, 1}};
-      attributes.set_dropout(layout.dropout, input(kSeed, kScalar, fe::DataType_t::INT64),
-                             input(kOffset, kScalar, fe::DataType_t::INT64));
-    }
-    return attributes;
-  };
-
-  const Node q = input(kQ, layout.queries), k = input(kK, layout.keys), v = input(kV, layout.keys);
-  if (pass == SdpaPass::kForward) {
-    const auto [out, log_sums] =
-        graph->sdpa(q, k, v, configured(fe::graph::SDPA_attributes()).set_generate_stats(true));
-    output(out, kOut, layout.out);
-    output(log_sums, kLogSums, layout.log_sums);
-    log_sums->set_data_type(fe::DataType_t::FLOAT);
-    return graph;
-  }
-  const auto [dq, dk, dv] =
-      graph->sdpa_backward(q, k, v, input(kOut, layout.out), input(kDOut, layout.out),
-                           input(kLogSums, layout.log_sums, fe::DataType_t::FLOAT),
-                           configured(fe::graph::SDPA_backward_attributes())
-                               .set_deterministic_algorithm(pass == SdpaPass::kRepeatableBackward));
-  output(dq, kDQ, layout.queries);
-  output(dk, kDK, layout.keys);
-  output(dv, kDV, layout.keys);
-  return graph;
-}
-
-class Cudnn final : public SdpaLibrary {
+// Says an SdpaGraph in the front end's terms. An operand's number is its uid.
+class Translation {
  public:
-  Cudnn() { check(cudnnCreate(&library_), "starting"); }
-  Cudnn(const Cudnn&) = delete;
-  ~Cudnn() override {
-    plans_.clear();
-    cudnnDestroy(library_);
-  }
+  Translation(const SdpaGraph& ours, fe::graph::Graph& theirs) : ours_(ours), theirs_(theirs) {}
 
-  std::optional<std::string> plan(const SdpaLayout& layout, SdpaPass pass) override {
-    const auto [entry, is_new] = plans_.try_emplace({layout, pass});
-    Plan& plan = entry->second;
-    if (!is_new) return plan.obstacle;
-    plan.graph = make_graph(layout, pass);
-    if (auto status = plan.graph->build(library_, {fe::HeurMode_t::A}); status.is_bad()) {
-      const auto [sequences, heads, length, size] = layout.queries.sizes;
-      plan.obstacle =
-          fmt::format("it refuses {} sequences of {} with {} heads of {} in {}: {:.300}", sequences,
-                      length, heads, size, name_of(layout.type), status.get_message());
-    } else {
-      check(plan.graph->get_workspace_size(plan.workspace_bytes), "sizing its workspace");
-    }
-    return plan.obstacle;
-  }
-
-  void run(const Sdpa& sdpa, SdpaPass pass, Stream& stream) override {
-    const Plan& plan = plans_.at({sdpa.layout, pass});
-    auto* scratch = static_cast<char*>(stream.scratch(kSeedBytes + plan.workspace_bytes));
-    if (stream.rehearsing) return;
-
-    std::unordered_map<int64_t, void*> pointers{{kQ, sdpa.queries},
-                                                {kK, sdpa.keys},
-                                                {kV, sdpa.values},
-                                                {kOut, sdpa.out},
-                                                {kLogSums, sdpa.log_sums}};
-    if (pass != SdpaPass::kForward) {
-      pointers.insert(
-          {{kDQ, sdpa.d_queries}, {kDK, sdpa.d_keys}, {kDV, sdpa.d_values}, {kDOut, sdpa.d_out}});
-    }
-    if (sdpa.layout.dropout > 0) {
-      auto* seed = reinterpret_cast<int64_t*>(scratch);
-      write_seed(sdpa.seed, seed, stream);
-      pointers.insert({{kSeed, seed}, {kOffset, seed + kOffsetIndex}});
-    }
-    check(cudnnSetStream(library_, stream.handle()), "choosing a stream");
-    check(plan.graph->execute(library_, pointers, scratch + kSeedBytes), "running attention");
+  void write() {
+    theirs_.set_io_data_type(type_of(kQ))
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    if (ours_.has(kKeyPages)) return write_paged();
+    ours_.pass == SdpaPass::kForward ? write_forward() : write_backward();
   }
 
  private:
-  struct Plan {
-    std::shared_ptr<fe::graph::Graph> graph;
-    std::optional<std::string> obstacle;
-    int64_t workspace_bytes = 0;
+  void write_forward() {
+    auto settings = common<fe::graph::SDPA_attributes>();
+    settings.set_causal_mask(true).set_generate_stats(true);
+    const auto [out, log_sums] = theirs_.sdpa(input(kQ), input(kK), input(kV), settings);
+    output(out, kOut);
+    output(log_sums, kLogSums);
+  }
+
+  void write_backward() {
+    auto settings = common<fe::graph::SDPA_backward_attributes>();
+    settings.set_causal_mask(true).set_deterministic_algorithm(ours_.pass != SdpaPass::kAnyOrder);
+    if (const int64_t tokens = ours_.ragged_tokens; tokens > 0)
+      settings.set_max_total_seq_len_q(tokens).set_max_total_seq_len_kv(tokens);
+    const auto [dq, dk, dv] = theirs_.sdpa_backward(input(kQ), input(kK), input(kV), input(kOut),
+                                                    input(kDOut), input(kLogSums), settings);
+    output(dq, kDQ);
+    output(dk, kDK);
+    output(dv, kDV);
+  }
+
+  void write_paged() {
+    const auto tokens_of = [&](SdpaOperand operand) { return ours_.operands.at(operand).sizes[2]; };
+    auto settings = common<fe::graph::SDPA_attributes>();
+    settings.set_generate_stats(false)
+        .set_paged_attention_k_table(input(kKeyPages))
+        .set_paged_attention_v_table(input(kValuePages))
+        .set_paged_attention_max_seq_len_kv(int(tokens_of(kKeyPages) * tokens_of(kK)));
+    // A single query sees all its keys, and cuDNN's kernels for decoding want no mask.
+    if (tokens_of(kQ) > 1 || ours_.window > 0) settings.set_causal_mask_bottom_right(true);
+    output(theirs_.sdpa(input(kQ), input(kK), input(kV), settings)[0], kOut);
+  }
+
+  // The two passes take the same settings, in two unrelated classes.
+  template <typename Settings>
+  Settings common() {
+    Settings settings;
+    settings.set_name("attention").set_attn_scale(ours_.scale);
+    // Masks the keys at or before query - bound, so the bound is the count of keys seen.
+    if (ours_.window > 0) settings.set_diagonal_band_left_bound(int(ours_.window));
+    if (ours_.has(kBias)) settings.set_bias(input(kBias));
+    if (ours_.has(kSeed)) settings.set_dropout(ours_.dropout, input(kSeed), input(kSeedOffset));
+    if (ours_.has(kKeyLengths)) {
+      settings.set_padding_mask(true)
+          .set_seq_len_q(input(kQueryLengths))
+          .set_seq_len_kv(input(kKeyLengths));
+    }
+    return settings;
+  }
+
+  fe::DataType_t type_of(SdpaOperand operand) const {
+    if (operand >= kSeed) return fe::DataType_t::INT64;
+    if (operand >= kQueryLengths) return fe::DataType_t::INT32;
+    if (operand == kLogSums) return fe::DataType_t::FLOAT;
+    return ours_.type == DType::kBF16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
+  }
+
+  void lay_out(fe::graph::Tensor_attributes& tensor, SdpaOperand operand) {
+    const auto& [sizes, strides, offsets] = ours_.operands.at(operand);
+    tensor.set_uid(operand)
+        .set_name(std::to_string(operand))
+        .set_data_type(type_of(operand))
+        .set_dim({sizes.begin(), sizes.end()})
+        .set_stride({strides.begin(), strides.end()});
+    if (offsets) tensor.set_ragged_offset(input(*offsets));
+  }
+
+  Node input(SdpaOperand operand) {
+    if (!inputs_.contains(operand)) {
+      fe::graph::Tensor_attributes tensor;
+      lay_out(tensor, operand);
+      inputs_[operand] = theirs_.tensor(tensor);
+    }
+    return inputs_[operand];
+  }
+
+  void output(const Node& node, SdpaOperand operand) { lay_out(node->set_output(true), operand); }
+
+  const SdpaGraph& ours_;
+  fe::graph::Graph& theirs_;
+  std::map<SdpaOperand, Node> inputs_;
+};
+
+class Cudnn final : public SdpaLibrary {
+ public:
+  Cudnn(int sm, std::shared_ptr<fe::DeviceProperties> absent_device)
+      : sm_(sm), absent_device_(std::move(absent_device)) {}
+  Cudnn(const Cudnn&) = delete;
+  ~Cudnn() override {
+    plans_.clear();
+    if (handle_) cudnnDestroy(handle_);
+  }
+
+  Card card() const override { return {sm_, int(cudnnGetVersion())}; }
+
+  const SdpaPlan& plan(const SdpaGraph& graph) override {
+    const auto [entry, is_new] = plans_.try_emplace(graph);
+    Plan& plan = entry->second;
+    if (!is_new) return plan;
+
+    fe::graph::Graph& theirs = *plan.graph;
+    theirs.set_sm_version(sm_);  // First, since a node copies it when it is made.
+    if (absent_device_) theirs.set_device_properties(absent_device_);
+    Translation(graph, theirs).write();
+    allow_kept_scores(graph.pass != SdpaPass::kOrdered);
+    const std::vector modes{fe::HeurMode_t::A};
+    auto status = absent_device_ ? theirs.build(modes) : theirs.build(handle(), modes);
+    if (status.is_bad()) {
+      plan.refusal = status.get_message();
+    } else {
+      check(theirs.get_workspace_size(plan.workspace_bytes), "sizing its workspace");
+    }
+    return plan;
+  }
+
+  void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
+    std::unordered_map<int64_t, void*> pointers;
+    for (const auto& [operand, tensor] : sdpa.data) pointers[operand] = tensor.data<void>();
+    check(cudnnSetStream(handle(), stream.handle()), "choosing a stream");
+    check(plans_.at(sdpa.graph).graph->execute(handle(), pointers, workspace.data<void>()),
+          "running attention");
+  }
+
+ private:
+  struct Plan : SdpaPlan {
+    std::shared_ptr<fe::graph::Graph> graph = std::make_shared<fe::graph::Graph>();
   };
 
-  cudnnHandle_t library_ = nullptr;
-  std::map<std::pair<SdpaLayout, SdpaPass>, Plan> plans_;
+  // Made when first needed, which a run in fp32 never does.
+  cudnnHandle_t handle() {
+    if (!handle_) check(cudnnCreate(&handle_), "starting");
+    return handle_;
+  }
+
+  int sm_;
+  std::shared_ptr<fe::DeviceProperties> absent_device_;
+  cudnnHandle_t handle_ = nullptr;
+  std::map<SdpaGraph, Plan> plans_;
 };
 
 }  // namespace
 
-std::unique_ptr<SdpaLibrary> open_cudnn() { return std::make_unique<Cudnn>(); }
+std::unique_ptr<SdpaLibrary> open_cudnn(int sm) { return std::make_unique<Cudnn>(sm, nullptr); }
+
+std::unique_ptr<SdpaLibrary> open_cudnn_without_device(int sm, const std::string& properties) {
+  auto device = std::make_shared<fe::DeviceProperties>();
+  check(device->deserialize({properties.begin(), properties.end()}), "reading a card's properties");
+  return std::make_unique<Cudnn>(sm, std::move(device));
+}
 
 }  // namespace megalith::cuda

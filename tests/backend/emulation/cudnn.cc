@@ -1,0 +1,213 @@
+// In place of cuDNN: an attention that knows nothing of our tensors, and goes only by the graph
+// that the library would be given. It refuses what the real one refuses on each card.
+#include <algorithm>
+#include <atomic>
+#include <utility>
+#include <vector>
+
+#include "backend/cuda/libraries.h"
+#include "controls.h"
+#include "elements.h"
+
+namespace megalith::cuda {
+namespace {
+
+using emulation::controls;
+using emulation::read;
+using emulation::write;
+
+thread_local std::set<std::string> graphs_run;
+
+std::optional<std::string> refusal_of(const SdpaGraph& graph, Card card) {
+  for (const SdpaOperand operand : {kQ, kK, kV, kOut}) {
+    const Strided& heads = graph.operands.at(operand);
+    MEGALITH_CHECK(heads.strides[3] == 1 && heads.sizes[3] % 8 == 0 && size_of(graph.type) == 2);
+  }
+  const auto [sequences, heads, length, size] = graph.operands.at(kQ).sizes;
+  if (size > 256) return "no engine for such heads";
+  if (graph.pass == SdpaPass::kForward) return std::nullopt;
+  if (!controls.cudnn_has_backward || size > 128 || length == 1) return "no backward engine";
+  if (card.is_blackwell() && graph.has(kBias)) return "no engine with a bias";
+  if (!card.has_own_kernels() && graph.has(kLogSumOffsets)) return "no ragged statistics";
+  if (graph.pass == SdpaPass::kAnyOrder) return std::nullopt;
+  if (card.is_blackwell() ? graph.dropout > 0 : !card.has_own_kernels() && graph.has(kQkvOffsets))
+    return "no deterministic engine";
+  return std::nullopt;
+}
+
+class Run {
+ public:
+  explicit Run(const Sdpa& sdpa) : graph_(sdpa.graph), data_(sdpa.data) {
+    for (const auto& [operand, tensor] : data_) MEGALITH_CHECK(tensor.address() % 16 == 0);
+  }
+
+  void all() {
+    const auto [sequences, heads, longest, size] = layout(kQ).sizes;
+    const int64_t group = heads / layout(kK).sizes[1];
+    for (int64_t b = 0; b < sequences; ++b) {
+      const int64_t queries = graph_.has(kQueryLengths) ? int32_at(kQueryLengths, b) : longest;
+      const int64_t keys = graph_.has(kKeyLengths) ? int32_at(kKeyLengths, b) : longest;
+      MEGALITH_CHECK(queries <= longest && (paged() ? queries <= keys : queries == keys));
+      for (int64_t kv = 0; kv < heads / group; ++kv) {
+        Keys held{load_keys(kK, kKeyPages, b, kv, keys), load_keys(kV, kValuePages, b, kv, keys)};
+        held.d_keys = held.d_values = Rows(keys, Row(size));
+        for (int64_t i = 0; i < group * queries; ++i)
+          attend(b, kv * group + i / queries, i % queries, i % queries + keys - queries, held);
+        for (int64_t s = 0; s < keys && backward(); ++s) {
+          store(kDK, b, kv, s, held.d_keys[s]);
+          store(kDV, b, kv, s, held.d_values[s]);
+        }
+      }
+    }
+  }
+
+ private:
+  using Row = std::vector<double>;
+  using Rows = std::vector<Row>;
+  struct Keys {
+    Rows keys, values, d_keys, d_values;
+  };
+
+  bool paged() const { return graph_.has(kKeyPages); }
+  bool backward() const { return graph_.pass != SdpaPass::kForward; }
+  const Strided& layout(SdpaOperand operand) const { return graph_.operands.at(operand); }
+  int32_t int32_at(SdpaOperand operand, int64_t i) const {
+    return data_.at(operand).data<int32_t>()[i];
+  }
+  int64_t int64_at(SdpaOperand operand, int64_t i) const {
+    return data_.at(operand).data<int64_t>()[i];
+  }
+  DType type_of(SdpaOperand operand) const {
+    return operand == kLogSums ? DType::kF32 : graph_.type;
+  }
+
+  int64_t place(SdpaOperand operand, int64_t b, int64_t h, int64_t t) const {
+    const auto& [sizes, strides, offsets] = layout(operand);
+    MEGALITH_CHECK(b >= 0 && b < sizes[0] && h < sizes[1] && t < sizes[2]);
+    return (offsets ? int64_at(*offsets, b) : b * strides[0]) + h * strides[1] + t * strides[2];
+  }
+
+  Row load(SdpaOperand operand, int64_t b, int64_t h, int64_t t) const {
+    Row row(layout(operand).sizes[3]);
+    const void* const data = data_.at(operand).data<void>();
+    for (int64_t at = place(operand, b, h, t); double& x : row)
+      x = read(data, type_of(operand), at++);
+    return row;
+  }
+
+  void store(SdpaOperand operand, int64_t b, int64_t h, int64_t t, const Row& row) const {
+    void* const data = data_.at(operand).data<void>();
+    for (int64_t at = place(operand, b, h, t); const double x : row)
+      write(data, type_of(operand), at++, x);
+  }
+
+  // The real kernels read tiles of up to 128 keys, and multiply the values past the end by zero.
+  Rows load_keys(SdpaOperand operand, SdpaOperand table, int64_t b, int64_t h, int64_t keys) const {
+    Rows rows;
+    for (int64_t s = 0; s < keys && !paged(); ++s) rows.push_back(load(operand, b, h, s));
+    if (!paged()) return rows;
+    const int64_t page = layout(operand).sizes[2];
+    for (int64_t s = 0; s < std::min(round_up(keys, 128), page * layout(table).sizes[2]); ++s) {
+      const int32_t number = int32_at(table, place(table, b, 0, s / page));
+      rows.push_back(load(operand, number, h, s % page));
+      if (number >= controls.cudnn_reaches_pages) std::ranges::fill(rows.back(), 0);
+      MEGALITH_CHECK(std::ranges::all_of(rows.back(), [](double x) { return std::isfinite(x); }));
+    }
+    return rows;
+  }
+
+  double kept(int64_t b, int64_t h, int64_t t, int64_t s) const {
+    if (!graph_.has(kSeed)) return 1;
+    const auto seed = uint64_t(int64_at(kSeed, 0) + int64_at(kSeedOffset, 0));
+    const auto words = draw({uint32_t(seed), uint32_t(seed >> 32)}, s, t, b << 16 | h);
+    return uniform(words[0]) < graph_.dropout ? 0 : 1 / (1.0 - graph_.dropout);
+  }
+
+  static double dot(const Row& a, const Row& b) {
+    double sum = 0;
+    for (size_t c = 0; c < a.size(); ++c) sum += a[c] * b[c];
+    return sum;
+  }
+  static void add(Row& sums, double factor, const Row& row) {
+    for (size_t c = 0; c < row.size(); ++c) sums[c] += factor * row[c];
+  }
+
+  // Query t of its sequence, whose own key is `last`.
+  void attend(int64_t b, int64_t h, int64_t t, int64_t last, Keys& held) const {
+    const int64_t first = graph_.window > 0 ? std::max<int64_t>(0, last - graph_.window + 1) : 0;
+    const Row query = load(kQ, b, h, t);
+    const Row bias = graph_.has(kBias) ? load(kBias, b, 0, t) : Row(last + 1);
+    Row odds(last + 1), sums(query.size());
+    double total = 0;
+    for (int64_t s = first; s <= last; ++s)
+      total += odds[s] = std::exp(graph_.scale * dot(query, held.keys[s]) + bias[s]);
+
+    if (!backward()) {
+      for (int64_t s = first; s <= last; ++s)
+        add(sums, odds[s] / total * kept(b, h, t, s), held.values[s]);
+      store(kOut, b, h, t, sums);
+      if (graph_.has(kLogSums)) store(kLogSums, b, h, t, {std::log(total)});
+      return;
+    }
+    const Row d_out = load(kDOut, b, h, t);
+    const double mean = dot(d_out, load(kOut, b, h, t));
+    total = std::exp(load(kLogSums, b, h, t)[0]);
+    for (int64_t s = first; s <= last; ++s) {
+      const double p = odds[s] / total, factor = kept(b, h, t, s);
+      const double d_score = graph_.scale * p * (factor * dot(d_out, held.values[s]) - mean);
+      add(sums, d_score, held.keys[s]);
+      add(held.d_keys[s], d_score, query);
+      add(held.d_values[s], p * factor, d_out);
+    }
+    store(kDQ, b, h, t, sums);
+  }
+
+  const SdpaGraph& graph_;
+  const std::map<SdpaOperand, Tensor>& data_;
+};
+
+class EmulatedCudnn final : public SdpaLibrary {
+ public:
+  explicit EmulatedCudnn(int sm) : card_{sm, controls.cudnn_version} {}
+
+ private:
+  Card card() const override { return card_; }
+
+  const SdpaPlan& plan(const SdpaGraph& graph) override {
+    if (plans_.contains(graph)) return plans_.at(graph);
+    ++std::atomic_ref(controls.cudnn_plans);
+    const auto [sequences, heads, length, size] = graph.operands.at(kQ).sizes;
+    const int64_t kept = graph.pass == SdpaPass::kKeptScores ? length * length : 0;
+    return plans_[graph] = {refusal_of(graph, card_),
+                            sequences * heads * (length + kept * controls.kept_score_bytes)};
+  }
+
+  void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
+    const SdpaPlan& plan = plans_.at(sdpa.graph);
+    MEGALITH_CHECK(!plan.refusal && workspace.bytes() >= plan.workspace_bytes);
+    std::fill_n(workspace.data<char>(), plan.workspace_bytes, '\xFF');
+    check(emulation::note_work(stream.handle()), "running attention");
+    graphs_run.insert(fmt::format(
+        "{} {}",
+        sdpa.graph.has(kKeyPages)     ? "paged"
+        : sdpa.graph.has(kQkvOffsets) ? "ragged"
+        : sdpa.graph.has(kBias)       ? "masked"
+                                      : "dense",
+        std::array{"forward", "any order", "kept scores", "ordered"}.at(size_t(sdpa.graph.pass))));
+    Run(sdpa).all();
+  }
+
+  Card card_;
+  std::map<SdpaGraph, SdpaPlan> plans_;
+};
+
+}  // namespace
+
+std::unique_ptr<SdpaLibrary> open_cudnn(int sm) { return std::make_unique<EmulatedCudnn>(sm); }
+std::string library_versions() { return "reference libraries"; }
+
+}  // namespace megalith::cuda
+
+std::set<std::string> emulation::take_graphs() {
+  return std::exchange(megalith::cuda::graphs_run, {});
+}
