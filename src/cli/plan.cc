@@ -8,7 +8,7 @@
 namespace megalith {
 namespace {
 
-constexpr int64_t kGpuReserve = int64_t{2} << 30, kMostRanks = 1 << 20;
+constexpr int64_t kMostRanks = 1 << 20;
 
 class PlanCommand final : public Command {
  public:
@@ -40,17 +40,17 @@ class PlanCommand final : public Command {
     Recipe recipe = job.recipe;
     const Blueprint blueprint = job.blueprint().with(recipe);  // Follows changes to it.
 
+    Target target{.bytes = device_bytes_.value_or(INT64_MAX)};
+    if (config_.common.device != Device::kCpu) target.gpu = config_.common.gpu;
     std::optional<Fit> fit;
     if (device_bytes_) {
-      const bool on_cpu = config_.common.device == Device::kCpu;
-      fit = {*device_bytes_, on_cpu ? 0 : kGpuReserve};
+      fit = {*device_bytes_};
       // A batch that every layout can share.
       if (!config_.global_batch && !job.resumes() && !given.contains("--neox-config"))
         recipe.batch.full = recipe.micro_batch * ranks;
       fit->candidates =
           search_layouts(blueprint, {.ranks = ranks,
-                                     .device_bytes = fit->device_bytes - fit->reserve,
-                                     .may_offload = !on_cpu,
+                                     .target = target,
                                      .may_lower_micro_batch = !config_.micro_batch,
                                      .names_the_batch = !given.contains("--global-batch-size")});
       if (given.contains("--deepspeed"))
@@ -64,7 +64,7 @@ class PlanCommand final : public Command {
       }
       recipe = chooses ? fit->candidates[0].recipe : job.recipe;
     }
-    const Plan plan = make_plan(blueprint);
+    const Plan plan = make_plan(blueprint, target);
     print_result(config_.common.json ? dump_json(plan_json(plan, fit)) + "\n"
                                      : plan_text(job.model.spec, plan, fit));
     return 0;

@@ -27,7 +27,7 @@ void add_job_needs(const Settings& given, bool has_gpus, Needs& needs) {
 
   DryWorld world({0, ranks});
   const Job job(given, world, Job::Purpose::kPlan);
-  for (const Rehearsal& stage : make_plan(job.blueprint()).stages) {
+  for (const Rehearsal& stage : make_plan(job.blueprint(), {}).stages) {
     const MemoryPlan& memory = stage.memory;
     needs.host_bytes =
         std::max(needs.host_bytes, needs.ranks * (has_gpus ? memory.host : memory.total()));

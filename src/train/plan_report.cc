@@ -40,40 +40,53 @@ std::string memory_table(const Plan& plan) {
   return text;
 }
 
-std::string fit_text(const Plan& plan, const Fit& fit) {
-  const int64_t room = fit.device_bytes - fit.reserve;
+bool fits(const Plan& plan, const Fit& fit) {
+  return most_on_a_device(plan) + plan.reserve.total() <= fit.device_bytes;
+}
+
+std::string reserve_text(const GpuReserve& reserve) {
   std::string text = fmt::format(
-      "\nThis {} in {}{}.\n", most_on_a_device(plan) <= room ? "fits" : "does not fit",
-      human_bytes(fit.device_bytes),
-      fit.reserve > 0 ? fmt::format(", of which {} is reserved for CUDA and its libraries",
-                                    human_bytes(fit.reserve))
-                      : "");
+      "\nA GPU also reserves up to {}: {} for attention, {} for cuBLASLt, {}and {} for CUDA.\n",
+      human_bytes(reserve.total()), human_bytes(reserve.attention), human_bytes(reserve.cublaslt),
+      reserve.nccl > 0 ? fmt::format("{} for NCCL, ", human_bytes(reserve.nccl)) : "",
+      human_bytes(reserve.context));
+  if (reserve.to_repeat == 0) return text;
+  return text + fmt::format(
+                    "Attention may sum its gradients in any order: to repeat bit for bit, some "
+                    "cards would take {}.\n",
+                    human_bytes(reserve.to_repeat));
+}
+
+std::string fit_text(const Plan& plan, const Fit& fit) {
+  std::string text = fmt::format("\nThis {} in {}.\n", fits(plan, fit) ? "fits" : "does not fit",
+                                 human_bytes(fit.device_bytes));
   if (fit.candidates.empty()) return text + "No other layout can share this batch.\n";
   const Candidate& best = fit.candidates[0];
   if (!best.fits) {
     return text + fmt::format(
                       "No layout fits. The least is {}, with {}. Add ranks (--world-size), use "
                       "--bf16, or lower --micro-batch-size or --seq-length.\n",
-                      human_bytes(best.memory.device()), best.flags);
+                      human_bytes(best.memory.device() + best.reserve.total()), best.flags);
   }
   text += fmt::format(
       "\nLayouts that fit at --global-batch-size {}, best first (times are estimates):\n",
       best.recipe.batch.full);
-  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>7}{:>12}{:>12}{:>8}{:>13}{:>7}  {}\n";
-  text += fmt::format(kRow, "TP", "PP", "DP", "micro", "on device", "on host", "bubble",
+  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>7}{:>12}{:>12}{:>12}{:>8}{:>13}{:>7}  {}\n";
+  text += fmt::format(kRow, "TP", "PP", "DP", "micro", "on device", "reserved", "on host", "bubble",
                       "sent a step", "time", "flags");
   for (const Candidate& c : fit.candidates) {
     const Layout& layout = c.recipe.layout;
-    text += fmt::format(kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
-                        human_bytes(c.memory.device()), human_bytes(c.memory.host),
-                        fmt::format("{:.0f}%", 100 * c.bubble), human_bytes(c.traffic.total()),
-                        fmt::format("{:.2f}", c.seconds / best.seconds),
-                        c.flags.empty() ? "(none)" : c.flags);
+    text += fmt::format(
+        kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
+        human_bytes(c.memory.device()), human_bytes(c.reserve.total()), human_bytes(c.memory.host),
+        fmt::format("{:.0f}%", 100 * c.bubble), human_bytes(c.traffic.total()),
+        fmt::format("{:.2f}", c.seconds / best.seconds), c.flags.empty() ? "(none)" : c.flags);
   }
   return text;
 }
 
-Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic) {
+Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic,
+                 const GpuReserve& reserve) {
   const Layout& layout = recipe.layout;
   return {{"tensor_parallel", layout.tensor},
           {"pipeline_parallel", layout.pipeline},
@@ -82,7 +95,12 @@ Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic) {
           {"micro_batch_size", recipe.micro_batch},
           {"global_batch_size", recipe.batch.full},
           {"pipeline_bubble", bubble},
-          {"bytes_sent", traffic.total()}};
+          {"bytes_sent", traffic.total()},
+          {"reserve_bytes", reserve.total()},
+          {"attention_workspace_bytes", reserve.attention},
+          {"cublaslt_workspace_bytes", reserve.cublaslt},
+          {"nccl_bytes", reserve.nccl},
+          {"has_room_to_repeat", reserve.to_repeat == 0}};
 }
 
 }  // namespace
@@ -96,6 +114,7 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
       describe(recipe.layout, spec.layers), recipe.batch.full, recipe.sequence_length,
       recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
       memory_table(plan));
+  if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
   if (recipe.layout.ranks() > 1) {
     text += fmt::format(
         "\nA rank sends up to {} a step: {} to tensor ranks, {} to stages, {} to data ranks.\n",
@@ -110,7 +129,7 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
 
 Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
   const Layout& layout = plan.recipe.layout;
-  Json json = layout_json(plan.recipe, plan.bubble, plan.traffic);
+  Json json = layout_json(plan.recipe, plan.bubble, plan.traffic, plan.reserve);
   json["parameters"] = plan.stages[0].parameters;
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     const int stage = layout.place_of(rank).stage.index;
@@ -123,12 +142,12 @@ Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
     json["ranks"].push_back(std::move(row));
   }
   if (!fit) return json;
-  json["reserve_bytes"] = fit->reserve;
-  json["fits"] = most_on_a_device(plan) <= fit->device_bytes - fit->reserve;
+  json["fits"] = fits(plan, *fit);
   json["layouts"] = Json::array();
   for (const Candidate& candidate : fit->candidates) {
     if (!candidate.fits) continue;
-    Json row = layout_json(candidate.recipe, candidate.bubble, candidate.traffic);
+    Json row =
+        layout_json(candidate.recipe, candidate.bubble, candidate.traffic, candidate.reserve);
     row.update({{"flags", candidate.flags},
                 {"device_bytes", candidate.memory.device()},
                 {"host_bytes", candidate.memory.host},

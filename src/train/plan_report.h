@@ -9,7 +9,6 @@ namespace megalith {
 // The answer to --device-memory.
 struct Fit {
   int64_t device_bytes = 0;
-  int64_t reserve = 0;  // For the CUDA context and the libraries' working memory.
   std::vector<Candidate> candidates;
 };
 

@@ -13,6 +13,10 @@ Rehearsal rehearse_stage(const Blueprint& blueprint, int stage) {
   return rehearse(blueprint, stage * layout.tensor * layout.data, dry);
 }
 
+GpuReserve reserve_on(const Target& target, const Rehearsal& rank, const Layout& layout) {
+  return target.gpu ? reserve_for(rank, layout, *target.gpu, target.bytes) : GpuReserve();
+}
+
 // The stages that may need the most: the two ends, and the earliest of those with the most blocks,
 // which has the most micro-batches in flight.
 std::vector<int> demanding_stages(const Layout& layout, int64_t blocks) {
@@ -116,8 +120,11 @@ Candidate weigh(Choice choice, const Blueprint& base, const Search& search) {
   for (const int stage : demanding_stages(recipe.layout, base.spec.layers)) {
     const Rehearsal rehearsal = rehearse_stage(blueprint, stage);
     parameters = rehearsal.parameters;
-    if (rehearsal.memory.device() > candidate.memory.device()) candidate.memory = rehearsal.memory;
-    if (candidate.memory.device() > search.device_bytes) return candidate;
+    if (rehearsal.memory.device() <= candidate.memory.device()) continue;
+    candidate.memory = rehearsal.memory;
+    candidate.reserve = reserve_on(search.target, rehearsal, recipe.layout);
+    if (candidate.memory.device() + candidate.reserve.total() > search.target.bytes)
+      return candidate;
   }
   candidate.fits = true;
   candidate.bubble = pipeline_bubble(blueprint);
@@ -140,7 +147,8 @@ std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& searc
   // ZeRO 1 sends no more than plain data parallelism does.
   for (int stage = data_ranks > 1 ? 1 : 0; stage <= (data_ranks > 1 ? 3 : 0); ++stage)
     add(stage, 0);
-  if (!choice.recomputes || !search.may_offload) return steps;
+  // Offload frees nothing if the device is the CPU.
+  if (!choice.recomputes || !search.target.gpu) return steps;
   add(2, 1);
   add(3, 2);
   return steps;
@@ -170,13 +178,20 @@ Candidate best_for(int tensor, int pipeline, const Blueprint& base, const Search
 
 }  // namespace
 
-Plan make_plan(const Blueprint& blueprint) {
+Plan make_plan(const Blueprint& blueprint, const Target& target) {
   Plan plan{.recipe = blueprint.recipe,
             .bubble = pipeline_bubble(blueprint),
             .traffic = heaviest_traffic(blueprint)};
   for (int stage = 0; stage < blueprint.recipe.layout.pipeline; ++stage) {
     plan.stages.push_back(rehearse_stage(blueprint, stage));
   }
+  // A stage with no blocks has no attention, so each kind of need is taken at its largest.
+  Rehearsal most = *std::ranges::max_element(
+      plan.stages, {}, [](const Rehearsal& stage) { return stage.memory.device(); });
+  most.attention = std::ranges::max_element(plan.stages, {}, [](const Rehearsal& stage) {
+                     return stage.attention.tiles;
+                   })->attention;
+  plan.reserve = reserve_on(target, most, blueprint.recipe.layout);
   return plan;
 }
 

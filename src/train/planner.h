@@ -1,18 +1,25 @@
 // What a job will need, and which layouts would fit a device.
 #pragma once
 
-#include "train/rehearsal.h"
+#include "train/gpu_reserve.h"
 
 namespace megalith {
+
+// What each rank will run on.
+struct Target {
+  std::optional<GpuOptions> gpu;  // None: a CPU.
+  int64_t bytes = INT64_MAX;
+};
 
 struct Plan {
   Recipe recipe;
   std::vector<Rehearsal> stages;  // A stage's ranks all need the same.
   double bubble = 0;
-  Traffic traffic;  // Of the rank that sends the most.
+  Traffic traffic;     // Of the rank that sends the most.
+  GpuReserve reserve;  // Of the rank that needs the most.
 };
 
-Plan make_plan(const Blueprint& blueprint);
+Plan make_plan(const Blueprint& blueprint, const Target& target);
 
 // The speeds by which layouts are ranked. Only their ratios matter.
 struct AssumedCluster {
@@ -25,7 +32,8 @@ struct AssumedCluster {
 struct Candidate {
   Recipe recipe;
   std::string flags;
-  MemoryPlan memory;  // Of the rank that needs the most.
+  MemoryPlan memory;  // Of the rank that needs the most, as is the next.
+  GpuReserve reserve;
   bool fits = false;
   double bubble = 0;
   Traffic traffic;
@@ -34,8 +42,7 @@ struct Candidate {
 
 struct Search {
   int ranks = 1;
-  int64_t device_bytes = 0;
-  bool may_offload = true;             // It frees nothing if the device is the CPU.
+  Target target;
   bool may_lower_micro_batch = false;  // To share the global batch among more data ranks.
   bool names_the_batch = false;  // In the flags, since the job's own would change with the layout.
 };

@@ -88,3 +88,31 @@ def test_it_assumes_bf16_unless_a_config_has_its_own_default(megalith, flags, co
     plan = megalith.json("plan", *flags, *LLAMA_70B[1:-1])
     per_parameter = plan["ranks"][0]["weights_bytes"] / plan["parameters"]
     assert per_parameter == pytest.approx(weight_bytes, rel=1e-3)
+
+
+def test_long_rows_count_the_scores_that_attention_keeps_if_they_fit(megalith):
+    job = [*LLAMA_70B, "--world-size", 64, "--zero-stage", 3, "--recompute-granularity", "full"]
+    job += ["--seq-length", 16384]
+    scores = 2 * 64 * 16384**2
+    roomy = megalith.json(*job, "--device-memory", "180GiB")
+    assert roomy["has_room_to_repeat"]
+    assert scores < roomy["attention_workspace_bytes"] < 1.1 * scores
+    parts = ("attention_workspace_bytes", "cublaslt_workspace_bytes", "nccl_bytes")
+    assert all(roomy[part] > 0 for part in parts)
+    assert roomy["reserve_bytes"] == sum(roomy[part] for part in parts) + 2 * 2**30
+
+    needed = roomy["ranks"][0]["device_bytes"] + roomy["reserve_bytes"]
+    tight = [*job, "--device-memory", f"{(needed >> 30) - 1}GiB"]
+    plan = megalith.json(*tight)
+    assert (plan["fits"], plan["has_room_to_repeat"]) == (True, False)
+    assert plan["attention_workspace_bytes"] < scores / 10
+    assert "in any order" in megalith(*tight).stdout
+    assert "in any order" not in megalith(*tight, "--deterministic-mode").stdout
+    assert megalith.json(*job, "--device", "cpu")["reserve_bytes"] == 0
+
+
+def test_the_two_flags_on_repeating_exclude_each_other(megalith):
+    words = tiny(data_path="text.txt")
+    (megalith.folder / "text.txt").write_text("Some text to read. " * 200)
+    message = megalith.error(*words, "--deterministic-mode", "--allow-nondeterministic")
+    assert "--deterministic-mode contradicts --allow-nondeterministic" in message
