@@ -1,0 +1,27 @@
+# The real cuDNN with no GPU. It finds our stand-in for the driver already loaded, by its name.
+cmake_path(GET CUDART PARENT_PATH toolkit_libraries)
+find_file(DRIVER_STUB libcuda.so PATHS ${toolkit_libraries}/stubs NO_DEFAULT_PATH)
+if(NOT DRIVER_STUB)
+  return()
+endif()
+
+file(STRINGS ${DRIVER_STUB} functions REGEX "^cu[A-Z][A-Za-z0-9_]*$")
+list(REMOVE_DUPLICATES functions)
+foreach(function ${functions})
+  if(function MATCHES "^cuLibrary(LoadData|GetKernel)$")
+    list(APPEND aliases LINKER:--defsym=${function}=hand_out_a_handle)
+  elseif(function STREQUAL cuLibraryUnload)
+    list(APPEND aliases LINKER:--defsym=${function}=succeed)
+  else()
+    list(APPEND aliases LINKER:--defsym=${function}=answer_as_a_stub)
+  endif()
+endforeach()
+add_library(no_driver SHARED driver.cc)
+set_target_properties(no_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_link_options(no_driver PRIVATE ${aliases})
+
+add_executable(attention_routes attention_routes.cc)
+target_compile_options(attention_routes PRIVATE -O0)
+target_link_libraries(attention_routes PRIVATE
+  attention_plans megalith_core -Wl,--no-as-needed no_driver)
+add_dependencies(unit_tests attention_routes)
