@@ -1,14 +1,24 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "cli/command.h"
-#include "train/job.h"
+#include "train/micro_batch.h"
 #include "train/plan_report.h"
 
 namespace megalith {
 namespace {
 
 constexpr int64_t kMostRanks = 1 << 20;
+
+// What the run will choose: the least that any stage can take.
+int64_t micro_batch_of_run(const Job& job, const Blueprint& blueprint, int64_t bytes) {
+  const Layout& layout = blueprint.recipe.layout;
+  int64_t least = INT64_MAX;
+  for (int rank = 0; rank < layout.ranks(); rank += layout.tensor * layout.data)
+    least = std::min(least, fitting_micro_batch(job, blueprint, rank, bytes));
+  return least;
+}
 
 class PlanCommand final : public Command {
  public:
@@ -63,6 +73,9 @@ class PlanCommand final : public Command {
             round_up(recipe.batch.full, recipe.micro_batch * ranks)));
       }
       recipe = chooses ? fit->candidates[0].recipe : job.recipe;
+      const bool named = chooses && contains(fit->candidates[0].flags, "--micro-batch-size");
+      if (target.gpu && !named && leaves_micro_batch_open(job))
+        recipe.micro_batch = micro_batch_of_run(job, blueprint, target.bytes);
     }
     const Plan plan = make_plan(blueprint, target);
     print_result(config_.common.json ? dump_json(plan_json(plan, fit)) + "\n"

@@ -29,14 +29,9 @@ void Job::choose_precision() {
 
 void Job::choose_micro_batch() {
   const int64_t before = recipe.micro_batch;
-  // Without a global batch, the micro-batch makes it. And ranks that meet over Gloo may share a
-  // card.
-  const bool is_open = !settings.contains("--micro-batch-size") &&
-                       settings.contains("--global-batch-size") && config.launch.nccl != false;
-  if (is_open && device_ && device_->is_gpu()) {
-    recipe.micro_batch = fitting_micro_batch(blueprint(), world.rank(), device_->free_bytes(),
-                                             /*may_grow=*/!resumes());
-  }
+  if (device_ && device_->is_gpu() && leaves_micro_batch_open(*this))
+    recipe.micro_batch =
+        fitting_micro_batch(*this, blueprint(), world.rank(), device_->free_bytes());
   for (const std::string& each : world.gather(std::to_string(recipe.micro_batch)))
     recipe.micro_batch = std::min<int64_t>(recipe.micro_batch, std::stoll(each));
   if (recipe.micro_batch == before) return;

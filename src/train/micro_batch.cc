@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "train/gpu_reserve.h"
+
 namespace megalith {
 namespace {
 
@@ -25,22 +27,32 @@ std::vector<int64_t> sizes_to_try(const Recipe& recipe, bool may_grow) {
 
 }  // namespace
 
-int64_t fitting_micro_batch(const Blueprint& blueprint, int rank, int64_t free_bytes,
-                            bool may_grow) {
+bool leaves_micro_batch_open(const Job& job) {
+  return job.settings.contains("--global-batch-size") &&
+         !job.settings.contains("--micro-batch-size") && job.config.launch.nccl != false;
+}
+
+int64_t fitting_micro_batch(const Job& job, const Blueprint& blueprint, int rank, int64_t bytes) {
   const int64_t usual = blueprint.recipe.micro_batch;
-  const auto fits = [&](int64_t size) {
+  const auto rehearse_with = [&](int64_t size) {
     Recipe recipe = blueprint.recipe;
     recipe.micro_batch = size;
     Workspace dry(Workspace::Notes::kNone);
-    const Rehearsal needs = rehearse(blueprint.with(recipe), rank, dry);
-    if (size <= usual) return needs.memory.device() <= free_bytes;
-    // A larger one leaves a quarter, for the libraries and NCCL, which come later. Nor may it take
-    // the room in which attention repeats.
-    return needs.memory.device() + needs.attention.repeatable <= free_bytes / 4 * 3;
+    return rehearse(blueprint.with(recipe), rank, dry);
   };
-  const std::vector<int64_t> sizes = sizes_to_try(blueprint.recipe, may_grow);
+  // The reserve is only an allowance, and must not change a run that has fitted before.
+  if (job.resumes() && rehearse_with(usual).memory.device() <= bytes) return usual;
+
+  const auto fits = [&](int64_t size) {
+    const Rehearsal needs = rehearse_with(size);
+    // A larger micro-batch is not worth the workspace with which attention repeats.
+    const GpuReserve reserve = reserve_for(needs, blueprint.recipe.layout, job.config.common.gpu,
+                                           size > usual ? INT64_MAX : bytes);
+    return needs.memory.device() + reserve.total() <= bytes;
+  };
+  const std::vector<int64_t> sizes = sizes_to_try(blueprint.recipe, /*may_grow=*/!job.resumes());
   const auto too_large = std::ranges::partition_point(sizes, fits);
-  return too_large == sizes.begin() ? usual : *std::prev(too_large);
+  return too_large == sizes.begin() ? 1 : *std::prev(too_large);
 }
 
 }  // namespace megalith

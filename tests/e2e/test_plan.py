@@ -49,6 +49,19 @@ def test_every_listed_layout_fits_when_its_flags_are_given(megalith):
         assert plan["pipeline_bubble"] == layout["pipeline_bubble"]
 
 
+def test_the_default_micro_batch_suits_the_card_and_still_repeats(megalith):
+    job = "plan --vocab-size 50257 --num-layers 12 --hidden-size 768 --seq-length 4096"
+    job += " --global-batch-size 64 --device-memory"
+    sizes = []
+    for memory in ("6GiB", "10GiB", "80GiB"):
+        plan = megalith.json(*job.split(), memory)
+        assert plan["fits"] and plan["global_batch_size"] == 64
+        assert "any order" not in megalith(*job.split(), memory).stdout
+        sizes.append(plan["micro_batch_size"])
+    assert sizes[0] < sizes[1] < sizes[2] == 8
+    assert megalith.json(*job.split(), "80GiB", "--device", "cpu")["micro_batch_size"] == 1
+
+
 def test_when_nothing_fits_the_nearest_is_named(megalith):
     words = [*LLAMA_70B, "--world-size", 2, "--device-memory", "8 GB"]
     assert megalith.json(*words)["layouts"] == []

@@ -86,7 +86,7 @@ TEST_F(DeviceDefaults, ACpuWithFastBf16SaysSoToANewRunThatChoseNothing) {
 TEST_F(DeviceDefaults, TheMicroBatchGrowsWithTheCardAndTheGlobalBatchDoesNot) {
   const std::string flags = gpt2_ + " --global-batch-size 480";
   std::vector<int64_t> sizes;
-  for (const int64_t gib : {3, 6, 9, 80}) {
+  for (const int64_t gib : {5, 7, 10, 80}) {
     const Job job = job_on({gib << 30}, flags);
     Workspace dry(Workspace::Notes::kNone);
     EXPECT_LE(rehearse(job.blueprint(), 0, dry).memory.device(), gib << 30);
@@ -115,12 +115,12 @@ TEST_F(DeviceDefaults, AResumeKeepsItsMicroBatchAndItsBitsUnlessThatDoesNotFit) 
   const Outcome alone = train_on(kGpu, flags + in_folder("alone"));
   train_on(kGpu, flags + " --exit-interval 1" + in_folder("run"));
 
-  // Too little for a new run to choose 96, but enough for it; and then not even that.
+  // Too little for a new run to choose 96, but enough for its tensors; and then not even that.
   const int64_t needed = alone.planned.device();
-  const std::string elsewhere = " --save " + (folder_ / "new").string();
-  EXPECT_LT(job_on({needed}, flags + elsewhere).recipe.micro_batch, 96);
+  EXPECT_LT(job_on({needed}, flags + in_folder("new")).recipe.micro_batch, 96);
   EXPECT_EQ(job_on({needed}, in_folder("run")).recipe.micro_batch, 96);
-  EXPECT_THAT(log_of({needed - 1}, in_folder("run")), HasSubstr("goes on with 48"));
+  EXPECT_THAT(log_of({needed - 1}, in_folder("run")),
+              HasSubstr("--micro-batch-size 96 does not fit"));
   EXPECT_TRUE(files_of(train_on(kGpu, in_folder("run"))) == files_of(alone));
 }
 
