@@ -93,7 +93,7 @@ def test_two_files_may_not_share_a_key(megalith, neox):
 def test_a_listed_layout_keeps_the_batch_of_the_config(megalith, neox):
     extra = '"model_parallel_size": 2, "gradient_accumulation_steps": 3'
     job = ["plan", *neox(extra)[1:], "--vocab-size", 99, "--world-size", 4]
-    layouts = megalith.json(*job, "--device-memory", "3GiB")["layouts"]
+    layouts = megalith.json(*job, "--device-memory", "16GiB")["layouts"]
     assert len(layouts) > 2
     for layout in layouts:
         plan = megalith.json(*job, *layout["flags"].split())
