@@ -63,7 +63,9 @@ def test_aligned_rows_move_128_bits_at_a_time(code, kernel, instruction):
     for name, text in aligned:
         accesses = re.findall(rf"\b{instruction}\.\S+", text)
         narrow = [access for access in accesses if not re.search(r"\.(128|256)", access)]
-        assert len(narrow) < min(4, len(accesses)), (name, accesses)
+        # Its loop over rows may be unrolled, and each row has two statistics to its two parts.
+        most = len(accesses) // 2 if kernel == "sum_bands" else 3
+        assert len(narrow) <= most and len(narrow) < len(accesses), (name, accesses)
 
 
 def test_the_module_looks_for_libraries_only_in_absolute_folders():

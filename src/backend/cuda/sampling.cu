@@ -82,7 +82,8 @@ __device__ void find_odds(float* values, int vocab, float best, const Sampling& 
   if (sampling.top_p < 1) keep_nucleus(values, vocab, float(sampling.top_p));
 }
 
-__global__ void __launch_bounds__(kSamplingBlock) sample(const op::Sample op) {
+// With one block to a multiprocessor, nothing has to leave the registers.
+__global__ void __launch_bounds__(kSamplingBlock, 1) sample(const op::Sample op) {
   const int64_t row = blockIdx.x;
   const int vocab = int(op.odds.columns());
   const float* logits = &float_at(op.logits, row * op.logits.columns());
