@@ -121,6 +121,7 @@ void check(const op::MatMul& o) {
            operand.stride() == operand.columns();
   };
   MEGALITH_CHECK(bool(o.activation) + bool(o.activation_backward) + bool(o.bias_gradient) <= 1);
+  MEGALITH_CHECK(o.c.type() == type || !(o.activation || o.activation_backward));
   MEGALITH_CHECK(!o.activation || follows(*o.activation, o.activation->x, o.c));
   MEGALITH_CHECK(!o.activation_backward ||
                  follows(*o.activation_backward, o.activation_backward->dy, o.c));

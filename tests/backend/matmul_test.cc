@@ -20,7 +20,7 @@ struct Size {
 TEST_P(Conformance, MatMul) {
   // On the CPU, 250 columns leave tiles to spare, and the last three each pass a blocking limit.
   const Size sizes[] = {{1, 1, 1},    {3, 37, 29},  {23, 71, 45}, {64, 128, 64},
-                        {70, 250, 9}, {2200, 9, 7}, {7, 3100, 5}, {35, 35, 1100}};
+                        {70, 250, 9}, {2200, 9, 7}, {7, 3100, 5}, {35, 35, 1601}};
   for (const auto [m, n, k] : sizes) {
     const Operand a = random({m, k}, 1 / std::sqrt(k)), b = random({k, n}), bias = random(n);
     const Tensor as[] = {a.tensor, put(transposed(a)).tensor},
@@ -88,7 +88,7 @@ TEST_P(Conformance, MatMulTakesSomeColumnsAndLeavesTheRest) {
 }
 
 // Decoding's, one with no multiple of 8, and two that pass a CPU's blocking limits.
-constexpr Size kEpilogueSizes[] = {{3, 40, 24}, {29, 37, 45}, {26, 808, 16}, {27, 24, 1100}};
+constexpr Size kEpilogueSizes[] = {{3, 40, 24}, {29, 37, 45}, {26, 808, 16}, {27, 24, 1600}};
 
 TEST_P(Conformance, MatMulScalesAndAddsABiasAndAResidual) {
   for (const auto [m, n, k] : kEpilogueSizes) {

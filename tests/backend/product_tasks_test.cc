@@ -9,7 +9,7 @@ namespace {
 
 TEST(ProductTasks, CoverEachElementOnceInWholeTiles) {
   for (const Blocking blocking :
-       {Blocking{6, 64, 384}, {6, 64, 384, 192}, {6, 16, 144}, {6, 2, 144}, {32, 32, 384}}) {
+       {Blocking{6, 64, 384}, {6, 64, 192}, {6, 16, 144}, {6, 2, 144}, {32, 32, 384}}) {
     for (const int threads : {1, 2, 3, 7, 64}) {
       for (int64_t width = 1; width < 3000; width += 1 + width / 9) {
         const cpu::Run rows{5, 1 + width % 70}, columns{11, width};

@@ -136,6 +136,10 @@ TEST_P(Conformance, NormAndItsGradient) {
       EXPECT_TRUE(near(dx, full ? want.dx + d_residual : want.dx));
       EXPECT_TRUE(near(d_gain.tensor, want.d_gain + d_gain, 1e-5));
       EXPECT_TRUE(near(d_bias.tensor, full ? column_sums(dy) + d_bias : Matrix(d_bias), 1e-5));
+
+      const Tensor of_frozen = blank(shape);
+      run(op::NormBackward{kind, input, gain.tensor, stats, dy.tensor, {}, of_frozen});
+      EXPECT_TRUE(near(of_frozen, want.dx));
     }
   }
 }

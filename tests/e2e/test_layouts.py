@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from support.runs import TEXT, contents, latest, resume, rows, steps, tiny
+from support.runs import TEXT, contents, json_lines, latest, resume, rows, steps, tiny
 
 FAMILIES = {
     "gpt2": {},
@@ -208,6 +208,28 @@ def test_adapters_match_one_process_and_resume(megalith, text, layout):
     megalith("train", *spread, "--save", "run", "--exit-interval", 5)
     megalith(*resume(), *flags(layout))
     assert contents(latest(text.parent / "run")) == contents(latest(text.parent / "whole"))
+
+
+@pytest.mark.parametrize("layout", ADAPTED[::3], ids=name)
+def test_stacked_adapters_on_masked_examples_match_one_process(megalith, text, layout):
+    """Rank 64 leaves no gaps between the As, and most tokens are kept from the head."""
+    megalith(*command(layout["family"], ffn_hidden_size=64, train_iters=1, save="base"))
+    lot = random.Random(1)
+    examples = []
+    for _ in range(300):
+        ids = lot.choices(range(100), k=lot.randint(4, 16))
+        counted = lot.choice([1, 1, 1, 3])
+        examples.append(
+            {"input_ids": ids, "labels": [-100] * (len(ids) - counted) + ids[-counted:]}
+        )
+    (text.parent / "a.jsonl").write_text(json_lines(examples))
+    words = ["--load", "base", "--data-path", "a.jsonl", "--split", "90,10,0", "--seq-length", 16]
+    words += ["--global-batch-size", 32, "--train-iters", 4, "--lr", 0.01, "--lora-rank", 64]
+    words += ["--fp32", "--adam-eps", 1e-4]  # Or AdamW makes whole steps of rounding errors.
+    # In micro-batches of one row, the head scores every token.
+    megalith("train", *words, "--micro-batch-size", 1, "--metrics-file", "alone")
+    megalith("train", *words, "--micro-batch-size", 8, *flags(layout), "--metrics-file", "spread")
+    assert curve(text.parent / "spread") == pytest.approx(curve(text.parent / "alone"), rel=1e-5)
 
 
 def test_a_batch_ramp_and_chosen_stage_sizes(megalith, text, alone):

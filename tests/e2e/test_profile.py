@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 from support.jobs import job
-from support.runs import losses
+from support.runs import json_lines, losses
 
 pytestmark = pytest.mark.usefixtures("text")
 
@@ -39,6 +39,16 @@ def test_the_operations_fill_their_steps_and_change_nothing(megalith):
 
     megalith(*job(train_iters=6, metrics_file="without", **shape))
     assert losses(megalith.folder / "with") == losses(megalith.folder / "without")
+
+
+def test_the_head_scores_only_the_tokens_that_count(megalith):
+    ids = [i % 50 for i in range(641)]
+    row = {"input_ids": ids, "labels": [-100] * 577 + ids[577:]}
+    (megalith.folder / "a.jsonl").write_text(json_lines([row] * 6))
+    shape = {"hidden_size": 16, "seq_length": 640, "global_batch_size": 1, "vocab_size": 256}
+    _, rows, _ = profile(megalith, data_path="a.jsonl", split="1,0,0", **shape)
+    heads = {name for name in rows if "256" in name}
+    assert heads == {"MatMul NT 64x256x16", "MatMul NN 64x16x256", "MatMul TN 256x16x64"}
 
 
 def test_every_rank_is_there_with_its_waits(megalith):

@@ -29,7 +29,7 @@ def ids(megalith):
 def peft_adapter(megalith, base, **settings):
     """One of PEFT's own, with B away from zero, saved as `adapter`."""
     torch.manual_seed(1)
-    config = LoraConfig(r=3, lora_alpha=5, task_type="CAUSAL_LM", **settings)
+    config = LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM", **settings})
     model = get_peft_model(open_model(GOLDENS / base), config)
     with torch.no_grad():
         for weight in model.parameters():
@@ -65,6 +65,8 @@ def assert_same_steps(megalith, model):
         ("gpt2", {"target_modules": "all-linear"}),
         ("neox_parallel", {"target_modules": "all-linear", "use_rslora": True}),
         ("llama3", {"target_modules": "all-linear"}),
+        # At this rank the As leave no gaps in memory, so they are stacked.
+        ("llama3", {"target_modules": "all-linear", "r": 64, "lora_alpha": 20}),
         ("qwen3", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}),
     ],
 )

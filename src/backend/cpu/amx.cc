@@ -21,7 +21,7 @@
 namespace megalith::cpu {
 namespace {
 
-constexpr int64_t kSide = 32;           // Two tiles' lines, and one tile's depth.
+constexpr int64_t kSide = kAmxSide;
 constexpr int64_t kDepth = 1024;        // Of a slab and a block.
 constexpr int64_t kBlockColumns = 384;  // Under half of the L2 cache.
 constexpr int64_t kSlabRows = 2048;
@@ -178,13 +178,7 @@ MEGALITH_AMX void multiply_tiles(const Tile* a, const Tile* b, int64_t steps, in
 // The matrices start at the first of the rows and of the columns.
 MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Run rows, Run columns,
                                  const Output& to) {
-  struct Shapes {
-    uint8_t palette = 1, reserved[15] = {};
-    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-  };
-  static constexpr Shapes kShapes;
-  _tile_loadconfig(&kShapes);
+  const AmxTiles tiles(Bf16Unit::kAmx);
   std::atomic_signal_fence(std::memory_order_seq_cst);  // GCC does not know that tiles read memory.
   for (int64_t i = 0; i < rows.count; i += kSide) {
     for (int64_t j = 0; j < columns.count; j += kSide) {
@@ -192,10 +186,70 @@ MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Ru
                      columns.count - j, to.at(i, j));
     }
   }
-  _tile_release();
+}
+
+MEGALITH_AMX void configure_tiles() {
+  struct Shapes {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  };
+  static constexpr Shapes kShapes;
+  _tile_loadconfig(&kShapes);
+}
+
+MEGALITH_AMX void release_tiles() { _tile_release(); }
+
+// The kSide rows from i and the kSide columns from j.
+MEGALITH_AMX void multiply_words(const WordProduct& p, int64_t i, int64_t j) {
+  constexpr int64_t kWord = sizeof(float);
+  const int64_t a_bytes = p.a_stride * kWord, b_bytes = p.b_stride * kWord;
+  const int64_t c_bytes = p.c_stride * kWord;
+  float *upper = p.c + i * p.c_stride + j, *lower = upper + 16 * p.c_stride;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  if (p.accumulate) {
+    _tile_loadd(0, upper, c_bytes);
+    _tile_loadd(1, upper + 16, c_bytes);
+    _tile_loadd(2, lower, c_bytes);
+    _tile_loadd(3, lower + 16, c_bytes);
+  } else {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+  for (int64_t k = 0; k < p.depth / 2; k += 16) {
+    const float *a = p.a + i * p.a_stride + k, *b = p.b + k * p.b_stride + j;
+    _tile_loadd(4, a, a_bytes);
+    _tile_loadd(6, b, b_bytes);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, b + 16, b_bytes);
+    _tile_dpbf16ps(1, 4, 7);
+    _tile_loadd(5, a + 16 * p.a_stride, a_bytes);
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
+  }
+  _tile_stored(0, upper, c_bytes);
+  _tile_stored(1, upper + 16, c_bytes);
+  _tile_stored(2, lower, c_bytes);
+  _tile_stored(3, lower + 16, c_bytes);
 }
 
 }  // namespace
+
+AmxTiles::AmxTiles(Bf16Unit unit) : used_(unit == Bf16Unit::kAmx) {
+  if (used_) configure_tiles();
+}
+
+AmxTiles::~AmxTiles() {
+  if (used_) release_tiles();
+}
+
+void multiply_on_amx(const WordProduct& product) {
+  for (int64_t i = 0; i < product.rows; i += kSide) {
+    for (int64_t j = 0; j < product.columns; j += kSide) multiply_words(product, i, j);
+  }
+}
 
 bool has_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -263,6 +317,9 @@ namespace megalith::cpu {
 
 bool has_amx() { return false; }
 void multiply_on_amx(const op::MatMul&, Team&) { MEGALITH_CHECK(has_amx()); }
+void multiply_on_amx(const WordProduct&) { MEGALITH_CHECK(has_amx()); }
+AmxTiles::AmxTiles(Bf16Unit unit) : used_(unit == Bf16Unit::kAmx) {}
+AmxTiles::~AmxTiles() = default;
 
 }  // namespace megalith::cpu
 #endif

@@ -16,7 +16,7 @@ namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
 struct GroupSums {
-  Dense d_keys, d_values;  // [length, size]
+  Dense d_keys, d_values;  // [length, width], still to be scaled
 };
 
 class Backward {
@@ -24,22 +24,22 @@ class Backward {
   Backward(const op::AttentionBackward& op, const AttentionPlan& plan, Carver& memory)
       : op_(op),
         s_(op.forward, plan, memory),
-        d_out_(memory.take(kBlockQueries, s_.size)),
-        d_out_across_(memory.take(s_.size, kBlockQueries)),
-        d_queries_across_(memory.take(s_.size, kBlockQueries)),
+        d_out_(s_.width, memory),
+        d_queries_across_(memory.take(s_.width, kBlockQueries)),
         d_scores_(memory.take(kTileKeys, kBlockQueries)),
-        begun_{memory.take(s_.length, s_.size), memory.take(s_.length, s_.size)},
-        joined_{memory.take(s_.length, s_.size), memory.take(s_.length, s_.size)} {}
+        begun_(take_sums(memory)),
+        joined_(take_sums(memory)) {}
 
   // Writes out each group that lies wholly in the share.
   void run_share(int64_t share) {
+    const AmxTiles tiles(s_.plan.bf16_unit());
     const int64_t start = s_.plan.start(share), per_group = s_.plan.blocks_per_group();
     for (int64_t i = start; i < s_.plan.end(share); ++i) {
       const bool began_here = i - i % per_group >= start;
       const GroupSums& sums = began_here ? begun_ : joined_;
       if (i == start || i % per_group == 0) {
-        clear(sums.d_keys, s_.length);
-        clear(sums.d_values, s_.length);
+        clear(sums.d_keys, padded_length());
+        clear(sums.d_values, padded_length());
       }
       run_block(s_.plan.block(i), sums);
       if (began_here && (i + 1) % per_group == 0) write_group(i / per_group);
@@ -58,50 +58,65 @@ class Backward {
     for (int64_t t = 0; t < s_.length; ++t) {
       const Row key = Row(op_.d_qkv, group / heads.kv * s_.length + t) +
                       (heads.query + group % heads.kv) * heads.size;
-      copy_row(Row(begun_.d_keys[t]), heads.size, key);
-      copy_row(Row(begun_.d_values[t]), heads.size, key + heads.kv_width());
+      for (const Part p : Parts{heads.size}) {
+        key.set(p, Row(begun_.d_keys[t])[p] * splat(s_.scale * kept_scale_));
+        (key + heads.kv_width()).set(p, Row(begun_.d_values[t])[p] * splat(kept_scale_));
+      }
     }
   }
 
  private:
+  int64_t padded_length() const { return round_up(s_.length, s_.by.multiple()); }
+  GroupSums take_sums(Carver& memory) const {
+    return {memory.take(padded_length(), s_.width), memory.take(padded_length(), s_.width)};
+  }
+
   void run_block(const QueryBlock& block, const GroupSums& sums) {
-    const int64_t size = s_.size;
+    const Multiplier by = s_.by;
+    const int64_t width = s_.width;
     s_.start(block);
-    s_.read_block(op_.d_out, 1, d_out_, d_out_across_);
-    clear(d_queries_across_, size);
+    s_.read_block(op_.d_out, d_out_);
+    clear(d_queries_across_, width);
     for (int64_t i = 0; i < kBlockQueries; ++i) {
       const bool real = i < block.count;
-      log_sums_[i] = real ? s_.log_sums()[i] : 0;
-      means_[i] = real ? dot(Row(d_out_[i]), s_.head_of(op_.forward.out, i), size) : 0;
+      prefetch(s_.head_of(op_.forward.out, i + kBlockQueries).data(),
+               s_.size * size_of(op_.d_out.type()));
+      log_sums_[i] = real ? s_.log_sums()[i] : kInfinity;  // So that its probabilities are 0.
+      means_[i] = real ? dot(s_.head_of(op_.d_out, i), s_.head_of(op_.forward.out, i), s_.size) /
+                             kept_scale_
+                       : 0;
     }
 
     for (KeyTile tile{}; s_.next_tile(tile);) {
       const int64_t q = tile.first_query, keys = tile.count, queries = tile.queries();
-      const Dense probabilities = s_.scores.at(0, q), d_scores = d_scores_.at(0, q);
-      multiply(s_.values.at(tile.first, 0).plain(), d_out_across_.at(0, q), d_scores,
-               {keys, queries, size}, false);
+      const Dense scores = s_.scores.at(0, q), d_scores = d_scores_.at(0, q);
+      by.multiply(s_.values.plain(tile.first), d_out_.transposed.at(0, q), d_scores,
+                  {keys, queries, width}, false);
       softmax_backward(tile);
-      multiply(probabilities.plain(), d_out_.at(q, 0), sums.d_values.at(tile.first, 0),
-               {keys, size, queries}, true);
-      multiply(d_scores.plain(), s_.queries.at(q, 0), sums.d_keys.at(tile.first, 0),
-               {keys, size, queries}, true);
-      multiply(s_.keys.at(tile.first, 0).transposed(), d_scores, d_queries_across_.at(0, q),
-               {size, queries, keys}, true);
+      by.multiply(by.left(scores, keys, queries, scores).plain(), d_out_.plain.at(by.words(q), 0),
+                  sums.d_values.at(tile.first, 0), {keys, width, queries}, true);
+      // The probabilities are spent, which makes room.
+      by.multiply(by.left(d_scores, keys, queries, scores).plain(),
+                  s_.queries.plain.at(by.words(q), 0), sums.d_keys.at(tile.first, 0),
+                  {keys, width, queries}, true);
+      by.multiply(s_.keys.transposed(tile.first), by.right(d_scores, keys, queries, scores),
+                  d_queries_across_.at(0, q), {width, queries, keys}, true);
     }
 
     float scales[kBlockQueries];
-    std::fill_n(scales, kBlockQueries, s_.scale);
+    std::fill_n(scales, kBlockQueries, s_.scale * kept_scale_);
     s_.write_block(d_queries_across_, scales, op_.d_qkv);
   }
 
   // Scores become the probabilities that dropout kept, and dO·Vᵀ becomes dS.
   void softmax_backward(const KeyTile tile) const {
     const Dense scores = s_.scores, d_scores = d_scores_, kept = s_.kept;
+    const Vec scale = splat(s_.scale * kLog2E);
     const bool drops = bool(op_.forward.dropout);
     for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes) {
-      const Vec log_sum = load(log_sums_ + i), mean = load(means_ + i);
+      const Vec log_sum = load(log_sums_ + i) * splat(kLog2E), mean = load(means_ + i);
       for (int64_t j = 0; j < tile.count; ++j) {
-        const Vec p = exponential(load(scores[j] + i) - log_sum);
+        const Vec p = power_of_two(hn::MulSub(load(scores[j] + i), scale, log_sum));
         const Vec factor = drops ? load(kept[j] + i) : splat(1);
         store(p * factor, scores[j] + i);
         store(p * hn::MulSub(load(d_scores[j] + i), factor, mean), d_scores[j] + i);
@@ -110,15 +125,17 @@ class Backward {
   }
 
   const op::AttentionBackward& op_;
+  const float kept_scale_ = op_.forward.dropout.scale();  // Left out of dS and P until the end.
   BlockScores s_;
-  Dense d_out_, d_out_across_, d_queries_across_, d_scores_;
+  BlockRows d_out_;
+  Dense d_queries_across_, d_scores_;
   GroupSums begun_;   // Of the latest group whose first block is in this share.
   GroupSums joined_;  // Of the group that an earlier share began.
   float log_sums_[kBlockQueries] = {}, means_[kBlockQueries] = {};
 };
 
 void attention_backward(const op::AttentionBackward& op, Team& team) {
-  const AttentionPlan plan(op.forward, team.size());
+  const AttentionPlan plan(op.forward, team);
   const int64_t floats = scratch_floats<Backward>(op, plan), per_group = plan.blocks_per_group();
   float* scratch = team.scratch(plan.shares() * floats);
   const auto worker = [&](int64_t share) HWY_ATTR {

@@ -6,8 +6,10 @@
 
 namespace megalith::cpu {
 
-AttentionPlan::AttentionPlan(const op::Attention& op, int threads)
-    : op_(op), blocks_per_head_(ceil_div(op.visibility.sequence_length, kBlockQueries)) {
+AttentionPlan::AttentionPlan(const op::Attention& op, const Team& team)
+    : op_(op),
+      bf16_unit_(team.unit_for(op.qkv.type())),
+      blocks_per_head_(ceil_div(op.visibility.sequence_length, kBlockQueries)) {
   const int64_t blocks = op.log_sums.rows() * blocks_per_head_;
   const auto cost = [this](int64_t index) {
     const QueryBlock b = block(index);
@@ -16,7 +18,7 @@ AttentionPlan::AttentionPlan(const op::Attention& op, int threads)
   int64_t total = 0;
   for (int64_t index = 0; index < blocks; ++index) total += cost(index);
   for (int64_t index = 0, done = 0; index < blocks; done += cost(index++)) {
-    if (done * threads >= total * std::ssize(starts_)) starts_.push_back(index);
+    if (done * team.size() >= total * std::ssize(starts_)) starts_.push_back(index);
   }
   starts_.push_back(blocks);
 }

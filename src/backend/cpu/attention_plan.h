@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "backend/cpu/team.h"
 #include "backend/ops.h"
 
 namespace megalith::cpu {
@@ -19,8 +20,9 @@ struct QueryBlock {
 // the load is even whatever the number of heads, and at most two groups of a run are shared.
 class AttentionPlan {
  public:
-  AttentionPlan(const op::Attention& op, int threads);
+  AttentionPlan(const op::Attention& op, const Team& team);
 
+  Bf16Unit bf16_unit() const { return bf16_unit_; }
   int64_t shares() const { return std::ssize(starts_) - 1; }
   int64_t start(int64_t share) const { return starts_[share]; }
   int64_t end(int64_t share) const { return starts_[share + 1]; }
@@ -32,6 +34,7 @@ class AttentionPlan {
 
  private:
   const op::Attention& op_;
+  Bf16Unit bf16_unit_;
   int64_t blocks_per_head_;
   std::vector<int64_t> starts_;
 };

@@ -6,8 +6,8 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/cached_attention.cc"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/attention-inl.h"
 #include "backend/cpu/dots-inl.h"
+#include "backend/cpu/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
@@ -76,14 +76,14 @@ class BlockWorker {
         keys_(memory.take(kTileKeys, size)),
         values_(memory.take(kTileKeys, size)),
         scores_(memory.take(kTileKeys, kBlockQueries)),
-        mix_(size, memory) {}
+        mix_(size, 1, Multiplier(), memory) {}
 
   void run(const Seat& first, int64_t count, int64_t nth) {
     // Lanes past the count repeat the last token.
     const auto seat = [&](int64_t i) {
       return Seat{first.op, first.t + std::min(i, count - 1), first.head};
     };
-    const int64_t lanes = round_up(count, kTileColumns);
+    const int64_t lanes = round_up(count, 2 * kLanes);
     float first_keys[kBlockQueries], last_keys[kBlockQueries];
     for (int64_t i = 0; i < lanes; ++i) {
       const Row query = seat(i).query(nth);
@@ -109,10 +109,10 @@ class BlockWorker {
         widen_rows(first.keys(entry, end), keys_.at(entry - at, 0));
         widen_rows(first.values(entry, end), values_.at(entry - at, 0));
       }
-      multiply(keys_.plain(), queries_, scores_, {tile.count, lanes, size_}, false);
+      Multiplier().multiply(keys_.plain(), queries_, scores_, {tile.count, lanes, size_}, false);
       if (end > first.place() || at < last.first_entry())
         mask(tile, first_keys, last_keys, scores_);
-      mix_.add(tile, scores_, {}, values_);
+      mix_.add(tile, scores_, {}, values_.transposed());
     }
 
     transpose(mix_.out, size_, lanes, rows_);
@@ -166,9 +166,9 @@ class StretchWorker {
         hwy::Prefetch(next.data<char>() + line);
       const bool as_stored = values.type() == DType::kF32 && size_ % kTileColumns == 0;
       if (!as_stored) widen_rows(values, values_);
-      multiply(scores_.at(0, at - first).plain(),
-               as_stored ? Dense{values.data<float>(), size_} : values_, partial.sums,
-               {group_, size_, values.rows()}, at > first);
+      Multiplier().multiply(scores_.at(0, at - first).plain(),
+                            as_stored ? Dense{values.data<float>(), size_} : values_, partial.sums,
+                            {group_, size_, values.rows()}, at > first);
     }
   }
 

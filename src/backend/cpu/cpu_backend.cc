@@ -20,40 +20,42 @@ const std::vector<int64_t>& targets() {
   return supported;
 }
 
-// To Highway, this is AVX-512.
-constexpr std::string_view kAmx = "AMX";
+// To Highway, both of these are AVX-512.
+constexpr std::string_view kAmx = "AMX", kAvx512Bf16 = "AVX3_BF16";
+
+bool has_avx512_bf16() {
+#ifdef __x86_64__
+  return targets().front() == HWY_AVX3 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
 
 std::string& chosen_set() {
   static std::string name = instruction_sets().front();
   return name;
 }
 
+cpu::Bf16Unit chosen_bf16_unit() {
+  if (chosen_set() == kAmx) return cpu::Bf16Unit::kAmx;
+  return chosen_set() == kAvx512Bf16 ? cpu::Bf16Unit::kVectors : cpu::Bf16Unit::kNone;
+}
+
 class CpuQueue final : public ImmediateQueue {
  public:
-  explicit CpuQueue(int threads) : team_(threads) {}
+  CpuQueue(int threads, cpu::Bf16Unit unit) : team_(threads, unit) {}
 
  private:
   void submit(const Op& op) override {
-    std::visit([this](const auto& o) { route(o); }, op);
+    std::visit([this](const auto& o) { cpu::execute(o, team_); }, op);
   }
-  void route(const op::MatMul& op) {
-    if (op.a.type() == DType::kBF16 && !cpu::has_few_rows(op) && chosen_set() == kAmx) {
-      cpu::multiply_on_amx(op, team_);
-    } else {
-      cpu::execute(op, team_);
-    }
-    if (op.activation) route(*op.activation);
-    if (op.activation_backward) route(*op.activation_backward);
-    if (op.bias_gradient) route(*op.bias_gradient);
-  }
-  void route(const auto& op) { cpu::execute(op, team_); }
 
   cpu::Team team_;
 };
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(ThreadCount threads) : threads_(std::move(threads)) {}
+  CpuBackend(ThreadCount threads, cpu::Bf16Unit unit) : threads_(std::move(threads)), unit_(unit) {}
 
   std::string describe() const override {
     return fmt::format("CPU, {}, {} ({})", chosen_set(), count_of(threads_.count, "thread"),
@@ -62,18 +64,19 @@ class CpuBackend final : public Backend {
 
   int64_t free_bytes() const override { return available_memory(); }
   bool shares_host_memory() const override { return true; }
-  bool has_fast_bf16() const override { return chosen_set() == kAmx; }
+  bool has_fast_bf16() const override { return unit_ != cpu::Bf16Unit::kNone; }
 
   Buffer allocate(int64_t bytes, Memory memory) override {
     return {cpu::allocate_pages(bytes), bytes, memory, std::free};
   }
 
   std::unique_ptr<Queue> make_queue() override {
-    return std::make_unique<CpuQueue>(threads_.count);
+    return std::make_unique<CpuQueue>(threads_.count, unit_);
   }
 
  private:
   ThreadCount threads_;
+  cpu::Bf16Unit unit_;
 };
 
 }  // namespace
@@ -84,12 +87,17 @@ std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads) {
     if (const auto name = text_variable(current_environment(), "MEGALITH_INSTRUCTIONS"))
       use_instruction_set(*name);
   });
-  return std::make_unique<CpuBackend>(threads);
+  return make_cpu_backend(threads, chosen_bf16_unit());
+}
+
+std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads, cpu::Bf16Unit unit) {
+  return std::make_unique<CpuBackend>(threads, unit);
 }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   if (cpu::has_amx()) names.emplace_back(kAmx);
+  if (has_avx512_bf16()) names.emplace_back(kAvx512Bf16);
   for (const int64_t target : targets()) names.emplace_back(hwy::TargetName(target));
   return names;
 }
@@ -101,7 +109,7 @@ void use_instruction_set(const std::string& name) {
            join(names, ", "));
   }
   const auto is_named = [&](int64_t target) {
-    return name == kAmx || name == hwy::TargetName(target);
+    return name == kAmx || name == kAvx512Bf16 || name == hwy::TargetName(target);
   };
   hwy::SetSupportedTargetsForTest(*std::ranges::find_if(targets(), is_named));
   chosen_set() = name;

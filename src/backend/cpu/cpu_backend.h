@@ -6,8 +6,13 @@
 #include "base/machine.h"
 
 namespace megalith {
+namespace cpu {
+enum class Bf16Unit;
+}
 
 std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads);
+// For tests, which emulate a unit that the processor lacks.
+std::unique_ptr<Backend> make_cpu_backend(const ThreadCount& threads, cpu::Bf16Unit unit);
 
 // The instruction sets that were built and that this processor has, best first.
 std::vector<std::string> instruction_sets();

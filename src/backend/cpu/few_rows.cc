@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/dots-inl.h"
+#include "backend/cpu/epilogue-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
@@ -17,7 +18,7 @@ constexpr int64_t kLead = 1536;
 void multiply_band(const FewRows& op, Dense a, int64_t first, int64_t count, Dense sums) {
   const ConstTensor b = op.b.whole().slice(first, count);
   dot_rows({a, b, sums, op.c.rows(), b.data<char>() + kLead});
-  for (int64_t i = 0; i < op.c.rows(); ++i) store_sums(op, i, first, count, sums[i]);
+  store_sums<false>(op, {0, op.c.rows()}, {first, count}, sums);
 }
 
 void few_rows(const FewRows& op, Team& team) {

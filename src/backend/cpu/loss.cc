@@ -10,14 +10,16 @@ HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
-float largest_of(Row logits, int64_t vocab) {
+template <typename Values>
+float largest_of(Values logits, int64_t vocab) {
   Vec largest = splat(-kInfinity);
   for (const Part p : Parts{vocab}) largest = hn::Max(largest, p.else_fill(logits[p], -kInfinity));
   return max_of(largest);
 }
 
 // odds = e^(logits - shift). Returns their sum.
-double exponentiate(Row logits, int64_t vocab, float shift, float* odds) {
+template <typename Values>
+double exponentiate(Values logits, int64_t vocab, float shift, float* odds) {
   // Short runs are summed in fp32 and their totals in fp64, so a long tail is not rounded away.
   constexpr int64_t kRun = 64 * kLanes;
   double total = 0;
@@ -41,7 +43,8 @@ struct Softmax {
 };
 
 // Leaves the row's odds behind. A label of -1 is another part's.
-Softmax softmax_of_row(Row logits, int64_t vocab, int32_t label, float* odds) {
+template <typename Values>
+Softmax softmax_of_row(Values logits, int64_t vocab, int32_t label, float* odds) {
   const float shift = largest_of(logits, vocab);
   return {shift, exponentiate(logits, vocab, shift, odds),
           label < 0 ? 0 : hn::GetLane(logits[{label, 1}])};
@@ -59,11 +62,12 @@ Softmax softmax_of_parts(ConstTensor summaries, int64_t tokens, int64_t row) {
   return all;
 }
 
-void cross_entropy(const op::CrossEntropy& op, Team& team) {
+template <typename Values>
+void cross_entropy_on(const op::CrossEntropy& op, Team& team) {
   const int64_t vocab = op.vocab, columns = op.logits.columns(), stride = round_up(columns, 16);
   float* scratch = team.scratch(team.size() * stride);
   team.for_each(op.logits.rows(), [&](int64_t row, int thread) HWY_ATTR {
-    const Row logits(op.logits, row);
+    const Values logits(op.logits, row);
     float* odds = scratch + thread * stride;
     const int32_t label = place_of(op.labels.data<int32_t>()[row], op.first_id, vocab);
     const float weight = op.weights.data<float>()[row];
@@ -80,6 +84,7 @@ void cross_entropy(const op::CrossEntropy& op, Team& team) {
     for (const Part p : Parts{columns}) logits.set(p, load(odds + p.at) * scale);
   });
 }
+MEGALITH_CHOOSE_ROWS(op::CrossEntropy, cross_entropy, logits)
 
 void logit_summary(const op::LogitSummary& op, Team& team) {
   const int64_t stride = round_up(op.logits.columns(), 16);

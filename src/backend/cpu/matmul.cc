@@ -1,204 +1,224 @@
-// Matrix products. The operands are copied, widened to fp32, into the order in which the tile
-// kernel reads them:
+// Matrix products, over words that hold one fp32 value or a pair of bf16 (pairs-inl.h):
 //
-//   a slab of a    streams from the shared cache; if transposed, it is packed a band at a time;
-//   a block of b   is packed by the one thread that uses it, and stays in that core's L2;
-//   a panel of a   (six rows of the slab) stays in L1 while it meets every column of the block.
+//   a slab     of b is packed by all threads, and so is one of a unless its rows are words already;
+//   a block    of b's slab stays in a core's L2 while that core takes bands of a's rows;
+//   a panel    of a (six rows) stays in L1 while it meets every column of the block.
 //
-// Threads share out c, so they meet once a slab. Each element's sum runs in an order that depends
-// on the shape alone: its bits do not change with the thread count.
+// A task is one band against one block, which is short enough that threads of unequal speed end
+// together. Each element's sum runs in an order that depends on the shape alone: its bits do not
+// change with the thread count.
+#include "backend/cpu/amx.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/product_tasks.h"
 
 #define HWY_TARGET_INCLUDE "backend/cpu/matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/tile-inl.h"
+#include "backend/cpu/activation-inl.h"
+#include "backend/cpu/epilogue-inl.h"
+#include "backend/cpu/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace megalith::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kDepth = 384;  // Of a panel and a block.
+constexpr int64_t kDepth = kLanes == 16 ? 768 : 384;  // Of a slab, in words.
 // About half of an L2 cache, which is 1 MiB or more beside AVX-512.
-constexpr int64_t kBlockColumns = kLanes == 16 ? 384 : 144;
-constexpr int64_t kSlabRows = 2112;
-constexpr int64_t kBandPanels = 8, kBandRows = kBandPanels * kTileRows;  // Three cache lines.
-constexpr int64_t kThreadFloats = (kBlockColumns + kBandRows) * kDepth;  // A block, then a band.
-// A 16-bit c has its sums in an fp32 buffer, which this bounds.
-constexpr int64_t kSumColumns = 2304;
-static_assert(kBlockColumns % kTileColumns == 0);
+constexpr int64_t kBlockWords = kDepth * (kLanes == 16 ? 192 : 144);
+constexpr int64_t kSlabRows = 2112, kSlabWords = 3 << 18;  // Of a's slab, and of b's.
+constexpr int64_t kMostColumns = 2304;                     // Of a slab whose sums wait in a buffer.
 
-// Packing reads short runs from far-apart rows, which no hardware prefetcher follows.
-HWY_INLINE void prefetch_later_run(ConstSubmatrix matrix, int64_t row, Run columns) {
-  constexpr int64_t kAhead = 12;
-  if (row + kAhead >= matrix.rows()) return;
-  const auto* run = static_cast<const char*>((Row(matrix, row + kAhead) + columns.first).data());
-  const int64_t bytes = columns.count * size_of(matrix.type());
-  for (int64_t at = 0; at < bytes; at += 64) prefetch(run + at);
-}
-
-// Rows of a transposed a, as panels of [k][kTileRows].
-void pack_band(const op::MatMul& op, Run rows, Run depth, float* band) {
-  const bool is_ready = op.a.type() == DType::kF32 && rows.count == kBandRows;
-  float widened[kBandRows] = {};
-  for (int64_t k = 0; k < depth.count; ++k) {
-    prefetch_later_run(op.a, depth.first + k, {rows.first, rows.count});
-    const Row run = Row(op.a, depth.first + k) + rows.first;
-    if (!is_ready) copy_row(run, rows.count, Row(widened));
-    const float* line = is_ready ? static_cast<const float*>(run.data()) : widened;
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kBandRows; i += kTileRows) {
-      std::memcpy(band + i * depth.count + k * kTileRows, line + i, sizeof(float) * kTileRows);
-    }
-  }
-}
-
-// Columns of b, as [k][kTileColumns] for each tile's worth, with zeros past the last.
-void pack_block(const op::MatMul& op, Run columns, Run depth, float* block) {
-  if (const int64_t ragged = columns.count % kTileColumns) {
-    std::fill_n(block + (columns.count - ragged) * depth.count, kTileColumns * depth.count, 0.0F);
-  }
-  if (!op.transpose_b) {
-    for (int64_t k = 0; k < depth.count; ++k) {
-      prefetch_later_run(op.b, depth.first + k, columns);
-      const Row from = Row(op.b, depth.first + k) + columns.first;
-      for (const Part p : Parts{columns.count}) {
-        const int64_t within = p.at % kTileColumns;
-        store(from[p], block + (p.at - within) * depth.count + k * kTileColumns + within);
+// Fetches the parts of the epilogue's matrices that go with a tile, while the tile is multiplied.
+class Prefetcher {
+ public:
+  explicit Prefetcher(const op::MatMul& op) : size_(size_of(op.c.type())) {
+    add(op.c);
+    add(op.residual);
+    if (op.activation) add(op.activation->y);
+    if (const auto& back = op.activation_backward) {
+      for (int64_t first = 0; first < back->x.columns(); first += op.width()) {
+        add({back->x, first, op.width()});
+        add({back->dx, first, op.width()});
       }
-    }
-    return;
-  }
-  HWY_ALIGN float widened[4 * kDepth];
-  for (int64_t j = 0; j < columns.count; j += 4) {
-    const int64_t count = std::min<int64_t>(4, columns.count - j);
-    for (int64_t i = 0; i < count; ++i) {
-      prefetch_later_run(op.b, columns.first + j + i, depth);
-      copy_row(Row(op.b, columns.first + j + i) + depth.first, depth.count,
-               Row(widened + i * kDepth));
-    }
-    for (int64_t i = 0; i < count; i += std::min<int64_t>(4, kTileColumns)) {
-      const int64_t within = (j + i) % kTileColumns;
-      transpose({widened + i * kDepth, kDepth}, std::min(count - i, kTileColumns), depth.count,
-                {block + (j + i - within) * depth.count + within, kTileColumns});
+      add(back->y);
     }
   }
-}
 
-// What the next panel will be made from: `rows` runs of `bytes`.
-struct NextPanel {
-  const char* data;
-  int64_t rows, stride, bytes;
+  void fetch(Run rows, Run columns) const {
+    for (const auto& [address, stride] : std::span(matrices_).first(count_)) {
+      const char* run = address + rows.first * stride + columns.first * size_;
+      for (int64_t i = 0; i < rows.count; ++i) prefetch(run + i * stride, columns.count * size_);
+    }
+  }
+
+ private:
+  void add(ConstSubmatrix m) {
+    if (m) matrices_[count_++] = {reinterpret_cast<const char*>(m.address()), m.stride() * size_};
+  }
+
+  int64_t size_, count_ = 0;
+  std::array<std::pair<const char*, int64_t>, 7> matrices_;
 };
 
-// One panel against one block: c = a·b + addend over `columns` columns. Meanwhile the next
-// panel is fetched, a share with each tile.
-void multiply_panel(TileProduct t, int64_t rows, int64_t columns, NextPanel next) {
-  const int64_t share = round_up(ceil_div(next.bytes, ceil_div(columns, kTileColumns)), 64);
-  for (int64_t fetched = 0; columns >= kTileColumns; columns -= kTileColumns) {
-    for (const int64_t end = std::min(fetched + share, next.bytes); fetched < end; fetched += 64) {
-      for (int i = 0; i < next.rows; ++i) prefetch(next.data + i * next.stride + fetched);
-    }
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int j = 0; j < kTileColumns; j += 16) prefetch(t.c[i] + j);
-    }
-    multiply_tile(t, rows);
-    t.b = t.b.at(t.depth, 0);
-    t.addend = t.addend.at(0, kTileColumns);
-    t.c = t.c.at(0, kTileColumns);
+template <bool kPairs>
+class Product {
+ public:
+  Product(const op::MatMul& op, Team& team)
+      : op_(op),
+        later_{.c = op.c, .accumulate = true, .scale = op.scale},
+        prefetcher_(op),
+        team_(team),
+        halves_(op.activation && op.activation->kind == ActivationKind::kSwiglu ? 2 : 1),
+        m_{0, op.c.rows()},
+        n_{0, op.width() / halves_},
+        k_{0, ceil_div(op.depth(), kPairs ? 2 : 1)},
+        packs_a_(op.transpose_a || !DepthInRows<kPairs>{op.a}.is_words()),
+        buffers_(op.c.type() != DType::kF32 && k_.count > kDepth),
+        depth_(even_piece(k_.count, kDepth, 16)),
+        height_(even_piece(m_.count, kSlabRows, kTileRows)),
+        width_(even_piece(n_.count, most_columns() / halves_, kTileColumns)) {
+    const int64_t of_b = halves_ * width_ * depth_, of_a = packs_a_ ? height_ * depth_ : 0;
+    b_ = team.scratch(of_b + of_a + (buffers_ ? halves_ * height_ * width_ : 0));
+    a_ = b_ + of_b;
+    buffer_ = a_ + of_a;
   }
-  if (columns == 0) return;
-  HWY_ALIGN float tile[kTileRows * kTileColumns];
-  multiply_tile({t.a, t.b, {}, {tile, kTileColumns}, t.depth}, rows);
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) {
-      t.c[i][j] = tile[i * kTileColumns + j] + (t.addend.data ? t.addend[i][j] : 0);
-    }
-  }
-}
 
-struct Panel {
-  Strided values;
-  NextPanel next;
-};
-
-// The `index`th of `all`, asked for in order. Plain fp32 rows are panels as they lie. Others are
-// copied into `room` for each block anew, which costs less than a round trip through the shared
-// cache.
-Panel panel_of(const op::MatMul& op, Run all, int64_t index, Run depth, float* room) {
-  if (op.transpose_a) {
-    const int64_t within = index % kBandPanels;
-    if (within == 0) pack_band(op, all.piece(index / kBandPanels, kBandRows), depth, room);
-    return {{room + within * kTileRows * depth.count, 1, kTileRows}};
-  }
-  const Run rows = all.piece(index, kTileRows);
-  const auto run = [&](int64_t i) HWY_ATTR { return Row(op.a, rows.first + i) + depth.first; };
-  const int64_t element = size_of(op.a.type());
-  const NextPanel next{static_cast<const char*>(run(kTileRows).data()), kTileRows,
-                       op.a.stride() * element, depth.count * element};
-  if (op.a.type() == DType::kF32)
-    return {{static_cast<float*>(run(0).data()), op.a.stride(), 1}, next};
-  for (int64_t i = 0; i < rows.count; ++i) copy_row(run(i), depth.count, Row(room + i * kDepth));
-  return {{room, kDepth, 1}, next};
-}
-
-// `sums` is [rows, columns]: c itself, if that is fp32.
-void multiply_block(const op::MatMul& op, Run rows, Run columns, Dense sums, float* block) {
-  const bool narrows = op.c.type() != DType::kF32 || op.scale != 1 || op.residual;
-  const Run k{0, op.depth()};
-  const int64_t step = even_piece(k.count, kDepth, 16);
-  HWY_ALIGN float bias[kBlockColumns];
-  if (op.bias) copy_row(Row(op.bias) + columns.first, columns.count, Row(bias));
-
-  for (int64_t level = 0; level < k.pieces(step); ++level) {
-    const Run depth = k.piece(level, step);
-    const bool fresh = level == 0 && (narrows || !op.accumulate);
-    const bool last = level + 1 == k.pieces(step);
-    pack_block(op, columns, depth, block);
-
-    for (int64_t index = 0; index < rows.pieces(kTileRows); ++index) {
-      const Run mine = rows.piece(index, kTileRows);
-      const Panel panel = panel_of(op, rows, index, depth, block + kBlockColumns * kDepth);
-      const Dense c = sums.at(index * kTileRows, 0);
-      multiply_panel({.a = panel.values,
-                      .b = {block, kTileColumns},
-                      .addend = fresh ? Dense{op.bias && !narrows ? bias : nullptr, 0} : c,
-                      .c = c,
-                      .depth = depth.count},
-                     mine.count, columns.count, panel.next);
-      for (int64_t i = 0; narrows && last && i < mine.count; ++i) {
-        store_sums(op, mine.first + i, columns.first, columns.count, c[i]);
+  void run() {
+    for (int64_t i = 0; i < m_.pieces(height_); ++i) {
+      for (int64_t j = 0; j < n_.pieces(width_); ++j) {
+        for (int64_t k = 0; k < k_.pieces(depth_); ++k) {
+          slab_ = {m_.piece(i, height_), n_.piece(j, width_), k_.piece(k, depth_)};
+          // With one slab along the depth, what was packed last may serve again.
+          const bool deep = k_.count > depth_;
+          pack(packs_a_ && (deep || j == 0), deep || i == 0 || n_.count > width_);
+          multiply();
+        }
       }
     }
   }
-}
+
+ private:
+  int64_t most_columns() const {
+    return buffers_ ? std::min(kMostColumns, kSlabWords / depth_) : kSlabWords / depth_;
+  }
+
+  // Where a tile's worth of b lies, from a column of the slab on.
+  Dense packed_b(int64_t column, int64_t half) const {
+    return {b_ + (half * width_ + column - slab_.columns.first) * slab_.depth.count, kTileColumns};
+  }
+  float* packed_a(int64_t row) const { return a_ + (row - slab_.rows.first) * slab_.depth.count; }
+
+  void pack(bool a, bool b) const {
+    // A b that is not transposed is read along its rows, so it is cut along the depth.
+    const int64_t columns = op_.transpose_b ? kTileColumns : width_;
+    const int64_t steps = op_.transpose_b ? depth_ : ceil_div(Team::kPiece, width_);
+    const int64_t across = slab_.columns.pieces(columns), down = slab_.depth.pieces(steps);
+    const int64_t bands = a ? slab_.rows.pieces(kBandRows) : 0;
+    team_.for_each(bands + (b ? halves_ * across * down : 0), [&](int64_t index, int) HWY_ATTR {
+      if (index < bands) {
+        const Run rows = slab_.rows.piece(index, kBandRows);
+        return pack_a<kPairs>(op_, rows, slab_.depth, packed_a(rows.first));
+      }
+      index -= bands;
+      const int64_t half = index / (across * down);
+      const Run own = slab_.columns.piece(index / down % across, columns);
+      const Run depth = slab_.depth.piece(index % down, steps);
+      pack_b<kPairs>(op_, {own.first + half * n_.count, own.count}, depth,
+                     {packed_b(own.first, half)[depth.first - slab_.depth.first],
+                      kTileColumns * slab_.depth.count});
+    });
+  }
+
+  void multiply() const {
+    const int64_t bands = slab_.rows.pieces(kBandRows), tiles = slab_.columns.pieces(kTileColumns);
+    const int64_t fitting = std::max<int64_t>(1, kBlockWords / (halves_ * depth_ * kTileColumns));
+    const int64_t wanted = ceil_div(8 * int64_t{team_.size()}, bands);
+    const int blocks = int(std::min(tiles, std::max(ceil_div(tiles, fitting), wanted)));
+    team_.for_each(blocks * bands, [&](int64_t index, int) HWY_ATTR {
+      const Share block{int(index / bands), blocks};
+      const int64_t first = block.first(tiles) * kTileColumns;
+      const Run rows = slab_.rows.piece(index % bands, kBandRows);
+      const Run columns{slab_.columns.first + first,
+                        std::min(block.size(tiles) * kTileColumns, slab_.columns.count - first)};
+      for (int64_t i = 0; i < rows.pieces(kTileRows); ++i) {
+        multiply_panel(rows.piece(i, kTileRows), columns);
+      }
+    });
+  }
+
+  void multiply_panel(Run rows, Run columns) const {
+    const Run depth = slab_.depth;
+    const bool first = depth.first == 0, last = depth.first + depth.count == k_.count;
+    const bool stores = last || !buffers_;
+    const Strided panel = panel_at(rows.first);
+    const int64_t tiles = columns.pieces(kTileColumns);
+    HWY_ALIGN float tile[kTileRows * kTileColumns];
+
+    for (int64_t j = 0; j < tiles; ++j) {
+      const Run own = columns.piece(j, kTileColumns);
+      prefetch_next_panel(panel, {int(j), int(tiles)});
+      if (stores) prefetcher_.fetch(rows, own);
+      for (int64_t half = 0; half < halves_; ++half) {
+        const Dense sums = Dense{buffers_ ? buffer_ : nullptr, halves_ * width_}.at(
+            rows.first - slab_.rows.first, half * width_ + own.first - slab_.columns.first);
+        for (int64_t i = 0; buffers_ && i < rows.count; ++i)
+          prefetch(sums[i], sizeof tile / kTileRows);
+        const TileProduct product{.a = panel,
+                                  .b = packed_b(own.first, half),
+                                  .addend = first ? Dense() : sums,
+                                  .c = stores ? Dense{tile, kTileColumns} : sums,
+                                  .depth = depth.count};
+        multiply_tile<kPairs>(product, rows.count, own.count);
+        if (!stores) continue;
+        store_sums<kPairs>(first || buffers_ ? op_ : later_, rows,
+                           {own.first + half * n_.count, own.count}, product.c);
+      }
+    }
+    using Values = std::conditional_t<kPairs, Bf16Row, Row>;
+    if (last && op_.activation) activate<Values>(*op_.activation, rows, columns);
+    if (last && op_.activation_backward) activate<Values>(*op_.activation_backward, rows, columns);
+  }
+
+  Strided panel_at(int64_t row) const {
+    if (!packs_a_) return DepthInRows<kPairs>{op_.a}.words().at(row, slab_.depth.first).plain();
+    if (op_.transpose_a) return {packed_a(row), 1, kTileRows};
+    return {packed_a(row), slab_.depth.count, 1};
+  }
+
+  // A share of it with each tile. The processor finds a packed one by itself.
+  void prefetch_next_panel(Strided panel, Share share) const {
+    const int64_t lines = ceil_div(slab_.depth.count, 16);
+    for (int i = kTileRows; !packs_a_ && i < 2 * kTileRows; ++i) {
+      prefetch(panel.from_row(i).data + 16 * share.first(lines), 64 * share.size(lines));
+    }
+  }
+
+  const op::MatMul& op_;
+  const op::MatMul later_;  // How an fp32 c takes the sums of each slab after its first.
+  const Prefetcher prefetcher_;
+  Team& team_;
+  const int64_t halves_;  // SwiGLU's epilogue takes two halves of c together. n_ covers one.
+  const Run m_, n_, k_;
+  const bool packs_a_;
+  const bool buffers_;  // A 16-bit c is rounded once, so its sums wait in fp32 for the last slab.
+  const int64_t depth_, height_, width_;  // Of a whole slab.
+  float *a_, *b_, *buffer_;
+  struct {
+    Run rows, columns, depth;
+  } slab_{};
+};
 
 void matmul(const op::MatMul& op, Team& team) {
-  if (has_few_rows(op)) return execute(FewRows{op}, team);
-
-  const Run m{0, op.c.rows()}, n{0, op.width()};
-  const bool narrows = op.c.type() != DType::kF32 || op.scale != 1 || op.residual;
-  const int64_t height = even_piece(m.count, kSlabRows, kTileRows);
-  const int64_t width = narrows ? even_piece(n.count, kSumColumns, kTileColumns) : n.count;
-  float* scratch = team.scratch(team.size() * kThreadFloats + (narrows ? height * width : 0));
-  Blocking blocking{kTileRows, kTileColumns, kBlockColumns};
-  if (op.transpose_a) blocking.least_columns = kBlockColumns / 2;  // Each block packs a again.
-
-  for (int64_t i = 0; i < m.pieces(height); ++i) {
-    const Dense sums =
-        narrows ? Dense{scratch + team.size() * kThreadFloats, width}
-                : Dense{reinterpret_cast<float*>(op.c.address()), op.c.stride()}.at(i * height, 0);
-    for (int64_t j = 0; j < n.pieces(width); ++j) {
-      const ProductTasks tasks(m.piece(i, height), n.piece(j, width), blocking, team.size());
-      team.for_each(tasks.count(), [&](int64_t index, int thread) HWY_ATTR {
-        const auto [rows, columns] = tasks[index];
-        multiply_block(op, rows, columns,
-                       sums.at(rows.first - i * height, columns.first - j * width),
-                       scratch + thread * kThreadFloats);
-      });
-    }
+  const Bf16Unit unit = team.unit_for(op.a.type());
+  if (has_few_rows(op) || unit == Bf16Unit::kAmx) {
+    has_few_rows(op) ? execute(FewRows{op}, team) : multiply_on_amx(op, team);
+    if (op.activation) execute(*op.activation, team);
+    if (op.activation_backward) execute(*op.activation_backward, team);
+  } else if (unit == Bf16Unit::kVectors) {
+    Product<true>(op, team).run();
+  } else {
+    Product<false>(op, team).run();
   }
+  if (op.bias_gradient) execute(*op.bias_gradient, team);
 }
 
 }  // namespace

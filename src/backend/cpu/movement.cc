@@ -64,7 +64,7 @@ void gather(const op::Gather& op, Team& team) {
     const Row out(op.out, t);
     const int32_t entry = place_of(op.ids.data<int32_t>()[t], op.first_id, op.table.rows());
     if (entry >= 0) {
-      (op.accumulate ? add_row : copy_row)(Row(op.table, entry), op.out.columns(), out);
+      (op.accumulate ? add_row<Row> : copy_row)(Row(op.table, entry), op.out.columns(), out);
     } else if (!op.accumulate) {
       std::memset(out.data(), 0, op.out.columns() * size_of(op.out.type()));
     }
@@ -82,10 +82,12 @@ void scatter_add(const op::ScatterAdd& op, Team& team) {
   });
 }
 
-void dropout_add(const op::DropoutAdd& op, Team& team) {
+template <typename Values>
+void dropout_add_on(const op::DropoutAdd& op, Team& team) {
   team.for_each_row(op.out.rows(), op.out.columns(),
-                    [&](int64_t row) HWY_ATTR { dropout_add_row(op, row); });
+                    [&](int64_t row) HWY_ATTR { dropout_add_row<Values>(op, row); });
 }
+MEGALITH_CHOOSE_ROWS(op::DropoutAdd, dropout_add, out)
 
 }  // namespace
 }  // namespace megalith::cpu::HWY_NAMESPACE

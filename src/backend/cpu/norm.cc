@@ -22,20 +22,22 @@ Row sum_over_rows(Team& team, int64_t rows, int64_t width, const Add& add) {
     float* partial = partials + index * stride;
     std::fill_n(partial, width, 0.0F);
     for (int64_t row = index * band; row < std::min(rows, (index + 1) * band); ++row) {
-      add(row, Row(partial));
+      add(row, partial);
     }
   });
   for (int64_t i = 1; i < bands; ++i) add_row(Row(partials + i * stride), width, Row(partials));
   return Row(partials);
 }
 
-void column_sum(const op::ColumnSum& op, Team& team) {
+template <typename Values>
+void column_sum_on(const op::ColumnSum& op, Team& team) {
   const int64_t width = op.x.columns();
-  const Row sums = sum_over_rows(team, op.x.rows(), width, [&](int64_t row, Row partial) HWY_ATTR {
-    add_row(Row(op.x, row), width, partial);
-  });
+  const Row sums = sum_over_rows(team, op.x.rows(), width,
+                                 [&](int64_t row, float* partial)
+                                     HWY_ATTR { add_row(Values(op.x, row), width, Row(partial)); });
   add_row(sums, width, Row(op.sums));
 }
+MEGALITH_CHOOSE_ROWS(op::ColumnSum, column_sum, x)
 
 struct Stats {
   float mean, inverse_deviation;
@@ -43,7 +45,8 @@ struct Stats {
 
 // Two passes, since the mean of squares less the squared mean cancels badly. The second also finds
 // the first one's rounding error.
-Stats measure(NormKind kind, Row x, int64_t width, float epsilon) {
+template <typename Values>
+Stats measure(NormKind kind, Values x, int64_t width, float epsilon) {
   const bool centres = kind == NormKind::kLayer;
   Vec sum = splat(0), error = splat(0), squares = splat(0);
   for (const Part p : Parts{centres ? width : 0}) sum = sum + x[p];
@@ -62,21 +65,24 @@ HWY_INLINE Vec normalised(Vec x, Stats stats) {
 }
 
 // With g = dy·gain and n the normalised x:  dx = (g - mean(g) - n·mean(g·n)) / deviation.
-// RMSNorm has no mean(g) term. Adds dy·n to d_gain, and `residual`, if any, to dx.
+// RMSNorm has no mean(g) term. Adds dy·n to d_gain, and `residual` to dx, if they are there.
+template <typename Values>
 struct RowGradient {
   NormKind kind;
   Stats stats;
-  Row x, gain, dy, dx, d_gain;
-  const Row* residual;
+  Values x, gain, dy, dx;
+  float* d_gain;
+  const Values* residual;
 };
 
-HWY_INLINE void row_backward(const RowGradient r, int64_t width) {
+template <typename Values>
+HWY_INLINE void row_backward(const RowGradient<Values> r, int64_t width) {
   Vec sum = splat(0), along = splat(0);
   for (const Part p : Parts{width}) {
     const Vec n = normalised(r.x[p], r.stats), dy = r.dy[p], g = dy * r.gain[p];
     sum = sum + g;
     along = hn::MulAdd(g, n, along);
-    r.d_gain.add(p, dy * n);
+    if (r.d_gain) Row(r.d_gain).add(p, dy * n);
   }
   const Vec mean = splat(r.kind == NormKind::kLayer ? sum_of(sum) / float(width) : 0);
   const Vec projection = splat(sum_of(along) / float(width));
@@ -88,13 +94,14 @@ HWY_INLINE void row_backward(const RowGradient r, int64_t width) {
   }
 }
 
-void norm(const op::Norm& op, Team& team) {
+template <typename Values>
+void norm_on(const op::Norm& op, Team& team) {
   const int64_t width = op.x.columns();
   const op::DropoutAdd add{op.branch, op.dropout, op.x, op.sum};
   team.for_each_row(op.x.rows(), width, [&](int64_t row) HWY_ATTR {
-    if (op.branch) dropout_add_row(add, row);
-    const Row x(op.branch ? ConstTensor(op.sum) : op.x, row), y(op.y, row);
-    const Row gain(op.gain), bias(op.bias);
+    if (op.branch) dropout_add_row<Values>(add, row);
+    const Values x(op.branch ? ConstTensor(op.sum) : op.x, row), y(op.y, row);
+    const Values gain(op.gain), bias(op.bias);
     const bool biased = bool(op.bias);
     const Stats stats = op.stats.data<Stats>()[row] = measure(op.kind, x, width, op.epsilon);
     for (const Part p : Parts{width}) {
@@ -102,20 +109,27 @@ void norm(const op::Norm& op, Team& team) {
     }
   });
 }
+MEGALITH_CHOOSE_ROWS(op::Norm, norm, x)
 
-void norm_backward(const op::NormBackward& op, Team& team) {
+template <typename Values>
+void norm_backward_on(const op::NormBackward& op, Team& team) {
   const int64_t width = op.x.columns();
-  const Row sums =
-      sum_over_rows(team, op.x.rows(), 2 * width, [&](int64_t row, Row partial) HWY_ATTR {
-        const Row dy(op.dy, row), residual(op.d_residual, row);
-        if (op.d_bias) add_row(dy, width, partial + width);
-        row_backward({op.kind, op.stats.data<Stats>()[row], Row(op.x, row), Row(op.gain), dy,
-                      Row(op.dx, row), partial, op.d_residual ? &residual : nullptr},
-                     width);
-      });
-  if (op.d_gain) add_row(sums, width, Row(op.d_gain));
+  const auto backward = [&](int64_t row, float* partial) HWY_ATTR {
+    const Values dy(op.dy, row), residual(op.d_residual, row);
+    if (op.d_bias) add_row(dy, width, Row(partial + width));
+    row_backward<Values>({op.kind, op.stats.data<Stats>()[row], Values(op.x, row), Values(op.gain),
+                          dy, Values(op.dx, row), partial, op.d_residual ? &residual : nullptr},
+                         width);
+  };
+  if (!op.d_gain) {
+    return team.for_each_row(op.x.rows(), width,
+                             [&](int64_t row) HWY_ATTR { backward(row, nullptr); });
+  }
+  const Row sums = sum_over_rows(team, op.x.rows(), 2 * width, backward);
+  add_row(sums, width, Row(op.d_gain));
   if (op.d_bias) add_row(sums + width, width, Row(op.d_bias));
 }
+MEGALITH_CHOOSE_ROWS(op::NormBackward, norm_backward, x)
 
 void head_norm(const op::HeadNorm& op, Team& team) {
   const int64_t queries = op.heads.query, keys = op.heads.kv, size = op.heads.size;
@@ -134,14 +148,14 @@ void head_norm(const op::HeadNorm& op, Team& team) {
 void head_norm_backward(const op::HeadNormBackward& op, Team& team) {
   const int64_t size = op.heads.size;
   const Row sums =
-      sum_over_rows(team, op.x.rows(), 2 * size, [&](int64_t row, Row partial) HWY_ATTR {
+      sum_over_rows(team, op.x.rows(), 2 * size, [&](int64_t row, float* partial) HWY_ATTR {
         for (int64_t head = 0; head < op.heads.query + op.heads.kv; ++head) {
           const bool query = head < op.heads.query;
           const Row x = Row(op.x, row) + head * size, d = Row(op.d_qkv, row) + head * size;
-          row_backward({NormKind::kRms, measure(NormKind::kRms, x, size, op.epsilon), x,
-                        Row(query ? op.query_gain : op.key_gain), d, d,
-                        partial + (query ? 0 : size), nullptr},
-                       size);
+          row_backward<Row>({NormKind::kRms, measure(NormKind::kRms, x, size, op.epsilon), x,
+                             Row(query ? op.query_gain : op.key_gain), d, d,
+                             partial + (query ? 0 : size), nullptr},
+                            size);
         }
       });
   add_row(sums, size, Row(op.d_query_gain));

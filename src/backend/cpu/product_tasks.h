@@ -19,8 +19,7 @@ struct Run {
 
 struct Blocking {
   int64_t tile_rows, tile_columns;
-  int64_t block_columns;       // The most that a task may have.
-  int64_t least_columns = 48;  // Rows are cut before a task gets much thinner.
+  int64_t block_columns;  // The most that a task may have.
 };
 
 // Cuts so that the threads end together. Cutting the rows packs b again, so it is the columns that

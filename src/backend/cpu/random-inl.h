@@ -54,8 +54,9 @@ HWY_INLINE Vec dropout_factors(WordVec numbers, uint32_t threshold, float scale)
 }
 
 // One row of op::DropoutAdd.
-inline void dropout_add_row(const op::DropoutAdd& op, int64_t row) {
-  const Row branch(op.branch, row), residual(op.residual, row), out(op.out, row);
+template <typename Values>
+void dropout_add_row(const op::DropoutAdd& op, int64_t row) {
+  const Values branch(op.branch, row), residual(op.residual, row), out(op.out, row);
   const bool adds = bool(op.residual), drops = bool(op.dropout);
   const uint32_t threshold = op.dropout.threshold();
   const float scale = op.dropout.scale();

@@ -26,6 +26,7 @@ using Vec = hn::Vec<Floats>;
 using WordVec = hn::Vec<Words>;
 inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = 1.44269504F;
 
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE WordVec splat_word(uint32_t value) { return hn::Set(Words(), value); }
@@ -55,6 +56,9 @@ struct Parts {
   HWY_INLINE Part operator*() const { return {at, HWY_MIN(kLanes, size - at)}; }
 };
 
+#undef MEGALITH_AVX512
+#define MEGALITH_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
+
 // Highway 1.0 rounds halves rightly only where the processor has the instruction.
 #undef MEGALITH_NATIVE_F16
 #define MEGALITH_NATIVE_F16 (HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX2 : HWY_TARGET < HWY_EMU128)
@@ -83,8 +87,7 @@ HWY_INLINE void narrow(Vec value, DType type, void* to) {
     const WordVec word = hn::BitCast(Words(), hn::IfThenElse(hn::IsNaN(value), splat(NAN), value));
     const WordVec odd = hn::And(hn::ShiftRight<16>(word), splat_word(1));
     const WordVec rounded = hn::ShiftRight<16>(word + odd + splat_word(0x7FFF));
-    hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<Floats>(), rounded)), halves,
-               bits);
+    hn::StoreU(hn::TruncateTo(halves, rounded), halves, bits);
     return;
   }
 #if MEGALITH_NATIVE_F16
@@ -138,11 +141,52 @@ class Row {
   int shift_;
 };
 
+#if MEGALITH_AVX512
+// A Row that is known to be bf16, on a processor that rounds to bf16 itself. Beside bf16 products,
+// Row's branches and its rounding would be most of a pointwise kernel's time.
+class Bf16Row {
+ public:
+  HWY_INLINE explicit Bf16Row(ConstTensor tensor, int64_t row = 0)
+      : address_(tensor.address() + row * tensor.columns() * 2) {}
+
+  HWY_INLINE Bf16Row operator+(int64_t offset) const { return Bf16Row(address_ + offset * 2); }
+
+  HWY_INLINE Vec operator[](Part p) const {
+    const __m256i halves = _mm256_maskz_loadu_epi16(lanes_of(p), start_of(p));
+    return hn::BitCast(Floats(),
+                       hn::ShiftLeft<16>(hn::PromoteTo(Words(), hn::Vec256<uint16_t>{halves})));
+  }
+  HWY_INLINE void set(Part p, Vec value) const {
+    __m256i halves;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(value.raw));
+    _mm256_mask_storeu_epi16(start_of(p), lanes_of(p), halves);
+  }
+
+ private:
+  HWY_INLINE explicit Bf16Row(uintptr_t address) : address_(address) {}
+  HWY_INLINE static __mmask16 lanes_of(Part p) { return _bzhi_u32(~0U, p.count); }
+  HWY_INLINE void* start_of(Part p) const { return reinterpret_cast<void*>(address_ + p.at * 2); }
+
+  uintptr_t address_;
+};
+#else
+using Bf16Row = Row;
+#endif
+
+// Defines kernel() as kernel_on<Bf16Row> or kernel_on<Row>, whichever suits the operation's
+// `tensor`.
+#define MEGALITH_CHOOSE_ROWS(Operation, kernel, tensor)                     \
+  void kernel(const Operation& op, Team& team) {                            \
+    const bool native = team.unit_for(op.tensor.type()) != Bf16Unit::kNone; \
+    (native ? kernel##_on<Bf16Row> : kernel##_on<Row>)(op, team);           \
+  }
+
 inline void copy_row(Row from, int64_t count, Row to) {
   for (const Part p : Parts{count}) to.set(p, from[p]);
 }
 
-inline void add_row(Row from, int64_t count, Row to) {
+template <typename Values>
+void add_row(Values from, int64_t count, Row to) {
   for (const Part p : Parts{count}) to.add(p, from[p]);
 }
 
@@ -156,7 +200,7 @@ HWY_INLINE float dot(Row a, Row b, int64_t count) {
 HWY_INLINE Vec exponential(Vec x) {
   // x = n·ln 2 + r. Adding 1.5·2^23 rounds to an integer, and leaves n + 127 in the low bits.
   const Vec magic = splat(0x1.8p23F + 127);
-  const Vec biased = hn::MulAdd(x, splat(1.44269504F), magic);
+  const Vec biased = hn::MulAdd(x, splat(kLog2E), magic);
   const Vec n = biased - magic;
   const Vec r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
   Vec series = splat(1.0F / 720);
@@ -166,6 +210,21 @@ HWY_INLINE Vec exponential(Vec x) {
   }
   const Vec power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), biased)));
   return hn::IfThenZeroElse(x < splat(-87), series * power);
+}
+
+// 2^x for x up to 127, likewise. With AVX-512 it takes half the instructions.
+HWY_INLINE Vec power_of_two(Vec x) {
+#if MEGALITH_AVX512
+  constexpr int kDownQuietly = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+  const Vec fraction{_mm512_reduce_ps(x.raw, kDownQuietly)};
+  Vec series = splat(0.00186713057F);  // Fitted on [0, 1], within 1e-7.
+#pragma GCC unroll 5
+  for (const float term : {0.00901702925F, 0.0557999139F, 0.24016445F, 0.693151312F, 1.0F})
+    series = hn::MulAdd(series, fraction, splat(term));
+  return {_mm512_maskz_scalef_ps(0xFFFF, series.raw, x.raw)};
+#else
+  return exponential(x * splat(0.693147181F));
+#endif
 }
 
 }  // namespace megalith::cpu::HWY_NAMESPACE

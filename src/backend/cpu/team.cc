@@ -21,7 +21,8 @@ void* allocate_pages(int64_t bytes) {
   return data;
 }
 
-Team::Team(int threads) : threads_(threads), pool_(std::make_unique<ThreadPool>(threads)) {}
+Team::Team(int threads, Bf16Unit bf16_unit)
+    : threads_(threads), bf16_unit_(bf16_unit), pool_(std::make_unique<ThreadPool>(threads)) {}
 Team::~Team() = default;
 
 void Team::run(int64_t count, const void* task, ThreadPool::Call call) const {

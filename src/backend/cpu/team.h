@@ -7,18 +7,25 @@
 #include <memory>
 
 #include "base/arithmetic.h"
+#include "tensor/dtype.h"
 
 namespace megalith::cpu {
 
 // Aligned to 256 bytes, on huge pages if it is large. Release it with std::free.
 void* allocate_pages(int64_t bytes);
 
+// What multiplies bf16 values without widening them first.
+enum class Bf16Unit { kNone, kVectors, kAmx };
+
 class Team {
  public:
-  explicit Team(int threads);
+  explicit Team(int threads, Bf16Unit bf16_unit = Bf16Unit::kNone);
   ~Team();
 
   int size() const { return threads_; }
+  Bf16Unit unit_for(DType type) const {
+    return type == DType::kBF16 ? bf16_unit_ : Bf16Unit::kNone;
+  }
 
   // task(index, thread) for each index below `count`, on whichever thread is free. Results must
   // not depend on which: `thread` only picks working memory. Tasks must not throw.
@@ -55,6 +62,7 @@ class Team {
   void run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const;
 
   int threads_;
+  Bf16Unit bf16_unit_;
   std::unique_ptr<class ThreadPool> pool_;
   std::unique_ptr<void, void (*)(void*)> scratch_{nullptr, std::free};
   int64_t scratch_floats_ = 0;
