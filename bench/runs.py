@@ -21,6 +21,10 @@ class OutOfTime(RunFailed):
 
 
 TIMED_OUT = (124, 137)
+# Before a peer's command, this has malloc keep what it frees, on huge pages. PyTorch otherwise
+# takes page faults for its large tensors in every step. It costs about a tenth more memory.
+MALLOC = ["mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1"]
+KEEP_MEMORY = ["env", "GLIBC_TUNABLES=" + ":".join(f"glibc.malloc.{each}" for each in MALLOC)]
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,21 @@ class Run:
     losses: list[float]
     log: str
 
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
+
 
 def megalith_command(folder: Path, name: str) -> list[str]:
     steps = str(WARM_UP_STEPS + SHAPES[name].steps)
     flags = [*SHAPES[name].megalith_flags(), "--train-iters", steps, "--log-interval", "1"]
     return [str(folder / "megalith"), "train", *flags]
+
+
+def has_fast_bf16(folder: Path) -> bool:
+    """Whether the processor multiplies in bf16. If not, PyTorch's bf16 step takes minutes."""
+    version = subprocess.check_output([folder / "megalith", "--version"], text=True)
+    return any(f"instruction set {name}" in version for name in ("AMX", "AVX3_BF16"))
 
 
 def peer_command(name: str) -> list[str]:

@@ -67,6 +67,7 @@ class Shape:
 SHAPES = {
     "gpt2": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 3),
     "smollm2": Shape("SmolLM2-135M shape", "llama", 30, 576, 9, 3, 1536, 49152, 1, 1024, 3),
+    "llama68m": Shape("Llama 68M", "llama", 2, 768, 12, 12, 3072, 32000, 2, 512, 5),
     "small": Shape("Llama, 4 layers, 256 wide", "llama", 4, 256, 4, 4, 688, 4096, 8, 256, 12),
     "gpt2-four": Shape("GPT-2 124M", "gpt2", 12, 768, 12, 12, 3072, 50257, 1, 1024, 1, 4),
     # Mostly model state, as a model is that needs ZeRO.

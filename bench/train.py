@@ -8,11 +8,12 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib import pyplot
-from runs import measure, megalith_command, peer_command, print_row
+from runs import KEEP_MEMORY, has_fast_bf16, measure, megalith_command, peer_command, print_row
 from shapes import SHAPES
 
 OURS, EAGER, COMPILED = "Megalith", "PyTorch", "torch.compile"
-HEADINGS = ["Model", "Tokens/s", "Eager", "Compiled", "Ratio", "Of peak", "MiB", "PyTorch", "Ratio"]
+HEADINGS = ["Model", "Type", "Tokens/s", "Eager", "Compiled", "Ratio", "Of peak"]
+HEADINGS += ["MiB", "PyTorch", "Ratio"]
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,17 @@ class Result:
     peak_flops: float
 
 
-def compare(name: str, args: argparse.Namespace) -> Result:
+def compare(name: str, precision: str, args: argparse.Namespace) -> Result:
     shape = SHAPES[name]
     common = ["--threads", str(args.threads), "--device", "cpu"]
+    common += ["--bf16"] if precision == "bf16" else []
     commands = {OURS: megalith_command(args.build, name), EAGER: peer_command(name)}
     if not args.eager_only and not shape.dropout:
-        commands[COMPILED] = [*peer_command(name), "--compile"]
+        commands[COMPILED] = [*KEEP_MEMORY, *peer_command(name), "--compile"]
     peaks, rounds = [], []
     for _ in range(args.rounds):
-        peaks.append(float(subprocess.check_output([args.build / "fma_peak", str(args.threads)])))
+        probe = [args.build / "fma_peak", str(args.threads)]
+        peaks.append(float(subprocess.check_output(probe)))
         rounds.append({side: measure(command + common) for side, command in commands.items()})
     return Result(
         {side: shape.tokens / median(runs[side].seconds for runs in rounds) for side in commands},
@@ -39,7 +42,7 @@ def compare(name: str, args: argparse.Namespace) -> Result:
     )
 
 
-def row_of(name: str, result: Result) -> list[str]:
+def row_of(name: str, precision: str, result: Result) -> list[str]:
     """The ratios are to the faster of the peers, and to the smaller."""
     shape, speeds = SHAPES[name], result.speeds
     fastest = max(speed for side, speed in speeds.items() if side != OURS)
@@ -47,17 +50,18 @@ def row_of(name: str, result: Result) -> list[str]:
     share = speeds[OURS] * shape.flops_per_token / result.peak_flops
     return [
         f"{shape.title}, {shape.batch}×{shape.length}",
+        precision,
         *(f"{speeds[side]:,.0f}" if side in speeds else "" for side in (OURS, EAGER, COMPILED)),
         f"{speeds[OURS] / fastest:.2f}×",
-        f"{share:.0%} of {result.peak_flops / 1e9:.0f}",
+        f"{share:.0%} of {result.peak_flops / 1e9:.0f}" if precision == "fp32" else "",
         *(f"{size / 2**20:,.0f}" for size in (result.memory[OURS], smallest)),
         f"{result.memory[OURS] / smallest:.2f}×",
     ]
 
 
-def draw(results: dict[str, Result], threads: int, path: Path) -> None:
+def draw(results: dict[tuple[str, str], Result], threads: int, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "megalith"})
-    figure, axes = pyplot.subplots(figsize=(7, 3.4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7, 1 + 0.55 * len(results)), layout="constrained")
     colours = {OURS: "#1f6feb", COMPILED: "#8c959f", EAGER: "#d0d7de"}
     for place, (side, colour) in enumerate(colours.items()):
         ratios = {
@@ -67,8 +71,9 @@ def draw(results: dict[str, Result], threads: int, path: Path) -> None:
         }
         bars = axes.barh(list(ratios), list(ratios.values()), 0.25, color=colour, label=side)
         axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
-    axes.set_yticks(range(len(results)), [SHAPES[name].title for name in results])
-    axes.set(xlabel=f"Training speed in fp32 on {threads} CPU cores, over eager PyTorch's")
+    titles = [f"{SHAPES[name].title}, {precision}" for name, precision in results]
+    axes.set_yticks(range(len(results)), titles)
+    axes.set(xlabel=f"Training speed on {threads} CPU cores, over eager PyTorch's")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -77,8 +82,9 @@ def draw(results: dict[str, Result], threads: int, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["gpt2", "smollm2", "small", "gpt2-dropout"]
+    usual = ["gpt2", "smollm2", "llama68m", "small", "gpt2-dropout"]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=usual)
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--eager-only", action="store_true", help="leave torch.compile out")
@@ -90,9 +96,10 @@ def main() -> None:
     print(f"{args.threads} threads, medians of {args.rounds} rounds\n")
     print_row(HEADINGS, is_heading=True)
     results = {}
-    for name in args.shapes:
-        results[name] = compare(name, args)
-        print_row(row_of(name, results[name]))
+    for precision in args.precisions or ["fp32", *["bf16"] * has_fast_bf16(args.build)]:
+        for name in args.shapes:
+            results[name, precision] = compare(name, precision, args)
+            print_row(row_of(name, precision, results[name, precision]))
     if args.chart:
         draw(results, args.threads, args.chart)
 
