@@ -19,6 +19,9 @@ struct Controls {
   float product_error = 0;  // Added to one element of every product, as a faulty card might.
   bool cublaslt_has_epilogues = true;
   int products = 0, fused_epilogue_calls = 0;
+  // Work is then counted and not done, so its tensors need not exist.
+  bool only_counts = false;
+  int launches = 0;
   int cards = 8;
   int nccl_version = 22809;
   bool nccl_peer_is_gone = false;
@@ -27,6 +30,11 @@ struct Controls {
 };
 
 extern Controls controls;
+
+inline bool counted_instead(int launches) {
+  if (controls.only_counts) controls.launches += launches;
+  return controls.only_counts;
+}
 
 // The kinds of graph that cuDNN has run since the last call, such as "ragged forward".
 std::set<std::string> take_graphs();

@@ -185,6 +185,8 @@ class EmulatedCudnn final : public SdpaLibrary {
   void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
     const SdpaPlan& plan = plans_.at(sdpa.graph);
     MEGALITH_CHECK(!plan.refusal && workspace.bytes() >= plan.workspace_bytes);
+    // A backward pass has a kernel before it and after it, and sums grouped heads' dK and dV.
+    if (emulation::counted_instead(sdpa.graph.pass == SdpaPass::kForward ? 1 : 5)) return;
     std::fill_n(workspace.data<char>(), plan.workspace_bytes, '\xFF');
     check(emulation::note_work(stream.handle()), "running attention");
     graphs_run.insert(fmt::format(

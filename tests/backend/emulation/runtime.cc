@@ -146,6 +146,7 @@ void Scheduler::enter() {
 }  // namespace
 
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+  if (counted_instead(1)) return;
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   gridDim = grid;
@@ -186,7 +187,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t stream) {
-  std::memcpy(to, from, bytes);
+  if (!emulation::counted_instead(1)) std::memcpy(to, from, bytes);
   return emulation::note_work(stream);
 }
 

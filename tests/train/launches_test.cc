@@ -1,0 +1,75 @@
+// How many kernels a step of a real job launches: its dry run, replayed on the emulated GPU.
+#include <gtest/gtest.h>
+
+#include <utility>
+
+#include "backend/cuda/cuda_backend.h"
+#include "backend/emulation/controls.h"
+#include "train/stepper.h"
+
+namespace megalith {
+namespace {
+
+constexpr int64_t kLength = 2048, kExample = 256;
+
+ModelSpec llama3_8b_with_lora() {
+  ModelSpec spec{.vocab = 128256,
+                 .width = 4096,
+                 .layers = 32,
+                 .mlp_width = 14336,
+                 .max_positions = kLength,
+                 .heads = {32, 8, 128},
+                 .norm = NormKind::kRms,
+                 .activation = ActivationKind::kSwiglu,
+                 .positions = Positions::kRotary,
+                 .rotary = {.channels = 128},
+                 .qkv_bias = false,
+                 .attention_out_bias = false,
+                 .mlp_bias = false,
+                 .tied_head = false,
+                 .lora = {.rank = 16, .alpha = 32}};
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    for (const char* site : {"attention.query", "attention.key", "attention.value", "attention.out",
+                             "mlp.gate", "mlp.value", "mlp.down"}) {
+      spec.lora.sites.insert(fmt::format("blocks.{}.{}", layer, site));
+    }
+  }
+  return spec;
+}
+
+TEST(Launches, OfAStepOfLoraOnPackedLlama8B) {
+  Workspace dry;
+  const Model model(llama3_8b_with_lora(),
+                    {.type = DType::kBF16, .positions = kLength, .trainable = true}, dry);
+  ASSERT_EQ(model.params().table().trained_count(), 41'943'040);  // PEFT's count.
+  Stepper stepper(model, {.sequence_length = kLength, .packed = true});
+  const size_t before = dry.noted().size();
+  stepper.queue_gradients({});
+  stepper.queue_update({});
+  std::vector<Op> step(dry.noted().begin() + int64_t(before), dry.noted().end());
+
+  // The host reads where the documents begin.
+  std::vector<int32_t> first_key(kLength);
+  for (int64_t t = 0; t < kLength; ++t) first_key[t] = int32_t(t - t % kExample);
+  const ConstTensor on_host = ConstTensor::on_host(first_key.data(), DType::kI32, kLength);
+  for (Op& op : step) {
+    auto* back = std::get_if<op::AttentionBackward>(&op);
+    auto* attention = back ? &back->forward : std::get_if<op::Attention>(&op);
+    if (attention) attention->visibility.host_first_key = on_host;
+  }
+
+  for (const int cudnn_version : {91900, 92800}) {
+    emulation::controls = {.cudnn_version = cudnn_version, .only_counts = true};
+    const auto gpu = cuda::make_backend({});
+    const auto queue = gpu->make_queue();
+    queue->rehearse(step, gpu->free_bytes());
+    for (const Op& op : step) queue->run(op);
+    const int launches = std::exchange(emulation::controls, {}).launches;
+    RecordProperty(fmt::format("with_cudnn_{}", cudnn_version), launches);
+    EXPECT_GE(launches, std::ssize(step));
+    EXPECT_LT(launches, 2300);
+  }
+}
+
+}  // namespace
+}  // namespace megalith
