@@ -1,6 +1,6 @@
-// The loops are those of matmul.cc: a slab of a is packed by all threads, and a block of b by the
-// one that uses it. The unit multiplies tiles of 16 lines by 16 pairs, where a pair is two
-// neighbours along k, a line is a row of a or a column of b, and
+// A slab of a is packed by all threads, and a block of b by the one that uses it. The unit
+// multiplies tiles of 16 lines by 16 pairs, where a pair is two neighbours along k, a line is a row
+// of a or a column of b, and
 //
 //   a's tile is [line][pair],    b's tile is [pair][line].
 #include "backend/cpu/amx.h"
@@ -12,8 +12,6 @@
 #include <unistd.h>
 
 #include <atomic>
-
-#include "backend/cpu/product_tasks.h"
 
 #define MEGALITH_AMX \
   __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16,bmi2,amx-tile,amx-bf16")))
@@ -177,7 +175,7 @@ MEGALITH_AMX void multiply_tiles(const Tile* a, const Tile* b, int64_t steps, in
 
 // The matrices start at the first of the rows and of the columns.
 MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Run rows, Run columns,
-                                 const Output& to) {
+                                 const Output& to, const Finished* finished) {
   const AmxTiles tiles(Bf16Unit::kAmx);
   std::atomic_signal_fence(std::memory_order_seq_cst);  // GCC does not know that tiles read memory.
   for (int64_t i = 0; i < rows.count; i += kSide) {
@@ -185,6 +183,7 @@ MEGALITH_AMX void multiply_block(const Tile* a, const Tile* b, int64_t steps, Ru
       multiply_tiles(a + i / 16 * steps, b + j / 16 * steps, steps, std::min(kSide, rows.count - i),
                      columns.count - j, to.at(i, j));
     }
+    if (finished) (*finished)(rows.piece(i / kSide, kSide), columns);
   }
 }
 
@@ -263,14 +262,14 @@ bool has_amx() {
   return has;
 }
 
-void multiply_on_amx(const op::MatMul& op, Team& team) {
-  const Run m{0, op.c.rows()}, n{0, op.width()}, k{0, op.depth()};
+void multiply_on_amx(const op::MatMul& op, Run n, const Finished& finished, Team& team) {
+  const Run m{0, op.c.rows()}, k{0, op.depth()};
   const Operand a{reinterpret_cast<const uint16_t*>(op.a.address()), op.a.stride(),
                   !op.transpose_a};
   const Operand b{reinterpret_cast<const uint16_t*>(op.b.address()), op.b.stride(), op.transpose_b};
   const Matrix c(op.c.address(), op.c.type(), op.c.stride());
   const Output whole{op.scale, Matrix(op.bias.address(), op.bias.type(), 0),
-                     op.accumulate ? c : Matrix(op.residual.address(), op.c.type(), n.count), c};
+                     op.accumulate ? c : Matrix(op.residual.address(), op.c.type(), op.width()), c};
 
   // A bf16 c is rounded once, so until the last slab its sums lie in a buffer.
   const bool buffers = op.c.type() != DType::kF32 && k.count > kDepth;
@@ -299,8 +298,10 @@ void multiply_on_amx(const op::MatMul& op, Team& team) {
       const Matrix sums =
           buffers ? buffer.at(i.first - rows.first, j.first - columns.first) : to.out;
       if (depth.first > 0) to = {op.scale, {}, sums, to.out};
-      if (depth.first + depth.count < k.count) to.out = sums;
-      multiply_block(slab + (i.first - rows.first) / 16 * steps, block, steps, i, j, to);
+      const bool last = depth.first + depth.count == k.count;
+      if (!last) to.out = sums;
+      multiply_block(slab + (i.first - rows.first) / 16 * steps, block, steps, i, j, to,
+                     last ? &finished : nullptr);
     });
   };
   for (int64_t i = 0; i < m.pieces(height); ++i) {
@@ -316,7 +317,7 @@ void multiply_on_amx(const op::MatMul& op, Team& team) {
 namespace megalith::cpu {
 
 bool has_amx() { return false; }
-void multiply_on_amx(const op::MatMul&, Team&) { MEGALITH_CHECK(has_amx()); }
+void multiply_on_amx(const op::MatMul&, Run, const Finished&, Team&) { MEGALITH_CHECK(has_amx()); }
 void multiply_on_amx(const WordProduct&) { MEGALITH_CHECK(has_amx()); }
 AmxTiles::AmxTiles(Bf16Unit unit) : used_(unit == Bf16Unit::kAmx) {}
 AmxTiles::~AmxTiles() = default;

@@ -1,6 +1,9 @@
 // Products of bf16 matrices on the tile unit of recent Xeons. As everywhere, the sums are fp32.
 #pragma once
 
+#include <functional>
+
+#include "backend/cpu/product_tasks.h"
 #include "backend/cpu/team.h"
 #include "backend/ops.h"
 
@@ -11,8 +14,10 @@ inline constexpr int64_t kAmxSide = 32;  // Two tiles' lines, and one tile's dep
 // Whether the processor has the unit, and Linux lets us use it.
 bool has_amx();
 
-// Leaves out the epilogue.
-void multiply_on_amx(const op::MatMul& op, Team& team);
+// Some columns of c. The epilogue is left to finished(rows, columns), which gets each part of them
+// while it is in the cache.
+using Finished = std::function<void(Run rows, Run columns)>;
+void multiply_on_amx(const op::MatMul& op, Run n, const Finished& finished, Team& team);
 
 // Sets up this thread's tiles for as long as it lives, if the unit is AMX.
 class AmxTiles {

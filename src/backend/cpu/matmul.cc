@@ -27,6 +27,17 @@ constexpr int64_t kBlockWords = kDepth * (kLanes == 16 ? 192 : 144);
 constexpr int64_t kSlabRows = 2112, kSlabWords = 3 << 18;  // Of a's slab, and of b's.
 constexpr int64_t kMostColumns = 2304;                     // Of a slab whose sums wait in a buffer.
 
+// SwiGLU's epilogue takes the two halves of c together.
+int64_t halves_of(const op::MatMul& op) {
+  return op.activation && op.activation->kind == ActivationKind::kSwiglu ? 2 : 1;
+}
+
+template <typename Values>
+void activate_part(const op::MatMul& op, Run rows, Run columns) {
+  if (op.activation) activate<Values>(*op.activation, rows, columns);
+  if (op.activation_backward) activate<Values>(*op.activation_backward, rows, columns);
+}
+
 // Fetches the parts of the epilogue's matrices that go with a tile, while the tile is multiplied.
 class Prefetcher {
  public:
@@ -67,7 +78,7 @@ class Product {
         later_{.c = op.c, .accumulate = true, .scale = op.scale},
         prefetcher_(op),
         team_(team),
-        halves_(op.activation && op.activation->kind == ActivationKind::kSwiglu ? 2 : 1),
+        halves_(halves_of(op)),
         m_{0, op.c.rows()},
         n_{0, op.width() / halves_},
         k_{0, ceil_div(op.depth(), kPairs ? 2 : 1)},
@@ -173,9 +184,7 @@ class Product {
                            {own.first + half * n_.count, own.count}, product.c);
       }
     }
-    using Values = std::conditional_t<kPairs, Bf16Row, Row>;
-    if (last && op_.activation) activate<Values>(*op_.activation, rows, columns);
-    if (last && op_.activation_backward) activate<Values>(*op_.activation_backward, rows, columns);
+    if (last) activate_part<std::conditional_t<kPairs, Bf16Row, Row>>(op_, rows, columns);
   }
 
   Strided panel_at(int64_t row) const {
@@ -196,7 +205,7 @@ class Product {
   const op::MatMul later_;  // How an fp32 c takes the sums of each slab after its first.
   const Prefetcher prefetcher_;
   Team& team_;
-  const int64_t halves_;  // SwiGLU's epilogue takes two halves of c together. n_ covers one.
+  const int64_t halves_;  // n_ covers one.
   const Run m_, n_, k_;
   const bool packs_a_;
   const bool buffers_;  // A 16-bit c is rounded once, so its sums wait in fp32 for the last slab.
@@ -207,12 +216,25 @@ class Product {
   } slab_{};
 };
 
+void matmul_on_amx(const op::MatMul& op, Team& team) {
+  const int64_t width = op.width() / halves_of(op), gates = op.width() - width;
+  if (gates > 0)
+    multiply_on_amx(
+        op, {0, gates}, [](Run, Run) {}, team);
+  const auto epilogue = [&](Run rows, Run columns) HWY_ATTR {
+    activate_part<Bf16Row>(op, rows, {columns.first - gates, columns.count});
+  };
+  multiply_on_amx(op, {gates, width}, epilogue, team);
+}
+
 void matmul(const op::MatMul& op, Team& team) {
   const Bf16Unit unit = team.unit_for(op.a.type());
-  if (has_few_rows(op) || unit == Bf16Unit::kAmx) {
-    has_few_rows(op) ? execute(FewRows{op}, team) : multiply_on_amx(op, team);
+  if (has_few_rows(op)) {
+    execute(FewRows{op}, team);
     if (op.activation) execute(*op.activation, team);
     if (op.activation_backward) execute(*op.activation_backward, team);
+  } else if (unit == Bf16Unit::kAmx) {
+    matmul_on_amx(op, team);
   } else if (unit == Bf16Unit::kVectors) {
     Product<true>(op, team).run();
   } else {
