@@ -30,4 +30,5 @@ set(CUDNN_FRONTEND ${folder}/include)
 set(licences nvidia_cudnn_frontend-${version}.dist-info/licenses)
 file(GLOB wheel ${folder}/*.whl)
 file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${PROJECT_BINARY_DIR} PATTERNS ${licences}/*)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/${licences}/ DESTINATION share/doc/megalith/licences/cudnn-frontend)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/${licences}/
+  DESTINATION share/doc/megalith/licences/nvidia-cudnn-frontend)

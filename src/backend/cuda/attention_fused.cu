@@ -87,11 +87,11 @@ __global__ void join_gradients(ConstTensor d_queries, ConstTensor d_keys, ConstT
                                Tensor d_qkv) {
   const Place p = place_in(d_qkv.columns());
   if (p.row >= d_qkv.rows()) return;
-  const int64_t keys = d_queries.columns(), values = keys + d_keys.columns();
-  const Row from = p.part.at < keys     ? Row(d_queries, p.row)
-                   : p.part.at < values ? Row(d_keys, p.row) + -keys
-                                        : Row(d_values, p.row) + -values;
-  Row(d_qkv, p.row).set(p.part, from[p.part]);
+  const int64_t key = p.part.at - d_queries.columns(), value = key - d_keys.columns();
+  const Row from = key < 0     ? Row(d_queries, p.row) + p.part.at
+                   : value < 0 ? Row(d_keys, p.row) + key
+                               : Row(d_values, p.row) + value;
+  Row(d_qkv, p.row).set(p.part, from[{0, p.part.count}]);
 }
 
 class FusedAttention {

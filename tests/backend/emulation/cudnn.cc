@@ -1,5 +1,6 @@
 // In place of cuDNN: an attention that knows nothing of our tensors, and goes only by the graph
-// that the library would be given. It refuses what the real one refuses on each card.
+// that the library would be given. It makes the refusals that set the kinds of card apart, and
+// also refuses wide heads, so that our own kernels get them.
 #include <algorithm>
 #include <atomic>
 #include <utility>
@@ -35,13 +36,13 @@ std::optional<std::string> refusal_of(const SdpaGraph& graph, Card card) {
   return std::nullopt;
 }
 
-class Run {
+class Call {
  public:
-  explicit Run(const Sdpa& sdpa) : graph_(sdpa.graph), data_(sdpa.data) {
+  explicit Call(const Sdpa& sdpa) : graph_(sdpa.graph), data_(sdpa.data) {
     for (const auto& [operand, tensor] : data_) MEGALITH_CHECK(tensor.address() % 16 == 0);
   }
 
-  void all() {
+  void run() {
     const auto [sequences, heads, longest, size] = layout(kQ).sizes;
     const int64_t group = heads / layout(kK).sizes[1];
     for (int64_t b = 0; b < sequences; ++b) {
@@ -196,7 +197,7 @@ class EmulatedCudnn final : public SdpaLibrary {
         : sdpa.graph.has(kBias)       ? "masked"
                                       : "dense",
         std::array{"forward", "any order", "kept scores", "ordered"}.at(size_t(sdpa.graph.pass))));
-    Run(sdpa).all();
+    Call(sdpa).run();
   }
 
   Card card_;

@@ -27,9 +27,9 @@ int allow_kept_scores(bool allowed) {
 [[maybe_unused]] const int kAddedAtLoad = allow_kept_scores(true);
 
 // Says an SdpaGraph in the front end's terms. An operand's number is its uid.
-class Translation {
+class GraphWriter {
  public:
-  Translation(const SdpaGraph& ours, fe::graph::Graph& theirs) : ours_(ours), theirs_(theirs) {}
+  GraphWriter(const SdpaGraph& ours, fe::graph::Graph& theirs) : ours_(ours), theirs_(theirs) {}
 
   void write() {
     theirs_.set_io_data_type(type_of(kQ))
@@ -142,7 +142,7 @@ class Cudnn final : public SdpaLibrary {
     fe::graph::Graph& theirs = *plan.graph;
     theirs.set_sm_version(sm_);  // First, since a node copies it when it is made.
     if (absent_device_) theirs.set_device_properties(absent_device_);
-    Translation(graph, theirs).write();
+    GraphWriter(graph, theirs).write();
     allow_kept_scores(graph.pass != SdpaPass::kOrdered);
     const std::vector modes{fe::HeurMode_t::A};
     auto status = absent_device_ ? theirs.build(modes) : theirs.build(handle(), modes);
