@@ -111,7 +111,7 @@ void check(const op::MatMul& o) {
   MEGALITH_CHECK(has_shape(o.a, {m, k}, o.transpose_a) && has_shape(o.b, {k, n}, o.transpose_b));
   MEGALITH_CHECK(matrix(o.c.whole()) && (o.c.type() == type || o.c.type() == kF32));
   MEGALITH_CHECK(widens_to(o.b.whole(), type));
-  MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && !o.accumulate && o.c.type() == type));
+  MEGALITH_CHECK(!o.bias || (is(o.bias, type, n) && o.c.type() == type));
   MEGALITH_CHECK(!o.residual || (is(o.residual, o.c.type(), {m, n}) && !o.accumulate));
 
   const auto follows = [](const auto& epilogue, ConstTensor input, ConstSubmatrix operand) {

@@ -249,11 +249,11 @@ struct ActivationBackward {
   Tensor y;   // The activation again, which shares the work. Optional.
 };
 
-// c = scale · a·b + bias + residual, or c += scale · a·b.
+// c = scale · a·b + bias + residual, or c += scale · a·b + bias.
 struct MatMul {
   ConstSubmatrix a;  // [m, k], or [k, m] if transposed
   ConstSubmatrix b;  // [k, n], or [n, k] if transposed. On a CPU, may be 16-bit beside an fp32 a.
-  ConstTensor bias;  // [n]. Optional; not with `accumulate`, nor with an fp32 c of 16-bit inputs.
+  ConstTensor bias;  // [n]. Optional; not with an fp32 c of 16-bit inputs.
   Submatrix c;       // [m, n], of the inputs' type or fp32
   bool transpose_a = false;
   bool transpose_b = false;

@@ -20,6 +20,12 @@ Product add_product(ParamTable& table, const std::string& name, const LinearOpti
   return product;
 }
 
+// Has the product add to the term that the adapters have left in its result.
+op::MatMul onto(const Adapters& adapters, op::MatMul product) {
+  product.accumulate = bool(adapters);
+  return product;
+}
+
 }  // namespace
 
 op::MatMul Product::forward(const Pass& pass, ConstTensor x, Tensor y) const {
@@ -46,14 +52,13 @@ ColumnLinear::ColumnLinear(ParamTable& table, const std::string& name, const Lin
 void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
                            const std::optional<op::Activation>& activation) const {
   const Arena::Scope scope(pass.scratch);
-  const bool fuses = !adapters_ && !pass.overlap;
   gather_rows(pass, x, [&](Share tokens, ConstTensor rows) {
-    op::MatMul product = product_.forward(pass, rows, y.part(tokens));
-    if (fuses) product.activation = activation;
-    pass.run(product);
     adapters_.forward(pass, tokens, rows, low, y.part(tokens));
+    op::MatMul product = onto(adapters_, product_.forward(pass, rows, y.part(tokens)));
+    if (!pass.overlap) product.activation = activation;
+    pass.run(product);
   });
-  if (activation && !fuses) pass.run(*activation);
+  if (activation && pass.overlap) pass.run(*activation);
 }
 
 // All of x was not kept. It is gathered again beside one product, and dx is summed beside the
@@ -67,8 +72,8 @@ void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, Co
   sum_rows(
       pass, dx,
       [&](Share tokens, Tensor rows) {
-        pass.run(product_.input_gradient(pass, dy.part(tokens), rows));
-        adapters_.add_input_gradient(pass, tokens, dy.part(tokens), d_low, rows);
+        adapters_.input_gradient(pass, tokens, dy.part(tokens), d_low, rows);
+        pass.run(onto(adapters_, product_.input_gradient(pass, dy.part(tokens), rows)));
       },
       [&] {
         if (!inputs) return;
@@ -84,14 +89,14 @@ RowLinear::RowLinear(ParamTable& table, const std::string& name, const LinearOpt
 
 void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
                         const Residual& residual) const {
-  // An adapter's small term would be rounded away if it were added after the stream.
+  // A product has one addend, and the adapters' term would be that.
   const bool fuses = !adapters_ && !residual.dropout && pass.tensor.size() == 1;
   const Product term{product_.weight, pass.tensor.rank() == 0 ? product_.bias : Param()};
   sum_rows(pass, y, [&](Share tokens, Tensor rows) {
-    op::MatMul product = term.forward(pass, x.part(tokens), rows);
+    adapters_.forward(pass, tokens, x.part(tokens), low, rows);
+    op::MatMul product = onto(adapters_, term.forward(pass, x.part(tokens), rows));
     if (fuses) product.residual = residual.stream;
     pass.run(product);
-    adapters_.forward(pass, tokens, x.part(tokens), low, rows);
   });
   if (residual.stream && !fuses) pass.run(op::DropoutAdd{y, residual.dropout, residual.stream, y});
 }
@@ -99,15 +104,14 @@ void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
 void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
                          Tensor dx, const std::optional<op::ActivationBackward>& activation) const {
   const Arena::Scope scope(pass.scratch);
-  const bool fuses = !adapters_ && !pass.overlap;
   const Tensor d_low = adapters_.take_low(pass, pass.scratch);
   const ConstTensor all_dy = gather_rows(pass, dy, [&](Share tokens, ConstTensor rows) {
-    op::MatMul product = product_.input_gradient(pass, rows, dx.part(tokens));
-    if (fuses) product.activation_backward = activation;
+    adapters_.input_gradient(pass, tokens, rows, d_low, dx.part(tokens));
+    op::MatMul product = onto(adapters_, product_.input_gradient(pass, rows, dx.part(tokens)));
+    if (!pass.overlap) product.activation_backward = activation;
     pass.run(product);
-    adapters_.add_input_gradient(pass, tokens, rows, d_low, dx.part(tokens));
   });
-  if (activation && !fuses) pass.run(*activation);
+  if (activation && pass.overlap) pass.run(*activation);
   product_.add_gradients(pass, x, all_dy);
   adapters_.add_gradients(pass, x, low, all_dy, d_low);
 }

@@ -119,18 +119,22 @@ void Adapters::forward(const Pass& pass, Share tokens, ConstTensor x, Tensor low
                         .c = {low.part(tokens), stack.low_column, stack.a.rows()},
                         .transpose_b = true});
   }
+  int64_t covered = 0;
+  for (const Adapter& adapter : adapters_) covered += adapter.rows;
+  const bool sums = !adapters_.empty() && covered != y.columns();  // An output has none, or two.
+  if (sums) pass.run(op::Fill{y});
   for (const Adapter& adapter : adapters_) {
     pass.run(op::MatMul{.a = {low.part(tokens), adapter.low_column, lora_.rank},
                         .b = pass.params.weight(adapter.b),
                         .c = {y, adapter.first, adapter.rows},
                         .transpose_b = true,
-                        .accumulate = true,
+                        .accumulate = sums,
                         .scale = float(lora_.scale())});
   }
 }
 
-void Adapters::add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
-                                  Tensor dx) const {
+void Adapters::input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
+                              Tensor dx) const {
   for (const Adapter& adapter : adapters_) {
     pass.run(op::MatMul{.a = {dy, adapter.first, adapter.rows},
                         .b = pass.params.weight(adapter.b),
@@ -139,12 +143,13 @@ void Adapters::add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy
   }
   for (const Stack& stack : stacks(pass, tokens)) {
     const Arena::Scope scope(pass.scratch);
+    const bool adds = stack.low_column > 0;
     const Tensor d_dropped = stack.dropout ? pass.scratch.take_like(dx) : dx;
     pass.run(op::MatMul{.a = {d_low.part(tokens), stack.low_column, stack.a.rows()},
                         .b = stack.a,
                         .c = d_dropped,
-                        .accumulate = !stack.dropout});
-    if (stack.dropout) pass.run(op::DropoutAdd{d_dropped, stack.dropout, dx, dx});
+                        .accumulate = adds && !stack.dropout});
+    if (stack.dropout) pass.run(op::DropoutAdd{d_dropped, stack.dropout, adds ? dx : Tensor(), dx});
   }
 }
 

@@ -42,11 +42,11 @@ class Adapters {
 
   Tensor take_low(const Pass& pass, Arena& arena) const;  // Absent if there are no adapters.
 
-  // Writes low, and adds to y.
+  // The next two write the adapters' term, and the frozen product is then added to it. The other
+  // way round, a term under half a unit in the last place of a 16-bit result would be lost whole.
   void forward(const Pass& pass, Share tokens, ConstTensor x, Tensor low, Tensor y) const;
-  // Writes d_low, and adds to dx.
-  void add_input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
-                          Tensor dx) const;
+  void input_gradient(const Pass& pass, Share tokens, ConstTensor dy, Tensor d_low,
+                      Tensor dx) const;
   void add_gradients(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
                      ConstTensor d_low) const;
 

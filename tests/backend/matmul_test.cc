@@ -39,6 +39,8 @@ TEST_P(Conformance, MatMul) {
         EXPECT_TRUE(near(multiply(blank({m, n}, out), {}, false), want, 4e-6));
         EXPECT_TRUE(near(multiply(old.tensor, {}, true), want + old, 4e-6));
       }
+      const Operand old = random({m, n});
+      EXPECT_TRUE(near(multiply(old.tensor, bias.tensor, true), want + old + bias, 4e-6));
     }
   }
 }

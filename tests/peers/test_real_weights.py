@@ -7,6 +7,7 @@ import shutil
 import pytest
 from support.published import GPT2, SMOL, published_tokenizer
 from support.pytorch import PROSE, both_losses, mean_loss, open_model
+from support.runs import json_lines, losses
 from transformers import AutoTokenizer
 
 PROMPT = "The capital of France is"
@@ -66,3 +67,17 @@ def test_fine_tuned_gpt2_opens_in_transformers(megalith):
     ids = [*tokenizer(PROSE).input_ids, tokenizer.eos_token_id]
     assert loss < mean_loss(open_model(GPT2), ids, length=101) - 0.1
     shutil.rmtree(folder)  # pytest keeps its folders, and this one takes 1.5 GB.
+
+
+def test_a_young_adapter_counts_in_bf16_as_in_fp32(megalith):
+    """After one step its terms are mostly below what a bf16 product's last place can show."""
+    published_tokenizer(SMOL)
+    (megalith.folder / "a.jsonl").write_text(json_lines([{"prompt": "Tell.", "completion": PROSE}]))
+    flags = "--train-data-path a.jsonl --lora-rank 8 --lr-decay-style constant --train-iters 2"
+    gains = {}
+    for precision in ("fp32", "bf16"):
+        words = [*flags.split(), "--global-batch-size", 1, "--metrics-file", precision]
+        megalith("train", "--load", SMOL, *words, f"--{precision}")
+        before, after = losses(megalith.folder / precision)
+        gains[precision] = before - after
+    assert gains["bf16"] == pytest.approx(gains["fp32"], rel=0.25) and gains["fp32"] > 0.03

@@ -47,7 +47,7 @@ int64_t store_whole_vectors(const op::MatMul& op, Run rows, Run columns, Dense s
   return whole;
 }
 
-// c = scale · sums + bias + residual, or c += scale · sums, for these rows and columns of c.
+// c = scale · sums + bias + residual, or c += scale · sums + bias, for these rows and columns of c.
 // kPairs says that the processor rounds to bf16 itself.
 template <bool kPairs>
 void store_sums(const op::MatMul& op, Run rows, Run columns, Dense sums) {

@@ -59,7 +59,8 @@ bool multiply_fused(const op::MatMul& op, GemmLibrary& library, Stream& stream) 
   void* workspace = stream.scratch(kGemmWorkspaceBytes + sums_bytes);
 
   if (const auto& forward = op.activation) {
-    return suits_gelu(op, forward->kind) &&
+    // The library does not promise that it reads c before it writes the same memory as `aux`.
+    return suits_gelu(op, forward->kind) && !op.accumulate &&
            attempt(with_gelu(describe(op, forward->y, workspace), Epilogue::kGelu, forward->x));
   }
   if (const auto& back = op.activation_backward) {
