@@ -95,7 +95,8 @@ TEST_P(GpuAttention, PackedRowsTakeTheBestGraphOfEachCard) {
       {90, 92500, {}, {"ragged forward", "ragged ordered"}},
       {100, 91900, {}, {"ragged forward", "ragged ordered"}},
       {90, 91900, {.allow_nondeterministic = true}, {"ragged forward", "ragged any order"}},
-      {120, 91900, {.allow_nondeterministic = true}, {"ragged forward", "ragged any order"}},
+      {80, 91900, {.allow_nondeterministic = true}, {"ragged forward", "ragged any order"}},
+      {120, 91900, {.allow_nondeterministic = true}, {"ragged forward", "masked any order"}},
       {89, 91900, {.deterministic = true}, {"ragged forward"}},
       {90, 92700, {.attention = AttentionChoice::kUnfused}, {}}};
   for (const Case& c : cases) {

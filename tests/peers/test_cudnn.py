@@ -46,7 +46,7 @@ PACKED = "--lora-rank 16 --data-kind examples"
 SHARDED = "--zero-stage 3 --recompute-granularity full"
 JOBS = {
     "GPT-2, dropout": f"{GPT2} --micro-batch-size 32",
-    "GPT-2, dropout, packed 4 x 960": f"{GPT2} {PACKED} --micro-batch-size 4 --seq-length 960",
+    "GPT-2, dropout, packed 4 x 999": f"{GPT2} {PACKED} --micro-batch-size 4 --seq-length 999",
     "Llama LoRA, packed 2,048": f"{LLAMA} {PACKED} --seq-length 2048",
     "Llama LoRA, packed 8,192": f"{LLAMA} {PACKED} --seq-length 8192",
     "Llama LoRA, packed 2,048, any order": (
@@ -169,10 +169,11 @@ def test_the_newer_library_has_the_linear_backward_pass(answers):
 def test_every_job_takes_cudnn_within_its_plan(answers, library, sm):
     for name, job in answers[library, sm].items():
         assert all(route.startswith("cuDNN") for route in job["routes"]), (name, job)
-        assert 0 < job["bytes"] <= plan(name)["attention_workspace_bytes"], name
         if name.startswith("generate"):
-            assert job["routes"] == ["cuDNN, paged"]
+            # `plan` is for training. This much lies well within what it allows for CUDA itself.
+            assert job["routes"] == ["cuDNN, paged"] and 0 < job["bytes"] <= 32 << 20
             continue
+        assert 0 < job["bytes"] <= plan(name)["attention_workspace_bytes"], name
         expected = backward_pass(name, sm, job["cudnn"])
         assert f"cuDNN, {expected}" in job["routes"], (name, job)
         is_news = "any order" in expected and "any order" not in name

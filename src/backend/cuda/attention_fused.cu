@@ -14,12 +14,13 @@ __global__ void write_seed(int64_t value, Tensor seed, Tensor offset) {
   int64_at(offset) = 0;
 }
 
-// bias: [tokens, length]. What is hidden stays finite, and small enough to be scaled and subtracted
-// from itself without error, since a query's first tiles of keys may be hidden altogether.
+// bias: [tokens, at least length]. What is hidden stays finite, and small enough to be scaled and
+// subtracted from itself without error, since a query's first tiles of keys may be hidden
+// altogether.
 template <typename Row>
-__global__ void write_mask(ConstTensor first_key, Tensor bias, Tensor lengths) {
+__global__ void write_mask(ConstTensor first_key, Tensor bias, Tensor lengths, int64_t length) {
   const float hidden = bias.type() == DType::kF16 ? -65504.0F : -0x1p20F;
-  if (global_thread() < lengths.size()) set_id_at(lengths, global_thread(), bias.columns());
+  if (global_thread() < lengths.size()) set_id_at(lengths, global_thread(), length);
   const Place p = place_in(bias.columns());
   if (p.row >= bias.rows()) return;
   const int64_t first = id_at(first_key, p.row) - p.part.at;
@@ -107,9 +108,9 @@ class FusedAttention {
 
   void run_rows() {
     if (const Tensor bias = data(kBias)) {
-      with_rows(bias.type(), aligned({bias.columns()}, {bias}), [&]<typename Row>() {
+      with_rows(bias.type(), /*is_aligned=*/true, [&]<typename Row>() {
         launch(stream_, write_mask<Row>, grid_for_parts(bias.rows(), bias.columns()),
-               op_.visibility.first_key, bias, data(kKeyLengths));
+               op_.visibility.first_key, bias, data(kKeyLengths), op_.visibility.sequence_length);
       });
     }
     call(sdpa_, 0);

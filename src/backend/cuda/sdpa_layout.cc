@@ -104,7 +104,11 @@ Sdpa describe_sdpa(const op::AttentionBackward& back, SdpaForm form, SdpaPass pa
   }
 
   const bool masked = form == SdpaForm::kMasked;
-  if (masked) d.add_dense(kBias, 1, length, length, arena.take(type, {tokens, length}));
+  if (masked) {
+    const int64_t row = round_up(length, 8);  // cuDNN assumes that rows start on 16 bytes.
+    d.add(kBias, {{sequences, 1, length, length}, {length * row, length * row, row, 1}},
+          arena.take(type, {tokens, row}));
+  }
   // With a bias, cuDNN's backward pass can give NaN in a last tile of keys that is not full, unless
   // it is also given the lengths.
   if (ragged || (masked && length % 128 != 0)) {
@@ -123,13 +127,16 @@ Sdpa describe_sdpa(const op::CachedAttention& op, Chunks chunks, Arena& arena) {
   const PagedCache& cache = op.cache;
   const int64_t size = op.heads.size, group = op.heads.group(), longest = cache.most_pages * kPage;
   const bool prompts = chunks == Chunks::kOfPrompts;
-  const int64_t queries = prompts ? std::min<int64_t>(128, longest) : 1;
+  const int64_t window = op.window < longest ? op.window : 0;
+  // A window needs the causal mask, with which cuDNN's kernels for a single query have been known
+  // to be wrong for grouped heads. Room for a second query keeps those kernels away.
+  const int64_t queries = prompts ? std::min<int64_t>(128, longest) : window > 0 ? 2 : 1;
   const int64_t slots = cache.table.rows() / cache.most_pages;
   const int64_t sequences = op.heads.kv * (prompts ? 8 : std::min<int64_t>(slots, kMostSequences));
   Describer d({.pass = SdpaPass::kForward,
                .type = op.qkv.type(),
                .scale = scale_for(op.heads),
-               .window = op.window < longest ? op.window : 0},
+               .window = window},
               sequences, arena);
 
   for (const SdpaOperand operand : {kQ, kOut}) {

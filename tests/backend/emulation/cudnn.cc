@@ -25,11 +25,13 @@ std::optional<std::string> refusal_of(const SdpaGraph& graph, Card card) {
     MEGALITH_CHECK(heads.strides[3] == 1 && heads.sizes[3] % 8 == 0 && size_of(graph.type) == 2);
   }
   const auto [sequences, heads, length, size] = graph.operands.at(kQ).sizes;
+  MEGALITH_CHECK(!graph.has(kBias) || graph.operands.at(kBias).strides[2] % 8 == 0);
   if (size > 256) return "no engine for such heads";
   if (graph.pass == SdpaPass::kForward) return std::nullopt;
   if (!controls.cudnn_has_backward || size > 128 || length == 1) return "no backward engine";
   if (card.is_blackwell() && graph.has(kBias)) return "no engine with a bias";
   if (!card.has_own_kernels() && graph.has(kLogSumOffsets)) return "no ragged statistics";
+  if (card.sm == 120 && graph.has(kQkvOffsets)) return "no ragged backward engine";
   if (graph.pass == SdpaPass::kAnyOrder) return std::nullopt;
   if (card.is_blackwell() ? graph.dropout > 0 : !card.has_own_kernels() && graph.has(kQkvOffsets))
     return "no deterministic engine";

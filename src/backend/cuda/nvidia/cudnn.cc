@@ -68,7 +68,7 @@ class GraphWriter {
         .set_paged_attention_v_table(input(kValuePages))
         .set_paged_attention_max_seq_len_kv(int(tokens_of(kKeyPages) * tokens_of(kK)));
     // A single query sees all its keys, and cuDNN's kernels for decoding want no mask.
-    if (tokens_of(kQ) > 1 || ours_.window > 0) settings.set_causal_mask_bottom_right(true);
+    if (tokens_of(kQ) > 1) settings.set_causal_mask_bottom_right(true);
     output(theirs_.sdpa(input(kQ), input(kK), input(kV), settings)[0], kOut);
   }
 
