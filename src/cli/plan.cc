@@ -11,15 +11,6 @@ namespace {
 
 constexpr int64_t kMostRanks = 1 << 20;
 
-// What the run will choose: the least that any stage can take.
-int64_t micro_batch_of_run(const Job& job, const Blueprint& blueprint, int64_t bytes) {
-  const Layout& layout = blueprint.recipe.layout;
-  int64_t least = INT64_MAX;
-  for (int rank = 0; rank < layout.ranks(); rank += layout.tensor * layout.data)
-    least = std::min(least, fitting_micro_batch(job, blueprint, rank, bytes));
-  return least;
-}
-
 class PlanCommand final : public Command {
  public:
   void declare(FlagTable& table) override {
@@ -55,14 +46,22 @@ class PlanCommand final : public Command {
     std::optional<Fit> fit;
     if (device_bytes_) {
       fit = {*device_bytes_};
-      // A batch that every layout can share.
-      if (!config_.global_batch && !job.resumes() && !given.contains("--neox-config"))
-        recipe.batch.full = recipe.micro_batch * ranks;
-      fit->candidates =
-          search_layouts(blueprint, {.ranks = ranks,
-                                     .target = target,
-                                     .may_lower_micro_batch = !config_.micro_batch,
-                                     .names_the_batch = !given.contains("--global-batch-size")});
+      // A batch that every layout can share. Examples choose their own.
+      if (!config_.global_batch && !job.resumes() && !given.contains("--neox-config")) {
+        recipe.batch.full = job.settings.contains("--global-batch-size")
+                                ? round_up(recipe.batch.full, ranks)
+                                : recipe.micro_batch * ranks;
+      }
+      Search search{.ranks = ranks,
+                    .target = target,
+                    .may_lower_micro_batch = !config_.micro_batch,
+                    .names_the_batch = !given.contains("--global-batch-size")};
+      if (target.gpu && leaves_micro_batch_open(job)) {
+        search.micro_batch_on = [&](const Blueprint& candidate, int rank) {
+          return fitting_micro_batch(job, candidate, rank, target.bytes);
+        };
+      }
+      fit->candidates = search_layouts(blueprint, search);
       if (given.contains("--deepspeed"))
         info("under --deepspeed, a layout's ZeRO stage goes in the JSON");
       if (chooses && fit->candidates.empty()) {
@@ -73,9 +72,7 @@ class PlanCommand final : public Command {
             round_up(recipe.batch.full, recipe.micro_batch * ranks)));
       }
       recipe = chooses ? fit->candidates[0].recipe : job.recipe;
-      const bool named = chooses && contains(fit->candidates[0].flags, "--micro-batch-size");
-      if (target.gpu && !named && leaves_micro_batch_open(job))
-        recipe.micro_batch = micro_batch_of_run(job, blueprint, target.bytes);
+      if (!chooses) recipe.micro_batch = micro_batch_of_run(blueprint, search);
     }
     const Plan plan = make_plan(blueprint, target);
     print_result(config_.common.json ? dump_json(plan_json(plan, fit)) + "\n"

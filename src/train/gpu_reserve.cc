@@ -32,6 +32,7 @@ GpuReserve reserve_for(const Rehearsal& rank, const Layout& layout, const GpuOpt
   } else {
     reserve.attention = repeatable <= spare ? repeatable : any_order;
     reserve.to_repeat = repeatable > reserve.attention ? repeatable : 0;
+    reserve.in_any_order = any_order < reserve.attention ? any_order : 0;
   }
   return reserve;
 }

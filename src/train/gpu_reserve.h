@@ -12,6 +12,7 @@ struct GpuReserve {
   int64_t cublaslt = 0, attention = 0, nccl = 0;
   // What attention would need in order to repeat on every card, if that is not there. Else 0.
   int64_t to_repeat = 0;
+  int64_t in_any_order = 0;  // What attention would make do with, if that is less. Else 0.
 
   int64_t total() const { return context + cublaslt + attention + nccl; }
 };

@@ -50,6 +50,12 @@ std::string reserve_text(const GpuReserve& reserve) {
       human_bytes(reserve.total()), human_bytes(reserve.attention), human_bytes(reserve.cublaslt),
       reserve.nccl > 0 ? fmt::format("{} for NCCL, ", human_bytes(reserve.nccl)) : "",
       human_bytes(reserve.context));
+  if (reserve.in_any_order > 0) {
+    return text + fmt::format(
+                      "Where that much is not free, attention takes up to {} and may sum its "
+                      "gradients in any order.\n",
+                      human_bytes(reserve.in_any_order));
+  }
   if (reserve.to_repeat == 0) return text;
   return text + fmt::format(
                     "Attention may sum its gradients in any order: to repeat bit for bit, some "
@@ -109,11 +115,11 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
   const Recipe& recipe = plan.recipe;
   std::string text = fmt::format(
       "model: {} parameters in {}; {}\nlayout: {}\nstep: {} x {} tokens, as {} micro-batch{} of {} "
-      "on each rank\n\n{}",
+      "on each rank{}\n\n{}",
       human_count(plan.stages[0].parameters), name_of(recipe.type), describe(spec),
       describe(recipe.layout, spec.layers), recipe.batch.full, recipe.sequence_length,
       recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
-      memory_table(plan));
+      recipe.recomputed_blocks > 0 ? ", with recomputation" : "", memory_table(plan));
   if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
   if (recipe.layout.ranks() > 1) {
     text += fmt::format(

@@ -162,21 +162,36 @@ bool is_better(const Candidate& a, const Candidate& b) {
 Candidate best_for(int tensor, int pipeline, const Blueprint& base, const Search& search) {
   const bool can_interleave = pipeline > 1 && base.spec.layers >= 2 * pipeline;
   std::vector<Candidate> weighed;
+  std::vector<Choice> choices;
   for (const bool interleaved : {false, true}) {
     for (const bool recomputes : {false, true}) {
       if (interleaved && !can_interleave) break;
       for (const Choice choice :
            ladder({tensor, pipeline, interleaved, recomputes}, base.recipe.layout, search)) {
+        choices.push_back(choice);
         if (weighed.emplace_back(weigh(choice, base, search)).fits) break;
       }
       // Recomputation is only worth it if it spares the dearer stages of ZeRO.
       if (weighed.back().fits && weighed.back().recipe.layout.zero_stage <= 1) break;
     }
   }
-  return *std::ranges::min_element(weighed, is_better);
+  const auto best = std::ranges::min_element(weighed, is_better);
+  if (!best->fits || !search.micro_batch_on) return *best;
+  Recipe recipe = base.recipe;
+  recipe.micro_batch = micro_batch_of_run(base.with(best->recipe), search);
+  return weigh(choices[best - weighed.begin()], base.with(recipe), search);
 }
 
 }  // namespace
+
+int64_t micro_batch_of_run(const Blueprint& blueprint, const Search& search) {
+  if (!search.micro_batch_on) return blueprint.recipe.micro_batch;
+  const Layout& layout = blueprint.recipe.layout;
+  int64_t least = INT64_MAX;
+  for (const int stage : demanding_stages(layout, blueprint.spec.layers))
+    least = std::min(least, search.micro_batch_on(blueprint, stage * layout.tensor * layout.data));
+  return least;
+}
 
 Plan make_plan(const Blueprint& blueprint, const Target& target) {
   Plan plan{.recipe = blueprint.recipe,
@@ -214,7 +229,7 @@ std::vector<Candidate> search_layouts(const Blueprint& blueprint, const Search& 
       if (search.names_the_batch || recipe.micro_batch != blueprint.recipe.micro_batch) {
         std::string& flags = found.back().flags;
         flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",
-                             flags.empty() ? "" : " ", recipe.micro_batch, batch.full);
+                             flags.empty() ? "" : " ", found.back().recipe.micro_batch, batch.full);
       }
     }
   }

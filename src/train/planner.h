@@ -45,7 +45,12 @@ struct Search {
   Target target;
   bool may_lower_micro_batch = false;  // To share the global batch among more data ranks.
   bool names_the_batch = false;  // In the flags, since the job's own would change with the layout.
+  // The micro-batch that a rank would choose for its GPU. Empty if the run chooses none.
+  std::function<int64_t(const Blueprint&, int rank)> micro_batch_on;
 };
+
+// What the run will choose: the least that any stage can take.
+int64_t micro_batch_of_run(const Blueprint& blueprint, const Search& search);
 
 // For each way to factor the ranks, the quickest choice of interleaving, ZeRO, recomputation and
 // offload that fits. Recomputation that the recipe has is kept. Best first. If none fits, the one

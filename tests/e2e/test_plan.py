@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.runs import tiny
+from support.runs import json_lines, tiny
 
 LINE = (
     "plan --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64 "
@@ -56,10 +56,37 @@ def test_the_default_micro_batch_suits_the_card_and_still_repeats(megalith):
     for memory in ("6GiB", "10GiB", "80GiB"):
         plan = megalith.json(*job.split(), memory)
         assert plan["fits"] and plan["global_batch_size"] == 64
-        assert "any order" not in megalith(*job.split(), memory).stdout
+        assert plan["has_room_to_repeat"]
+        (row,) = plan["layouts"]
+        assert row["micro_batch_size"] == plan["micro_batch_size"]
+        assert row["device_bytes"] == plan["ranks"][0]["device_bytes"]
         sizes.append(plan["micro_batch_size"])
     assert sizes[0] < sizes[1] < sizes[2] == 8
     assert megalith.json(*job.split(), "80GiB", "--device", "cpu")["micro_batch_size"] == 1
+
+
+def test_a_listed_layout_is_what_its_flags_give(megalith):
+    job = "plan --vocab-size 50257 --num-layers 12 --hidden-size 768 --seq-length 1024"
+    job += " --global-batch-size 256 --world-size 4 --device-memory 16GiB"
+    rows = megalith.json(*job.split())["layouts"]
+    assert len({row["micro_batch_size"] for row in rows}) > 1
+    for row in rows:
+        again = megalith.json(*job.split(), *row["flags"].split())
+        assert again["micro_batch_size"] == row["micro_batch_size"]
+        assert max(rank["device_bytes"] for rank in again["ranks"]) == row["device_bytes"]
+
+
+def test_the_card_leaves_the_global_batch_of_examples_alone(megalith, checkpoint):
+    (megalith.folder / "a.jsonl").write_text(json_lines([{"prompt": "a", "completion": "b"}] * 400))
+    job = ["plan", "--load", checkpoint, "--lora-rank", 2, "--data-path", "a.jsonl"]
+    batch = megalith.json(*job)["global_batch_size"]
+    plan = megalith.json(*job, "--device-memory", "80GiB")
+    assert plan["global_batch_size"] == plan["layouts"][0]["global_batch_size"] == batch
+
+
+def test_a_large_workspace_is_shown_to_be_optional(megalith):
+    text = megalith(*LLAMA_70B, "--world-size", 8).stdout
+    assert "Where that much is not free, attention takes up to" in text
 
 
 def test_when_nothing_fits_the_nearest_is_named(megalith):
