@@ -109,9 +109,9 @@ def test_neither_the_batch_nor_the_cache_changes_the_draws(megalith, model):
 
 
 def test_text_ends_before_the_first_stop(megalith, text):
-    recipe = {"hidden_dropout": 0, "attention_dropout": 0, "lr": 0.01, "micro_batch_size": 8}
+    recipe = {"hidden_dropout": 0, "attention_dropout": 0, "lr": 0.005, "micro_batch_size": 8}
     shape = {"hidden_size": 32, "position_embedding_type": "rope"}
-    megalith(*tiny(save="run", train_iters=300, **shape, **recipe))
+    megalith(*tiny(save="run", train_iters=700, **shape, **recipe))
     words = ("generate", "--load", "run", "--prompt", "A heron", "--temperature", 0)
     stops = ("--stop", "heron", "--stop", "bridge", "--stop", "r the", "--stop", "waited")
     answer = megalith.json(*words, *stops)

@@ -21,9 +21,9 @@ MEGATRON_LINE = re.compile(
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_model_learns_its_text(megalith, text, precision):
-    recipe = {"hidden_dropout": 0, "attention_dropout": 0, "lr": 0.01, precision: True}
+    recipe = {"hidden_dropout": 0, "attention_dropout": 0, "lr": 0.005, precision: True}
     shape = {"hidden_size": 32, "position_embedding_type": "rope", "micro_batch_size": 8}
-    megalith(*tiny(save="run", train_iters=300, **shape, **recipe))
+    megalith(*tiny(save="run", train_iters=700, **shape, **recipe))
     model = ("--load", "run", f"--{precision}")
     assert megalith.json("eval", *model, "--data-path", text)["loss"] < 0.3
     done = megalith("generate", *model, *GREEDY, "--prompt", "A heron", "--max-new-tokens", 24)
