@@ -83,7 +83,8 @@ void add_common_flags(FlagTable& table, CommonConfig& config) {
 void add_gpu_flags(FlagTable& table, GpuOptions& options) {
   using enum AttentionChoice;
   table.begin_group("GPU");
-  table.unstored.add_choice<AttentionChoice, AttentionChoice>(
+  // These are stored, since they choose the kernels and so the dropout masks.
+  table.stored.add_choice<AttentionChoice, AttentionChoice>(
       "--attention-backend", options.attention,
       {{"auto", kAuto},
        {"fused", kFused},
@@ -91,10 +92,14 @@ void add_gpu_flags(FlagTable& table, GpuOptions& options) {
        {"flash", kAuto},
        {"local", kUnfused}},
       "cuDNN's attention, or our slower kernels (default auto: cuDNN wherever it can)");
-  table.unstored.add("--allow-nondeterministic", options.allow_nondeterministic,
-                     "Let cuDNN sum attention's gradients in any order");
-  table.unstored.add("--deterministic-mode", options.deterministic,
-                     "Repeat bit for bit even where that takes our slower attention");
+  table.stored
+      .add("--allow-nondeterministic", options.allow_nondeterministic,
+           "Let cuDNN sum attention's gradients in any order")
+      .topic = "order";
+  table.stored
+      .add("--deterministic-mode", options.deterministic,
+           "Repeat bit for bit even where that takes our slower attention")
+      .topic = "order";
 }
 
 void add_tokenizer_flags(FlagTable& table, TokenizerConfig& config) {

@@ -158,6 +158,14 @@ def test_defaults_are_stored_and_the_flags_of_one_start_are_not(megalith, text, 
     assert "warning" not in megalith(*resume(), "--fp32", "--lr-decay-style", "linear").stderr
 
 
+def test_a_resume_keeps_the_choice_of_attention_kernels(megalith, text):
+    megalith(*into("run", exit_interval=1, deterministic_mode=True, attention_backend="unfused"))
+    log = megalith(*resume(), "--exit-interval", 1).stderr
+    assert "--attention-backend unfused --deterministic-mode" in log
+    log = megalith(*resume(), "--allow-nondeterministic").stderr
+    assert "--allow-nondeterministic in place of --deterministic-mode" in log
+
+
 def test_changed_flags_and_changed_data_are_announced(megalith, checkpoint, text):
     text.write_text(text.read_text() * 2)
     log = megalith(*resume(), "--lr", 0.5).stderr
