@@ -43,6 +43,15 @@ TEST_F(EmulatedGpu, TrainsAsTheCpuDoesInFp32WithEveryDropout) {
   EXPECT_EQ(take_graphs(), Graphs());
 }
 
+TEST_F(EmulatedGpu, TrainsWithTheLibrarysEpiloguesAndWithout) {
+  const double expected = cpu_loss("--fp16 --loss-scale 256");
+  for (const bool offered : {false, true}) {
+    controls.cublaslt_has_epilogues = offered;
+    EXPECT_NEAR(loss("--fp16 --loss-scale 256"), expected, 2e-3);
+    EXPECT_EQ(controls.fused_epilogue_calls > 0, offered);
+  }
+}
+
 TEST_F(EmulatedGpu, TrainsAndGeneratesThroughFusedAttention) {
   const TempFolder folder;
   const std::string flags = kWindowedQwen + std::string("--bf16");
