@@ -25,6 +25,7 @@ TRL_SETTINGS = {
     "sorted": "--micro-batch 3 --accumulation 3 --by-length",
     "packed": "--pack 512 --micro-batch 1 --accumulation 4",
 }
+UNCOMPILED = list(TRL_SETTINGS)  # Compiling takes longer than the whole job does without it.
 TRL_SETTINGS |= {f"{name}-compiled": f"{flags} --compile" for name, flags in TRL_SETTINGS.items()}
 factory: Any = AutoModelForCausalLM
 
@@ -67,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
+    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=UNCOMPILED)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--build", type=Path, default=Path("build/release"))
