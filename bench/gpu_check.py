@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from fp8 import RECIPES
 from gpu_jobs import Jobs
 from gpu_machine import TOP, Machine, Skipped, pip_libraries, require
 from runs import TIMED_OUT, OutOfTime, Run, RunFailed, measure, megalith_command, peer_command
@@ -66,8 +67,8 @@ class Check:
             )
         return f"{passed[1]} tests"
 
-    def conformance(self) -> str:
-        return self.unit_tests(f"Every/Conformance.*/{self.subject}_*")
+    def conformance(self, suite: str) -> str:
+        return self.unit_tests(f"Every/{suite}.*/{self.subject}_*")
 
     def nccl_alone(self) -> str:
         try:
@@ -84,7 +85,7 @@ class Check:
         wrapper = [program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=megalith"]
         # NVIDIA's libraries probe for functions that a driver may lack. We check our own calls.
         wrapper += ["--report-api-errors=no", "--show-backtrace=device"]
-        return self.unit_tests("Every/Conformance.*/gpu_bf16", *wrapper)
+        return self.unit_tests("Every/*Conformance.*/gpu_bf16", *wrapper)
 
     def train(self, flags: str, device: str, cards: int = 1) -> Run:
         program = self.machine.megalith(40, cards)
@@ -96,6 +97,11 @@ class Check:
             cpu, gpu = (self.train(f"{flags} --{precision}", d) for d in ("cpu", self.device))
             worst = max(worst, worst_difference(cpu, gpu, tolerance))
         return f"within {worst:.1e} of the CPU's"
+
+    def fp8_curve(self, recipe: str) -> str:
+        flags = f"{MODELS['Qwen3']} --ffn-hidden-size 256 --bf16 {RECIPES[recipe]}"
+        gpu = self.train(flags, self.device)
+        return f"within {worst_difference(self.train(flags, 'cpu'), gpu, 2e-2):.1e} of the CPU's"
 
     @cached_property
     def one_rank(self) -> Run:
@@ -134,9 +140,17 @@ class Check:
         check = re.search(r"agrees with the CPU.*\((.*)\)", first.log)
         return f"the same bits twice{note}" + (f"; start-up check {check[1]}" if check else "")
 
+    def timed(self, name: str, flags: str = "") -> Run:
+        command = [*self.machine.ours(60), *megalith_command(TOP / "bin", name), *flags.split()]
+        return measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
+
+    def fp8_benchmark(self, name: str) -> str:
+        run = self.timed(name, f"{RECIPES['delayed']} --fp8-param-gather")
+        usual = self.seconds.get(name) or self.timed(name).seconds
+        return f"{SHAPES[name].tokens / run.seconds:,.0f} tokens/s, {usual / run.seconds:.2f}× bf16"
+
     def benchmark(self, name: str) -> str:
-        command = [*self.machine.ours(60), *megalith_command(TOP / "bin", name)]
-        run = measure([*command, "--device", self.device, "--bf16"], may_be_cut=True)
+        run = self.timed(name)
         self.seconds[name] = run.seconds
         mfu = re.findall(r"MFU: (\S+)", run.log)
         return f"{SHAPES[name].tokens / run.seconds:,.0f} tokens/s" + (
@@ -154,7 +168,7 @@ class Check:
 def rows(check: Check, jobs: Jobs) -> dict[str, Callable[[], str]]:
     shapes = ["tiny"] if check.machine.rehearse else ["gpt2-gpu", "qwen-gpu"]
     return {
-        "Conformance": check.conformance,
+        "Conformance": partial(check.conformance, "Conformance"),
         "Loss curves, fp32": partial(check.curves, "fp32", 1e-4),
         "Loss curves, bf16": partial(check.curves, "bf16", 2e-2),
         "Loss curves, fp16": partial(check.curves, "fp16", 2e-2),
@@ -163,6 +177,9 @@ def rows(check: Check, jobs: Jobs) -> dict[str, Callable[[], str]]:
         **{f"Gloo, {name}": partial(check.two_ranks, name, "gloo") for name in LAYOUTS},
         **{f"NCCL, {name}": partial(check.two_ranks, name, "nccl") for name in LAYOUTS},
         **{SHAPES[name].title: partial(check.benchmark, name) for name in shapes},
+        "FP8 conformance": partial(check.conformance, "Fp8Conformance"),
+        **{f"FP8 loss curve, {name}": partial(check.fp8_curve, name) for name in RECIPES},
+        f"FP8 speed, {SHAPES[shapes[-1]].title}": partial(check.fp8_benchmark, shapes[-1]),
         "Packed LoRA": jobs.lora,
         "Decoding": jobs.decoding,
         "memcheck": partial(check.sanitizer, "memcheck"),
@@ -185,8 +202,11 @@ def report(steps: dict[str, Callable[[], str]]) -> int:
             result = "UNKNOWN  out of time"
             failures.append(f"{title} ran out of time; --only gives fewer rows all of it")
         except RunFailed as error:
-            result = f"FAILED   {str(error).strip().splitlines()[-1][:100]}"
-            failures.append(f"{title}: {error}")
+            if re.search("has no FP8|only on Hopper", str(error)):
+                result = "skipped  this GPU does not have that kind of FP8"
+            else:
+                result = f"FAILED   {str(error).strip().splitlines()[-1][:100]}"
+                failures.append(f"{title}: {error}")
         print(f"{title:<36}{result}", flush=True)
     print(*failures, sep="\n\n", end="\n" * bool(failures), file=sys.stderr)
     return int(bool(failures))

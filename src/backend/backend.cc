@@ -11,21 +11,23 @@ namespace {
          backend.describe());
 }
 
-// The least that the operation must do, for a profile.
-Activity activity_of(const auto& op) {
-  Activity activity{std::string(op.kName)};
-  if constexpr (requires { op.details(); }) activity.name += op.details();
-  if constexpr (requires { op.flops(); }) activity.flops = op.flops();
-  for (const op::Operand& operand : op.operands()) activity.bytes += double(operand.bytes_moved);
-  return activity;
-}
-
 }  // namespace
+
+Activity activity_of(const Op& any) {
+  const auto of = [](const auto& op) {
+    Activity activity{std::string(op.kName)};
+    if constexpr (requires { op.details(); }) activity.name += op.details();
+    if constexpr (requires { op.flops(); }) activity.flops = op.flops();
+    for (const op::Operand& operand : op.operands()) activity.bytes += double(operand.bytes_moved);
+    return activity;
+  };
+  return std::visit(of, any);
+}
 
 void Queue::run(const Op& op) {
   std::visit([](const auto& o) { o.check(); }, op);
   if (!Timeline::is_recording()) return submit(op);
-  const Timeline::Mark mark(std::visit([](const auto& o) { return activity_of(o); }, op));
+  const Timeline::Mark mark(activity_of(op));
   submit(op);
   wait();
 }

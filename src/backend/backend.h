@@ -12,6 +12,7 @@
 namespace megalith {
 
 class Communicator;
+struct Activity;
 
 // Owns a block of memory. No queued operation may outlive a block that it uses.
 class Buffer {
@@ -36,6 +37,9 @@ class Event {
   virtual ~Event() = default;
   virtual void wait() = 0;  // Blocks the host until the queue has passed the point.
 };
+
+// The least that an operation must do, for profiles and plans.
+Activity activity_of(const Op& op);
 
 // Runs operations on a device in the order in which they are submitted.
 class Queue {
@@ -72,6 +76,8 @@ class Backend {
   virtual bool shares_host_memory() const { return false; }
   // Whether it multiplies in bf16 much faster than in fp32.
   virtual bool has_fast_bf16() const { return is_gpu(); }
+  // Refuses, with its own name, if the device cannot multiply FP8 weights that are scaled so.
+  virtual void require_fp8(Scaling) const {}
   virtual double peak_flops(DType) const { return 0; }  // The maker's figure; 0 if unknown.
   // Says why the job last prepared must use a nondeterministic kernel. Empty if it need not.
   virtual std::string why_unrepeatable() const { return {}; }

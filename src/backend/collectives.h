@@ -11,6 +11,7 @@ namespace collective {
 // Every rank ends with the same bits: the sum. fp32, bf16 or fp16.
 struct AllReduce {
   Tensor values;
+  bool maximum = false;  // The largest value instead. fp32, with no NaNs.
 };
 
 // The rows are split into one equal part for each rank. A rank's own part becomes the sum of that

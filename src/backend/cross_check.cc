@@ -82,6 +82,13 @@ std::vector<float> widened(DType type, const std::string& bytes) {
     std::memcpy(ids.data(), bytes.data(), bytes.size());
     return {ids.begin(), ids.end()};
   }
+  if (is_fp8(type)) {  // Both types are fp16's leading bits, E4M3 with one bit less of exponent.
+    std::ranges::transform(bytes, values.begin(), [&](uint8_t code) {
+      if (type == DType::kE5M2) return from_f16(code << 8);
+      return 256 * from_f16((code & 0x80) << 8 | (code & 0x7F) << 7);
+    });
+    return values;
+  }
   std::vector<uint16_t> halves(values.size());
   std::memcpy(halves.data(), bytes.data(), bytes.size());
   std::ranges::transform(halves, values.begin(), type == DType::kBF16 ? from_bf16 : from_f16);
@@ -104,10 +111,14 @@ void cross_check(Backend& device, DType type, const std::function<void(Backend&)
     const std::vector<float> got = widened(stored, bytes), want = widened(stored, expected.front());
     float largest = 0;  // It stays 0 for integer results, which must be equal.
     for (const float value : want) {
-      if (is_float(stored) && std::isfinite(value)) largest = std::max(largest, std::abs(value));
+      if (stored != DType::kI32 && std::isfinite(value))
+        largest = std::max(largest, std::abs(value));
     }
+    // An activation that is fused with a cast may round to the next FP8 value.
+    const float step = stored == DType::kE5M2 ? 0.25F : stored == DType::kE4M3 ? 0.125F : 0;
     for (size_t i = 0; i < got.size(); ++i) {
-      if (got[i] == want[i] || std::abs(got[i] - want[i]) <= tolerance * largest) continue;
+      const float allowed = std::max(tolerance * largest, step * std::abs(want[i]));
+      if (got[i] == want[i] || std::abs(got[i] - want[i]) <= allowed) continue;
       throw Error(
           Status::kRefused, cause::kGpuHardwareFault,
           fmt::format(

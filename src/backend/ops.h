@@ -15,6 +15,7 @@
 #include <variant>
 
 #include "backend/ops/attention.h"
+#include "backend/ops/fp8.h"
 #include "backend/ops/kv_cache.h"
 #include "backend/ops/logits.h"
 #include "backend/ops/matmul.h"
@@ -31,6 +32,7 @@
   X(DropoutAdd) X(Rotary) X(Activation) X(ActivationBackward)                          \
   X(ColumnSum) X(Norm) X(NormBackward) X(HeadNorm) X(HeadNormBackward)                 \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
+  X(Amax) X(Quantize) X(Transpose) X(UpdateAmax)                                       \
   X(CrossEntropy) X(LogitSummary) X(Sample)                                            \
   X(Sum) X(ClipFactor) X(AdamW)
 // clang-format on

@@ -223,6 +223,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
                 .adam = c.adam};
   c.sequence_length = recipe.sequence_length;
   recipe.layout = make_layout(c.layout, spec, recipe.sequence_length, ranks, c.without_effect);
+  recipe.fp8 = choose_fp8(c.fp8, recipe.type, spec, recipe.layout, recipe.sequence_length);
   choose_batches(c, recipe);
 
   const DropoutProbabilities usual = loaded ? *loaded : DropoutProbabilities{0.1, 0.1, 0.1};

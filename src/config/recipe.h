@@ -9,6 +9,7 @@ namespace megalith {
 struct Recipe {
   Layout layout;
   DType type = DType::kF32;
+  std::optional<Fp8Settings> fp8;
   int64_t sequence_length = 0, micro_batch = 0;
   BatchRamp batch;
   int64_t iterations = 0, samples = 0;
@@ -22,6 +23,11 @@ struct Recipe {
   LossScalePolicy loss_scale;
 
   int64_t micro_batches() const { return batch.full / (micro_batch * layout.data); }
+  // Delayed scaling measures its tensors in the first step, so its later steps differ.
+  int kinds_of_step() const { return fp8 && fp8->recipe == Fp8Recipe::kDelayed ? 2 : 1; }
+  std::string precision() const {  // For the log.
+    return fmt::format("{}{}", name_of(type), fp8 ? " and " + describe(*fp8) : "");
+  }
 };
 
 // `given` or the default; refuses one that is longer than the model's context.

@@ -118,6 +118,19 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
            {"--initial-loss-scale", "--min-loss-scale", "--loss-scale-window", "--hysteresis",
             "--loss-scale-rule"});
   }
+  const bool fp8 = c.fp8.gradient_type.has_value();
+  const char* no_fp8 = "without --fp8-format";
+  if (!fp8)
+    unused(no_fp8,
+           {"--fp8-recipe", "--no-fp8-wgrad", "--first-last-layers-bf16", "--fp8-param-gather"});
+  if (!fp8 || c.fp8.settings.recipe != Fp8Recipe::kDelayed) {
+    unused(fp8 ? "without delayed scaling" : no_fp8,
+           {"--fp8-margin", "--fp8-amax-history-len", "--fp8-amax-compute-algo"});
+  }
+  if (!fp8 || !c.fp8.ends_in_bf16) {
+    unused(fp8 ? "without --first-last-layers-bf16" : no_fp8,
+           {"--num-layers-at-start-in-bf16", "--num-layers-at-end-in-bf16"});
+  }
   if (c.decay) unused("without WSD", {"--lr-wsd-decay-style"});
   if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
   if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
@@ -151,6 +164,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
   add_model_flags(table, config.model);
   add_lora_flags(table, config.lora);
   add_recipe_flags(table, config);
+  add_fp8_flags(table, config.fp8);
   add_layout_flags(table, config.layout);
   add_output_flags(table, config);
   add_node_flags(table, config.launch);

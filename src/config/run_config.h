@@ -4,6 +4,7 @@
 #include <set>
 
 #include "config/flags/common.h"
+#include "config/flags/fp8.h"
 #include "config/flags/launch.h"
 #include "config/flags/layout.h"
 #include "config/flags/lora.h"
@@ -42,6 +43,7 @@ struct RunConfig {
   LoraFlags lora;
   LayoutFlags layout;
   Precision precision;
+  Fp8Flags fp8;
 
   std::optional<int64_t> sequence_length, micro_batch, global_batch;
   // The micro-batch size before a resume, which a new layout may lower.

@@ -5,6 +5,7 @@ namespace megalith {
 Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, const Mesh& mesh)
     : spec_(std::move(spec)),
       type_(options.type),
+      fp8_(options.fp8),
       workspace_(workspace),
       mesh_(mesh),
       table_(mesh.layout(), mesh.place(), options.mapped),
@@ -49,6 +50,9 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
     param.optimizer = frozen ? Optimizer::kFrozen : Optimizer::kAdamW;
     param.type =
         frozen && param.shape.rank() == 2 ? options.frozen_matrix_type.value_or(type_) : type_;
+    if (!fp8_ || !param.is_linear || !fp8_->covers(param.unit - 1, spec_.layers())) return;
+    param.fp8_scaling = fp8_->weight_scaling();
+    if (frozen || fp8_->param_gather) param.wide_type = std::exchange(param.type, DType::kE4M3);
   });
   table_.pack();
   return table_;

@@ -14,7 +14,8 @@ struct ModelOptions {
   // The type of frozen matrices, if it differs. The back end must be able to multiply the two
   // types.
   std::optional<DType> frozen_matrix_type;
-  int64_t positions = 0;  // The longest sequence that it will see.
+  std::optional<Fp8Settings> fp8;  // For the matmuls of the blocks.
+  int64_t positions = 0;           // The longest sequence that it will see.
   bool trainable = false;
   double init_std = 0.02;
   std::optional<double> output_init_std;  // The default is init_std / sqrt(2 · layers).
@@ -30,6 +31,7 @@ class Model {
 
   const ModelSpec& spec() const { return spec_; }
   DType type() const { return type_; }
+  const std::optional<Fp8Settings>& fp8() const { return fp8_; }
   const ParamStore& params() const { return params_; }
   const Mesh& mesh() const { return mesh_; }
   Workspace& workspace() const { return workspace_; }
@@ -46,7 +48,7 @@ class Model {
     const Arena::Scope scope(workspace_.scratch);
     body(*units_[index],
          Pass{workspace_.queue(), mesh_.tensor(), local_tokens(), mesh_.layout().overlap, params_,
-              batch, rotary_tables_[index], type_, slot, workspace_.scratch});
+              batch, rotary_tables_[index], type_, fp8_, slot, workspace_.scratch});
   }
 
   Tensor take_hidden_states(int64_t tokens, Arena& arena) const {
@@ -66,6 +68,7 @@ class Model {
 
   ModelSpec spec_;
   DType type_;
+  std::optional<Fp8Settings> fp8_;
   Workspace& workspace_;
   const Mesh& mesh_;
   ParamTable table_;

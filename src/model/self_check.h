@@ -11,6 +11,7 @@ inline constexpr int64_t kMiniatureLength = 128;  // One of cuDNN's tiles.
 // `use` on it to do what the run will do. Every operation's result is compared with the CPU's. Does
 // nothing unless the back end is a GPU.
 void check_device(Backend& backend, const ModelSpec& spec, DType type,
-                  const std::function<void(const Model&)>& use);
+                  const std::function<void(const Model&)>& use,
+                  std::optional<Fp8Settings> fp8 = {});
 
 }  // namespace megalith

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "comm/group.h"
-#include "model/spec.h"
+#include "model/fp8.h"
 #include "params/store.h"
 
 namespace megalith {
@@ -15,6 +15,14 @@ struct CacheView {
   TokenSlots token_slots;
   std::optional<Dmc> dmc;
   Tensor counts, rings;  // The state of op::MergeRuns.
+};
+
+// Delayed scaling's tensors, which have an entry for each FP8 weight's input and then one for its
+// output's gradient. Evaluation has neither.
+struct DelayedAmax {
+  static constexpr int64_t kPerWeight = 2;
+  ConstTensor amax;  // What to scale for. If it is absent, each tensor is measured.
+  Tensor seen;       // The largest magnitudes so far in this step.
 };
 
 // A micro-batch: token ids, attention boundaries, labels and loss weights. Tensors are [tokens] and
@@ -40,6 +48,7 @@ struct Batch {
   uint32_t seed = 0;
   ConstTensor step;         // [1] int32, which keys the dropout.
   int64_t first_token = 0;  // The first token's index in the global batch.
+  DelayedAmax delayed;
 
   const CacheView* cache = nullptr;  // For generation.
 
@@ -56,6 +65,7 @@ struct Pass {
   const Batch& batch;
   ConstTensor rotary_table;  // This unit's, if it has one.
   DType type;
+  const std::optional<Fp8Settings>& fp8;
   // Holds the activations saved for the backward pass. That pass gets the arena rewound to where
   // the forward pass found it, and so finds the same tensors by taking them in the same order.
   Arena& slot;

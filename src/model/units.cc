@@ -100,11 +100,11 @@ void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx)
   const ConstTensor before_mlp = spec_.blocks[layer_].parallel_residual ? x : ConstTensor(s.middle);
   const ConstTensor d_middle = spec_.blocks[layer_].parallel_residual ? dy : ConstTensor(d_stream);
 
-  norm2_.forward(pass, before_mlp, s.stats2, normed);
+  if (mlp_.needs_input(pass)) norm2_.forward(pass, before_mlp, s.stats2, normed);
   mlp_.backward(pass, normed, s.mlp, pass.dropped(s.after_mlp, dy), d_normed);
   norm2_.backward(pass, before_mlp, s.stats2, d_normed, dy, d_stream);
 
-  norm1_.forward(pass, x, s.stats1, normed);
+  if (attention_.needs_input(pass)) norm1_.forward(pass, x, s.stats1, normed);
   attention_.backward(pass, normed, s.on_probabilities, s.attention,
                       pass.dropped(s.after_attention, d_middle), d_normed);
   norm1_.backward(pass, x, s.stats1, d_normed, d_stream, dx);

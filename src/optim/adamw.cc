@@ -12,7 +12,7 @@ void queue_adamw(Queue& queue, const Bucket& bucket, const AdamSettings& adam, T
                  Tensor step_scalars) {
   const Span mine = bucket[Role::kMaster].span();
   const LocalShard updated_weights{bucket.updated_weights, mine.first};
-  const bool rounds = updated_weights.values.type() != DType::kF32;
+  const bool rounds = size_of(updated_weights.values.type()) == 2;
   // A skipped step writes no weights. That is only correct if the old weights are already there.
   const bool in_place = updated_weights.values.memory() == bucket[Role::kWeight].values.memory();
   const auto step = [&](Span span, bool decays) {

@@ -21,9 +21,9 @@ struct Update {
   }
 };
 
-// Queues AdamW on this rank's shard of a bucket. It zeroes the gradients and writes the new weights
-// to `updated_weights`. `factor` and `step_scalars` are op::AdamW's. If they are in host memory,
-// `queue` must be a CPU's.
+// Queues AdamW on this rank's shard of a bucket. It zeroes the gradients and writes new 16-bit
+// weights to `updated_weights`. `factor` and `step_scalars` are op::AdamW's. If they are in host
+// memory, `queue` must be a CPU's.
 void queue_adamw(Queue& queue, const Bucket& bucket, const AdamSettings& adam, Tensor factor,
                  Tensor step_scalars);
 

@@ -27,7 +27,21 @@ ParamInitializer::ParamInitializer(const ParamStore& params)
       queue_(params.workspace().queue()),
       scope_(params.workspace().scratch),
       landed_(params.workspace().scratch.take(DType::kF32, kPiece)),
-      converted_(params.workspace().scratch.take(DType::kF32, kPiece)) {}
+      converted_(params.workspace().scratch.take(DType::kF32, kPiece)) {
+  const ParamTable& table = params.table();
+  int64_t most = 0;
+  DType type = DType::kBF16;
+  for (const Param param : table.fp8_params()) {
+    if (!table[param].frozen()) continue;
+    most = std::max(most, table.stored_shape(param).size());
+    type = table[param].wide_type;
+  }
+  if (most == 0) return;
+  Arena& scratch = params.workspace().scratch;
+  wide_ = scratch.take(type, most);
+  codes_ = scratch.take(DType::kE4M3, most);
+  amax_ = scratch.take(DType::kF32, 1);
+}
 
 void ParamInitializer::put(ConstTensor from, Tensor to) const {
   if (from.type() == to.type()) return queue_.run(op::Copy{from, to});
@@ -45,11 +59,41 @@ void ParamInitializer::put(ConstTensor from, Tensor to) const {
 void ParamInitializer::fill(Param param, Role role, Span rows, const Source& source) const {
   const Bucket* bucket = params_.bucket_of(param);
   if (!bucket) return;
-  // The last target covers the most elements.
+  const bool in_fp8 = is_fp8(bucket->layout->type);
+  if (in_fp8 && role == Role::kWeight) {
+    MEGALITH_CHECK(rows.size() == params_.table()[param].shape.rows());
+    return fill_fp8(param, (*bucket)[role], source);
+  }
   std::vector<LocalShard> targets{(*bucket)[role]};
-  if (role == Role::kMaster) targets.push_back((*bucket)[Role::kWeight]);
-  const Span kept = targets.back().span();
+  if (role == Role::kMaster && !in_fp8) targets.push_back((*bucket)[Role::kWeight]);
+  fill(param, targets, rows, source);
+}
 
+// The scales depend on the whole matrix, so a rank casts all of it and keeps its own shard.
+void ParamInitializer::fill_fp8(Param param, const LocalShard& target, const Source& source) const {
+  const ParamTable& table = params_.table();
+  const Shape shape = table.stored_shape(param);
+  const int64_t first = table.position(param).span.first;
+  fill(param, {{wide_.slice(0, shape.size()), first}}, {0, table[param].shape.rows()}, source);
+
+  const Scaling scaling = table[param].fp8_scaling.value();
+  const Tensor scales = LocalShard{params_.scales()}.at(params_.scales_of(param));
+  op::Quantize cast{.x = wide_.as(wide_.type(), shape),
+                    .out = {codes_.as(codes_.type(), shape),
+                            scales.as(DType::kF32, scales_shape(shape, scaling)), scaling}};
+  if (scaling == Scaling::kTensor) {
+    queue_.run(op::Fill{amax_});
+    queue_.run(op::Amax{cast.x, amax_});
+    cast.amax = amax_;
+  }
+  queue_.run(cast);
+  const Span own = target.span().within({first, first + shape.size()});
+  if (!own.empty()) queue_.run(op::Copy{LocalShard{codes_, first}.at(own), target.at(own)});
+}
+
+void ParamInitializer::fill(Param param, const std::vector<LocalShard>& targets, Span rows,
+                            const Source& source) const {
+  const Span kept = targets.back().span();
   const ParamTable& table = params_.table();
   for (const Tile& tile : table[param].tiles(table.place().tensor)) {
     const int64_t width = tile.columns.size(), most = kPiece / width;

@@ -17,7 +17,8 @@ class ParamInitializer {
 
   explicit ParamInitializer(const ParamStore& params);
 
-  // Fills this rank's shard of the given rows. Filling a master weight also fills its 16-bit copy.
+  // Fills this rank's shard of the given rows. Filling a master weight also fills its 16-bit copy,
+  // but not an FP8 one. A frozen FP8 weight must be filled all at once.
   void fill(Param param, Role role, Span rows, const Source& source) const;
 
   // Initialises a parameter. Its random values depend only on the seed, its name and each element's
@@ -27,11 +28,16 @@ class ParamInitializer {
 
  private:
   void put(ConstTensor from, Tensor to) const;
+  // The last of the targets covers the most elements.
+  void fill(Param param, const std::vector<LocalShard>& targets, Span rows,
+            const Source& source) const;
+  void fill_fp8(Param param, const LocalShard& target, const Source& source) const;
 
   const ParamStore& params_;
   Queue& queue_;
   Arena::Scope scope_;
   Tensor landed_, converted_;
+  Tensor wide_, codes_, amax_;  // Room for the largest frozen FP8 matrix.
 };
 
 }  // namespace megalith

@@ -10,21 +10,37 @@ ParamStore::ParamStore(const ParamTable& table, Workspace& workspace)
   for (const BucketLayout& layout : table.buckets()) {
     if (!table.keeps(layout.unit)) continue;
     // A unit's buckets follow one another in its window.
-    int64_t offset = 0;
-    for (const Bucket& earlier : buckets_of(layout.unit)) offset += earlier.layout->bytes();
+    int64_t offset = 0, earlier_gradients = 0;
+    for (const Bucket& earlier : buckets_of(layout.unit)) {
+      offset += earlier.layout->bytes();
+      earlier_gradients += earlier.gradients.size();
+    }
     const int window = window_of(layout.unit);
     const Tensor bytes = weights[window].slice(offset / 4, layout.bytes() / 4);
-    buckets_.push_back(
-        take_bucket(layout, bytes ? bytes.as(layout.type, layout.size) : bytes,
-                    layout.frozen() ? Tensor() : gradients[window].slice(0, layout.size)));
+    buckets_.push_back(take_bucket(
+        layout, bytes ? bytes.as(layout.type, layout.size) : bytes,
+        layout.frozen() ? Tensor() : gradients[window].slice(earlier_gradients, layout.size)));
   }
+  take_scales();
+}
+
+void ParamStore::take_scales() {
+  int64_t size = 0;
+  for (const Param param : table_.fp8_params()) {
+    const ParamSpec& spec = table_[param];
+    const bool is_here = is_fp8(spec.type) && table_.keeps(spec.unit);
+    const Shape shape = scales_shape(table_.stored_shape(param), spec.fp8_scaling.value());
+    scale_spans_.push_back({size, size + (is_here ? shape.size() : 0)});
+    size = round_up(scale_spans_.back().end, kAlignment / size_of(DType::kF32));
+  }
+  if (size > 0) scales_ = zeros(DType::kF32, size, /*on_host=*/false, bytes_.weights);
 }
 
 Tensor ParamStore::zeros(DType type, int64_t size, bool on_host, int64_t& tally) {
   const Tensor tensor = (on_host ? workspace_.host : workspace_.state).take(type, size);
   if (!on_host) {
     tally += tensor.bytes();
-    workspace_.queue().run(op::Fill{tensor});
+    workspace_.queue().run(op::Fill{tensor.as(DType::kF32, tensor.bytes() / 4)});
   } else if (!workspace_.is_dry()) {
     std::memset(tensor.host<char>().data(), 0, tensor.bytes());
   }
@@ -84,8 +100,8 @@ Bucket ParamStore::take_bucket(const BucketLayout& layout, Tensor weights, Tenso
   } else {
     keep(kMaster, DType::kF32, on_host, bytes_.optimizer);
   }
-  bucket.updated_weights = layout.type == DType::kF32 ? bucket[kMaster].values
-                           : beside_weight            ? weight.at(mine)
+  bucket.updated_weights = layout.type == DType::kF32             ? bucket[kMaster].values
+                           : beside_weight || is_fp8(layout.type) ? weight.at(mine)
                            : on_host ? zeros(layout.type, mine.size(), on_host, bytes_.weights)
                                      : LocalShard{weights}.at(mine);
   return bucket;
@@ -129,6 +145,14 @@ const Bucket* ParamStore::bucket_of(Param param) const {
 ConstTensor ParamStore::weight(Param param) const {
   if (param && table_[param].mapped) return table_[param].mapped;
   return whole(param, &Bucket::weights);
+}
+
+ConstScaled ParamStore::scaled_weight(Param param) const {
+  const ConstTensor values = weight(param);
+  if (!is_fp8(values.type())) return values;
+  const Scaling scaling = table_[param].fp8_scaling.value();
+  const Tensor scales = LocalShard{scales_}.at(scales_of(param));
+  return {values, scales.as(DType::kF32, scales_shape(values.shape(), scaling)), scaling};
 }
 
 Tensor ParamStore::whole(Param param, Tensor Bucket::*buffer) const {

@@ -43,6 +43,12 @@ class ParamStore {
   // These return the parameter in its stored shape. An absent parameter gives an absent tensor.
   ConstTensor weight(Param param) const;
   Tensor gradient(Param param) const { return whole(param, &Bucket::gradients); }
+  ConstScaled scaled_weight(Param param) const;  // With its scales, if it is stored in FP8.
+
+  // The scales of all the weights that this stage stores in FP8, and one weight's range of them.
+  // ZeRO does not shard them.
+  Tensor scales() const { return scales_; }
+  Span scales_of(Param param) const { return scale_spans_[table_.position(param).fp8_index]; }
 
   const ParamTable& table() const { return table_; }
   Workspace& workspace() const { return workspace_; }
@@ -70,12 +76,15 @@ class ParamStore {
   Tensor whole(Param param, Tensor Bucket::*buffer) const;
   Tensor zeros(DType type, int64_t size, bool on_host, int64_t& tally);
   Windows take_windows(Role role);
+  void take_scales();
   Bucket take_bucket(const BucketLayout& layout, Tensor weights, Tensor gradients);
 
   const ParamTable& table_;
   Workspace& workspace_;
   StateBytes bytes_;
   std::vector<Bucket> buckets_;
+  Tensor scales_;
+  std::vector<Span> scale_spans_;
 };
 
 }  // namespace megalith

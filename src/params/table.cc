@@ -5,11 +5,6 @@
 #include "tensor/arena.h"
 
 namespace megalith {
-namespace {
-
-constexpr int64_t kAligned = kAlignment / 2;  // Elements, of 16 bits or more.
-
-}  // namespace
 
 Shape ParamSpec::stored_shape(int tensor_ranks) const {
   if (shard_dim == ShardDim::kColumns) return {shape.rows(), shape.columns() / tensor_ranks};
@@ -38,6 +33,7 @@ Param ParamTable::add(ParamSpec spec) {
     spec.row_multiple = 1;
     MEGALITH_CHECK(spec.mapped.shape() == spec.stored_shape(layout_.tensor));
   }
+  spec.unit = int(units_.size()) - 1;
   specs_.push_back(std::move(spec));
   return units_.back().own.emplace_back(Param{int(specs_.size()) - 1});
 }
@@ -61,8 +57,8 @@ void ParamTable::pack() {
     std::set<std::pair<Optimizer, DType>> policies;  // The frozen come last.
     for (const Param param : units_[unit].own)
       policies.emplace((*this)[param].optimizer, (*this)[param].type);
-    MEGALITH_CHECK(policies.size() < 2 || std::next(policies.begin())->first == Optimizer::kFrozen);
     for (const auto& [optimizer, type] : policies) {
+      const int64_t aligned = is_fp8(type) ? kAlignment : kAlignment / 2;  // In elements.
       BucketLayout bucket{.unit = unit, .optimizer = optimizer, .type = type};
       for (const bool decays : {true, false}) {
         for (const Param param : units_[unit].own) {
@@ -71,15 +67,20 @@ void ParamTable::pack() {
               spec.decays() != decays)
             continue;
           const int64_t first = bucket.size;
-          bucket.size += round_up(stored_shape(param).size(), kAligned);
+          bucket.size += round_up(stored_shape(param).size(), aligned);
           bucket.params.push_back(param);
           positions_[param.index] = {int(buckets_.size()), {first, bucket.size}};
         }
         if (decays) bucket.decayed = bucket.size;
       }
-      bucket.size = round_up(bucket.size, kAligned * layout_.data);
+      bucket.size = round_up(bucket.size, aligned * layout_.data);
       if (bucket.size > 0) buckets_.push_back(std::move(bucket));
     }
+  }
+  for (const Param param : all()) {
+    if (!(*this)[param].fp8_scaling) continue;
+    positions_[param.index].fp8_index = int(fp8_params_.size());
+    fp8_params_.push_back(param);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/ops/fp8.h"
 #include "comm/layout.h"
 #include "params/policy.h"
 #include "tensor/tensor.h"
@@ -43,14 +44,20 @@ struct ParamSpec {
   float init_std = 0;            // If not 0, initialise from a normal distribution.
   float bound = 0;               // If not 0, initialise uniformly in [-bound, bound].
   bool no_weight_decay = false;  // Exempts a matrix from weight decay.
-  // Layers do not set these two; ParamTable::assign does.
-  DType type = DType::kF32;  // Of the stored weight.
+  bool is_linear = false;        // The weight of a block's linear layer.
+
+  // Layers do not set the rest.
+  int unit = 0;
+  DType type = DType::kF32;            // Of the stored weight.
+  DType wide_type = DType::kBF16;      // What a weight that is stored in FP8 is cast from.
+  std::optional<Scaling> fp8_scaling;  // Set if its matmuls are in FP8, whatever it is stored in.
   Optimizer optimizer = Optimizer::kAdamW;
   ConstTensor mapped;  // Its values, if they lie outside the buckets.
 
   // As in Megatron, norm weights and biases get no weight decay.
   bool decays() const { return shape.rank() == 2 && !no_weight_decay; }
   bool frozen() const { return optimizer == Optimizer::kFrozen; }
+  DType saved_type() const { return is_fp8(type) ? wide_type : type; }
   Shape stored_shape(int tensor_ranks) const;  // One tensor rank's padded shard.
   std::vector<Tile> tiles(Partition tensor) const;
 };
@@ -66,6 +73,7 @@ struct BucketLayout {
   int64_t decayed = 0, size = 0;  // In elements.
 
   bool frozen() const { return optimizer == Optimizer::kFrozen; }
+  bool is_trained_fp8() const { return !frozen() && is_fp8(type); }
   int64_t bytes() const { return size * size_of(type); }
   Span part(Partition partition) const { return Span{0, size}.part(partition); }
 };
@@ -82,7 +90,8 @@ class ParamTable {
   };
   struct Position {
     int bucket = 0;
-    Span span;  // Includes its padding.
+    Span span;           // Includes its padding.
+    int fp8_index = -1;  // In fp8_params().
   };
 
   ParamTable(const Layout& layout, const MeshCoordinate& place, MappedTensors mapped = {})
@@ -94,8 +103,7 @@ class ParamTable {
   void begin_unit() { units_.emplace_back(); }
   Param add(ParamSpec spec);
   Param tie(Param tied);
-  // Lets `policy` set each parameter's type and optimizer. A mapped one keeps its own type. The
-  // trained parameters of a unit must agree in both, since its gradients are reduced as one buffer.
+  // Lets `policy` set each parameter's types and optimizer. A mapped one keeps its own type.
   void assign(const std::function<void(ParamSpec&)>& policy);
   // Assigns the parameters to buckets. Call it after the last add().
   void pack();
@@ -104,6 +112,7 @@ class ParamTable {
   Shape stored_shape(Param param) const { return (*this)[param].stored_shape(layout_.tensor); }
   Param find(std::string_view name) const;
   std::vector<Param> all() const;
+  const std::vector<Param>& fp8_params() const { return fp8_params_; }  // With an `fp8_scaling`.
   const std::vector<Unit>& units() const { return units_; }
   int64_t count() const;  // The number of elements without padding; tied weights count once.
   int64_t trained_count() const;
@@ -127,6 +136,7 @@ class ParamTable {
   std::vector<ParamSpec> specs_;
   std::vector<Unit> units_;
   std::vector<BucketLayout> buckets_;
+  std::vector<Param> fp8_params_;
   std::vector<Position> positions_;  // By Param.
 };
 

@@ -56,11 +56,14 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInp
   };
   // The flags are appended to the job's own command line, so they must also override its layout.
   const Layout& own = plan_input.recipe.layout;
+  const std::optional<Fp8Settings>& fp8 = plan_input.recipe.fp8;
   add(choice.tensor > 1 || own.tensor > 1,
       fmt::format("--tensor-model-parallel-size {}", choice.tensor));
-  flags.sequence_parallel =
-      add(choice.tensor > 1 && plan_input.recipe.sequence_length % choice.tensor == 0,
-          "--sequence-parallel");
+  flags.sequence_parallel = add(
+      choice.tensor > 1 && plan_input.recipe.sequence_length %
+                                   (fp8 ? fp8->length_multiple(choice.tensor) : choice.tensor) ==
+                               0,
+      "--sequence-parallel");
   add(choice.pipeline > 1 || own.pipeline > 1,
       fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
   if (choice.interleaved) {
@@ -201,13 +204,18 @@ Plan make_plan(const MemoryPlanInput& plan_input, const Target& target) {
   for (int stage = 0; stage < plan_input.recipe.layout.pipeline; ++stage) {
     plan.stages.push_back(dry_run_stage(plan_input, stage));
   }
+  const Layout& layout = plan_input.recipe.layout;
+  for (const int stage : demanding_stages(layout, plan_input.spec.layers())) {
+    WorkByOperation work = count_work(plan_input, stage * layout.tensor * layout.data);
+    if (total_of(work).flops > total_of(plan.work).flops) plan.work = std::move(work);
+  }
   // A stage with no blocks has no attention, so each category is taken at its maximum over stages.
   RankPlan most = *std::ranges::max_element(
       plan.stages, {}, [](const RankPlan& stage) { return stage.memory.device(); });
   most.attention = std::ranges::max_element(plan.stages, {}, [](const RankPlan& stage) {
                      return stage.attention.tiles;
                    })->attention;
-  plan.reserve = reserve_on(target, most, plan_input.recipe.layout);
+  plan.reserve = reserve_on(target, most, layout);
   return plan;
 }
 
@@ -218,6 +226,10 @@ std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const S
   std::vector<Candidate> found;
   for (int tensor = 1; tensor <= AssumedCluster::kRanksPerNode; ++tensor) {
     if (ranks % tensor != 0 || !splits_evenly(plan_input.spec, tensor)) continue;
+    if (const Recipe& own = plan_input.recipe;
+        own.fp8 &&
+        !why_not_fp8(*own.fp8, plan_input.spec, {.tensor = tensor}, own.sequence_length).empty())
+      continue;
     for (int pipeline = 1; pipeline <= plan_input.spec.layers(); ++pipeline) {
       if (ranks / tensor % pipeline != 0) continue;
       const int64_t data = ranks / tensor / pipeline;

@@ -15,8 +15,9 @@ struct Plan {
   Recipe recipe;
   std::vector<RankPlan> stages;  // A stage's ranks all need the same.
   double bubble = 0;
-  Traffic traffic;     // Of the rank that sends the most.
-  GpuReserve reserve;  // Of the rank that needs the most.
+  Traffic traffic;       // Of the rank that sends the most.
+  WorkByOperation work;  // Of the rank that computes the most.
+  GpuReserve reserve;    // Of the rank that needs the most.
 };
 
 Plan make_plan(const MemoryPlanInput& plan_input, const Target& target);

@@ -116,14 +116,18 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
   std::string text = fmt::format(
       "model: {} parameters in {}; {}\nlayout: {}\nstep: {} x {} tokens, as {} micro-batch{} of {} "
       "on each rank{}\n\n{}",
-      human_count(plan.stages[0].parameters), name_of(recipe.type), describe(spec),
+      human_count(plan.stages[0].parameters), recipe.precision(), describe(spec),
       describe(recipe.layout, spec.layers()), recipe.batch.full, recipe.sequence_length,
       recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
       recipe.recomputed_blocks > 0 ? ", with recomputation" : "", memory_table(plan));
   if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
+  const Work work = total_of(plan.work);
+  text += fmt::format(
+      "\nA rank runs up to {} operations a step, which take {:.4g} TFLOP and move {} or more.\n",
+      human_count(work.calls), work.flops / 1e12, human_bytes(int64_t(work.bytes)));
   if (recipe.layout.ranks() > 1) {
     text += fmt::format(
-        "\nA rank sends up to {} a step: {} to tensor ranks, {} to stages, {} to data ranks.\n",
+        "A rank sends up to {} a step: {} to tensor ranks, {} to stages, {} to data ranks.\n",
         human_bytes(plan.traffic.total()), human_bytes(plan.traffic.tensor),
         human_bytes(plan.traffic.pipeline), human_bytes(plan.traffic.data));
   }
@@ -137,6 +141,10 @@ Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
   const Layout& layout = plan.recipe.layout;
   Json json = layout_json(plan.recipe, plan.bubble, plan.traffic, plan.reserve);
   json["parameters"] = plan.stages[0].parameters;
+  for (const auto& [name, work] : plan.work) {
+    json["operations"].push_back(
+        {{"name", name}, {"calls", work.calls}, {"flops", work.flops}, {"bytes", work.bytes}});
+  }
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     const int stage = layout.place_of(rank).stage.index;
     const MemoryPlan& memory = plan.stages[stage].memory;

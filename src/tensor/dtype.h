@@ -7,16 +7,23 @@
 
 namespace megalith {
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kU8 };
+enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kU8, kE4M3, kE5M2 };
+
+constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
+constexpr float largest_of(DType fp8) { return fp8 == DType::kE4M3 ? 448 : 57344; }
 
 constexpr int64_t size_of(DType type) {
-  return type == DType::kU8 ? 1 : type == DType::kBF16 || type == DType::kF16 ? 2 : 4;
+  if (type == DType::kU8 || is_fp8(type)) return 1;
+  return type == DType::kBF16 || type == DType::kF16 ? 2 : 4;
 }
 
-constexpr bool is_float(DType type) { return type != DType::kI32 && type != DType::kU8; }
+// The types that every operation takes. FP8 needs scales, and only matmuls take it.
+constexpr bool is_float(DType type) {
+  return type == DType::kF32 || type == DType::kBF16 || type == DType::kF16;
+}
 
 constexpr std::string_view name_of(DType type) {
-  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32", "uint8"};
+  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32", "uint8", "e4m3", "e5m2"};
   return kNames[static_cast<int>(type)];
 }
 

@@ -77,12 +77,16 @@ void preflight(const Job& job, const MemoryPlan& plan, Backend& backend) {
 // The check runs without attention dropout, since the CPU cannot reproduce cuDNN's random masks.
 void check_training(const Job& job, Backend& backend) {
   const Recipe& recipe = job.recipe;
-  check_device(backend, job.model.spec, recipe.type, [&](const Model& model) {
+  const auto train = [&](const Model& model) {
     StepRunner runner = make_self_check_runner(model, job.plan_input().step_shape());
-    runner.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
-    runner.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
-    runner.finish();
-  });
+    runner.queue_first_weights();
+    for (int step = 0; step < recipe.kinds_of_step(); ++step) {
+      runner.queue_gradients({.dropout = {recipe.dropout.embedding, recipe.dropout.hidden, 0}});
+      runner.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
+      runner.finish();
+    }
+  };
+  check_device(backend, job.model.spec, recipe.type, train, recipe.fp8);
   if (backend.is_gpu()) warn_if_unrepeatable(job.world, backend);
 }
 

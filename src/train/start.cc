@@ -11,7 +11,7 @@ namespace {
 void announce(const Job& job, const Model& model) {
   const Recipe& recipe = job.recipe;
   const ParamTable& table = model.params().table();
-  info("model: {} parameters in {}; {}", human_count(table.count()), name_of(recipe.type),
+  info("model: {} parameters in {}; {}", human_count(table.count()), recipe.precision(),
        describe(model.spec()));
   if (model.spec().lora) {
     info("training {} of them ({:.2g}%){}", human_count(table.trained_count()),
@@ -63,6 +63,15 @@ RunState resume(const Job& job, const Model& model, RunState state) {
 }
 
 }  // namespace
+
+void resume_fp8(const Job& job, AmaxHistory& history) {
+  if (!job.resumes() || job.config.skip_loading_optimizer || !job.recipe.fp8) return;
+  const Manifest& manifest = job.source->manifest().value();
+  if (!manifest.files.contains(std::string(kAmaxHistoryName))) return;
+  verify_files(job.source->folder(), manifest, kAmaxHistoryName, {});
+  if (!history.load(TensorFiles(job.source->folder() / kAmaxHistoryName).tensors()))
+    info("more layers are in FP8 than before, so their amax history starts afresh");
+}
 
 RunState start_run(const Job& job, const Model& model) {
   announce(job, model);

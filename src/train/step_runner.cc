@@ -12,6 +12,7 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
       workspace_(model.workspace()),
       shape_(std::move(shape)),
       shards_(model.params(), model.mesh()),
+      amax_history_(model),
       consensus_(model.mesh().world()),
       samples_(shape_.micro_batch) {
   const auto column = [&](DType type) {
@@ -149,7 +150,8 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .training = dropout != nullptr,
           .seed = drawn.seed,
           .step = dropout ? device_.step : Tensor(),
-          .first_token = (first_sample_ + sample) * length};
+          .first_token = (first_sample_ + sample) * length,
+          .delayed = dropout ? amax_history_.for_step() : DelayedAmax()};
 }
 
 bool StepRunner::run(const StepDropout* dropout) {
@@ -190,6 +192,7 @@ bool StepRunner::queue_loss() { return run(nullptr); }
 bool StepRunner::queue_gradients(const StepDropout& dropout) { return run(&dropout); }
 
 void StepRunner::queue_update(const Update& update) {
+  amax_history_.queue_update();
   shards_.queue_update(update, device_.loss_scale, device_.norm);
 }
 

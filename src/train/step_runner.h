@@ -6,6 +6,7 @@
 
 #include "comm/consensus.h"
 #include "data/dataset.h"
+#include "train/amax_history.h"
 #include "train/pipeline/executor.h"
 
 namespace megalith {
@@ -41,6 +42,10 @@ class StepRunner {
 
   const StepShape& shape() const { return shape_; }
   Consensus& consensus() { return consensus_; }  // load_batch() calls its vote().
+  AmaxHistory& amax_history() { return amax_history_; }
+
+  // Call this before the first step, when the weights have been loaded or initialised.
+  void queue_first_weights() { shards_.queue_first_weights(); }
 
   // Reads this data rank's part of the samples.
   void load_batch(const Dataset& data, int64_t first, int64_t samples, double loss_scale = 1);
@@ -79,6 +84,7 @@ class StepRunner {
   Workspace& workspace_;
   StepShape shape_;
   ShardedState shards_;
+  AmaxHistory amax_history_;
   Consensus consensus_;
   std::map<std::pair<int64_t, bool>, Schedule> schedules_;
 

@@ -38,6 +38,7 @@ class Trainer {
       state_.target_reached_with.reset();
     }
     consensus_.together([&] {
+      resume_fp8(job, runner_.amax_history());
       if (job.world.rank() > 0) return;
       if (!config_.mlperf_log.empty()) mlperf_.emplace(job, backend.describe());
       const double flops = training_flops_per_token(model_.spec(), recipe_.sequence_length);
@@ -54,6 +55,7 @@ class Trainer {
     catch_interrupts();
     if (config_.exit_minutes) note_time_limit(60 * *config_.exit_minutes);
     try {
+      runner_.queue_first_weights();
       if (state_.owes_validation) validate();
       if (state_.iteration == 0 && config_.save_iterations.contains(0) && !job_.earlier_state()) {
         saved_at_ = -1;
@@ -263,9 +265,10 @@ class Trainer {
                             .data = job_.train_size,
                             .data_digest = job_.data_digest,
                             .base_digest = job_.base_digest};
-    outcome_.checkpoint = job_.destination->save(
-        {model_, job_.model, job_.side_files, manifest, !config_.skip_saving_optimizer},
-        consensus_);
+    outcome_.checkpoint =
+        job_.destination->save({model_, job_.model, job_.side_files, manifest,
+                                !config_.skip_saving_optimizer, runner_.amax_history().save()},
+                               consensus_);
     consensus_.together([&] { prune(); });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
   }

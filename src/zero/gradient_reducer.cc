@@ -20,22 +20,27 @@ GradientReducer::GradientReducer(const ParamStore& params, const Mesh& mesh)
       stagings_(windowed_ ? ParamStore::kWindows : params.table().units().size()),
       has_sum_(params.table().units().size()) {}
 
+std::span<const Bucket> GradientReducer::trained_buckets(int unit) const {
+  const std::span<const Bucket> all = params_.buckets_of(unit);  // The frozen come last.
+  return all.first(std::ranges::count_if(all, [](const Bucket& b) { return !b.layout->frozen(); }));
+}
+
 void GradientReducer::open(int unit) {
   Staging& staging = staging_of(unit);
-  for (const Bucket& bucket : params_.buckets_of(unit)) {
-    if (bucket.layout->frozen() || (staging.open && staging.bucket == &bucket)) continue;
-    const bool uploads = windowed_ && offloaded_;
-    Queue& via = uploads ? params_.workspace().copy_queue(Memory::kDevice) : queue_;
-    vacate(staging, via);
-    staging = {.bucket = &bucket, .open = true};
-    if (!windowed_) continue;
-    // Starting from the sum so far makes the reduction accumulate too.
+  if (trained_buckets(unit).empty() || (staging.open && staging.unit == unit)) return;
+  const bool uploads = windowed_ && offloaded_;
+  Queue& via = uploads ? params_.workspace().copy_queue(Memory::kDevice) : queue_;
+  vacate(staging, via);
+  staging = {.unit = unit, .open = true};
+  if (!windowed_) return;
+  // Starting from the sum so far makes the reduction accumulate too.
+  for (const Bucket& bucket : trained_buckets(unit)) {
     via.run(op::Fill{bucket.gradients});
     if (has_sum_[unit])
       via.run(op::Copy{bucket[Role::kGradient].values, working_part(bucket).values});
-    has_sum_[unit] = true;
-    if (uploads) staging.traffic = copies_of(via);
   }
+  has_sum_[unit] = true;
+  if (uploads) staging.traffic = copies_of(via);
 }
 
 void GradientReducer::prefetch(int unit) {
@@ -53,26 +58,28 @@ void GradientReducer::end(int unit, bool last) {
   const int tied_to = params_.table().units()[unit].tied_to;
   if (tied_to >= 0 && !params_.table().runs(tied_to)) end(tied_to, last);
   Staging& staging = staging_of(unit);
-  if (!staging.open || staging.bucket->layout->unit != unit || !(windowed_ || last)) return;
-  const Tensor whole = staging.bucket->gradients;
+  if (!staging.open || staging.unit != unit || !(windowed_ || last)) return;
   staging.open = false;
-  staging.traffic = params_.sharded(Role::kGradient)
-                        ? mesh_.data().start(collective::ReduceScatter{whole}, queue_)
-                        : mesh_.data().start(collective::AllReduce{whole}, queue_);
+  for (const Bucket& bucket : trained_buckets(unit)) {  // A group's collectives end in order.
+    staging.traffic = params_.sharded(Role::kGradient)
+                          ? mesh_.data().start(collective::ReduceScatter{bucket.gradients}, queue_)
+                          : mesh_.data().start(collective::AllReduce{bucket.gradients}, queue_);
+  }
   if (!offloaded_) return;
   Queue& via = params_.workspace().copy_queue(Memory::kHost);
   staging.traffic.join(via);
-  via.run(
-      op::Copy{working_part(*staging.bucket).values, (*staging.bucket)[Role::kGradient].values});
+  keep_shards(unit, via);
   staging.traffic = copies_of(via);
+}
+
+void GradientReducer::keep_shards(int unit, Queue& queue) const {
+  for (const Bucket& bucket : trained_buckets(unit))
+    queue.run(op::Copy{working_part(bucket).values, bucket[Role::kGradient].values});
 }
 
 void GradientReducer::vacate(Staging& staging, Queue& queue) {
   staging.traffic.join(queue);
-  if (staging.bucket && windowed_ && !offloaded_) {
-    queue.run(
-        op::Copy{working_part(*staging.bucket).values, (*staging.bucket)[Role::kGradient].values});
-  }
+  if (staging.unit >= 0 && windowed_ && !offloaded_) keep_shards(staging.unit, queue);
   staging = {};
 }
 

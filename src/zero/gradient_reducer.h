@@ -26,13 +26,15 @@ class GradientReducer {
  private:
   // A gradient buffer on the device: a window that units share, or one unit's own buffer.
   struct Staging {
-    const Bucket* bucket = nullptr;
+    int unit = -1;
     bool open = false;  // True while layers accumulate into it; false while it is being reduced.
     // While open, the prefetch into it. Otherwise its reduction and its copy to the host.
     AsyncWork traffic;
   };
   Staging& staging_of(int unit) { return stagings_[windowed_ ? params_.window_of(unit) : unit]; }
+  std::span<const Bucket> trained_buckets(int unit) const;
   void open(int unit);
+  void keep_shards(int unit, Queue& queue) const;
   void vacate(Staging& staging, Queue& queue);
   bool sum_across_the_model(const Bucket& bucket, const LocalShard& gradient, Tensor squares) const;
 

@@ -1,5 +1,7 @@
 #include "zero/sharded_state.h"
 
+#include "zero/fp8_weights.h"
+
 namespace megalith {
 
 ShardedState::ShardedState(const ParamStore& params, const Mesh& mesh)
@@ -32,12 +34,30 @@ void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Te
     queue.run(op::Copy{std::exchange(factor, on_host), on_host});
     queue.wait();
   }
-  for (const Bucket& bucket : params_.buckets()) {
-    if (bucket.layout->frozen()) continue;
-    if (!offloaded) weights.wait_until_writable(bucket);
+  const auto step = [&](const Bucket& bucket) {
     queue_adamw(offloaded ? workspace.host_queue() : queue, bucket, update.adam, factor,
                 offloaded ? host_scalars_ : scalars_);
+  };
+  // The FP8 weights come first, so that their ranks agree on scales before any gather is in the
+  // way.
+  for (const Bucket& bucket : params_.buckets()) {
+    if (bucket.layout->is_trained_fp8()) step(bucket);
+  }
+  queue_fp8_weights(params_, mesh_);
+  for (const Bucket& bucket : params_.buckets()) {
+    if (bucket.layout->frozen()) continue;
+    if (!bucket.layout->is_trained_fp8()) {
+      if (!offloaded) weights.wait_until_writable(bucket);
+      step(bucket);
+    }
     weights.publish(bucket);
+  }
+}
+
+void ShardedState::queue_first_weights() {
+  queue_fp8_weights(params_, mesh_);
+  for (const Bucket& bucket : params_.buckets()) {
+    if (bucket.layout->is_trained_fp8()) weights.publish(bucket);
   }
 }
 

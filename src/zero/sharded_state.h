@@ -17,6 +17,8 @@ class ShardedState {
   // finite, the update is skipped. The device makes that decision, so the host need not wait unless
   // the optimizer is offloaded. loss_scale and norm: [1] fp32.
   void queue_update(const Update& update, ConstTensor loss_scale, Tensor norm);
+  // Makes the trained FP8 weights from the master weights, when those have been loaded.
+  void queue_first_weights();
 
   WeightGatherer weights;
   GradientReducer gradients;

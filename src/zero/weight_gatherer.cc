@@ -42,7 +42,7 @@ void WeightGatherer::publish(const Bucket& bucket) {
   staging.unit = -1;
   if (weight.memory() != bucket.updated_weights.memory()) {
     staging.arrival = send(bucket.updated_weights, weight, gathered);
-  } else if (gathered) {
+  } else if (gathered && data_.size() > 1) {
     staging.arrival = data_.start(collective::AllGather{gathered}, queue_);
   }
 }

@@ -118,6 +118,13 @@ TEST_P(Nccl, SumsAndGathersInPlace) {
       peer.run(AllGather{gathered});
       peer.expect(gathered, [](int64_t i) { return brought(int(i / 35), i); });
     }
+    const Tensor largest = peer.own_values(kF32, shape);
+    peer.run(AllReduce{largest, /*maximum=*/true});
+    peer.expect(largest, [&](int64_t i) {
+      auto most = brought(0, i);
+      for (int rank = 1; rank < peer.place.count; ++rank) most = std::max(most, brought(rank, i));
+      return most;
+    });
     EXPECT_EQ(peer.link->failure(), std::nullopt);
   });
 }

@@ -11,10 +11,7 @@ void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; 
 INSTANTIATE_TEST_SUITE_P(Every, Conformance,
                          testing::Combine(testing::ValuesIn(subjects()),
                                           testing::Values(DType::kF32, DType::kBF16, DType::kF16)),
-                         [](const auto& info) {
-                           return fmt::format("{}_{}", std::get<0>(info.param).name,
-                                              name_of(std::get<1>(info.param)));
-                         });
+                         Conformance::name_of_case);
 
 void Conformance::SetUp() {
   backend_ = std::get<Subject>(GetParam()).open();

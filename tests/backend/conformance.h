@@ -28,6 +28,11 @@ struct Operand : Matrix {
 };
 
 class Conformance : public testing::TestWithParam<std::tuple<Subject, DType>> {
+ public:
+  static std::string name_of_case(const testing::TestParamInfo<ParamType>& info) {
+    return fmt::format("{}_{}", std::get<0>(info.param).name, name_of(std::get<1>(info.param)));
+  }
+
  protected:
   void SetUp() override;
   void TearDown() override;

@@ -108,6 +108,21 @@ TEST_P(Groups, SumAndGatherLikePlainLoops) {
   }
 }
 
+TEST_P(Groups, FindTheMaximum) {
+  on_ranks(3, [&](Rig& rig, int rank) {
+    for (const int64_t size : {1, 300'001}) {
+      Floats mine(size), want(size);
+      for (int64_t i = 0; i < size; ++i) {
+        mine[i] = float(i - (i + rank) % 3);
+        want[i] = float(i);
+      }
+      const Tensor values = rig.put(mine);
+      rig.group->run(AllReduce{values, /*maximum=*/true}, *rig.queue);
+      EXPECT_TRUE(rig.get(values) == want);
+    }
+  });
+}
+
 TEST_P(Groups, WorkThroughTensorsLargerThanTheirBuffers) {
   constexpr int64_t kEach = 400'001;
   const Floats first = numbers_of(0, 3 * kEach), sum = sum_over(3, 0, 3 * kEach);

@@ -33,13 +33,13 @@ def test_plan_needs_no_model_or_data(megalith, name, parameters, ranks):
 
 
 def test_mlperf_recipe_runs_and_its_log_complies(megalith, llama):
-    ids = [list(TEXT[i * 32 : i * 32 + 32].encode()) for i in range(40)]
+    ids = [list(TEXT[i * 64 : i * 64 + 64].encode()) for i in range(40)]
     whole = [{"input_ids": row, "labels": row} for row in ids[8:]]
     (megalith.folder / "train.jsonl").write_text(json_lines(whole))
     masked = [{"input_ids": row, "labels": [-100] * 20 + row[20:]} for row in ids[:8]]
     (megalith.folder / "validation.jsonl").write_text(json_lines(masked))
-    shrunk = "--seq-length 32 --train-iters 6 --eval-interval 2 --start-eval-at-iter 4"
-    shrunk += " --recompute-num-layers 1 --mlperf-submission division=closed org=test"
+    shrunk = "--seq-length 64 --train-iters 6 --eval-interval 2 --start-eval-at-iter 4"
+    shrunk += " --mlperf-submission division=closed org=test"
     result = recipe(megalith, "llama2-70b-lora", MODEL=llama).json("train", *shrunk.split())
     assert (result["iteration"], result["reached_target"]) == (6, False)
 

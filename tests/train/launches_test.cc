@@ -32,6 +32,17 @@ ModelSpec llama3_8b_with_lora() {
   return spec;
 }
 
+int launches_of(const std::vector<Op>& step, int cudnn_version) {
+  emulation::controls = {.cudnn_version = cudnn_version, .only_counts = true};
+  const auto gpu = cuda::make_backend({});
+  const auto queue = gpu->make_queue();
+  queue->prepare(step, gpu->free_bytes());
+  for (const Op& op : step) queue->run(op);
+  const int launches = std::exchange(emulation::controls, {}).launches;
+  testing::Test::RecordProperty(fmt::format("with_cudnn_{}", cudnn_version), launches);
+  return launches;
+}
+
 TEST(Launches, OfAStepOfLoraOnPackedLlama8B) {
   Workspace dry;
   const Model model(llama3_8b_with_lora(),
@@ -54,16 +65,47 @@ TEST(Launches, OfAStepOfLoraOnPackedLlama8B) {
   }
 
   for (const int cudnn_version : {91900, 92800}) {
-    emulation::controls = {.cudnn_version = cudnn_version, .only_counts = true};
-    const auto gpu = cuda::make_backend({});
-    const auto queue = gpu->make_queue();
-    queue->prepare(step, gpu->free_bytes());
-    for (const Op& op : step) queue->run(op);
-    const int launches = std::exchange(emulation::controls, {}).launches;
-    RecordProperty(fmt::format("with_cudnn_{}", cudnn_version), launches);
+    const int launches = launches_of(step, cudnn_version);
     EXPECT_GE(launches, std::ssize(step));
     EXPECT_LT(launches, 2300);
   }
+}
+
+// One rank of examples/llama2-70b-lora. NCCL's kernels are not counted.
+TEST(Launches, OfAStepOfMlperfsLoraInFp8) {
+  ModelSpec spec{.vocab = 32000,
+                 .hidden_size = 8192,
+                 .max_positions = 8192,
+                 .tied_head = false,
+                 .lora = {.rank = 16, .alpha = 32, .dropout = 0.1}};
+  spec.set_layers(80,
+                  {.norm = {NormKind::kRms},
+                   .attention = {.heads = {64, 8, 128}, .rotary = RotarySpec{.channels = 128}},
+                   .mlp = {28672, ActivationKind::kSwiglu}},
+                  "test");
+  for (int64_t layer = 0; layer < spec.layers(); ++layer) {
+    for (const char* site : {"qkv", "out"})
+      spec.lora.sites.insert(fmt::format("blocks.{}.attention.{}", layer, site));
+  }
+  const Mesh mesh({.tensor = 4, .data = 2, .sequence_parallel = true, .overlap = true}, 0);
+  Workspace dry;
+  const Model model(
+      spec, {.type = DType::kBF16, .fp8 = Fp8Settings(), .positions = 8192, .trainable = true}, dry,
+      mesh);
+  StepRunner runner(model, {.sequence_length = 8192, .global_batch = 8});
+  runner.set_dry_run_micro_batches(4);
+  runner.queue_update({});
+  const size_t before = dry.noted().size();
+  runner.queue_gradients({});
+  runner.queue_update({});
+  const std::vector<Op> step(dry.noted().begin() + int64_t(before), dry.noted().end());
+
+  const int launches = launches_of(step, 92800);
+  EXPECT_GE(launches, std::ssize(step));
+  EXPECT_LT(launches, 35'000);
+  EXPECT_EQ(std::ranges::count_if(
+                step, [](const Op& op) { return std::holds_alternative<op::Amax>(op); }),
+            0);
 }
 
 }  // namespace

@@ -116,8 +116,8 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
       const Model model(spec, {.positions = 8, .trainable = true}, workspace, mesh);
       golden.load_weights(model);
       Consensus consensus(world);
-      write_checkpoint(folder.path(), {model, golden.config(), {}, {}, true, /*file_bytes=*/3000},
-                       consensus);
+      write_checkpoint(folder.path(),
+                       {model, golden.config(), {}, {}, true, {}, /*file_bytes=*/3000}, consensus);
     });
 
     const Checkpoint written(folder.path());

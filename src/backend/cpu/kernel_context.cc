@@ -29,14 +29,14 @@ void KernelContext::run(int64_t count, const void* task, ThreadPool::Call call) 
   pool_->run(count, task, call);
 }
 
-float* KernelContext::scratch(int64_t floats) {
-  if (floats > scratch_floats_) {
-    scratch_floats_ = 0;
-    scratch_.reset();
-    scratch_.reset(allocate_pages(floats * int64_t{sizeof(float)}));
-    scratch_floats_ = floats;
+float* KernelContext::Scratch::grow(int64_t floats) {
+  if (floats > size) {
+    size = 0;
+    data.reset();
+    data.reset(allocate_pages(floats * int64_t{sizeof(float)}));
+    size = floats;
   }
-  return static_cast<float*>(scratch_.get());
+  return static_cast<float*>(data.get());
 }
 
 }  // namespace megalith::cpu

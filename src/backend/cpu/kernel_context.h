@@ -56,18 +56,26 @@ class KernelContext {
 
   // Returns scratch memory that is valid until the next call. It grows to the largest request, so
   // only the first step allocates.
-  float* scratch(int64_t floats);
+  float* scratch(int64_t floats) { return scratch_.grow(floats); }
+  // The same in other memory, for operands that one kernel makes for another.
+  float* operand_scratch(int64_t floats) { return operands_.grow(floats); }
 
   static constexpr int64_t kPiece = 1 << 15;
 
  private:
+  struct Scratch {
+    float* grow(int64_t floats);
+
+    std::unique_ptr<void, void (*)(void*)> data{nullptr, std::free};
+    int64_t size = 0;
+  };
+
   void run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const;
 
   int threads_;
   Bf16Unit bf16_unit_;
   std::unique_ptr<class ThreadPool> pool_;
-  std::unique_ptr<void, void (*)(void*)> scratch_{nullptr, std::free};
-  int64_t scratch_floats_ = 0;
+  Scratch scratch_, operands_;
 };
 
 }  // namespace megalith::cpu

@@ -38,6 +38,8 @@ inline bool has_few_rows(const op::MatMul& op) {
 }
 struct FewRows : op::MatMul {};  // c = a·bᵀ, as in decoding.
 void execute(const FewRows& op, KernelContext& context);
+struct Fp8Product : op::MatMul {};
+void execute(const Fp8Product& op, KernelContext& context);
 
 // Defines execute() as a call to the best build of `kernel` that this processor runs.
 #define MEGALITH_DISPATCH(Operation, kernel)                  \

@@ -111,6 +111,21 @@ class CudaBackend final : public Backend {
   bool is_gpu() const override { return true; }
   std::string why_unrepeatable() const override { return router_->why_unrepeatable(); }
 
+  void require_fp8(Scaling scaling) const override {
+    const int sm = 10 * gpu_.major + gpu_.minor;
+    if (sm < 89) {
+      refuse(
+          "the {} (sm_{}) has no FP8, which needs Ada, Hopper or later; leave --fp8-format out to "
+          "train in bf16",
+          gpu_.name, sm);
+    }
+    if (scaling == Scaling::kTensor || sm == 90) return;
+    refuse(
+        "cuBLASLt scales FP8 by blocks of 128 only on Hopper, and this is the {} (sm_{}); use "
+        "--fp8-recipe tensorwise",
+        gpu_.name, sm);
+  }
+
   double peak_flops(DType type) const override {
     const std::string_view name = gpu_.name;
     for (const Peak& peak : kPeaks) {

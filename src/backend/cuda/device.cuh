@@ -81,6 +81,13 @@ class RowOf {
 
   __device__ RowOf operator+(int64_t offset) const { return RowOf(data_ + offset); }
   __device__ float at(int64_t column) const { return widen(data_[column]); }
+  __device__ static Vec8 rounded(Vec8 values) {
+    return eight([&](int i) {
+      T stored;
+      narrow(values[i], stored);
+      return widen(stored);
+    });
+  }
   __device__ void set_at(int64_t column, float value) const { narrow(value, data_[column]); }
 
   // Values past the part's count are 0.
@@ -204,16 +211,16 @@ inline bool aligned(std::initializer_list<int64_t> sizes,
   return stray == 0;
 }
 
-// visit<Row>() with the RowOf that fits.
+// These call visit<Row>() with the RowOf that fits.
+template <bool kAligned = true, typename Visit>
+void with_aligned_rows(DType type, const Visit& visit) {
+  if (type == DType::kBF16) return visit.template operator()<RowOf<__nv_bfloat16, kAligned>>();
+  if (type == DType::kF16) return visit.template operator()<RowOf<__half, kAligned>>();
+  visit.template operator()<RowOf<float, kAligned>>();
+}
 template <typename Visit>
 void with_rows(DType type, bool is_aligned, const Visit& visit) {
-  const auto of = [&]<typename T>(T) {
-    if (is_aligned) return visit.template operator()<RowOf<T, true>>();
-    visit.template operator()<RowOf<T, false>>();
-  };
-  if (type == DType::kBF16) return of(__nv_bfloat16());
-  if (type == DType::kF16) return of(__half());
-  of(float());
+  is_aligned ? with_aligned_rows(type, visit) : with_aligned_rows<false>(type, visit);
 }
 
 struct Grid {

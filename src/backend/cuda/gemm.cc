@@ -21,19 +21,26 @@ Gemm describe(const op::MatMul& op, Submatrix out, void* workspace) {
   const ConstSubmatrix addend = op.residual     ? ConstSubmatrix(op.residual)
                                 : op.accumulate ? ConstSubmatrix(op.c)
                                                 : ConstSubmatrix(out);
-  return {.layout = {.a = column_major(op.b, op.transpose_b),
-                     .b = column_major(op.a, op.transpose_a),
-                     .c = column_major(addend),
-                     .d = column_major(out),
-                     .bias_alignment = op.bias ? alignment_of(op.bias.address()) : 0},
-          .a = pointer_to(op.b),
-          .b = pointer_to(op.a),
-          .c = pointer_to(addend),
-          .d = pointer_to(out),
-          .workspace = workspace,
-          .alpha = op.scale,
-          .beta = op.residual || op.accumulate ? 1.0F : 0.0F,
-          .bias = pointer_to(op.bias)};
+  Gemm gemm{.layout = {.a = column_major(op.b, op.transpose_b),
+                       .b = column_major(op.a, op.transpose_a),
+                       .c = column_major(addend),
+                       .d = column_major(out),
+                       .bias_alignment = op.bias ? alignment_of(op.bias.address()) : 0},
+            .a = pointer_to(op.b),
+            .b = pointer_to(op.a),
+            .c = pointer_to(addend),
+            .d = pointer_to(out),
+            .workspace = workspace,
+            .alpha = op.scale,
+            .beta = op.residual || op.accumulate ? 1.0F : 0.0F,
+            .bias = pointer_to(op.bias)};
+  if (!op.fp8) return gemm;
+  gemm.layout.a.scaling = op.fp8->b_scaling;
+  gemm.layout.b.scaling = op.fp8->a_scaling;
+  gemm.layout.fast_accumulation = op.fp8->fast_accumulation;
+  gemm.a_scales = pointer_to(op.fp8->b_scales);
+  gemm.b_scales = pointer_to(op.fp8->a_scales);
+  return gemm;
 }
 
 // The library's GELU is too rough for fp32, and wants rows of a multiple of 8.
@@ -90,8 +97,9 @@ bool multiply_fused(const op::MatMul& op, GemmLibrary& library, Stream& stream) 
 uint32_t alignment_of(uintptr_t address) { return 1U << std::countr_zero(address | 256); }
 
 void multiply(const op::MatMul& op, GemmLibrary& library, Stream& stream) {
-  MEGALITH_CHECK(op.a.type() == op.b.type());
-  if (multiply_fused(op, library, stream)) return;
+  MEGALITH_CHECK(op.fp8 || op.a.type() == op.b.type());
+  // Beside FP8 inputs, only the bias is an epilogue that every kind of scaling has.
+  if (!op.fp8 && multiply_fused(op, library, stream)) return;
   library.run(describe(op, op.c, stream.scratch(kGemmWorkspaceBytes)), stream);
   if (op.activation) execute(*op.activation, stream);
   if (op.activation_backward) execute(*op.activation_backward, stream);

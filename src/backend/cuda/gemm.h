@@ -20,7 +20,8 @@ struct ColumnMajor {
   int64_t rows, columns, leading;
   bool transposed;
   uint32_t alignment;
-  int64_t batch_stride = 0;  // Elements from one matrix of a batch to the next.
+  int64_t batch_stride = 0;            // Elements from one matrix of a batch to the next.
+  Scaling scaling = Scaling::kTensor;  // Of an FP8 matrix.
 
   auto operator<=>(const ColumnMajor&) const = default;
 };
@@ -39,6 +40,7 @@ struct GemmLayout {
   int32_t batch = 1;
   Epilogue epilogue = Epilogue::kNone;
   uint32_t bias_alignment = 0, aux_alignment = 0;  // 0: there is none.
+  bool fast_accumulation = false;                  // For FP8.
 
   auto operator<=>(const GemmLayout&) const = default;
 };
@@ -50,6 +52,7 @@ struct Gemm {
   void* workspace;  // kGemmWorkspaceBytes, aligned to 256.
   float alpha = 1, beta = 0;
   void *bias = nullptr, *aux = nullptr;
+  const void *a_scales = nullptr, *b_scales = nullptr;  // For FP8, aligned to 16.
 };
 
 // The interface to cuBLASLt, which tests can replace.

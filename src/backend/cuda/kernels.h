@@ -11,6 +11,7 @@ void execute(const op::Copy& op, Stream& stream);
 #define MEGALITH_DECLARE_KERNEL(Name) void execute(const op::Name& op, Stream& stream);
 MEGALITH_FOR_EACH_OP(MEGALITH_DECLARE_KERNEL)
 #undef MEGALITH_DECLARE_KERNEL
+void activate_and_quantize(const op::Quantize& op, Stream& stream);  // One that has a prologue.
 
 // Whether this build holds code that the current device can run.
 cudaError_t probe_kernels();

@@ -126,8 +126,8 @@ class NcclCommunicator final : public Communicator {
   void start(const collective::AllReduce& c) {
     void* const data = on_device(c.values);
     call("starting an all-reduce", [&] {
-      return nccl_.all_reduce(data, data, c.values.size(), summed_type(c.values.type()), ncclSum,
-                              handle_, stream_.handle());
+      return nccl_.all_reduce(data, data, c.values.size(), summed_type(c.values.type()),
+                              c.maximum ? ncclMax : ncclSum, handle_, stream_.handle());
     });
   }
 

@@ -1,5 +1,5 @@
 // Rotary positions and the MLP's activations.
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/fp8.cuh"
 
 namespace megalith::cuda {
 namespace {
@@ -47,18 +47,19 @@ __device__ Gate gate(float x) {
   }
 }
 
-template <typename Row, ActivationKind kKind>
-__global__ void activation(const op::Activation op) {
+// These two do this thread's part, and hand the result to write(row, part, values).
+template <typename Row, ActivationKind kKind, typename Write>
+__device__ __forceinline__ void activate(const op::Activation& op, const Write& write) {
   const int64_t width = op.y.columns();
   const auto [row, p] = thread_part(width);
   if (row >= op.y.rows()) return;
   const Vec8 x = Row(op.x, row)[p];
   const Vec8 y = eight([&](int i) { return x[i] * gate<kKind>(x[i]).value; });
-  Row(op.y, row).set(p, kKind == ActivationKind::kSwiglu ? y * (Row(op.x, row) + width)[p] : y);
+  write(row, p, kKind == ActivationKind::kSwiglu ? y * (Row(op.x, row) + width)[p] : y);
 }
 
-template <typename Row, ActivationKind kKind>
-__global__ void activation_backward(const op::ActivationBackward op) {
+template <typename Row, ActivationKind kKind, typename Write>
+__device__ __forceinline__ void activate(const op::ActivationBackward& op, const Write& write) {
   const int64_t width = op.dy.columns();
   const auto [row, p] = thread_part(width);
   if (row >= op.dy.rows()) return;
@@ -71,12 +72,52 @@ __global__ void activation_backward(const op::ActivationBackward op) {
   }
   if constexpr (kKind == ActivationKind::kSwiglu) {
     const Vec8 up = (Row(op.x, row) + width)[p];
-    (Row(op.dx, row) + width).set(p, dy * y);
+    write(row, Part{width + p.at, p.count}, dy * y);
     dy = dy * up;
     y = y * up;
   }
-  Row(op.dx, row).set(p, dy * slope);
+  write(row, p, dy * slope);
   if (op.y) Row(op.y, row).set(p, y);
+}
+
+template <typename Row, ActivationKind kKind, typename Op>
+__global__ void activation(const Op op, const Tensor out) {
+  activate<Row, kKind>(op, [&](int64_t row, Part p, Vec8 values) { Row(out, row).set(p, values); });
+}
+
+// The result is rounded as if it had been stored, so the fusion changes no value.
+template <typename Row, ActivationKind kKind, typename Op>
+__global__ void activation_to_fp8(const Op op, const ConstTensor amax, const Scaled out,
+                                  const Tensor seen) {
+  const DType type = out.values.type();
+  const float multiplier = fp8_multiplier(float_at(amax), type, Scaling::kTensor);
+  if (global_thread() == 0) float_at(out.scales) = 1 / multiplier;
+  float largest = 0;
+  activate<Row, kKind>(op, [&](int64_t row, Part p, Vec8 values) {
+    values = Row::rounded(values);
+    largest = amax_of(values, largest);
+    codes_at(out.values, row, p.at) = encode(values, all_eight(multiplier), type);
+  });
+  if (seen) raise_amax(float_at(seen), largest);
+}
+
+template <typename Row, typename Op>
+void launch_activation(const Op& op, ConstTensor narrow, Tensor out, Stream& stream) {
+  using enum ActivationKind;
+  const auto kernel = op.kind == kSwiglu    ? activation<Row, kSwiglu, Op>
+                      : op.kind == kGeluErf ? activation<Row, kGeluErf, Op>
+                                            : activation<Row, kGeluTanh, Op>;
+  launch(stream, kernel, grid_for_parts(narrow.rows(), narrow.columns()), op, out);
+}
+
+template <typename Row, typename Op>
+void launch_activation(const Op& op, ConstTensor narrow, const op::Quantize& cast, Stream& stream) {
+  using enum ActivationKind;
+  const auto kernel = op.kind == kSwiglu    ? activation_to_fp8<Row, kSwiglu, Op>
+                      : op.kind == kGeluErf ? activation_to_fp8<Row, kGeluErf, Op>
+                                            : activation_to_fp8<Row, kGeluTanh, Op>;
+  launch(stream, kernel, grid_for_parts(narrow.rows(), narrow.columns()), op, cast.amax, cast.out,
+         cast.seen);
 }
 
 }  // namespace
@@ -89,23 +130,21 @@ void execute(const op::Rotary& op, Stream& stream) {
 }
 
 void execute(const op::Activation& op, Stream& stream) {
-  with_rows(op.x.type(), aligned({op.y.columns()}, {op.x, op.y}), [&]<typename Row>() {
-    const auto kernel =
-        op.kind == ActivationKind::kSwiglu    ? activation<Row, ActivationKind::kSwiglu>
-        : op.kind == ActivationKind::kGeluErf ? activation<Row, ActivationKind::kGeluErf>
-                                              : activation<Row, ActivationKind::kGeluTanh>;
-    launch(stream, kernel, grid_for_parts(op.y.rows(), op.y.columns()), op);
-  });
+  with_rows(op.x.type(), aligned({op.y.columns()}, {op.x, op.y}),
+            [&]<typename Row>() { launch_activation<Row>(op, op.y, op.y, stream); });
 }
 
 void execute(const op::ActivationBackward& op, Stream& stream) {
-  const bool whole = aligned({op.dy.columns()}, {op.x, op.dy, op.dx, op.y});
-  with_rows(op.x.type(), whole, [&]<typename Row>() {
-    const auto kernel =
-        op.kind == ActivationKind::kSwiglu    ? activation_backward<Row, ActivationKind::kSwiglu>
-        : op.kind == ActivationKind::kGeluErf ? activation_backward<Row, ActivationKind::kGeluErf>
-                                              : activation_backward<Row, ActivationKind::kGeluTanh>;
-    launch(stream, kernel, grid_for_parts(op.dy.rows(), op.dy.columns()), op);
+  with_rows(op.x.type(), aligned({op.dy.columns()}, {op.x, op.dy, op.dx, op.y}),
+            [&]<typename Row>() { launch_activation<Row>(op, op.dy, op.dx, stream); });
+}
+
+void activate_and_quantize(const op::Quantize& op, Stream& stream) {
+  with_aligned_rows(op.x.type(), [&]<typename Row>() {
+    if (const auto& forward = op.activation)
+      launch_activation<Row>(*forward, forward->y, op, stream);
+    if (const auto& back = op.activation_backward)
+      launch_activation<Row>(*back, back->dy, op, stream);
   });
 }
 

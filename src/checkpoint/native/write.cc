@@ -141,6 +141,8 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
   if (contents.with_optimizer) {
     plan_files("optimizer", name_tensors("megalith", spec, params.table()), optimizer, contents,
                gatherer, plan);
+    if (!contents.amax_history.empty())
+      plan.small_files[std::string(kAmaxHistoryName)] = contents.amax_history;
   }
 
   std::string digests;

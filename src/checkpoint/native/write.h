@@ -10,12 +10,15 @@
 
 namespace megalith {
 
+inline constexpr std::string_view kAmaxHistoryName = "amax_history.safetensors";
+
 struct CheckpointContents {
   const Model& model;
   const ModelConfig& config;
   const std::map<std::string, std::string>& side_files;  // The tokenizer's and the like, by name.
   Manifest manifest;                                     // write_checkpoint() fills in its `files`.
   bool with_optimizer = true;
+  std::string amax_history;  // The file of FP8's delayed scaling, if the run has one.
   int64_t file_bytes = kUsualFileBytes;
 };
 

@@ -15,7 +15,9 @@ ShardGatherer::ShardGatherer(const ParamStore& params, const Mesh& mesh)
       mesh_(mesh),
       scope_(params.workspace().host),
       passing_(params.workspace().host.take(DType::kF32, kPiece)),
-      collected_(params.workspace().host.take(DType::kF32, kPiece)) {}
+      collected_(params.workspace().host.take(DType::kF32, kPiece)) {
+  if (params.scales()) masters_ = params.workspace().host.take(DType::kF32, kPiece);
+}
 
 std::vector<ShardGatherer::Piece> ShardGatherer::pieces(const NamedTensor& layout,
                                                         Role role) const {
@@ -54,6 +56,17 @@ void ShardGatherer::collect(const Piece& piece, int writer) {
   }
 }
 
+void ShardGatherer::download(ConstTensor from, Tensor to) const {
+  const bool rounds = from.type() != to.type();
+  const Tensor landed = rounds ? masters_.slice(0, from.size()) : to;
+  Queue& queue = params_.workspace().queue();
+  queue.run(op::Copy{from, landed});
+  queue.wait();
+  if (!rounds) return;
+  MEGALITH_CHECK(to.type() == DType::kBF16);
+  std::ranges::transform(landed.host<float>(), to.host<uint16_t>().begin(), to_bf16);
+}
+
 void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, MeshCoordinate keeper,
                                  int writer) const {
   const Span rows = piece.rows.within(tile.rows);
@@ -65,19 +78,19 @@ void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, MeshCoord
   const int64_t first =
       table.position(param).span.first + (tile.stored_row + rows.first - tile.rows.first) * width;
   const LocalShard passing{passing_.as(type_of(param, piece.role), rows.size() * width), first};
+  // An FP8 weight is saved as the 16-bit weight that it was cast from.
+  const Role role = piece.role == Role::kWeight && is_fp8(bucket.type) ? Role::kMaster : piece.role;
 
   Group& host = mesh_.world().host();
-  Queue& queue = params_.workspace().queue();
   for (Span rest = passing.span(); !rest.empty();) {
     Span part = rest;
-    if (params_.sharded(piece.role)) {
+    if (params_.sharded(role)) {
       keeper.data.index = int(rest.first / (bucket.size / keeper.data.count));
       part = rest.within(bucket.part(keeper.data));
     }
     rest.first = part.end;
     if (host.rank() == keeper.rank()) {
-      queue.run(op::Copy{(*params_.bucket_of(param))[piece.role].at(part), passing.at(part)});
-      queue.wait();
+      download((*params_.bucket_of(param))[role].at(part), passing.at(part));
       if (writer != host.rank())
         host.run(collective::SendRecv{.out = passing.at(part), .to = writer});
     } else if (host.rank() == writer) {

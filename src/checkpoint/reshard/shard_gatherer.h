@@ -22,7 +22,7 @@ class ShardGatherer {
   ShardGatherer(const ParamStore& params, const Mesh& mesh);
 
   DType type_of(Param param, Role role) const {
-    return role == Role::kWeight ? params_.table()[param].type : DType::kF32;
+    return role == Role::kWeight ? params_.table()[param].saved_type() : DType::kF32;
   }
   std::vector<Piece> pieces(const NamedTensor& layout, Role role) const;
 
@@ -33,12 +33,14 @@ class ShardGatherer {
   void emit(const Piece& piece, const ByteSink& sink);
 
  private:
+  void download(ConstTensor from, Tensor to) const;
   void collect_tile(const Piece& piece, const Tile& tile, MeshCoordinate keeper, int writer) const;
 
   const ParamStore& params_;
   const Mesh& mesh_;
   Arena::Scope scope_;
   Tensor passing_, collected_;
+  Tensor masters_;    // For those of FP8 weights, which are rounded here.
   std::string band_;  // Buffers a band of a transposed matrix.
 };
 

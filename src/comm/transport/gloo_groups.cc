@@ -84,7 +84,7 @@ class StagedGroup final : public GlooGroup {
   void run_through_host(const AllReduce& c) {
     for_each_piece(c.values, 1, [&](Tensor host, const auto& piece) {
       copy(piece(0), host);
-      algorithms_.run(AllReduce{host});
+      algorithms_.run(AllReduce{host, c.maximum});
       copy(host, piece(0));
     });
   }

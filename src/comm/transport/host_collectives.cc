@@ -61,7 +61,7 @@ std::string describe(const Collective& collective, const Membership& membership)
 void check_contract(const Collective& collective, Partition place) {
   const auto is_member = [&](int rank) { return rank >= 0 && rank < place.count; };
   if (const auto* c = std::get_if<AllReduce>(&collective)) {
-    MEGALITH_CHECK(is_float(c->values.type()));
+    MEGALITH_CHECK(c->maximum ? c->values.type() == DType::kF32 : is_float(c->values.type()));
   }
   if (const auto* c = std::get_if<ReduceScatter>(&collective)) {
     MEGALITH_CHECK(is_float(c->whole.type()) && c->whole.rows() % place.count == 0);
@@ -92,7 +92,11 @@ void HostCollectives::run(const Collective& collective) {
 void HostCollectives::run_one(const AllReduce& c) {
   const Tensor values = flat(c.values);
   const uint64_t tag = tag_of(c, values);
-  if (values.bytes() <= kSmallBytes) return reduce_by_doubling(values, tag);
+  if (c.maximum || values.bytes() <= kSmallBytes) {  // Maxima are of scales, which are few.
+    for (int64_t at = 0, most = kPieceBytes / 4; at < values.size(); at += most)
+      reduce_by_doubling(values.slice(at, std::min(most, values.size() - at)), tag, c.maximum);
+    return;
+  }
   const int64_t stride = size_ * (kPieceBytes / size_of(values.type()));
   for (int64_t at = 0; at < values.size(); at += stride) {
     const Tensor stretch = values.slice(at, std::min(stride, values.size() - at));
@@ -123,9 +127,14 @@ void HostCollectives::run_one(const SendRecv& c) {
 
 // Recursive doubling. Each rank beyond the largest power of two sends its values to a lower rank
 // and gets the result back.
-void HostCollectives::reduce_by_doubling(Tensor values, uint64_t tag) {
+void HostCollectives::reduce_by_doubling(Tensor values, uint64_t tag, bool maximum) {
   const int core = int(std::bit_floor(unsigned(size_))), twin = rank_ ^ core;
   const Tensor theirs = inbox_for(values);
+  const auto merge = [&](ConstTensor a, ConstTensor b) {
+    if (!maximum) return add(a, b, values);
+    for (int64_t i = 0; i < values.size(); ++i)
+      values.data<float>()[i] = std::max(a.data<float>()[i], b.data<float>()[i]);
+  };
   if (rank_ >= core) {
     links_.transfer({.out = values, .to = twin}, tag);
     links_.transfer({.in = values, .from = twin}, tag);
@@ -133,14 +142,14 @@ void HostCollectives::reduce_by_doubling(Tensor values, uint64_t tag) {
   }
   if (twin < size_) {
     links_.transfer({.in = theirs, .from = twin}, tag);
-    add(values, theirs, values);
+    merge(values, theirs);
   }
   for (int bit = 1; bit < core; bit *= 2) {
     const int partner = rank_ ^ bit;
     links_.transfer({values, partner, theirs, partner}, tag);
     // Both sides put the lower rank's operand first, since the sum of two NaNs depends on the
     // order.
-    rank_ < partner ? add(values, theirs, values) : add(theirs, values, values);
+    rank_ < partner ? merge(values, theirs) : merge(theirs, values);
   }
   if (twin < size_) links_.transfer({.out = values, .to = twin}, tag);
 }

@@ -29,7 +29,7 @@ class HostCollectives {
   void run_one(const collective::AllGather& c);
   void run_one(const collective::SendRecv& c);
 
-  void reduce_by_doubling(Tensor values, uint64_t tag);
+  void reduce_by_doubling(Tensor values, uint64_t tag, bool maximum);
   template <typename Parts>
   void reduce_round_ring(const Parts& part, uint64_t tag);
   template <typename Parts>

@@ -118,22 +118,24 @@ constexpr KnownSetting kFlags[] = {
      "--moe-loss-coeff= --moe-train-capacity-factor= --moe-eval-capacity-factor= "
      "--moe-min-capacity= --disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling "
      "--expert-interval= --topk= --mlp-type= --use-tutel --create-moe-param-group "
-     "--enable-expert-tensor-parallelism --sgd-momentum= --fp8-margin= --fp8-interval= "
-     "--fp8-amax-history-len= --fp8-amax-compute-algo= --mask-prob= --short-seq-prob= "
+     "--enable-expert-tensor-parallelism --sgd-momentum= --mask-prob= --short-seq-prob= "
      "--tiktoken-pattern= --tiktoken-num-special-tokens= --tiktoken-special-tokens=+ "
-     "--tokenizer-metadata= --moe-* --mamba-* --muon-* --fp8-* --fp4-* --no-fp8-wgrad "
-     "--first-last-layers-bf16 --num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16= "
+     "--tokenizer-metadata= --moe-* --mamba-* --muon-* --fp4-* "
      "--mtp-* --q-lora-rank= --kv-lora-rank= --qk-head-dim= --qk-pos-emb-head-dim= --v-head-dim= "
      "--decoupled-min-lr= --kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
      "--ds-sequence-parallel-fpdt-* --inference-* --max-tokens-to-oom=",
      "it tunes something that is not in use"},
+    {kNoEffect,
+     "--fp8-interval= --tp-only-amax-red --fp8-quantizer-factory= --fp8-dot-product-attention "
+     "--fp8-multi-head-attention",
+     "FP8's scales are updated in every step and over all ranks, and attention stays in bf16"},
 
     {kRefused,
      "--num-experts=0|1 --expert-model-parallel-size=1 --moe-expert-parallel-size=1 "
      "--expert-tensor-parallel-size=1 --num-experts-switch",
      "mixture of experts"},
     {kRefused, "--hybrid-* --is-hybrid-model", "Mamba and hybrid models"},
-    {kRefused, "--fp8-format --fp8-hybrid --fp8-e4m3 --fp4-format", "FP8 and FP4; use --bf16"},
+    {kRefused, "--fp4-format", "FP4; use --fp8-format hybrid, or --bf16 alone"},
     {kRefused,
      "--context-parallel-size=1 --ds-sequence-parallel-size=1 --ds-sequence-parallel-fpdt",
      "context parallelism; use --tensor-model-parallel-size with --sequence-parallel"},

@@ -138,7 +138,7 @@ constexpr KnownSetting kNeoxKeys[] = {
     {kRefused, "gpt_j_tied", "one norm for both branches of a block"},
     {kRefused, "use_qk_layernorm", "LayerNorm on queries and keys"},
     {kRefused, "dim_att head_size ffn_dim", "RWKV"},
-    {kRefused, "te_fp8_mha", "FP8"},
+    {kRefused, "te_fp8_mha", "attention in FP8; leave it out, and add --fp8-format hybrid"},
     {kRefused, "use_bnb_optimizer", "8-bit optimizers"},
     {kRefused, "scheduler.*", "a DeepSpeed scheduler under GPT-NeoX; use lr_decay_style"},
     {kRefused, "pack_impl=packed", "that packing of documents"},

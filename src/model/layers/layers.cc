@@ -74,22 +74,24 @@ void Mlp::forward(const Pass& pass, ConstTensor x, const Saved& s, const Residua
                   Tensor y) const {
   const Arena::Scope scope(pass.scratch);
   const Tensor hidden = pass.temporary(intermediate_size_);
-  up_.forward(pass, x, s.up_low, s.up, op::Activation{spec_.activation, s.up, hidden});
-  down_.forward(pass, hidden, s.down_low, y, residual);
+  const op::Activation activation{spec_.activation, s.projected, hidden};
+  const std::optional<op::Quantize> cast = down_.fuse_cast(pass, s.down, activation);
+  up_.forward(pass, x, s.up, s.projected, cast ? Op(*cast) : activation);
+  down_.forward(pass, cast ? cast->out : hidden, s.down, y, residual);
 }
 
 void Mlp::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy,
                    Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_up = pass.scratch.take_like(s.up);
-  {
-    const Arena::Scope only_here(pass.scratch);
-    const Tensor hidden = pass.temporary(intermediate_size_);
-    const Tensor d_hidden = spec_.gated() ? pass.temporary(intermediate_size_) : d_up;
-    down_.backward(pass, hidden, s.down_low, dy, d_hidden,
-                   op::ActivationBackward{spec_.activation, s.up, d_hidden, d_up, hidden});
-  }
-  up_.backward(pass, x, s.up_low, d_up, dx);
+  const Tensor d_up = pass.scratch.take_like(s.projected);
+  const int64_t mark = pass.scratch.used();
+  const Tensor hidden = down_.needs_input(pass) ? pass.temporary(intermediate_size_) : Tensor();
+  const Tensor d_hidden = spec_.gated() ? pass.temporary(intermediate_size_) : d_up;
+  const op::ActivationBackward activation{spec_.activation, s.projected, d_hidden, d_up, hidden};
+  const std::optional<op::Quantize> cast = up_.fuse_cast(pass, activation);
+  down_.backward(pass, hidden, s.down, dy, d_hidden, cast ? Op(*cast) : activation);
+  if (!cast) pass.scratch.rewind(mark);
+  up_.backward(pass, x, s.up, cast ? cast->out : d_up, dx);
 }
 
 SelfAttention::SelfAttention(ParamTable& table, const std::string& name, const ModelSpec& model,
@@ -142,7 +144,7 @@ op::Attention SelfAttention::attention(const Pass& pass, Dropout dropout, const 
 
 void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s,
                             Tensor y) const {
-  qkv_.forward(pass, x, s.qkv_low, s.projected);
+  qkv_.forward(pass, x, s.qkv_linear, s.projected);
   if (spec_.qk_norm) {
     pass.run(op::HeadNorm{heads_, epsilon_, s.projected, pass.params.weight(query_gain_),
                           pass.params.weight(key_gain_), s.qkv});
@@ -165,14 +167,14 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Dropout dropout, co
   } else {
     pass.run(attention(pass, dropout, s));
   }
-  out_.forward(pass, s.mixed, s.out_low, y);
+  out_.forward(pass, s.mixed, s.out_linear, y);
 }
 
 void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s,
                              ConstTensor dy, Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
   const Tensor d_mixed = pass.scratch.take_like(s.mixed), d_qkv = pass.scratch.take_like(s.qkv);
-  out_.backward(pass, s.mixed, s.out_low, dy, d_mixed);
+  out_.backward(pass, s.mixed, s.out_linear, dy, d_mixed);
   pass.run(op::AttentionBackward{attention(pass, dropout, s), d_mixed, d_qkv});
   if (spec_.rotary) {
     pass.run(op::Rotary{heads_, d_qkv, pass.batch.positions, pass.rotary_table,
@@ -184,7 +186,7 @@ void SelfAttention::backward(const Pass& pass, ConstTensor x, Dropout dropout, c
                                   pass.gradient_or_sink(query_gain_),
                                   pass.gradient_or_sink(key_gain_)});
   }
-  qkv_.backward(pass, x, s.qkv_low, d_qkv, dx);
+  qkv_.backward(pass, x, s.qkv_linear, d_qkv, dx);
 }
 
 }  // namespace megalith

@@ -36,12 +36,13 @@ struct Init {
 class Mlp {
  public:
   struct Saved {
-    Tensor up;  // The activation of this is recomputed, not saved.
-    Tensor up_low, down_low;
+    Tensor projected;  // The activation of this is recomputed, not saved.
+    Linear::Saved up, down;
   };
 
   Mlp(ParamTable& table, const std::string& name, const ModelSpec& model, Init init, int64_t layer);
   Saved reserve(const Pass& pass) const;
+  bool needs_input(const Pass& pass) const { return up_.needs_input(pass); }
 
   // y = residual + dropout(mlp(x))
   void forward(const Pass& pass, ConstTensor x, const Saved& s, const Residual& residual,
@@ -61,12 +62,13 @@ class SelfAttention {
   struct Saved {
     Tensor projected;  // QKV before the QK norm. Without that norm it is `qkv`.
     Tensor qkv, mixed, log_sums;
-    Tensor qkv_low, out_low;
+    Linear::Saved qkv_linear, out_linear;
   };
 
   SelfAttention(ParamTable& table, const std::string& name, const ModelSpec& model, Init init,
                 int64_t layer);
   Saved reserve(const Pass& pass) const;
+  bool needs_input(const Pass& pass) const { return qkv_.needs_input(pass); }
 
   void forward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s, Tensor y) const;
   void backward(const Pass& pass, ConstTensor x, Dropout dropout, const Saved& s, ConstTensor dy,

@@ -5,115 +5,214 @@
 namespace megalith {
 namespace {
 
-Linear add_product(ParamTable& table, const std::string& name, const LinearOptions& options,
-                   ShardDim shard_dim) {
-  Linear linear{table.add({.name = name + ".weight",
-                           .shape = {options.out, options.in},
-                           .shard_dim = shard_dim,
-                           .sections = sizes_of(options.sections),
-                           .init_std = options.init_std})};
-  if (!options.bias) return linear;
-  linear.bias = table.add({.name = name + ".bias",
-                           .shape = options.out,
-                           .shard_dim = shard_dim == ShardDim::kRows ? shard_dim : ShardDim::kNone,
-                           .sections = sizes_of(options.sections)});
-  return linear;
+Param add_weight(ParamTable& table, const std::string& name, const LinearOptions& options,
+                 ShardDim shard_dim) {
+  return table.add({.name = name + ".weight",
+                    .shape = {options.out, options.in},
+                    .shard_dim = shard_dim,
+                    .sections = sizes_of(options.sections),
+                    .init_std = options.init_std,
+                    .is_linear = true});
 }
 
-// Makes the matmul accumulate into its output if the adapters have written their term there.
-op::MatMul onto(const Adapters& adapters, op::MatMul linear) {
-  linear.accumulate = bool(adapters);
-  return linear;
+// A row-parallel bias is added to the residual stream, so its gradient is summed as a norm's is.
+Param add_bias(ParamTable& table, const std::string& name, const LinearOptions& options,
+               bool is_sharded) {
+  if (!options.bias) return {};
+  return table.add(
+      {.name = name + ".bias",
+       .shape = options.out,
+       .shard_dim = is_sharded ? ShardDim::kRows : ShardDim::kNone,
+       .sections = sizes_of(options.sections),
+       .reduction = summed_over_tensor_ranks(!is_sharded && table.layout().sequence_parallel)});
 }
+
+// c = a·b, with the given transposes. In FP8 the quantizers have made those already.
+op::MatMul product(const ConstScaled& a, bool transpose_a, const ConstScaled& b, bool transpose_b,
+                   Tensor c) {
+  op::MatMul matmul{.a = a.values, .b = b.values, .c = c};
+  matmul.transpose_a = transpose_a && !a.is_fp8();
+  matmul.transpose_b = transpose_b || b.is_fp8();
+  if (a.is_fp8()) matmul.fp8 = {a.scales, b.scales, a.scaling, b.scaling};
+  return matmul;
+}
+
+// As in Transformer Engine, only this matmul uses fast accumulation, and not with block scaling.
+op::MatMul forward_product(const ConstScaled& x, const ConstScaled& weight, Tensor y) {
+  op::MatMul matmul = product(x, false, weight, true, y);
+  if (matmul.fp8) matmul.fp8->fast_accumulation = x.scaling == Scaling::kTensor;
+  return matmul;
+}
+
+// Moves `next` into a matmul's epilogue, if it is of that kind and the matmul is not one of
+// several.
+template <typename Epilogue>
+void fuse(std::optional<Op>& next, Partition tokens, std::optional<Epilogue>& epilogue) {
+  if (!next || tokens.count > 1 || !std::holds_alternative<Epilogue>(*next)) return;
+  epilogue = std::get<Epilogue>(*std::exchange(next, std::nullopt));
+}
+
+// How many calls reduce_rows() makes.
+int parts_in(const Pass& pass) { return pass.overlap ? pass.tensor.size() : 1; }
 
 }  // namespace
 
-op::MatMul Linear::forward(const Pass& pass, ConstTensor x, Tensor y) const {
-  const ConstTensor w = pass.params.weight(weight), b = pass.params.weight(bias);
-  return {.a = x, .b = w, .bias = b, .c = y, .transpose_b = true};
+Linear::Linear(ParamTable& table, const std::string& name, const LinearOptions& options,
+               ShardDim shard_dim)
+    : weight_(add_weight(table, name, options, shard_dim)),
+      bias_(add_bias(table, name, options, shard_dim == ShardDim::kRows)),
+      adapters_(table, name, options, shard_dim) {}
+
+Linear::Saved Linear::reserve(const Pass& pass) const {
+  const Tensor low = adapters_.take_low_rank(pass, pass.slot);
+  if (!pass.params.table()[weight_].fp8_scaling) return {low};
+  const Tensor amax = pass.slot.take(DType::kF32, 2);
+  return {low, amax.slice(0, 1), amax.slice(1, 1)};
 }
 
-op::MatMul Linear::input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const {
-  return {.a = dy, .b = pass.params.weight(weight), .c = dx};
+Quantizer Linear::input_quantizer(const Pass& pass, const Saved& s) const {
+  return {pass, weight_, Quantizer::Operand::kInput, s.input_amax};
 }
 
-void Linear::add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy) const {
-  const Tensor d_weight = pass.params.gradient(weight);
-  if (!d_weight) return;  // Frozen.
-  op::MatMul linear{.a = dy, .b = x, .c = d_weight, .transpose_a = true, .accumulate = true};
-  if (bias) linear.bias_gradient = {dy, pass.params.gradient(bias)};
-  pass.run(linear);
+Quantizer Linear::gradient_quantizer(const Pass& pass) const {
+  return {pass, weight_, Quantizer::Operand::kGradient,
+          pass.fp8 ? pass.scratch.take(DType::kF32, 1) : Tensor()};
 }
 
-ColumnLinear::ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-    : linear_(add_product(table, name, options, ShardDim::kRows)),
-      adapters_(table, name, options, ShardDim::kRows) {}
+ConstScaled Linear::forward_weight(const Pass& pass, const Saved& s) const {
+  const Quantizer quantizer(pass, weight_, Quantizer::Operand::kWeight, s.weight_amax);
+  const ConstScaled weight = pass.params.scaled_weight(weight_);
+  quantizer.measure(weight.values);
+  return quantizer.rows(weight);
+}
 
-void ColumnLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
-                           const std::optional<op::Activation>& activation) const {
+ConstScaled Linear::backward_weight(const Pass& pass, const Saved& s) const {
+  return Quantizer(pass, weight_, Quantizer::Operand::kWeight, s.weight_amax)
+      .columns(pass.params.scaled_weight(weight_));
+}
+
+void Linear::add_gradients(const Pass& pass, const ConstScaled& x, const ConstScaled& dy,
+                           ConstTensor bias_dy) const {
+  op::MatMul matmul = product(dy, true, x, false, pass.params.gradient(weight_));
+  matmul.accumulate = true;
+  const op::ColumnSum bias_gradient{bias_dy, pass.params.gradient(bias_)};
+  const bool fuses = bias_dy.address() == dy.values.address();
+  if (bias_ && fuses) matmul.bias_gradient = bias_gradient;
+  pass.run(matmul);
+  if (bias_ && !fuses) pass.run(bias_gradient);
+}
+
+void ColumnLinear::forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y,
+                           std::optional<Op> next) const {
   const Arena::Scope scope(pass.scratch);
-  all_gather_rows(pass, x, [&](Partition tokens, ConstTensor rows) {
-    adapters_.forward(pass, tokens, rows, low, y.part(tokens));
-    op::MatMul linear = onto(adapters_, linear_.forward(pass, rows, y.part(tokens)));
-    if (!pass.overlap) linear.activation = activation;
-    pass.run(linear);
+  const ConstScaled weight = forward_weight(pass, s);
+  const Quantizer input = input_quantizer(pass, s);
+  input.measure(x, /*is_stream=*/true);
+  adapters_.project_down(pass, x, s.low);
+  all_gather_rows(pass, input.rows(x), [&](Partition tokens, const ConstScaled& rows) {
+    op::MatMul matmul = forward_product(rows, weight, y.part(tokens));
+    matmul.bias = pass.params.weight(bias_);
+    matmul.accumulate = adapters_.project_up(pass, tokens, s.low, y.part(tokens));
+    fuse(next, tokens, matmul.activation);
+    pass.run(matmul);
   });
-  if (activation && pass.overlap) pass.run(*activation);
+  if (next) pass.run(*next);
 }
 
 // With sequence parallelism only this rank's rows of x were saved. The all-gather of x overlaps the
 // matmul for dx, and the reduction of dx overlaps the matmul for the weight's gradient.
-void ColumnLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
+void ColumnLinear::backward(const Pass& pass, ConstTensor x, const Saved& s, const ConstScaled& dy,
                             Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_low = adapters_.take_low_rank(pass, pass.scratch);
-  std::optional<AllGatheredRows> inputs;
-  if (adapters_ || pass.params.gradient(linear_.weight)) inputs.emplace(pass, x);
+  const bool trained = is_trained(pass);
+  const Quantizer input = input_quantizer(pass, s), gradient = gradient_quantizer(pass);
+  const Tensor d_low = adapters_.project_up_backward(pass, dy.values);
+  std::optional<AllGatheredRows> all_x;
+  ConstScaled local_x = x;
+  if (trained) {
+    if (pass.local_tokens.count > 1 && input.can_transpose()) local_x = input.rows(x);
+    all_x.emplace(pass, local_x.values);
+  }
+
+  const ConstScaled weight = backward_weight(pass, s);
+  gradient.measure(dy.values);
+  ConstScaled dy_rows, dy_columns;
+  std::tie(dy_rows, dy_columns) = gradient.rows_and_columns(dy, trained, parts_in(pass));
   reduce_rows(
       pass, dx,
       [&](Partition tokens, Tensor rows) {
-        adapters_.input_gradient(pass, tokens, dy.part(tokens), d_low, rows);
-        pass.run(onto(adapters_, linear_.input_gradient(pass, dy.part(tokens), rows)));
+        op::MatMul matmul = product(dy_rows.part(tokens), false, weight, false, rows);
+        matmul.accumulate = adapters_.project_down_backward(pass, tokens, d_low, rows);
+        pass.run(matmul);
       },
       [&] {
-        if (!inputs) return;
-        const ConstTensor all_x = inputs->get();
-        linear_.add_gradients(pass, all_x, dy);
-        adapters_.add_gradients(pass, all_x, low, dy, d_low);
+        adapters_.add_gradients(pass, x, s.low, dy.values, d_low);
+        if (!all_x) return;
+        add_gradients(pass, input.columns({all_x->get(), local_x.scales, local_x.scaling}),
+                      dy_columns, dy.values);
       });
 }
 
-RowLinear::RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-    : linear_(add_product(table, name, options, ShardDim::kColumns)),
-      adapters_(table, name, options, ShardDim::kColumns) {}
+std::optional<op::Quantize> ColumnLinear::fuse_cast(const Pass& pass,
+                                                    const op::ActivationBackward& makes_dy) const {
+  const Quantizer gradient(pass, weight_, Quantizer::Operand::kGradient, {});
+  if (adapters_ || (is_trained(pass) && (bias_ || !gradient.can_transpose()))) return std::nullopt;
+  return gradient.fused_with(makes_dy);
+}
 
-void RowLinear::forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
+void RowLinear::forward(const Pass& pass, const ConstScaled& x, const Saved& s, Tensor y,
                         const Residual& residual) const {
+  const Arena::Scope scope(pass.scratch);
+  const ConstScaled weight = forward_weight(pass, s);
+  const Quantizer input = input_quantizer(pass, s);
+  input.measure(x.values);
+  const ConstScaled x_rows = input.rows(x, parts_in(pass));
+  adapters_.project_down(pass, x.values, s.low);
   // A matmul can fuse only one addend, and with adapters their term is that addend.
   const bool fuses = !adapters_ && !residual.dropout && pass.tensor.size() == 1;
-  const Linear term{linear_.weight, pass.tensor.rank() == 0 ? linear_.bias : Param()};
   reduce_rows(pass, y, [&](Partition tokens, Tensor rows) {
-    adapters_.forward(pass, tokens, x.part(tokens), low, rows);
-    op::MatMul linear = onto(adapters_, term.forward(pass, x.part(tokens), rows));
-    if (fuses) linear.residual = residual.stream;
-    pass.run(linear);
+    op::MatMul matmul = forward_product(x_rows.part(tokens), weight, rows);
+    if (pass.tensor.rank() == 0) matmul.bias = pass.params.weight(bias_);
+    if (fuses) matmul.residual = residual.stream;
+    matmul.accumulate = adapters_.project_up(pass, tokens, s.low, rows);
+    pass.run(matmul);
   });
   if (residual.stream && !fuses) pass.run(op::DropoutAdd{y, residual.dropout, residual.stream, y});
 }
 
-void RowLinear::backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
-                         Tensor dx, const std::optional<op::ActivationBackward>& activation) const {
+void RowLinear::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy, Tensor dx,
+                         std::optional<Op> next) const {
   const Arena::Scope scope(pass.scratch);
-  const Tensor d_low = adapters_.take_low_rank(pass, pass.scratch);
-  const ConstTensor all_dy = all_gather_rows(pass, dy, [&](Partition tokens, ConstTensor rows) {
-    adapters_.input_gradient(pass, tokens, rows, d_low, dx.part(tokens));
-    op::MatMul linear = onto(adapters_, linear_.input_gradient(pass, rows, dx.part(tokens)));
-    if (!pass.overlap) linear.activation_backward = activation;
-    pass.run(linear);
-  });
-  if (activation && pass.overlap) pass.run(*activation);
-  linear_.add_gradients(pass, x, all_dy);
-  adapters_.add_gradients(pass, x, low, all_dy, d_low);
+  const bool trained = is_trained(pass), gathers = pass.local_tokens.count > 1;
+  const Quantizer gradient = gradient_quantizer(pass);
+  const ConstScaled weight = backward_weight(pass, s);
+  const Tensor d_low = adapters_.project_up_backward(pass, dy);
+
+  // dy is cast before it is gathered, unless its transpose must be made from all of it in more
+  // bits.
+  gradient.measure(dy, /*is_stream=*/true);
+  ConstScaled local_dy = dy, dy_columns;
+  if (!gathers || !trained || gradient.can_transpose())
+    std::tie(local_dy, dy_columns) = gradient.rows_and_columns(dy, trained && !gathers);
+  const ConstScaled all_dy =
+      all_gather_rows(pass, local_dy, [&](Partition tokens, const ConstScaled& rows) {
+        const Arena::Scope of_cast(pass.scratch);
+        op::MatMul matmul = product(gradient.rows(rows), false, weight, false, dx.part(tokens));
+        matmul.accumulate = adapters_.project_down_backward(pass, tokens, d_low, dx.part(tokens));
+        fuse(next, tokens, matmul.activation_backward);
+        pass.run(matmul);
+      });
+  if (next) pass.run(*next);
+
+  adapters_.add_gradients(pass, x, s.low, dy, d_low);
+  if (!trained) return;
+  if (gathers) dy_columns = gradient.columns(all_dy);
+  add_gradients(pass, input_quantizer(pass, s).columns(x), dy_columns, dy);
+}
+
+std::optional<op::Quantize> RowLinear::fuse_cast(const Pass& pass, const Saved& s,
+                                                 const op::Activation& makes_x) const {
+  return adapters_ ? std::nullopt : input_quantizer(pass, s).fused_with(makes_x);
 }
 
 }  // namespace megalith

@@ -3,17 +3,37 @@
 #pragma once
 
 #include "model/layers/lora.h"
+#include "model/layers/quantizer.h"
 
 namespace megalith {
 
-// The matmuls on one rank's shard of a weight. forward() and input_gradient() return the operation
-// without running it, so that the caller can add an epilogue.
-struct Linear {
-  Param weight, bias;
+// What the two kinds of layer share: one rank's shard of a weight, its adapters, and its matmuls.
+class Linear {
+ public:
+  struct Saved {
+    Tensor low;                      // The adapters' low-rank activations.
+    Tensor input_amax, weight_amax;  // In FP8.
+  };
+  Saved reserve(const Pass& pass) const;
 
-  [[nodiscard]] op::MatMul forward(const Pass& pass, ConstTensor x, Tensor y) const;
-  [[nodiscard]] op::MatMul input_gradient(const Pass& pass, ConstTensor dy, Tensor dx) const;
-  void add_gradients(const Pass& pass, ConstTensor x, ConstTensor dy) const;
+  // Whether the backward pass reads x. A frozen weight's does not.
+  bool needs_input(const Pass& pass) const { return adapters_ || is_trained(pass); }
+
+ protected:
+  Linear(ParamTable& table, const std::string& name, const LinearOptions& options,
+         ShardDim shard_dim);
+
+  bool is_trained(const Pass& pass) const { return !pass.params.table()[weight_].frozen(); }
+  Quantizer input_quantizer(const Pass& pass, const Saved& s) const;
+  Quantizer gradient_quantizer(const Pass& pass) const;
+  ConstScaled forward_weight(const Pass& pass, const Saved& s) const;
+  ConstScaled backward_weight(const Pass& pass, const Saved& s) const;
+  // x and dy come from Quantizer::columns(). The bias's gradient is the sum of `bias_dy`'s rows.
+  void add_gradients(const Pass& pass, const ConstScaled& x, const ConstScaled& dy,
+                     ConstTensor bias_dy) const;
+
+  Param weight_, bias_;
+  Adapters adapters_;
 };
 
 // The residual stream that a layer's output is added to, after dropout.
@@ -22,42 +42,42 @@ struct Residual {
   Dropout dropout;
 };
 
-// In both kinds of layer, `low` comes from reserve() and holds the low-rank activations that LoRA
-// saves for the backward pass. The last argument is an operation that follows the layer. It is
-// fused into the matmul when a single matmul produces the whole result.
+// `next` below is an operation that follows the matmul. A plain activation is fused into it when a
+// single matmul produces the whole result.
 
 // A linear layer whose output features are sharded. It maps the residual stream to this rank's
 // output features, for every token.
-class ColumnLinear {
+class ColumnLinear : public Linear {
  public:
-  ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options);
-  Tensor reserve(const Pass& pass) const { return adapters_.take_low_rank(pass, pass.slot); }
+  ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
+      : Linear(table, name, options, ShardDim::kRows) {}
 
-  void forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
-               const std::optional<op::Activation>& activation = {}) const;
-  void backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy, Tensor dx) const;
+  void forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y,
+               std::optional<Op> next = {}) const;
+  void backward(const Pass& pass, ConstTensor x, const Saved& s, const ConstScaled& dy,
+                Tensor dx) const;
 
- private:
-  Linear linear_;
-  Adapters adapters_;
+  // The operation that makes dy directly in FP8, if there is one and nothing needs more bits.
+  std::optional<op::Quantize> fuse_cast(const Pass& pass,
+                                        const op::ActivationBackward& makes_dy) const;
 };
 
 // A linear layer whose input features are sharded. It maps this rank's input features to the
 // residual stream, summing over the tensor ranks.
-class RowLinear {
+class RowLinear : public Linear {
  public:
-  RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options);
-  Tensor reserve(const Pass& pass) const { return adapters_.take_low_rank(pass, pass.slot); }
+  RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
+      : Linear(table, name, options, ShardDim::kColumns) {}
 
-  void forward(const Pass& pass, ConstTensor x, Tensor low, Tensor y,
+  void forward(const Pass& pass, const ConstScaled& x, const Saved& s, Tensor y,
                const Residual& residual = {}) const;
-  // x is not read until the activation's backward pass has run, which may write it.
-  void backward(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy, Tensor dx,
-                const std::optional<op::ActivationBackward>& activation = {}) const;
+  // x is not read until `next` has run, which may write it.
+  void backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor dy, Tensor dx,
+                std::optional<Op> next = {}) const;
 
- private:
-  Linear linear_;
-  Adapters adapters_;
+  // Likewise for x.
+  std::optional<op::Quantize> fuse_cast(const Pass& pass, const Saved& s,
+                                        const op::Activation& makes_x) const;
 };
 
 }  // namespace megalith

@@ -19,6 +19,25 @@ TensorView<kWritable> lengthened(TensorView<kWritable> matrix, int64_t rows) {
       matrix.address(), matrix.type(), {matrix.rows() + rows, matrix.columns()}, matrix.memory()};
 }
 
+// Hands low-rank activations from the matrices that see `from` to those that see the other tokens.
+void exchange_low_rank(const Pass& pass, Partition from, Tensor low) {
+  if (pass.local_tokens.count == 1) return;
+  pass.tensor.run(
+      from.count > 1 ? Collective(collective::AllGather{low}) : collective::ReduceScatter{low},
+      pass.queue);
+}
+
+// Narrows `tokens` and their `rows` to those among `seen`, and clears the other rows. Returns false
+// if there are none.
+bool narrow_to(const Pass& pass, Partition seen, Partition& tokens, Tensor& rows) {
+  if (seen.count == 1) return true;
+  if (tokens.count > 1) return tokens.index == seen.index;
+  pass.run(op::Fill{rows});
+  tokens = seen;
+  rows = rows.part(seen);
+  return true;
+}
+
 }  // namespace
 
 std::vector<int64_t> sizes_of(const Sections& sections) {
@@ -42,9 +61,8 @@ bool trained_with(const LoraSpec& lora, std::string_view param) {
 
 Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptions& options,
                    ShardDim shard_dim)
-    : lora_(options.lora) {
+    : lora_(options.lora), by_outputs_(shard_dim == ShardDim::kRows) {
   const Partition tensor = table.place().tensor;
-  const bool by_outputs = shard_dim == ShardDim::kRows;
   struct Site {
     Section section;
     std::vector<int64_t> fused_rows;
@@ -61,8 +79,8 @@ Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptio
   for (const Site& site : sites) {
     adapters_.push_back({.a = table.add({.name = site.section.name + std::string(kLoraA),
                                          .shape = {lora_.rank, options.in},
-                                         .shard_dim = by_outputs ? ShardDim::kNone : shard_dim,
-                                         .reduction = summed_over_tensor_ranks(by_outputs),
+                                         .shard_dim = by_outputs_ ? ShardDim::kNone : shard_dim,
+                                         .reduction = summed_over_tensor_ranks(by_outputs_),
                                          .bound = 1 / std::sqrt(float(options.in))}),
                          .low_column = std::ssize(adapters_) * lora_.rank,
                          .first = site.first});
@@ -71,13 +89,13 @@ Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptio
   for (size_t i = 0; i < sites.size(); ++i) {
     adapters_[i].b = table.add({.name = sites[i].section.name + std::string(kLoraB),
                                 .shape = {sites[i].section.rows, lora_.rank},
-                                .shard_dim = by_outputs ? shard_dim : ShardDim::kNone,
+                                .shard_dim = by_outputs_ ? shard_dim : ShardDim::kNone,
                                 .sections = sites[i].fused_rows,
-                                .reduction = summed_over_tensor_ranks(!by_outputs)});
+                                .reduction = summed_over_tensor_ranks(!by_outputs_)});
     adapters_[i].rows = table.stored_shape(adapters_[i].b).rows();
   }
 
-  if (by_outputs || adapters_.empty()) return;
+  if (by_outputs_ || adapters_.empty()) return;
   first_input_ = tensor.first(options.in);
   if (lora_.dropout > 0 && tensor.count > 1 && tensor.size(options.in) % 8 != 0) {
     refuse(
@@ -113,19 +131,24 @@ std::vector<Adapters::Stack> Adapters::stacks(const Pass& pass, Partition tokens
   return stacks;
 }
 
-void Adapters::forward(const Pass& pass, Partition tokens, ConstTensor x, Tensor low,
-                       Tensor y) const {
-  for (const Stack& stack : stacks(pass, tokens)) {
+void Adapters::project_down(const Pass& pass, ConstTensor x, Tensor low) const {
+  if (adapters_.empty()) return;
+  for (const Stack& stack : stacks(pass, a_tokens(pass))) {
     const Arena::Scope scope(pass.scratch);
     pass.run(op::MatMul{.a = pass.dropped(stack.dropout, x),
                         .b = stack.a,
-                        .c = {low.part(tokens), stack.low_column, stack.a.rows()},
+                        .c = {low.part(a_tokens(pass)), stack.low_column, stack.a.rows()},
                         .transpose_b = true});
   }
+  exchange_low_rank(pass, a_tokens(pass), low);
+}
+
+bool Adapters::project_up(const Pass& pass, Partition tokens, ConstTensor low, Tensor y) const {
+  if (adapters_.empty() || !narrow_to(pass, b_tokens(pass), tokens, y)) return false;
   int64_t covered = 0;
   for (const Adapter& adapter : adapters_) covered += adapter.rows;
   // Some output has no adapter, or has two.
-  const bool sums = !adapters_.empty() && covered != y.columns();
+  const bool sums = covered != y.columns();
   if (sums) pass.run(op::Fill{y});
   for (const Adapter& adapter : adapters_) {
     pass.run(op::MatMul{.a = {low.part(tokens), adapter.low_column, lora_.rank},
@@ -135,16 +158,24 @@ void Adapters::forward(const Pass& pass, Partition tokens, ConstTensor x, Tensor
                         .accumulate = sums,
                         .scale = float(lora_.scale())});
   }
+  return true;
 }
 
-void Adapters::input_gradient(const Pass& pass, Partition tokens, ConstTensor dy, Tensor d_low,
-                              Tensor dx) const {
+Tensor Adapters::project_up_backward(const Pass& pass, ConstTensor dy) const {
+  const Tensor d_low = take_low_rank(pass, pass.scratch);
   for (const Adapter& adapter : adapters_) {
     pass.run(op::MatMul{.a = {dy, adapter.first, adapter.rows},
                         .b = pass.params.weight(adapter.b),
-                        .c = {d_low.part(tokens), adapter.low_column, lora_.rank},
+                        .c = {d_low.part(b_tokens(pass)), adapter.low_column, lora_.rank},
                         .scale = float(lora_.scale())});
   }
+  if (d_low) exchange_low_rank(pass, b_tokens(pass), d_low);
+  return d_low;
+}
+
+bool Adapters::project_down_backward(const Pass& pass, Partition tokens, ConstTensor d_low,
+                                     Tensor dx) const {
+  if (adapters_.empty() || !narrow_to(pass, a_tokens(pass), tokens, dx)) return false;
   for (const Stack& stack : stacks(pass, tokens)) {
     const Arena::Scope scope(pass.scratch);
     const bool adds = stack.low_column > 0;
@@ -155,21 +186,22 @@ void Adapters::input_gradient(const Pass& pass, Partition tokens, ConstTensor dy
                         .accumulate = adds && !stack.dropout});
     if (stack.dropout) pass.run(op::DropoutAdd{d_dropped, stack.dropout, adds ? dx : Tensor(), dx});
   }
+  return true;
 }
 
 void Adapters::add_gradients(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
                              ConstTensor d_low) const {
   for (const Adapter& adapter : adapters_) {
     pass.run(op::MatMul{.a = {dy, adapter.first, adapter.rows},
-                        .b = {low, adapter.low_column, lora_.rank},
+                        .b = {low.part(b_tokens(pass)), adapter.low_column, lora_.rank},
                         .c = pass.params.gradient(adapter.b),
                         .transpose_a = true,
                         .accumulate = true,
                         .scale = float(lora_.scale())});
   }
-  for (const Stack& stack : stacks(pass, {})) {
+  for (const Stack& stack : stacks(pass, a_tokens(pass))) {
     const Arena::Scope scope(pass.scratch);
-    pass.run(op::MatMul{.a = {d_low, stack.low_column, stack.a.rows()},
+    pass.run(op::MatMul{.a = {d_low.part(a_tokens(pass)), stack.low_column, stack.a.rows()},
                         .b = pass.dropped(stack.dropout, x),
                         .c = stack.d_a,
                         .transpose_a = true,

@@ -1,7 +1,8 @@
 // LoRA: y += scale · B·A·dropout(x) beside a frozen matrix, where A and B have a low rank.
 // With tensor parallelism, whichever of A and B has the frozen matrix's sharded dimension is
-// sharded too. The other is replicated and each rank computes a partial gradient for it, so
-// adapters add no collective to a pass.
+// sharded too. The other is replicated and each rank computes a partial gradient for it. With
+// sequence parallelism the replicated matrix sees only this rank's tokens, and the ranks exchange
+// the thin low-rank activations.
 #pragma once
 
 #include "model/unit.h"
@@ -33,8 +34,8 @@ bool is_vocabulary(std::string_view param);
 bool trained_with(const LoraSpec& lora, std::string_view param);
 
 // The LoRA adapters on one matrix: none, one for the whole matrix, or one each for some of its
-// sections. x, y and their gradients hold this rank's columns. Where a method takes `tokens`, they
-// hold only those rows of the batch.
+// sections. x, y and their gradients hold what this rank has of them. Where a method takes
+// `tokens`, y or dx is this rank's term for those rows of the batch.
 // `low` holds each adapter's A·dropout(x) side by side, [all tokens, adapters · rank], and `d_low`
 // its gradient. Adapters that see the same x have their A matrices stacked into one matmul.
 class Adapters {
@@ -45,11 +46,14 @@ class Adapters {
 
   Tensor take_low_rank(const Pass& pass, Arena& arena) const;  // Absent if there are no adapters.
 
-  // The next two methods write the adapters' term first, and the frozen matmul then adds to it. In
-  // the other order, a term below half a unit in the last place of a 16-bit result would be lost.
-  void forward(const Pass& pass, Partition tokens, ConstTensor x, Tensor low, Tensor y) const;
-  void input_gradient(const Pass& pass, Partition tokens, ConstTensor dy, Tensor d_low,
-                      Tensor dx) const;
+  void project_down(const Pass& pass, ConstTensor x, Tensor low) const;
+  Tensor project_up_backward(const Pass& pass, ConstTensor dy) const;  // d_low, in scratch memory.
+  // These two write the adapters' term first, and the frozen matmul then adds to it. In the other
+  // order, a term below half a unit in the last place of a 16-bit result would be lost. They return
+  // false if they have no term for these tokens, and have written nothing.
+  bool project_up(const Pass& pass, Partition tokens, ConstTensor low, Tensor y) const;
+  bool project_down_backward(const Pass& pass, Partition tokens, ConstTensor d_low,
+                             Tensor dx) const;
   void add_gradients(const Pass& pass, ConstTensor x, ConstTensor low, ConstTensor dy,
                      ConstTensor d_low) const;
 
@@ -68,8 +72,16 @@ class Adapters {
   };
 
   std::vector<Stack> stacks(const Pass& pass, Partition tokens) const;
+  // The tokens that the A matrices see on this rank, and those that the B matrices see.
+  Partition a_tokens(const Pass& pass) const {
+    return by_outputs_ ? pass.local_tokens : Partition();
+  }
+  Partition b_tokens(const Pass& pass) const {
+    return by_outputs_ ? Partition() : pass.local_tokens;
+  }
 
   const LoraSpec& lora_;
+  bool by_outputs_;          // Whether the output features are the sharded ones.
   int64_t first_input_ = 0;  // This rank's first input feature.
   std::vector<Adapter> adapters_;
 };

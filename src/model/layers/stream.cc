@@ -9,7 +9,8 @@ Partition along(Partition from, int steps) {
 }
 
 Tensor with_own_rows(const Pass& pass, ConstTensor x) {
-  const Tensor whole = pass.temporary(x.columns());
+  const Tensor whole =
+      pass.scratch.take(x.type(), {pass.local_tokens.count * x.rows(), x.columns()});
   pass.run(op::Copy{x, whole.part(pass.local_tokens)});
   return whole;
 }
@@ -23,20 +24,26 @@ AllGatheredRows::AllGatheredRows(const Pass& pass, ConstTensor x) : queue_(pass.
   arrival_ = pass.tensor.start(collective::AllGather{whole}, pass.queue);
 }
 
-ConstTensor all_gather_rows(const Pass& pass, ConstTensor x,
-                            const std::function<void(Partition, ConstTensor)>& consume) {
+ConstScaled all_gather_rows(const Pass& pass, const ConstScaled& x,
+                            const std::function<void(Partition, const ConstScaled&)>& consume) {
   const Partition me = pass.local_tokens;
+  // Vector scales arrive as one part for each rank, and so each rank's rows are a matmul.
+  const bool in_parts = x.scaling == Scaling::kVector;
+  const ConstTensor scales = in_parts ? AllGatheredRows(pass, x.scales).get() : x.scales;
   if (me.count == 1 || !pass.overlap) {
-    const ConstTensor whole = AllGatheredRows(pass, x).get();
-    consume({}, whole);
+    const ConstScaled whole(AllGatheredRows(pass, x.values).get(), scales, x.scaling);
+    for (Partition part{0, in_parts ? me.count : 1}; part.index < part.count; ++part.index)
+      consume(part, whole.part(part));
     return whole;
   }
-  const Tensor whole = with_own_rows(pass, x);
+  const Tensor values = with_own_rows(pass, x.values);
+  const ConstScaled whole(values, scales, x.scaling);
   std::vector<AsyncWork> arrivals(me.count);
   for (int step = 1; step < me.count; ++step) {
     const Partition from = along(me, -step);
     arrivals[step] = pass.tensor.start(
-        collective::SendRecv{x, along(me, step).index, whole.part(from), from.index}, pass.queue);
+        collective::SendRecv{x.values, along(me, step).index, values.part(from), from.index},
+        pass.queue);
   }
   for (int step = 0; step < me.count; ++step) {
     arrivals[step].join(pass.queue);

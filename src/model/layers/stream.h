@@ -25,9 +25,10 @@ class AllGatheredRows {
 
 // All-gathers the residual-stream tensor x and calls consume(tokens, rows) on it. With overlap,
 // consume() is called for each rank's tokens while the next rank's are in flight. Returns all the
-// rows, which lie in the scratch arena.
-ConstTensor all_gather_rows(const Pass& pass, ConstTensor x,
-                            const std::function<void(Partition tokens, ConstTensor rows)>& consume);
+// rows, which lie in the scratch arena. If x has a tensor scale, every rank must have the same.
+ConstScaled all_gather_rows(
+    const Pass& pass, const ConstScaled& x,
+    const std::function<void(Partition tokens, const ConstScaled& rows)>& consume);
 
 // Sets the residual-stream tensor y to the sum over the tensor ranks of what produce(tokens, rows)
 // writes. With overlap, produce() is called for each rank's tokens while the previous result is in

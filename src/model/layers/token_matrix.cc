@@ -10,13 +10,13 @@ constexpr int64_t kVocabMultiple = 64;
 
 TokenMatrix::TokenMatrix(ParamTable& table, const std::string& name, const ModelSpec& spec,
                          float init_std, std::span<const int32_t> trainable)
-    : matrix_{table.add({.name = name + ".weight",
+    : matrix_(table.add({.name = name + ".weight",
                          .shape = {spec.vocab, spec.hidden_size},
                          .shard_dim = ShardDim::kRows,
                          .row_multiple = kVocabMultiple,
-                         .init_std = init_std})},
+                         .init_std = init_std})),
       ids_(Span{0, spec.vocab}.part(table.place().tensor)),
-      columns_(table.stored_shape(matrix_.weight).rows()),
+      columns_(table.stored_shape(matrix_).rows()),
       padding_token_(spec.padding_token.value_or(-1)) {
   if (trainable.empty()) return;
   // These rows get no weight decay, which would pull them from the base model's values to zero.
@@ -36,17 +36,17 @@ TokenMatrix::TokenMatrix(ParamTable& table, const std::string& name, const Model
 }
 
 TokenMatrix TokenMatrix::tied_copy(ParamTable& table) const {
-  table.tie(matrix_.weight);
+  table.tie(matrix_);
   return *this;
 }
 
 bool TokenMatrix::is_trained(const Pass& pass) const {
-  return pass.params.gradient(matrix_.weight) || pass.params.gradient(rows_);
+  return pass.params.gradient(matrix_) || pass.params.gradient(rows_);
 }
 
 // Each range of ids adds the rows of the tokens that fall in it, and zero for other tokens.
 void TokenMatrix::look_up(const Pass& pass, ConstTensor tokens, Tensor out) const {
-  const ConstTensor matrix = pass.params.weight(matrix_.weight), rows = pass.params.weight(rows_);
+  const ConstTensor matrix = pass.params.weight(matrix_), rows = pass.params.weight(rows_);
   int64_t next = ids_.first;
   const auto take = [&](ConstTensor table) {
     pass.run(op::Embedding{table, tokens, out, /*accumulate=*/next > ids_.first, next});
@@ -68,12 +68,12 @@ void TokenMatrix::look_up_backward(const Pass& pass, ConstTensor tokens, ConstTe
                               some.first});
     }
   };
-  if (const Tensor d_matrix = pass.params.gradient(matrix_.weight)) add(d_matrix, ids_);
+  if (const Tensor d_matrix = pass.params.gradient(matrix_)) add(d_matrix, ids_);
   for (const Run& run : runs_) add(run.of(pass.params.gradient(rows_)), run.ids);
 }
 
 void TokenMatrix::project(const Pass& pass, ConstTensor x, Tensor logits) const {
-  pass.run(matrix_.forward(pass, x, logits));
+  pass.run(op::MatMul{.a = x, .b = pass.params.weight(matrix_), .c = logits, .transpose_b = true});
   for (const Run& run : runs_) {
     pass.run(op::MatMul{.a = x,
                         .b = run.of(pass.params.weight(rows_)),
@@ -87,7 +87,10 @@ void TokenMatrix::project_backward(const Pass& pass, ConstTensor x, ConstTensor 
   const auto columns_of = [&](const Run& run) {
     return ConstSubmatrix{d_logits, run.ids.first - ids_.first, run.ids.size()};
   };
-  matrix_.add_gradients(pass, x, d_logits);
+  if (const Tensor d_matrix = pass.params.gradient(matrix_)) {
+    pass.run(
+        op::MatMul{.a = d_logits, .b = x, .c = d_matrix, .transpose_a = true, .accumulate = true});
+  }
   for (const Run& run : runs_) {
     pass.run(op::MatMul{.a = columns_of(run),
                         .b = x,
@@ -103,14 +106,13 @@ void TokenMatrix::project_backward(const Pass& pass, ConstTensor x, ConstTensor 
                         .c = dx,
                         .accumulate = std::exchange(adds, true)});
     pass.run(op::MatMul{.a = columns_of(run),
-                        .b = part(pass.params.weight(matrix_.weight), run.ids),
+                        .b = part(pass.params.weight(matrix_), run.ids),
                         .c = dx,
                         .accumulate = true,
                         .scale = -1});
   }
-  op::MatMul linear = matrix_.input_gradient(pass, d_logits, dx);
-  linear.accumulate = adds;
-  pass.run(linear);
+  pass.run(
+      op::MatMul{.a = d_logits, .b = pass.params.weight(matrix_), .c = dx, .accumulate = adds});
 }
 
 }  // namespace megalith

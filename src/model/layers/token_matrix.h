@@ -4,7 +4,7 @@
 // rank holds all the trainable rows, and uses those whose ids fall in its shard.
 #pragma once
 
-#include "model/layers/linear.h"
+#include "model/layers/lora.h"
 
 namespace megalith {
 
@@ -43,8 +43,7 @@ class TokenMatrix {
     return matrix.slice(ids.first - ids_.first, ids.size());
   }
 
-  Linear matrix_;
-  Param rows_;
+  Param matrix_, rows_;
   Span ids_;
   int64_t columns_, padding_token_;
   std::vector<Run> runs_;  // In the order of their ids.

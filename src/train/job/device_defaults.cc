@@ -20,7 +20,13 @@ void Job::choose_precision() {
   const bool is_ours = is_new && given.fp32 == Fp32::kUnsaid;
   if (is_ours && on_gpu() && assume("--bf16", {}, "the default on a GPU"))
     info("precision: bf16, the default on a GPU; --fp32 asks for fp32");
+  const Fp8Flags& fp8 = config.fp8;
+  if (fp8.gradient_type && given.fp32 == Fp32::kUnsaid)
+    assume("--bf16", {}, "the default beside FP8");
   assume("--fp32", {}, "default");
+  if (fp8.gradient_type && config.precision.fp32 && on_gpu())
+    refuse("on a GPU, FP8 needs bf16 around its matmuls; add --bf16");
+  if (fp8.gradient_type && device_) device_->require_fp8(fp8.settings.weight_scaling());
 
   const bool is_unchosen = is_ours && config.precision.fp32 && !given.settings.contains("--fp32");
   if (is_unchosen && device_ && device_->has_fast_bf16())

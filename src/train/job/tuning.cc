@@ -45,7 +45,8 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
     config.without_effect.push_back(flag);
   }
   if (has_examples() || adapts) {
-    if (job.given.fp32 != Fp32::kSettled) assume(job.on_gpu() ? "--bf16" : "--fp32", {});
+    const bool in_bf16 = job.on_gpu() || config.fp8.gradient_type;
+    if (job.given.fp32 != Fp32::kSettled) assume(in_bf16 ? "--bf16" : "--fp32", {});
   }
   // Lowering the loss scale from Megatron's 2^32 would skip more steps than a short run has.
   if ((has_examples() || adapts || (job.source && !job.resumes())) && config.precision.fp16 &&
@@ -141,7 +142,9 @@ void TuningSetup::pack(ExampleSplits splits, int64_t context) {
   const ExampleRules& rules = config.data.examples;
   const LayoutFlags& layout = config.layout;
   if (!config.sequence_length) {
-    const int64_t grain = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;
+    const int64_t parts = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;
+    const int64_t grain =
+        config.fp8.gradient_type ? config.fp8.settings.length_multiple(parts) : parts;
     const int64_t fitting =
         length_for(splits, {.most = context, .packs = !rules.no_packing, .on_gpu = job_.on_gpu()});
     const int64_t length = std::min(round_up(fitting, grain), context / grain * grain);

@@ -1,5 +1,6 @@
 #include "train/memory/memory_plan.h"
 
+#include "base/timeline.h"
 #include "checkpoint/reshard/shard_gatherer.h"
 #include "checkpoint/reshard/shard_loader.h"
 
@@ -7,6 +8,7 @@ namespace megalith {
 
 ModelOptions MemoryPlanInput::model_options() const {
   return {.type = recipe.type,
+          .fp8 = recipe.fp8,
           .positions = recipe.sequence_length,
           .trainable = true,
           .init_std = recipe.init_std,
@@ -25,14 +27,17 @@ StepShape MemoryPlanInput::step_shape() const {
 }
 
 RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
-  const Mesh mesh(plan_input.recipe.layout, rank);
+  const Recipe& recipe = plan_input.recipe;
+  const Mesh mesh(recipe.layout, rank);
   const Model model(plan_input.spec, plan_input.model_options(), dry, mesh);
   StepRunner runner(model, plan_input.step_shape());
   { const ParamInitializer room_to_initialise(model.params()); }
   if (plan_input.loads) const TensorShardLoader room_to_load(model.params());
   if (plan_input.saves) const ShardGatherer room_to_save(model.params(), mesh);
-  runner.queue_gradients({.dropout = plan_input.recipe.dropout});
-  runner.queue_update({.adam = plan_input.recipe.adam});
+  for (int step = 0; step < recipe.kinds_of_step(); ++step) {
+    runner.queue_gradients({.dropout = recipe.dropout});
+    runner.queue_update({.adam = recipe.adam});
+  }
   runner.queue_loss();
   return {model.params().table().count(), model.params().bytes(), dry.peaks(),
           dry.attention_memory()};
@@ -57,6 +62,43 @@ Traffic count_traffic(const MemoryPlanInput& plan_input, int rank) {
   return {one.tensor + more * (two.tensor - one.tensor),
           one.pipeline + more * (two.pipeline - one.pipeline),
           one.data + more * (two.data - one.data)};
+}
+
+// As for traffic, a step of n micro-batches is (2 - n) steps of one, and (n - 1) steps of two.
+WorkByOperation count_work(const MemoryPlanInput& plan_input, int rank) {
+  const Recipe& recipe = plan_input.recipe;
+  const Mesh mesh(recipe.layout, rank);
+  Workspace dry;
+  const Model model(plan_input.spec, plan_input.model_options(), dry, mesh);
+  StepRunner runner(model, plan_input.step_shape());
+  runner.queue_update({});  // So that delayed scaling has a history.
+  WorkByOperation all;
+  const auto add_steps = [&](int micro_batches, int64_t times) {
+    const size_t before = dry.noted().size();
+    runner.set_dry_run_micro_batches(micro_batches);
+    runner.queue_gradients({.dropout = recipe.dropout});
+    runner.queue_update({});
+    for (const Op& op : dry.noted().subspan(before)) {
+      const Activity activity = activity_of(op);
+      const auto* matmul = std::get_if<op::MatMul>(&op);
+      Work& work = all[!matmul       ? activity.name.substr(0, activity.name.find(' '))
+                       : matmul->fp8 ? "MatMul FP8"
+                                     : "MatMul"];
+      work.calls += times;
+      work.flops += double(times) * activity.flops;
+      work.bytes += double(times) * activity.bytes;
+    }
+  };
+  add_steps(1, 2 - recipe.micro_batches());
+  if (recipe.micro_batches() > 1) add_steps(2, recipe.micro_batches() - 1);
+  return all;
+}
+
+Work total_of(const WorkByOperation& work) {
+  Work total;
+  for (const auto& [name, each] : work)
+    total = {total.calls + each.calls, total.flops + each.flops, total.bytes + each.bytes};
+  return total;
 }
 
 double pipeline_bubble(const MemoryPlanInput& plan_input) {

@@ -35,6 +35,15 @@ struct Traffic {
 };
 Traffic count_traffic(const MemoryPlanInput& plan_input, int rank);
 
+// What a rank's operations of one kind do in a step. `bytes` is the least that they read and write.
+struct Work {
+  int64_t calls = 0;
+  double flops = 0, bytes = 0;
+};
+using WorkByOperation = std::map<std::string, Work>;
+WorkByOperation count_work(const MemoryPlanInput& plan_input, int rank);
+Work total_of(const WorkByOperation& work);
+
 // The fraction of a step for which the average stage is idle.
 double pipeline_bubble(const MemoryPlanInput& plan_input);
 

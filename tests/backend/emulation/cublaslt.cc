@@ -35,21 +35,57 @@ std::vector<double> along_depth(const void* data, const ColumnMajor& m, int64_t 
   return values;
 }
 
+// Multiplies the vectors of an FP8 matrix by their scales, which lie as cuBLAS's manual says.
+void apply_scales(std::vector<double>& values, const ColumnMajor& m, const void* scales) {
+  for (int64_t j = 0; j < m.columns; ++j) {
+    for (int64_t k = 0; k < m.rows; ++k) {
+      const int64_t index = m.scaling == Scaling::kTensor ? 0
+                            : m.scaling == Scaling::kVector
+                                ? k / 128 * round_up(m.columns, 4) + j
+                                : j / 128 * round_up(ceil_div(m.rows, 128), 4) + k / 128;
+      values[j * m.rows + k] *= static_cast<const float*>(scales)[index];
+    }
+  }
+}
+
+// What cuBLASLt asks of FP8, by its manual and by Transformer Engine's checks.
+bool has_fp8_kernel(const GemmLayout& layout) {
+  const auto& [a, b, c, d, batch, epilogue, bias_alignment, aux_alignment, fast] = layout;
+  const int sm = emulation::controls.sm;
+  const auto is_aligned = [](const ColumnMajor& m) {
+    return m.alignment >= 16 && m.rows * size_of(m.type) % 16 == 0 &&
+           m.leading * size_of(m.type) % 16 == 0;
+  };
+  if (sm < 89 || !is_fp8(a.type) || !is_fp8(b.type) || !is_float(d.type)) return false;
+  if (a.type == DType::kE5M2 && b.type == DType::kE5M2) return false;
+  if (sm / 10 != 10 && !(a.transposed && !b.transposed)) return false;
+  if (!is_aligned(a) || !is_aligned(b) || !is_aligned(c) || !is_aligned(d)) return false;
+  if (bias_alignment && (d.type == DType::kF32 || bias_alignment < 16)) return false;
+  if (epilogue != Epilogue::kNone) return false;
+  if (a.scaling == Scaling::kTensor || b.scaling == Scaling::kTensor) return a.scaling == b.scaling;
+  return sm == 90 && !fast && !(a.scaling == Scaling::kBlock && b.scaling == Scaling::kBlock) &&
+         d.rows % 8 == 0 && (b.scaling == Scaling::kBlock || d.columns % 8 == 0);
+}
+
 double gelu_of(double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
 class ColumnMajorProduct final : public GemmLibrary {
   bool supports(const GemmLayout& layout) override {
+    if (is_fp8(layout.a.type) || is_fp8(layout.b.type)) return has_fp8_kernel(layout);
     return layout.epilogue == Epilogue::kNone || emulation::controls.cublaslt_has_epilogues;
   }
 
   void run(const Gemm& gemm, Stream& stream) override {
-    const auto& [a, b, c, d, batch, epilogue, bias_alignment, aux_alignment] = gemm.layout;
-    MEGALITH_CHECK(supports(gemm.layout));
+    const auto& [a, b, c, d, batch, epilogue, bias_alignment, aux_alignment, fast] = gemm.layout;
+    if (!supports(gemm.layout)) refuse("cuBLASLt has no kernel for this product");
     if (stream.preparing || emulation::counted_instead(1)) return;
     const int64_t depth = a.transposed ? a.rows : a.columns;
-    MEGALITH_CHECK(d.rows == (a.transposed ? a.columns : a.rows) && a.type == b.type);
+    MEGALITH_CHECK(d.rows == (a.transposed ? a.columns : a.rows));
+    MEGALITH_CHECK(is_fp8(a.type) ? gemm.a_scales && gemm.b_scales : a.type == b.type);
+    MEGALITH_CHECK(emulation::is_aligned(gemm.a_scales, 16) &&
+                   emulation::is_aligned(gemm.b_scales, 16));
     MEGALITH_CHECK(d.columns == (b.transposed ? b.rows : b.columns) && !d.transposed);
     MEGALITH_CHECK(depth == (b.transposed ? b.columns : b.rows));
     MEGALITH_CHECK(c.rows == d.rows && c.columns == d.columns && c.type == d.type && !c.transposed);
@@ -71,9 +107,13 @@ class ColumnMajorProduct final : public GemmLibrary {
 
   static void multiply_one(const Gemm& gemm, int64_t index, int64_t depth) {
     using emulation::read, emulation::write;
-    const auto& [a, b, c, d, batch, epilogue, bias_alignment, aux_alignment] = gemm.layout;
-    const auto left = along_depth(gemm.a, a, index, a.transposed),
-               right = along_depth(gemm.b, b, index, !b.transposed);
+    const auto& [a, b, c, d, batch, epilogue, bias_alignment, aux_alignment, fast] = gemm.layout;
+    auto left = along_depth(gemm.a, a, index, a.transposed),
+         right = along_depth(gemm.b, b, index, !b.transposed);
+    if (is_fp8(a.type)) {
+      apply_scales(left, a, gemm.a_scales);
+      apply_scales(right, b, gemm.b_scales);
+    }
     for (int64_t j = 0; j < d.columns; ++j) {
       const double* column = right.data() + j * depth;
       for (int64_t i = 0; i < d.rows; ++i) {

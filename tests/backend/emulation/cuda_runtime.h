@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <tuple>
 
@@ -44,6 +45,12 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return votes;
 }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline void atomicMax(unsigned* word, unsigned value) {
+  unsigned old = 0;
+  std::memcpy(&old, word, sizeof old);
+  if (value > old) std::memcpy(word, &value, sizeof value);
+}
 struct [[gnu::may_alias]] alignas(16) uint4 {
   unsigned x, y, z, w;
 };

@@ -99,17 +99,20 @@ ncclResult_t collect(ncclComm_t comm, cudaStream_t stream, const void* from, siz
   });
 }
 
-// to[i] = the sum over the ranks of input[first + i]
-void add_up(const Inputs& inputs, ncclDataType_t type, size_t first, size_t count, void* to) {
+// to[i] = the sum, or the maximum, over the ranks of input[first + i]
+void reduce(const Inputs& inputs, ncclDataType_t type, ncclRedOp_t op, size_t first, size_t count,
+            void* to) {
   using namespace megalith;
   const auto widen = type == ncclBfloat16 ? from_bf16 : from_f16;
   const auto narrow = type == ncclBfloat16 ? to_bf16 : to_f16;
   for (size_t i = 0; i < count; ++i) {
-    float sum = 0;
+    float sum = op == ncclMax ? -std::numeric_limits<float>::infinity() : 0;
     for (const auto& [rank, input] : inputs) {
       const void* const data = input.data();
-      sum += type == ncclFloat32 ? static_cast<const float*>(data)[first + i]
-                                 : widen(static_cast<const uint16_t*>(data)[first + i]);
+      const float value = type == ncclFloat32
+                              ? static_cast<const float*>(data)[first + i]
+                              : widen(static_cast<const uint16_t*>(data)[first + i]);
+      sum = op == ncclMax ? std::max(sum, value) : sum + value;
     }
     if (type == ncclFloat32) {
       static_cast<float*>(to)[i] = sum;
@@ -203,17 +206,17 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
-                           ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return collect(comm, stream, from, count * size_of(type),
-                 [=](const Inputs& inputs) { add_up(inputs, type, 0, count, to); });
+                 [=](const Inputs& inputs) { reduce(inputs, type, op, 0, count, to); });
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
-                               ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (overlaps_wrongly(comm, from, to, count * size_of(type))) return misuse("not in place");
   return collect(
       comm, stream, from, comm->ranks * count * size_of(type),
-      [=](const Inputs& inputs) { add_up(inputs, type, comm->rank * count, count, to); });
+      [=](const Inputs& inputs) { reduce(inputs, type, op, comm->rank * count, count, to); });
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,

@@ -11,7 +11,7 @@ enum ncclResult_t {
   ncclInProgress
 };
 enum ncclDataType_t { ncclUint8 = 1, ncclFloat16 = 6, ncclFloat32, ncclBfloat16 = 9 };
-enum ncclRedOp_t { ncclSum };
+enum ncclRedOp_t { ncclSum, ncclMax = 2 };
 using ncclComm_t = struct EmulatedCommunicator*;
 struct ncclUniqueId {
   char internal[128];

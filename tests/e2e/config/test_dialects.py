@@ -44,7 +44,7 @@ def test_flags_that_cannot_matter_are_listed_and_change_nothing(megalith, text):
     for name in ["--moe-router-topk 2", "--moe-grouped-gemm", "--fp8-recipe", "--wandb-tags"]:
         assert name in listed
     assert "--rotary-percent (without rotary" in listed and "--rope-scaling-factor" in listed
-    assert "FP8" in megalith.error(*tiny(fp8_format="hybrid", fp8_recipe="delayed"))
+    assert "FP4" in megalith.error(*tiny(fp4_format="e2m1", fp4_recipe="nvfp4"))
 
 
 def test_a_negative_eval_iters_is_no_validation(megalith, text):

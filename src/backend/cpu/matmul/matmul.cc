@@ -228,6 +228,7 @@ void matmul_on_amx(const op::MatMul& op, KernelContext& context) {
 }
 
 void matmul(const op::MatMul& op, KernelContext& context) {
+  if (is_fp8(op.a.type())) return execute(Fp8Product{op}, context);
   const Bf16Unit unit = context.unit_for(op.a.type());
   if (has_few_rows(op)) {
     execute(FewRows{op}, context);

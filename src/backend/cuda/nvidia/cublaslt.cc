@@ -26,14 +26,22 @@ Owned<Handle> create(cublasStatus_t (*make)(Handle*, Parameters...),
   return {handle, destroy};
 }
 
+cudaDataType data_type(DType type) {
+  if (is_fp8(type)) return type == DType::kE4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+  return type == DType::kBF16 ? CUDA_R_16BF : type == DType::kF16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
+int32_t scale_mode(Scaling scaling) {
+  return scaling == Scaling::kTensor   ? CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F
+         : scaling == Scaling::kVector ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                                       : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+}
+
 // An attribute's size is its value's, so each value in this file has exactly the type that the
 // header names.
 Owned<cublasLtMatrixLayout_t> describe(const ColumnMajor& matrix, int32_t batch) {
-  const cudaDataType type = matrix.type == DType::kBF16  ? CUDA_R_16BF
-                            : matrix.type == DType::kF16 ? CUDA_R_16F
-                                                         : CUDA_R_32F;
-  auto layout = create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, type, matrix.rows,
-                       matrix.columns, matrix.leading);
+  auto layout = create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy,
+                       data_type(matrix.type), matrix.rows, matrix.columns, matrix.leading);
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
     check(cublasLtMatrixLayoutSetAttribute(layout.get(), attribute, &value, sizeof value),
           "describing a matrix");
@@ -76,6 +84,7 @@ class Plan {
     set_pointers(reinterpret_cast<const void*>(uintptr_t{layout.bias_alignment}),
                  reinterpret_cast<const void*>(uintptr_t{layout.aux_alignment}));
     if (layout.aux_alignment) set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, int64_t{layout.d.rows});
+    if (is_fp8(layout.a.type)) describe_fp8(layout);
 
     const auto preference = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -110,6 +119,7 @@ class Plan {
 
   void run(cublasLtHandle_t library, const Gemm& gemm, Stream& stream) {
     set_pointers(gemm.bias, gemm.aux);
+    if (gemm.a_scales) set_scales(gemm.a_scales, gemm.b_scales);
     check(cublasLtMatmul(library, operation_.get(), &gemm.alpha, gemm.a, a_.get(), gemm.b, b_.get(),
                          &gemm.beta, gemm.c, c_.get(), gemm.d, d_.get(), &choice_.algo,
                          gemm.workspace, kGemmWorkspaceBytes, stream.handle()),
@@ -124,6 +134,21 @@ class Plan {
   void set_pointers(const void* bias, const void* aux) {
     if (bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     if (aux) set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, aux);
+  }
+  void set_scales(const void* a, const void* b) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, b);
+  }
+  // The attributes that Transformer Engine sets in cublaslt_gemm.cu, for an output that is not FP8.
+  void describe_fp8(const GemmLayout& layout) {
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t(layout.fast_accumulation));
+    // The heuristic runs on the host, so it can read only these pointers' alignment.
+    const auto* aligned = reinterpret_cast<const void*>(uintptr_t{16});
+    set_scales(aligned, aligned);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(layout.a.scaling));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(layout.b.scaling));
+    if (layout.bias_alignment)
+      set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, int32_t{data_type(layout.d.type)});
   }
 
   Owned<cublasLtMatmulDesc_t> operation_;
@@ -140,10 +165,10 @@ class CublasLt final : public GemmLibrary {
     const GemmLayout& layout = gemm.layout;
     Plan& chosen = plan(layout);
     if (!chosen.has_kernel()) {
-      refuse(
-          "cuBLASLt has no kernel for a {} product into {} [{}, {}]; make the model's sizes "
-          "multiples of 8",
-          name_of(layout.a.type), name_of(layout.d.type), layout.d.columns, layout.d.rows);
+      refuse("cuBLASLt has no kernel for a {} product into {} [{}, {}]; {}", name_of(layout.a.type),
+             name_of(layout.d.type), layout.d.columns, layout.d.rows,
+             is_fp8(layout.a.type) ? "try another --fp8-recipe, or leave --fp8-format out"
+                                   : "make the model's sizes multiples of 8");
     }
     if (!stream.preparing) chosen.run(library_.get(), gemm, stream);
   }
