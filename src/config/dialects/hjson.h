@@ -3,10 +3,11 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace megalith {
 
 // The same settings as YAML, each on the line where it was. `file` is for messages.
-std::string hjson_as_yaml(std::string text, const std::string& file);
+std::string hjson_as_yaml(std::string_view text, const std::string& file);
 
 }  // namespace megalith

@@ -171,7 +171,7 @@ def test_base64_in_place_of_a_path(resolved, text):
         ),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
         ({"train_batch_size": 5}, "--global-batch-size is from ds.json:1: train_batch_size"),
-        ('{"train_batch_size": $BATCH}', "got '$BATCH'"),
+        ('{"train_batch_size": $BATCH}', "ds.json:1: `$BATCH}` has no quotes"),
         ('{"fp16": {},\n"fp16": {}}', "ds.json:2: fp16 is set twice"),
         ('{"seed": 1\n"fp16": {}\n"seed": 1}', "ds.json:3: seed is set twice"),
         ('{"fp16": {\n"enabled": true\n', "missing comma, quote or bracket"),
@@ -249,5 +249,5 @@ def test_deepspeed_schedules(column, deepspeed, kind, params, shares):
 )
 def test_deepspeed_loss_scales(column, deepspeed, stage, block, powers):
     config = {"fp16": {"enabled": True, **block}, "zero_optimization": {"stage": stage}}
-    words = deepspeed(config, train_iters=len(powers))
+    words = deepspeed(config, exit_interval=len(powers))
     assert column("loss_scale", *words) == [2**power for power in powers]

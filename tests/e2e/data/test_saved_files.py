@@ -96,9 +96,7 @@ def test_deepspeeds_json(megalith):
     [
         ('{"gradient_clipping": 0,5}', "a:1: `5` belongs to no key"),
         ('{\n"train_batch_size": 1,024}', "a:2: `024` belongs to no key"),
-        ("{train_batch_size:8}", "`train_batch_size:8` belongs to no key"),
         ('{"fp16": {}},\n"gradient_clipping": 1', "follows the end of the settings"),
-        ("train_batch_size: 8\n---\ngradient_clipping: 1\n", "a:3: this follows the end"),
         ("{\u201cgradient_clipping\u201d: 1}", "curly quote"),
         ('{\u00a0"gradient_clipping": 1}', "no-break space"),
     ],
@@ -106,6 +104,18 @@ def test_deepspeeds_json(megalith):
 def test_a_slip_in_a_config_is_named(megalith, flag, text, cause):
     (megalith.folder / "a").write_bytes(text.encode())
     assert cause in megalith.error("train", flag, "a", "--print-config")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{train_batch_size:8}", "`train_batch_size:8` belongs to no key"),
+        ("train_batch_size: 8\n---\ngradient_clipping: 1\n", "a:3: this follows the end"),
+    ],
+)
+def test_a_slip_that_only_yaml_has_is_named(megalith, text, cause):
+    (megalith.folder / "a").write_text(text)
+    assert cause in megalith.error("train", "--neox-config", "a", "--print-config")
 
 
 @pytest.mark.parametrize(
