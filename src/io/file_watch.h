@@ -21,7 +21,7 @@ class FileWatch {
 
   enum class Change {
     kNone,     // The file may have been deleted or replaced, since a mapping keeps the old one.
-    kNewTime,  // It was written to, or only touched.
+    kNewTime,  // It was written to, or only touched or renamed.
     kNewSize,
     kUnreadable,  // A page could not be read.
   };
@@ -34,10 +34,13 @@ class FileWatch {
  private:
   static void on_bus_error(int signal, siginfo_t* fault, void* context);
 
+  bool read_status(struct stat& status) const;  // False if the file cannot be found any more.
+
   fs::path path_;
+  Descriptor file_;  // It follows the file to any new name. Empty if descriptors are scarce.
   std::string_view bytes_;
   struct stat opened_ {};
-  std::atomic<int64_t> modified_at_;  // In nanoseconds.
+  std::atomic<uint64_t> stamp_;
   std::atomic<bool> lost_pages_ = false;
 };
 

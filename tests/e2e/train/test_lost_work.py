@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -38,9 +39,16 @@ def overwrite(path, data):
         file.write(data)
 
 
+def overwrite_with_its_old_time(path):
+    before = path.stat()
+    overwrite(path, path.read_bytes()[2:] + b"a\0")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 CHANGES = {
     "emptied": lambda path: os.truncate(path, 0),
     "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "renamed": lambda path: overwrite_with_its_old_time(path.rename(path.with_name("moved"))),
     "overwritten": lambda path: overwrite(path, path.read_bytes()[2:] + b"a\0"),
 }
 
@@ -78,6 +86,15 @@ def test_touching_or_replacing_the_data_does_not_stop_a_run(megalith, pair, tmp_
         (tmp_path / "new").replace(pair["bin"])
         pair["idx"].unlink()
         await_steps(process, 400)
+
+
+def test_a_blend_of_more_files_than_may_be_open_is_saved(megalith, pair, tmp_path):
+    words = tiny(data_path=[f"p{n}" for n in range(40)], tokenizer_type="bytes", save="run")
+    for n in range(40):
+        for end, path in pair.items():
+            os.link(path, tmp_path / f"p{n}.{end}")
+    megalith(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+    assert saved(tmp_path / "run") == [8]
 
 
 def test_a_bin_that_is_longer_than_its_index_is_refused(megalith, pair):
