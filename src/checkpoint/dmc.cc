@@ -2,12 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/native/run_folder.h"
+#include "io/json.h"
+#include "io/whole_file.h"
 
 namespace megalith {
 namespace {
+
+constexpr const char* kDmcFile = "dmc.json";
+constexpr std::array kDmcArguments{"dmc_cr", "dmc_window_size", "dmc_init_val", "dmc_temp"};
 
 struct Verdict {
   bool on;
@@ -15,6 +22,10 @@ struct Verdict {
 };
 
 std::string stored(const Checkpoint& checkpoint, const std::string& name) {
+  if (const fs::path path = checkpoint.side_file(kDmcFile); file_is_present(path)) {
+    const Json json = parse_json(read_bytes(path), path);
+    return JsonObject(json, path.string()).get<std::string>(name, "");
+  }
   const auto found = checkpoint.arguments().find(name);
   return found == checkpoint.arguments().end() || found->second == "None" ? "" : found->second;
 }
@@ -23,7 +34,7 @@ Verdict from_arguments(const Checkpoint& checkpoint) {
   if (stored(checkpoint, "dmc_is_stage_one") == "True") {
     return {false, "its arguments show DMC's first stage, which learns no merging"};
   }
-  for (const std::string name : {"dmc_cr", "dmc_window_size", "dmc_init_val", "dmc_temp"}) {
+  for (const std::string name : kDmcArguments) {
     if (const std::string value = stored(checkpoint, name); !value.empty()) {
       return {true, fmt::format("the checkpoint's arguments have {} = {}", name, value)};
     }
@@ -96,6 +107,15 @@ void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence) {
   if (!was_trained_for_dmc(checkpoint)) return;
   warn_of("doubtful-setting", "{} was trained for Dynamic Memory Compression, {}",
           checkpoint.folder().string(), consequence);
+}
+
+void add_dmc_file(const Checkpoint& checkpoint, std::map<std::string, std::string>& files) {
+  if (!was_trained_for_dmc(checkpoint)) return;
+  Json json;
+  for (const std::string name : kDmcArguments) {
+    if (const std::string value = stored(checkpoint, name); !value.empty()) json[name] = value;
+  }
+  files[kDmcFile] = dump_json(json, 2) + "\n";
 }
 
 void report(const Compression& compression) {

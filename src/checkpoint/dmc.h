@@ -1,5 +1,5 @@
 // Whether a checkpoint was trained for Dynamic Memory Compression. DMC adds no tensor, so only the
-// arguments that Megatron stored can tell.
+// arguments that Megatron stored can tell. A converted copy has those in a file of its own.
 #pragma once
 
 #include "checkpoint/load.h"
@@ -16,6 +16,9 @@ std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoin
 bool was_trained_for_dmc(const Checkpoint& checkpoint);  // As its stored arguments show.
 // Warns that a command treats a DMC model as a plain one. `consequence` ends the warning.
 void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence);
+
+// Adds the file from which a copy of a DMC model is known for one.
+void add_dmc_file(const Checkpoint& checkpoint, std::map<std::string, std::string>& files);
 
 void report(const Compression& compression);
 

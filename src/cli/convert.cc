@@ -63,7 +63,7 @@ class ConvertCommand final : public Command {
     const Checkpoint checkpoint(load_, HubFiles::kModel, lora_base_);
     ModelConfig config = checkpoint.config();
     info("model: {}: {}", checkpoint.folder().string(), describe(config.spec));
-    warn_of_dmc(checkpoint, "which the copy will not record; run it with `generate --dmc`");
+    warn_of_dmc(checkpoint, "which only Megalith will apply to the copy");
     if (merge_ && !config.spec.lora) refuse("{} is no adapter; leave --merge-lora out", load_);
     if (!merge_ && config.spec.lora)
       refuse("{} is a LoRA adapter; add --merge-lora to make a whole model of it", load_);
@@ -121,6 +121,7 @@ class ConvertCommand final : public Command {
     if (const fs::path path = checkpoint.side_file("generation_config.json"); fs::exists(path)) {
       files[path.filename()] = read_bytes(path);
     }
+    add_dmc_file(checkpoint, files);
     return files;
   }
 

@@ -156,9 +156,14 @@ def test_it_says_whether_and_why(megalith, name, stored, flags, said, warning):
     assert warning in done.stderr if warning else "warning" not in done.stderr
 
 
-def test_a_copy_that_forgets_it_is_announced(megalith):
-    load = write(megalith, merging_model(), dmc_cr=4.0)
-    assert "`generate --dmc`" in megalith("convert", *load, "--save", "hf").stderr
+@pytest.mark.parametrize("target", ["hf", "megatron"])
+def test_a_converted_copy_merges_as_the_original_does(megalith, target):
+    load = write(megalith, merging_model(), dmc_cr=4.0, dmc_window_size=3, dmc_init_val=1.0)
+    megalith("convert", *load, "--save", "copy", "--to", target)
+    words = ["--prompt-tokens", "1,2,3", "--max-new-tokens", 30, "--temperature", 0, "--ignore-eos"]
+    original, copy = (megalith.json("generate", *m, *words) for m in (load, ["--load", "copy"]))
+    assert copy["tokens"] == original["tokens"]
+    assert copy["cache_compression"] == original["cache_compression"] > 1
 
 
 def test_a_lone_file_finds_the_nearest_tokenizer(megalith):
