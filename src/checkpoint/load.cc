@@ -139,6 +139,16 @@ Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::strin
           "--lora-base, which also accepts a copy in another format or type",
           location.folder.string(), adapter.base);
     }
+    const std::string changes =
+        manifest() ? changes_to_base(manifest()->base_settings, config().spec) : "";
+    if (!changes.empty() && !base.empty()) {
+      warn_of("odd-checkpoint", "--lora-base {} is taken with its own settings: {}", base, changes);
+    } else if (!changes.empty()) {
+      not_loaded(
+          "{} was trained under other settings than {} has now: {}; restore its config, or name "
+          "it with --lora-base to accept the change",
+          location.folder.string(), adapter.base, changes);
+    }
   } else {
     if (!base.empty()) info("no effect here: --lora-base ({} is no adapter)", name);
     source_ = read_model(location, name, needs);

@@ -113,6 +113,7 @@ std::string manifest_text(const Manifest& manifest) {
   if (state.target_reached_with) json["target_reached_with"] = *state.target_reached_with;
   if (!manifest.data_digest.empty()) json["data_xxh3"] = manifest.data_digest;
   if (!manifest.base_digest.empty()) json["base_xxh3"] = manifest.base_digest;
+  if (!manifest.base_settings.empty()) json["base_settings"] = manifest.base_settings;
   if (manifest.context) json["context"] = *manifest.context;
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
@@ -151,6 +152,11 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
   manifest.state.target_reached_with = top.find<double>("target_reached_with");
   manifest.data_digest = top.get<std::string>("data_xxh3", "");
   manifest.base_digest = top.get<std::string>("base_xxh3", "");
+  if (top.has("base_settings")) {
+    const JsonObject base = top.object("base_settings");
+    for (const auto& item : base.json().items())
+      manifest.base_settings[item.key()] = base.get<std::string>(item.key());
+  }
   if (top.has("context")) manifest.context = count(top, "context");
   if (top.has("best")) {
     manifest.state.best_loss = top.object("best").get<double>("validation_loss");

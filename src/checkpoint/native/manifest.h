@@ -39,6 +39,7 @@ struct Manifest {
   std::optional<int64_t> context;  // An adapter's context length, which may exceed its base's.
   // Of the training data, and of an adapter's base. Release 0.1.0 stored neither.
   std::string data_digest, base_digest;
+  std::map<std::string, std::string> base_settings;  // An adapter's settings_of_base().
 };
 
 std::string manifest_text(const Manifest& manifest);

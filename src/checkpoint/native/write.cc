@@ -7,6 +7,7 @@
 #include "checkpoint/disk.h"
 #include "checkpoint/load.h"
 #include "checkpoint/peft/adapter.h"
+#include "checkpoint/peft/adapter_base.h"
 #include "checkpoint/reshard/shard_gatherer.h"
 
 namespace megalith {
@@ -128,6 +129,7 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
     plan_files(std::string(kAdapterStem), name_adapter_tensors(family, spec, params.table()),
                {{Role::kMaster, ""}}, contents, gatherer, plan);
     contents.manifest.context = spec.max_positions;
+    contents.manifest.base_settings = settings_of_base(spec);
   } else {
     plan.small_files["config.json"] = saved_config_text(contents.config, contents.model.type());
     plan_files("model", name_tensors(family, spec, params.table()), {{Role::kWeight, ""}}, contents,

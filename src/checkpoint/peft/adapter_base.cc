@@ -30,7 +30,55 @@ std::set<fs::path> weight_files(const fs::path& path) {
   return {};
 }
 
+std::map<std::string, std::string> settings_of_layer(const LayerSpec& layer) {
+  const auto text = [](auto value) { return fmt::format("{}", value); };
+  const AttentionSpec& attention = layer.attention;
+  const RotarySpec rotary = attention.rotary.value_or(RotarySpec{.base = 0});
+  const ActivationKind activation = layer.mlp.activation;
+  return {{"norm", layer.norm.kind == NormKind::kRms ? "rms" : "layer"},
+          {"norm_epsilon", text(layer.norm.epsilon)},
+          {"query_heads", text(attention.heads.query)},
+          {"key_value_heads", text(attention.heads.kv)},
+          {"rotary_channels", text(rotary.channels)},
+          {"rotary_base", text(rotary.base)},
+          {"rotary_factor", text(rotary.factor)},
+          {"rotary_original_positions", text(rotary.original_positions)},
+          {"rotary_low_freq_factor", text(rotary.low_freq_factor)},
+          {"rotary_high_freq_factor", text(rotary.high_freq_factor)},
+          {"window", text(attention.window)},
+          {"activation", activation == ActivationKind::kSwiglu    ? "swiglu"
+                         : activation == ActivationKind::kGeluErf ? "gelu_erf"
+                                                                  : "gelu_tanh"},
+          {"parallel_residual", text(layer.parallel_residual)}};
+}
+
 }  // namespace
+
+// A setting that differs between layers has a value for each.
+std::map<std::string, std::string> settings_of_base(const ModelSpec& spec) {
+  std::map<std::string, Values> by_layer;
+  for (const LayerSpec& layer : spec.blocks) {
+    for (const auto& [name, value] : settings_of_layer(layer)) by_layer[name].push_back(value);
+  }
+  std::map<std::string, std::string> settings{
+      {"final_norm_epsilon", fmt::format("{}", spec.final_norm.epsilon)},
+      {"tied_head", fmt::format("{}", spec.tied_head)}};
+  for (const auto& [name, values] : by_layer) {
+    const bool all_alike = std::ranges::count(values, values[0]) == spec.layers();
+    settings[name] = all_alike ? values[0] : join(values, " ");
+  }
+  return settings;
+}
+
+std::string changes_to_base(const std::map<std::string, std::string>& stored,
+                            const ModelSpec& spec) {
+  Values changes;
+  for (const auto& [name, now] : settings_of_base(spec)) {
+    if (const auto old = stored.find(name); old != stored.end() && old->second != now)
+      changes.push_back(fmt::format("{} was {:.200} and is {:.200}", name, old->second, now));
+  }
+  return join(changes, ", ");
+}
 
 std::string digest_of_weights(const fs::path& path) {
   const std::set<fs::path> files = weight_files(path);

@@ -2,11 +2,22 @@
 #pragma once
 
 #include "base/file.h"
+#include "model/spec.h"
 
 namespace megalith {
 
 // Returns a digest of the weights in a checkpoint's folder or file, or "" if there are none.
 std::string digest_of_weights(const fs::path& path);
+
+// What decides a model's output besides its tensors, by name. Checkpoints store these names and
+// values, so an entry may be added but never respelt. The context is left out, since an adapter
+// stores its own.
+std::map<std::string, std::string> settings_of_base(const ModelSpec& spec);
+
+// Says in words which of the stored settings `spec` does not have, or returns "". A name that only
+// one side knows is passed over.
+std::string changes_to_base(const std::map<std::string, std::string>& stored,
+                            const ModelSpec& spec);
 
 // `base` is an absolute path. If it no longer holds the weights with that digest, because the
 // adapter and its base were moved together, returns their new location. Otherwise returns `base`.
