@@ -95,8 +95,9 @@ bool log_is_terminal() {
 void log_line(std::string_view line) {
   if (keeps_quiet) return;
   // It may begin with a file's name, and scripts know the other messages by their beginnings.
-  const bool misleads =
-      line.starts_with("error") || line.starts_with("warning") || line.starts_with('{');
+  // `doctor` finds an error anywhere in a line, since launchers put their own text before it.
+  const bool misleads = line.starts_with("error") || line.starts_with("warning") ||
+                        line.starts_with('{') || contains(line, "error [");
   write_message(fmt::format("{}{}", misleads ? "note: " : "", line));
 }
 

@@ -14,6 +14,9 @@ void add_paths(const RunConfig& config, JobRequirements& needs) {
                                   config.profile.file, config.data.cache_folder}) {
     if (!path.empty()) needs.outputs.emplace_back(path);
   }
+  // A profile is written beside its path and then renamed, so its folder must take a new file.
+  if (std::error_code unseen; fs::is_regular_file(config.profile.file, unseen))
+    needs.outputs.push_back(fs::absolute(config.profile.file).parent_path());
   const DataConfig& data = config.data;
   for (const Values* list : {&data.paths, &data.train_paths, &data.valid_paths, &data.test_paths}) {
     if (list->empty()) continue;

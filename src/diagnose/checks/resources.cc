@@ -1,4 +1,6 @@
 // Memory, shared memory, open files and disks.
+#include <linux/magic.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -67,10 +69,16 @@ void check_writable(const fs::path& path, Findings& findings) {
   fs::path nearest = fs::absolute(path);
   while (!fs::exists(nearest, unseen) && nearest != nearest.parent_path())
     nearest = nearest.parent_path();
-  if (access((nearest == fs::absolute(path) ? nearest : nearest / ".").c_str(), W_OK) == 0) return;
+  const bool is_new = nearest != fs::absolute(path);
+  int fault = access((is_new ? nearest / "." : nearest).c_str(), W_OK) == 0 ? 0 : errno;
+  // These let root in, and then take no new file.
+  if (struct statfs disk{}; is_new && statfs(nearest.c_str(), &disk) == 0 &&
+                            (disk.f_type == PROC_SUPER_MAGIC || disk.f_type == SYSFS_MAGIC))
+    fault = EROFS;
+  if (fault == 0) return;
   findings.push_back({.cause = std::string(cause::kReadOnlyFs),
                       .evidence = fmt::format("{} cannot be written ({}: {})", path.string(),
-                                              nearest.string(), std::strerror(errno)),
+                                              nearest.string(), std::strerror(fault)),
                       .fix = "Choose a folder that you can write to, or mount this one read-write.",
                       .stops = true});
 }

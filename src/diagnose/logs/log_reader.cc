@@ -25,7 +25,8 @@ class Patterns {
     std::string text;
     bool varies = false;
     int except = -1;
-    bool follows = false;  // It indicates a cause that any other error may have led to.
+    bool follows = false;        // It indicates a cause that any other error may have led to.
+    std::string_view own_cause;  // If it is our own error line.
   };
 
   static const Patterns& all() {
@@ -72,7 +73,8 @@ class Patterns {
     for (const Fact* fact : {&fact::kFinished, &fact::kBadExit, &fact::kExited, &fact::kTimeout})
       add(*fact);
     for (const Cause& cause : catalogue()) {
-      add({own_pattern(cause.id)});
+      const int own = add({own_pattern(cause.id)});
+      entries_[own].own_cause = cause.id;
       for (const Signature& signature : cause.signatures) {
         const int number = add({signature.pattern}, signature.except);
         entries_[number].follows |= signature.weight > Precedence::kSecondary && !signature.at_end;
@@ -180,6 +182,10 @@ void LogReader::take(Log& log, std::string_view piece) {
   const Patterns& patterns = Patterns::all();
   ++order_;
   patterns.match(line, matches_);
+  std::erase_if(matches_, [&](int pattern) {
+    const std::string_view cause = patterns[pattern].own_cause;
+    return !cause.empty() && cause != own_cause_of(line);
+  });
   const auto matches = [&](int pattern) { return std::ranges::count(matches_, pattern) > 0; };
   bool follows = matches(patterns.echo);
   for (const int pattern : matches_) {

@@ -84,6 +84,16 @@ std::string_view record_as_line(std::string_view line, std::string& room) {
   return room = fmt::format("{}{}{}: {}", line.substr(0, start), level, cause, message);
 }
 
+std::string own_cause_of(std::string_view line) {
+  // The last two are the result of `train`, as text and as JSON.
+  static const RE2 start(
+      R"(\b(?:error \[([\w-]+)\]: |error: |warning: |note: |iteration \d+, |iteration":\d))",
+      RE2::Latin1);
+  std::string cause;
+  RE2::PartialMatch({line.data(), line.size()}, start, &cause);
+  return cause;
+}
+
 std::string bare_text(std::string_view line, size_t focus) {
   constexpr size_t kLongest = 400, kLead = 200;
   // What becomes of ESC in a browser, an editor, syslog or JSON.

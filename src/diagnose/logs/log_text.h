@@ -14,6 +14,10 @@ std::string_view plain_text(std::string_view line, std::string& room);
 // is returned unchanged.
 std::string_view record_as_line(std::string_view line, std::string& room);
 
+// The cause of the error of ours that a line is, or "". Only what starts the message counts, since
+// the rest may quote a file's name.
+std::string own_cause_of(std::string_view line);
+
 // For display: removes launcher prefixes and leftover colour codes, and trims a long line to the
 // part around `focus`.
 std::string bare_text(std::string_view line, size_t focus);

@@ -16,6 +16,7 @@ constexpr std::string_view kFileStart = R"({"traceEvents":[)";
 void require_replaceable(const fs::path& path) {
   if (!path.has_filename() || fs::is_directory(path))
     refuse("--profile {} is a folder; name a file", path.string());
+  if (fs::is_other(path)) refuse("--profile {} is a device or a pipe; name a file", path.string());
   if (fs::is_regular_file(path) && fs::file_size(path) > 0 &&
       !MappedFile(path).bytes().starts_with(kFileStart))
     refuse("--profile {} holds something other than a profile; name a new file", path.string());
