@@ -79,7 +79,7 @@ def main() -> None:
         print(f"{args.chats:,} chats, {path.stat().st_size / 1e6:.0f} MB, {cores} cores")
 
         command = [str(args.build / "megalith"), "train", *TINY.split(), "--exit-interval", "1"]
-        command += ["--data-path", str(path), "--data-cache-path", f"{folder}/cache"]
+        command += ["--data-path", str(path), "--data-cache-path", f"{folder}/cache", "--no-save"]
         command += ["--tokenizer-model", f"{folder}/tokenizer", "--threads", str(cores)]
         starts = [first_step(command) for _ in range(2)]
 

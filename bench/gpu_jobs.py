@@ -58,7 +58,9 @@ class Jobs:
         flags = f"""--lora-rank {random_llama.RANK} --seq-length {shape.length} --micro-batch-size 1
             --global-batch-size {shape.passes} --train-iters {WARM_UP_STEPS + shape.steps}"""
         try:
-            run = measure([*self.ours("train", flags), "--train-data-path", str(data)], True)
+            run = measure(
+                [*self.ours("train", flags), "--no-save", "--train-data-path", str(data)], True
+            )
         except RunFailed as error:
             skip_if_too_large(error)
             raise

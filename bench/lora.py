@@ -67,7 +67,7 @@ def train_with_peft(folder: Path, metrics_file: Path) -> None:
 def compare(folder: Path, args: argparse.Namespace) -> None:
     flags = f"""--load {folder}/adapter --train-data-path {folder}/examples.jsonl --device cpu
         --seq-length {SHAPE.length} --global-batch-size 1 --train-iters {STEPS} --lr {RATE}
-        --lr-decay-style constant --lr-warmup-iters 0 --weight-decay 0 --clip-grad 1"""
+        --lr-decay-style constant --lr-warmup-iters 0 --weight-decay 0 --clip-grad 1 --no-save"""
     commands = [
         [str(args.build / "megalith"), "train", *flags.split()],
         [sys.executable, __file__, "--peer", str(folder)],

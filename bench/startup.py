@@ -77,7 +77,8 @@ def main() -> None:
     program = str(args.build / "megalith")
 
     def report(what: str, flags: list[str]) -> None:
-        times = [seconds_to_first_step([program, "train", *flags]) for _ in range(args.rounds)]
+        command = [program, "train", "--no-save", *flags]
+        times = [seconds_to_first_step(command) for _ in range(args.rounds)]
         print(f"{what}: {median(times):.2f} s from launch to exit after one step")
 
     report("The quickstart model", ["--data-path", str(args.text), *QUICKSTART.split()])

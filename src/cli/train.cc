@@ -142,11 +142,11 @@ class TrainCommand final : public Command {
     if (outcome.signal) say_who_was_stopped(world, outcome.signal);
     if (finished && job.source && !outcome.checkpoint.empty()) {
       say_how_to_use(job, outcome);
-    } else if (!finished && job.destination && latest_checkpoint(config_.save)) {
+    } else if (!finished && job.destination && latest_checkpoint(job.config.save)) {
       const bool spread =
           config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
       info("to go on{}: {}", spread ? ", starting the ranks as before" : "",
-           command_to_resume(job.given.settings));
+           command_to_resume(job));
     }
     return outcome.signal ? 128 + outcome.signal : 0;
   }
@@ -187,9 +187,11 @@ class TrainCommand final : public Command {
 
   // A checkpoint never chooses which files a run writes or how it is laid out, so those flags are
   // repeated.
-  std::string command_to_resume(const Settings& given) const {
-    std::string line = fmt::format("megalith train --load {0} --save {0}", path_word(config_.save));
-    if (config_.skip_saving_optimizer) line += " --no-load-optim --no-save-optim";
+  static std::string command_to_resume(const Job& job) {
+    const Settings& given = job.given.settings;
+    std::string line =
+        fmt::format("megalith train --load {0} --save {0}", path_word(job.config.save));
+    if (job.config.skip_saving_optimizer) line += " --no-load-optim --no-save-optim";
     RunConfig unused;
     FlagTable table;
     add_train_flags(table, unused);

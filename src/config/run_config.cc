@@ -34,7 +34,9 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
                      "Resume with Adam's moments afresh");
   table.unstored.add("--no-save-optim", c.skip_saving_optimizer, "Save the weights alone");
   table.unstored.add("--save", "DIR", c.save,
-                     "Write DIR/iter_NNNNNNN at each interval and at the end");
+                     "Write DIR/iter_NNNNNNN at each interval and at the end (default a new "
+                     "megalith-train-N)");
+  table.unstored.add("--no-save", c.no_save, "Without --save, keep no checkpoint");
   table.unstored.add("--exit-interval", c.exit_interval, kPositive,
                      "Save and stop at a multiple of this step");
   table.unstored.add("--exit-duration-in-mins", c.exit_minutes, kAny,
@@ -134,7 +136,8 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (c.decay) unused("without WSD", {"--lr-wsd-decay-style"});
   if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
   if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
-  if (c.save.empty())
+  if (!c.save.empty()) unused("with --save", {"--no-save"});
+  if (!keeps_its_weights(c))
     unused("without --save",
            {"--save-interval", "--save-iters", "--keep-last", "--keep-best", "--no-save-optim"});
   if (!c.dry_run) unused("without --dry-run", {"--show-examples"});

@@ -79,7 +79,7 @@ struct RunConfig {
 
   std::string load, pretrained, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;
-  bool allow_data_change = false;
+  bool allow_data_change = false, no_save = false;
   int64_t save_interval = 1000;
   std::optional<int64_t> keep_last, exit_interval;
   std::set<int64_t> save_iterations;
@@ -105,6 +105,11 @@ RunConfig parse_run_config(const Settings& settings);
 
 // The ranks that the launch flags ask for, or else those of one copy of the model.
 int ranks_asked_for(const RunConfig& config);
+
+// Whether a run writes checkpoints. With no --save it chooses a folder, unless its data is made up.
+inline bool keeps_its_weights(const RunConfig& config) {
+  return !config.save.empty() || !(config.no_save || config.data.mock);
+}
 
 // Adds to `config.without_effect` the given flags that other settings make redundant.
 void list_unused_flags(const Settings& given, RunConfig& config, bool loads_weights);

@@ -75,8 +75,8 @@ void resume_fp8(const Job& job, AmaxHistory& history) {
 
 RunState start_run(const Job& job, const Model& model) {
   announce(job, model);
-  if (!job.destination)
-    warn_of("not-saved", "there is no --save, so the trained model will not be kept");
+  if (!keeps_its_weights(job.config) && !job.config.no_save)
+    info("a run on --mock-data keeps no checkpoint unless it has --save");
 
   if (const std::optional<RunState> earlier = job.earlier_state())
     return resume(job, model, *earlier);

@@ -68,14 +68,10 @@ class Trainer {
         if (exit_is_due(job_seconds())) break;
       }
       profiler_.finish();
-      if (outcome_.loss && state_.updates == 0) {
-        warn_of("nothing-learnt",
-                "every step overflowed, so nothing was learnt; lower --initial-loss-scale, or use "
-                "--bf16");
-      }
       if (!outcome_.reached_target) note([&](MlperfLog& log, int64_t at) { log.stop(at, false); });
       save();
       keep_best();
+      require_an_update();
       if (outcome_.loss && finished()) {
         outcome_.test = evaluate_on(Split::kTest, job_.test.get(), 0, job_.test_samples);
       }
@@ -177,6 +173,22 @@ class Trainer {
                             iteration, policy.dynamic ? "--min-loss-scale" : "--loss-scale",
                             record.loss_scale, recipe_.lr.peak)));
     }
+  }
+
+  // A run that has steps left may still find its loss scale when it is resumed.
+  void require_an_update() const {
+    const bool never_updated =
+        job_.resumes() && state_.iteration > 0 && state_.updated_samples == 0;
+    if (state_.updates > 0 || !(outcome_.loss || never_updated) || outcome_.reached_target) return;
+    if (!finished())
+      return warn_of("nothing-learnt", "every step so far overflowed, and was skipped");
+    const bool dynamic = recipe_.loss_scale.dynamic;
+    throw SharedError(Error(
+        Status::kFailed, cause::kNonFiniteLoss,
+        fmt::format("every step overflowed in fp16, so nothing was learnt; start again with {} "
+                    "far below {}{}, or with --bf16",
+                    dynamic ? "--initial-loss-scale" : "--loss-scale", state_.loss_scale.value,
+                    dynamic ? ", with more steps" : "")));
   }
 
   [[noreturn]] void diverged(const std::string& what) const {

@@ -64,7 +64,7 @@ def test_only_marks_that_were_never_trained_get_rows(megalith, name, untrained):
     marks = [i for i in published_tokenizer(name).added_tokens_decoder if i < 5 or i > 50_000]
     (megalith.folder / "a.jsonl").write_text(json_lines([{"input_ids": [500, *marks, 600]}]))
     flags = "--train-data-path a.jsonl --lora-rank 1 --train-iters 1"
-    lines = megalith("train", "--load", name, *flags.split()).stderr.splitlines()
+    lines = megalith("train", "--no-save", "--load", name, *flags.split()).stderr.splitlines()
     said = "".join(line for line in lines if line.startswith("the base never trained"))
     assert [int(number) for number in re.findall(r"\((\d+)\)", said)] == untrained
 
@@ -92,7 +92,7 @@ def test_a_young_adapter_counts_in_bf16_as_in_fp32(megalith):
     gains = {}
     for precision in ("fp32", "bf16"):
         words = [*flags.split(), "--global-batch-size", 1, "--metrics-file", precision]
-        megalith("train", "--load", SMOL, *words, f"--{precision}")
+        megalith("train", "--no-save", "--load", SMOL, *words, f"--{precision}")
         before, after = losses(megalith.folder / precision)
         gains[precision] = before - after
     assert gains["bf16"] == pytest.approx(gains["fp32"], rel=0.25) and gains["fp32"] > 0.03

@@ -32,9 +32,13 @@ LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --disab
 
 
 def tiny(**changes):
-    """A `train` command. True gives a switch, a list several values, and None drops a flag."""
+    """A `train` command. True gives a switch, a list several values, and None drops a flag.
+
+    Unless `save` is among the changes, the run keeps nothing.
+    """
     words = ["train"]
-    for name, value in {**TINY, **changes}.items():
+    throwaway = {} if "save" in changes else {"no_save": True}
+    for name, value in {**throwaway, **TINY, **changes}.items():
         if value is not None:
             words.append("--" + name.replace("_", "-"))
             words += [] if value is True else value if isinstance(value, list) else [value]

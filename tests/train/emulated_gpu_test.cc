@@ -98,7 +98,7 @@ TEST_F(EmulatedGpu, TrainsTokensRowsAsTheCpuDoes) {
     EXPECT_NEAR(loss(flags), expected, 1e-5);
     EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), expected, 1e-5);
     EXPECT_NEAR(loss(flags + " --bf16"), expected, 2e-2);
-    EXPECT_NEAR(loss(flags + " --fp16"), expected, 2e-2);
+    EXPECT_NEAR(loss(flags + " --fp16 --loss-scale 256"), expected, 2e-2);
   }
 }
 
@@ -138,7 +138,7 @@ class PackedOnEmulatedGpu : public EmulatedGpu {
         "--data-path {} --data-kind examples --split 3,1,0 --vocab-size 40 --num-layers 1 "
         "--hidden-size 16 --num-attention-heads 2 --max-position-embeddings 256 "
         "--micro-batch-size 2 --train-iters 3 --lr 0.01 --init-method-std 0.2 "
-        "--attention-dropout 0 --hidden-dropout 0 --bf16 {}",
+        "--attention-dropout 0 --hidden-dropout 0 --bf16 --no-save {}",
         data_.string(), flags));
   }
 

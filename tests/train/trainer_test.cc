@@ -139,8 +139,10 @@ TEST_P(Training, SixteenBitRunsTrackFp32) {
 }
 
 TEST_P(Training, Fp16OverflowSkipsTheStepAndHalvesTheScale) {
-  const std::string flags = "--fp16 --initial-loss-scale 1073741824 --lr-warmup-init 0.001 ";
-  const Outcome one = run("one", flags + "--exit-interval 1"), six = run("six", flags);
+  const std::string flags =
+      "--fp16 --initial-loss-scale 1073741824 --lr-warmup-init 0.001 --train-iters 20 ";
+  const Outcome one = run("one", flags + "--exit-interval 1"),
+                six = run("six", flags + "--exit-interval 6");
   expect_same_bits(six, one);
   EXPECT_THAT(curve("six", "grad_norm"), testing::Each(-1));
   EXPECT_THAT(curve("six", "learning_rate"), testing::Each(0.001F));
@@ -149,7 +151,7 @@ TEST_P(Training, Fp16OverflowSkipsTheStepAndHalvesTheScale) {
               ElementsAre(0x1p30, 0x1p30, 0x1p29, 0x1p28, 0x1p27, 0x1p26));
 
   // No infinity lingers in the gradients: the run gets going once the scale fits.
-  run("long", flags + "--train-iters 20");
+  run("long", flags);
   EXPECT_GT(curve("long", "grad_norm").back(), 0);
 }
 
@@ -232,7 +234,7 @@ INSTANTIATE_TEST_SUITE_P(Backends, Training, test_backends(),
                          [](const auto& test) { return test.param; });
 
 TEST(StrictTraining, TheHostWaitsOnceAStep) {
-  for (const char* type : {"--fp32", "--fp16"}) {
+  for (const char* type : {"--fp32", "--fp16 --initial-loss-scale 256"}) {
     const auto waits = [&](int steps) {
       StrictBackend backend;
       train(Job(settings_of(fmt::format("{} {} --train-iters {}", kRun, type, steps))), backend);

@@ -50,6 +50,7 @@ void require_one_job(const Job& job) {
       {"the layout", describe(job.recipe.layout, job.model.spec.layers())},
       {"the model", describe(job.model.spec)},
       {"--save", either(job.destination.has_value())},
+      {"--no-save", either(!keeps_its_weights(job.config))},
       {"--load", earlier ? fmt::format("at iteration {}", earlier->iteration)
                          : either(job.source.has_value())},
       {"--exit-duration-in-mins", either(job.config.exit_minutes.has_value())},

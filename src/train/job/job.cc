@@ -111,14 +111,14 @@ void Job::prepare() {
   }
   if (!resumes() && earlier_state() && !config.skip_loading_optimizer) require_adam(*source);
   if (!config.save.empty() && world.rank() == 0) require_disk_space_for_checkpoints(*this);
+  if (purpose == Purpose::kCheck) save_by_default();
   if (plans()) return;
   corpus.reset();
   require_one_job(*this);
   tuning.prune_cache();
   choose_micro_batch();
-  if (!destination) return;
-  destination->require_shared();
-  if (!model.spec.lora || world.rank() > 0) return;
+  destination ? destination->require_shared() : save_by_default();
+  if (!destination || !model.spec.lora || world.rank() > 0) return;
   base_digest = source->base_digest();
   mark_as_base(source->base_folder());
 }
@@ -137,7 +137,8 @@ bool Job::assume(const std::string& flag, const Values& values, const std::strin
 }
 
 MemoryPlanInput Job::plan_input() const {
-  return {model.spec, recipe, source.has_value(), !config.save.empty(), packs_rows(config.data)};
+  return {model.spec, recipe, source.has_value(), keeps_its_weights(config),
+          packs_rows(config.data)};
 }
 
 std::optional<RunState> Job::earlier_state() const {
@@ -226,6 +227,13 @@ void Job::open_destination() {
   destination->claim(earlier ? source->folder() : fs::path(), iteration);
 }
 
+void Job::save_by_default() {
+  const RunState start = earlier_state().value_or(RunState());
+  const bool is_finished = start.iteration >= recipe.iterations ||
+                           start.target_reached_with.value_or(INFINITY) <= config.target_loss;
+  if (config.save.empty() && keeps_its_weights(config) && !is_finished) default_save.emplace(*this);
+}
+
 void Job::choose_model(TuningSetup& tuning) {
   const int64_t new_tokens = tuning.add_special_tokens();
   if (opens_data()) require_same_tokenizer(*this);
@@ -272,7 +280,7 @@ void Job::choose_model(TuningSetup& tuning) {
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
   model.spec = spec;
   if (spec.lora) choose_trainable_tokens(*this, 0, {});
-  if (model.family == "megalith" && !config.save.empty()) {
+  if (model.family == "megalith" && keeps_its_weights(config)) {
     warn_of(
         "megalith-only",
         "no Hugging Face class has this architecture, so only Megalith will open its checkpoints");

@@ -8,6 +8,7 @@
 #include "checkpoint/native/save.h"
 #include "comm/world.h"
 #include "config/dialects/resolution.h"
+#include "train/job/default_save.h"
 #include "train/memory/memory_plan.h"
 
 namespace megalith {
@@ -49,6 +50,7 @@ struct Job {
   Settings earlier_settings;         // A resumed checkpoint's, with absolute paths.
   Settings stored_settings;          // What this run's checkpoints will store.
   std::optional<Checkpoint> source;  // --load
+  std::optional<DefaultSave> default_save;
   std::optional<SaveFolder> destination;
   std::unique_ptr<Tokenizer> tokenizer;
   std::map<std::string, std::string> side_files;  // Saved beside the weights.
@@ -77,6 +79,7 @@ struct Job {
   void open_source();
   void open_its_tokenizer(bool needs_none);
   void open_destination();
+  void save_by_default();
   void choose_model(TuningSetup& tuning);
   void choose_recipe(const ModelSpec& spec, const TuningSetup& tuning);
   // These two depend on the device; see device_defaults.cc.

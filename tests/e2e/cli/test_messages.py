@@ -81,7 +81,7 @@ def test_the_result_has_the_warnings_of_the_log(megalith, ranks):
     done = megalith(*words, "--lr", 0.02, "--json")
     warnings = json.loads(done.stdout)["warnings"]
     assert warnings == records(done.stderr)
-    assert [each["kind"] for each in warnings] == ["setting-replaced", "not-saved", "target-missed"]
+    assert [each["kind"] for each in warnings] == ["setting-replaced", "target-missed"]
     found = megalith.json("doctor", "--log", input=done.stderr + done.stdout)
     assert not found["findings"] and "first_error" not in found
 
@@ -207,6 +207,23 @@ def test_a_name_at_the_start_of_a_note_passes_for_nothing_else(megalith, tmp_pat
     assert f"note: {name}" in log and not re.search("^(error|warning|{)", log, re.MULTILINE)
 
 
+def test_a_name_is_not_taken_for_the_cause_of_a_failure(megalith, tmp_path):
+    name = "a error [disk-full]: b"
+    (tmp_path / name).write_text(TEXT)
+    stopped = megalith(*tiny(data_path=name, save=name + "1", exit_interval=1))
+    refused = megalith(*tiny(load=name + "2"), "--json", status=2)
+    failed = megalith(*tiny(save=name + "3", save_iters=0, lr=1e30), "--json", status=1)
+    for done, status, causes in [
+        (stopped, 0, []),
+        (refused, 3, []),
+        (failed, 3, ["non-finite-loss"]),
+    ]:
+        assert name in done.stderr
+        log = "".join(f"[rank0]: {line}" for line in (done.stderr + done.stdout).splitlines(True))
+        found = megalith.json("doctor", "--log", input=log, status=status)
+        assert [each["cause"] for each in found["findings"]] == causes
+
+
 @pytest.fixture(params=["dash", "bash"])
 def paste(request, megalith, tmp_path):
     """Runs what follows a label in a log. `vllm` only prints its arguments."""
@@ -288,6 +305,34 @@ def test_doctors_fix_for_a_stale_lock(megalith, tmp_path, paste, name):
     env = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions")}
     paste("run `(rm .*)`\\.$", megalith("doctor", env=env, status=3).stdout)
     assert not lock.exists()
+
+
+@pytest.mark.parametrize("damage", [b"\0", b"\xe9"], ids=["zero", "latin"])
+def test_the_filters_that_mend_a_text(megalith, tmp_path, paste, damage):
+    (tmp_path / "bad.txt").write_bytes(TEXT.encode() * 4 + damage + b" ends it.\n")
+    log = megalith(*tiny(data_path="bad.txt"), status=2).stderr
+    paste("`(.*)`$", log, "{} < bad.txt > good.txt")
+    megalith(*tiny(data_path="good.txt"), "--dry-run")
+
+
+def commands_in_messages():
+    """What the sources put between backquotes, with 1 for each field that is filled in."""
+    for path in (ROOT / "src").rglob("*.cc"):
+        code = re.sub(r"(?m)^\s*//.*", "", path.read_text())
+        for text in re.findall(r'"((?:[^"\\\n]|\\.)*)"', re.sub(r'"\n\s*"', "", code)):
+            for command in re.findall(r"`([a-z][\w-]* [^`]+)`", text):
+                yield re.sub(r"\{[\w:.]*\}", "1", re.sub(r"\\(.)", r"\1", command))
+
+
+def test_every_quoted_command_parses_and_ours_have_the_flags_that_they_name(megalith):
+    commands = {each for each in commands_in_messages() if not each.startswith("if ")}  # Python's.
+    assert "git lfs pull" in commands
+    for command in commands:
+        assert subprocess.run(["dash", "-nc", command], check=False).returncode == 0, command
+        program, verb, *rest = command.split(" -- ")[0].split()
+        if program == "megalith" and verb not in ("1", "COMMAND", "--version"):
+            usage = megalith(verb, "--help").stdout
+            assert all(word in usage for word in rest if word.startswith("--")), command
 
 
 def test_doctors_fixes_for_variables(megalith, tmp_path, paste):

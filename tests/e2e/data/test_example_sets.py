@@ -132,7 +132,7 @@ def test_the_cache_lies_under_save_or_nowhere(megalith, tmp_path):
     command = tune(megalith, pairs(200))
     (tmp_path / "tmp").mkdir()
     before = files_under(tmp_path)
-    megalith(*command, env={"TMPDIR": str(tmp_path / "tmp")})
+    megalith(*command, "--no-save", env={"TMPDIR": str(tmp_path / "tmp")})
     assert files_under(tmp_path) == before
     megalith(*command, "--chat-template", "chat.jinja", "--save", "run", "--exit-interval", 1)
     assert "taken from" in megalith(*resume(), "--exit-interval", 2).stderr

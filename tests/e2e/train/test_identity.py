@@ -11,6 +11,7 @@ import time
 
 import pytest
 from support.runs import (
+    LLAMA,
     await_steps,
     contents,
     edit_json,
@@ -96,6 +97,39 @@ def adapter(megalith, checkpoint):
     data = ["--data-path", "q.jsonl"]
     megalith("train", "--load", "run", *data, "--lora-rank", 2, "--lr", 0.1, "--save", "adapter")
     return ["eval", "--load", "adapter", *data]
+
+
+def test_an_adapter_loads_only_under_the_settings_that_it_was_trained_with(
+    megalith, text, tmp_path
+):
+    megalith(*tiny(save="run", train_iters=1), *LLAMA.split())
+    megalith("convert", "--load", "run", "--save", "base")
+    longer = ["--max-position-embeddings", 64, "--seq-length", 64, "--data-path", "text.txt"]
+    tune = ["--lora-rank", 2, "--train-iters", 2, "--lr", 0.1, "--add-special-tokens", "<new>"]
+    megalith("train", "--load", "base", *longer, *tune, "--save", "adapter")
+    score = ["eval", "--load", "adapter", *longer[2:]]
+    loss = megalith.json(*score)["loss"]
+
+    config = tmp_path / "base/config.json"
+    original = json.loads(config.read_text()) | {"comment": "saved again", "attention_dropout": 0.5}
+    for change, words in [
+        ({"rms_norm_eps": 0.5}, "norm_epsilon was 1e-05 and is 0.5"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50}}, "rotary_base was 10000"),
+        ({"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}, "query_heads was 2"),
+    ]:
+        config.write_text(json.dumps(original | change))
+        assert words in megalith.error(*score)
+    assert words in megalith.error(*resume("adapter"))
+    assert words in megalith(*score, "--lora-base", "base").stderr
+    config.write_text(json.dumps(original))
+    assert megalith.json(*score)["loss"] == loss
+
+    # As another release would store them.
+    manifest = latest(tmp_path / "adapter") / "megalith.json"
+    edit_json(manifest, lambda stored: stored.update(base_settings={"later": "1", "window": "0"}))
+    assert megalith.json(*score)["loss"] == loss
+    edit_json(manifest, lambda stored: stored.pop("base_settings"))
+    assert megalith.json(*score)["loss"] == loss
 
 
 def test_an_adapter_loads_only_on_its_base_or_on_one_that_is_named(megalith, checkpoint, adapter):
@@ -206,7 +240,21 @@ def test_a_time_limit_covers_the_start(megalith, text, tmp_path):
 def test_a_short_run_in_fp16_on_a_loaded_model_learns(megalith, checkpoint, tmp_path):
     megalith(*tiny(load="run", finetune=True, fp16=True, metrics_file="m"))
     assert not all(row["skipped"] for row in steps(tmp_path / "m"))
-    assert "every step overflowed" in megalith(*tiny(fp16=True, train_iters=2)).stderr
+
+
+def test_a_run_that_ends_with_no_update_fails(megalith, text, tmp_path):
+    words = tiny(fp16=True, train_iters=3, save="run")
+    assert "every step so far overflowed" in megalith(*words, "--exit-interval", 2).stderr
+    for _ in ("its last step", "once it is over"):
+        error = megalith.error(*resume(), status=1)
+        assert "[non-finite-loss]" in error and "--initial-loss-scale" in error
+        assert saved(tmp_path / "run") == [2, 3]
+    megalith(*tiny(fp16=True, train_iters=3, initial_loss_scale=1024))
+
+
+def test_a_run_that_overflows_at_the_least_scale_stops_at_once(megalith, text):
+    words = tiny(fp16=True, min_loss_scale=2**31, train_iters=10**5)
+    assert "at iteration 3, with --min-loss-scale" in megalith.error(*words, status=1)
 
 
 def test_the_command_to_go_on_works_without_the_optimizers_state(megalith, text):

@@ -176,7 +176,7 @@ def test_sixteen_bit_layout_matches_one_process(megalith, text, alone, layout, p
 
 @pytest.mark.parametrize("layout", SIXTEEN_BIT, ids=name)
 def test_an_overflow_skips_the_step_on_every_rank(megalith, text, alone, layout):
-    words = command(layout["family"], fp16=True, train_iters=3)
+    words = command(layout["family"], fp16=True, train_iters=4, exit_interval=3)
     megalith(*words, *flags(layout), "--metrics-file", "spread")
     assert all(row["skipped"] for row in steps(text.parent / "spread"))
     assert curve(text.parent / "spread") == pytest.approx(alone(*words), rel=2e-2)

@@ -163,7 +163,7 @@ def test_decay_spares_the_rows(megalith, make_base):
 @pytest.mark.parametrize("precision", ["--fp32", "--bf16", "--fp16"])
 @pytest.mark.parametrize("more", [[], ["--add-special-tokens", "<new>"]])
 def test_a_run_resumes_to_the_same_bits_and_is_planned(megalith, twins, precision, more):
-    words = [*LORA[1:], precision, *more]
+    words = [*LORA[1:], precision, "--initial-loss-scale", 256, *more]
     result = megalith.json("train", *words, "--save", "whole")
     plan = megalith.json("plan", *words, "--device", "cpu", "--save", "whole")
     assert result["peak_bytes"] == [rank["peak_bytes"] for rank in plan["ranks"]]
