@@ -24,10 +24,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a text file of a few megabytes, which is read as bytes")
     parser.add_argument("--build", type=Path, default=Path("build/release"))
+    parser.add_argument("--seed", default="1234")
     args = parser.parse_args()
 
     def loss(flags: str) -> float:
         command = [args.build / "megalith", *f"{RUN} {flags}".split(), "--data-path", args.text]
+        command += ["--seed", args.seed]
         done = subprocess.run(command, capture_output=True, check=True)
         return float(json.loads(done.stdout)["validation_loss"])
 

@@ -65,7 +65,8 @@ class Check:
             raise RunFailed(
                 (done.stdout[:4000] + done.stderr[-2000:]) + "\nfailed, or found no GPU"
             )
-        return f"{passed[1]} tests"
+        skipped = re.search(r"SKIPPED +\] ([1-9]\d*) test", done.stdout)
+        return f"{passed[1]} tests" + (f", {skipped[1]} skipped" if skipped else "")
 
     def conformance(self, suite: str) -> str:
         return self.unit_tests(f"Every/{suite}.*/{self.subject}_*")

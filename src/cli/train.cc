@@ -196,7 +196,7 @@ class TrainCommand final : public Command {
     FlagTable table;
     add_train_flags(table, unused);
     for (const Flag& flag : table.flags()) {
-      const bool repeats = flag.group == "Parallelism" ||
+      const bool repeats = flag.group == "Parallelism" || flag.name == "--fp8-param-gather" ||
                            (flag.group == "Launch" && !flag.help.empty()) ||
                            flag.name == "--metrics-file" || flag.name == "--tensorboard-dir";
       if (repeats && given.contains(flag.name)) line += " " + spelt(flag.name, given.at(flag.name));

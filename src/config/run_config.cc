@@ -125,6 +125,10 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (!fp8)
     unused(no_fp8,
            {"--fp8-recipe", "--no-fp8-wgrad", "--first-last-layers-bf16", "--fp8-param-gather"});
+  if (given.count("--fp8-format") + given.count("--fp8-hybrid") + given.count("--fp8-e4m3") > 1)
+    refuse("--fp8-format, --fp8-hybrid and --fp8-e4m3 exclude each other; keep one");
+  if (fp8 && c.lora.rank.value_or(0) > 0)
+    unused("with LoRA, whose base is frozen", {"--no-fp8-wgrad", "--fp8-param-gather"});
   if (!fp8 || c.fp8.settings.recipe != Fp8Recipe::kDelayed) {
     unused(fp8 ? "without delayed scaling" : no_fp8,
            {"--fp8-margin", "--fp8-amax-history-len", "--fp8-amax-compute-algo"});

@@ -50,7 +50,8 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
     param.optimizer = frozen ? Optimizer::kFrozen : Optimizer::kAdamW;
     param.type =
         frozen && param.shape.rank() == 2 ? options.frozen_matrix_type.value_or(type_) : type_;
-    if (!fp8_ || !param.is_linear || !fp8_->covers(param.unit - 1, spec_.layers())) return;
+    const int layer = param.unit - 1;  // The embedding is the first unit.
+    if (!fp8_ || !param.is_linear || !fp8_->covers(layer, spec_.layers())) return;
     param.fp8_scaling = fp8_->weight_scaling();
     if (frozen || fp8_->param_gather) param.wide_type = std::exchange(param.type, DType::kE4M3);
   });

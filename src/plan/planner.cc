@@ -59,11 +59,10 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInp
   const std::optional<Fp8Settings>& fp8 = plan_input.recipe.fp8;
   add(choice.tensor > 1 || own.tensor > 1,
       fmt::format("--tensor-model-parallel-size {}", choice.tensor));
-  flags.sequence_parallel = add(
-      choice.tensor > 1 && plan_input.recipe.sequence_length %
-                                   (fp8 ? fp8->length_multiple(choice.tensor) : choice.tensor) ==
-                               0,
-      "--sequence-parallel");
+  const int64_t multiple = fp8 ? fp8->length_multiple(choice.tensor) : choice.tensor;
+  flags.sequence_parallel =
+      add(choice.tensor > 1 && plan_input.recipe.sequence_length % multiple == 0,
+          "--sequence-parallel");
   add(choice.pipeline > 1 || own.pipeline > 1,
       fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
   if (choice.interleaved) {
@@ -226,9 +225,10 @@ std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const S
   std::vector<Candidate> found;
   for (int tensor = 1; tensor <= AssumedCluster::kRanksPerNode; ++tensor) {
     if (ranks % tensor != 0 || !splits_evenly(plan_input.spec, tensor)) continue;
-    if (const Recipe& own = plan_input.recipe;
-        own.fp8 &&
-        !why_not_fp8(*own.fp8, plan_input.spec, {.tensor = tensor}, own.sequence_length).empty())
+    const Recipe& own = plan_input.recipe;
+    Layout appended = own.layout;  // The job's own switches stay on its command line.
+    appended.tensor = tensor;
+    if (own.fp8 && !why_not_fp8(*own.fp8, plan_input.spec, appended, own.sequence_length).empty())
       continue;
     for (int pipeline = 1; pipeline <= plan_input.spec.layers(); ++pipeline) {
       if (ranks / tensor % pipeline != 0) continue;

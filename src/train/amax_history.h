@@ -1,6 +1,6 @@
 // The state of FP8's delayed scaling: the recent amax of each matmul's input and output gradient.
 // A step adds one entry, the largest over its micro-batches and over all ranks. So every rank has
-// the same history, and neither the layout nor recomputation changes it.
+// the same history, recomputation leaves it alone, and a layout changes only its rounding.
 #pragma once
 
 #include "formats/stored_tensor.h"

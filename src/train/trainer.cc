@@ -192,10 +192,12 @@ class Trainer {
   }
 
   [[noreturn]] void diverged(const std::string& what) const {
-    throw SharedError(
-        Error(Status::kFailed, cause::kNonFiniteLoss,
-              fmt::format("{}; lower --lr (now {}) or lengthen the warm-up{}", what,
-                          recipe_.lr.peak, recipe_.type == DType::kF16 ? ", or use --bf16" : "")));
+    throw SharedError(Error(
+        Status::kFailed, cause::kNonFiniteLoss,
+        fmt::format("{}; lower --lr (now {}) or lengthen the warm-up{}", what, recipe_.lr.peak,
+                    recipe_.fp8                   ? ", or add --fp8-format none"
+                    : recipe_.type == DType::kF16 ? ", or use --bf16"
+                                                  : "")));
   }
 
   std::optional<Evaluation> evaluate_on(Split split, const Dataset* data, int64_t first,

@@ -10,7 +10,8 @@
 
 namespace megalith {
 
-inline constexpr std::string_view kAmaxHistoryName = "amax_history.safetensors";
+// Named as one of the optimizer's files, since it is checked, and may be deleted, along with them.
+inline constexpr std::string_view kAmaxHistoryName = "optimizer_amax.safetensors";
 
 struct CheckpointContents {
   const Model& model;

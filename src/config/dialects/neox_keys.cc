@@ -124,8 +124,9 @@ constexpr KnownSetting kNeoxKeys[] = {
      "moe_* expert_interval use_tutel enable_expert_tensor_parallelism create_moe_param_group "
      "mamba_* gmlp_attn_dim rpe_* soft_prompt_tuning.* rwkv_fla load_universal allow_chopped "
      "scalenorm_epsilon sparsity_config.* mup_* "
-     "coord_check save_base_shapes base_shapes_file te_fp8_* dpo_* kto_*",
+     "coord_check save_base_shapes base_shapes_file dpo_* kto_*",
      "it tunes something that is not in use"},
+    {kNoEffect, "te_fp8_*", "--fp8-format hybrid turns FP8 on, and the flags beside it tune it"},
 
     {kRefused, "moe_num_experts=1 num_experts=1", "mixture of experts"},
     {kRefused, "train_impl=normal dataset_impl=gpt2 z_loss",

@@ -56,7 +56,7 @@ std::optional<Fp8Settings> choose_fp8(const Fp8Flags& flags, DType type, const M
   if (type == DType::kF16) {
     refuse(
         "FP8 does not go with --fp16, whose changing loss scale would defeat FP8's own scales; use "
-        "--bf16");
+        "--bf16, or add --fp8-format none");
   }
   if (fp8.first_bf16_layers + fp8.last_bf16_layers >= spec.layers()) {
     refuse(

@@ -25,7 +25,7 @@ std::vector<Cause> step_causes() {
      R"(|Downloading shards|(?:Loading (?:checkpoint shards|weights)|Fetching \d+ files): +\d\d?%)", kSecondary, kLikely, {&kBarrierTimeout}, {}, &kPastIndexing}}},
 
   {"non-finite-loss",
-   "The loss or the gradients became NaN or infinite: the range of fp16, too high a learning rate, "
+   "The loss or the gradients became NaN or infinite: the range of fp16 or FP8, too high a learning rate, "
    "bad data or a faulty GPU.",
    "Use bf16, lower the learning rate or lengthen the warm-up, and resume from before the loss "
    "rose. If the same step fails on other nodes too, it is not the hardware.",

@@ -90,7 +90,7 @@ void Mlp::backward(const Pass& pass, ConstTensor x, const Saved& s, ConstTensor 
   const op::ActivationBackward activation{spec_.activation, s.projected, d_hidden, d_up, hidden};
   const std::optional<op::Quantize> cast = up_.fuse_cast(pass, activation);
   down_.backward(pass, hidden, s.down, dy, d_hidden, cast ? Op(*cast) : activation);
-  if (!cast) pass.scratch.rewind(mark);
+  if (!cast) pass.scratch.rewind(mark);  // A cast's output lies past the mark.
   up_.backward(pass, x, s.up, cast ? cast->out : d_up, dx);
 }
 

@@ -96,7 +96,8 @@ void Linear::add_gradients(const Pass& pass, const ConstScaled& x, const ConstSc
   op::MatMul matmul = product(dy, true, x, false, pass.params.gradient(weight_));
   matmul.accumulate = true;
   const op::ColumnSum bias_gradient{bias_dy, pass.params.gradient(bias_)};
-  const bool fuses = bias_dy.address() == dy.values.address();
+  // The matmul can sum the bias's rows only if dy was neither cast nor gathered.
+  const bool fuses = bias_dy.address() == dy.values.address() && op::is_like(bias_dy, dy.values);
   if (bias_ && fuses) matmul.bias_gradient = bias_gradient;
   pass.run(matmul);
   if (bias_ && !fuses) pass.run(bias_gradient);

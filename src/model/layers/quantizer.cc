@@ -15,7 +15,8 @@ Quantizer::Quantizer(const Pass& pass, Param weight, Operand operand, Tensor ama
     return;
   }
   if (!is_weight) {
-    const int64_t entry = DelayedAmax::kPerWeight * table.position(weight).fp8_index + int(operand);
+    const int64_t entry = DelayedAmax::kPerWeight * table.position(weight).fp8_index +
+                          (operand == Operand::kGradient);
     delayed_ = pass.batch.delayed.amax.slice(entry, 1);
     seen_ = pass.batch.delayed.seen.slice(entry, 1);
   }

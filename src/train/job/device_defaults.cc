@@ -21,7 +21,7 @@ void Job::choose_precision() {
   if (is_ours && on_gpu() && assume("--bf16", {}, "the default on a GPU"))
     info("precision: bf16, the default on a GPU; --fp32 asks for fp32");
   const Fp8Flags& fp8 = config.fp8;
-  if (fp8.gradient_type && given.fp32 == Fp32::kUnsaid)
+  if (fp8.gradient_type && on_gpu() && given.fp32 == Fp32::kUnsaid)
     assume("--bf16", {}, "the default beside FP8");
   assume("--fp32", {}, "default");
   if (fp8.gradient_type && config.precision.fp32 && on_gpu())

@@ -45,8 +45,7 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
     config.without_effect.push_back(flag);
   }
   if (has_examples() || adapts) {
-    const bool in_bf16 = job.on_gpu() || config.fp8.gradient_type;
-    if (job.given.fp32 != Fp32::kSettled) assume(in_bf16 ? "--bf16" : "--fp32", {});
+    if (job.given.fp32 != Fp32::kSettled) assume(job.on_gpu() ? "--bf16" : "--fp32", {});
   }
   // Lowering the loss scale from Megatron's 2^32 would skip more steps than a short run has.
   if ((has_examples() || adapts || (job.source && !job.resumes())) && config.precision.fp16 &&

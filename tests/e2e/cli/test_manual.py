@@ -70,11 +70,11 @@ def stand_ins(tmp_path_factory):
     megalith("train", "--load", "run", "--finetune", *chat.split(), "--save", "chat")
     for name in ("openai-community/gpt2", "MODEL"):
         megalith("convert", "--load", "chat", "--save", name)
-    llama = LLAMA + " --tokenizer-model MODEL --ffn-hidden-size 32 --max-position-embeddings 4096"
+    llama = LLAMA + " --tokenizer-model MODEL --ffn-hidden-size 64 --max-position-embeddings 4096"
     megalith(
-        *tiny(num_layers=20, num_attention_heads=4, train_iters=1, save="twenty"), *llama.split()
+        *tiny(hidden_size=64, num_attention_heads=4, train_iters=1, save="wide"), *llama.split()
     )
-    megalith("convert", "--load", "twenty", "--save", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    megalith("convert", "--load", "wide", "--save", "HuggingFaceTB/SmolLM2-135M-Instruct")
     (folder / "meta-llama").mkdir()
     for size in ("7b", "70b"):
         (folder / f"meta-llama/Llama-2-{size}-hf").symlink_to(

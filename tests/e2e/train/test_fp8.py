@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from support.runs import LLAMA, contents, json_lines, latest, losses, resume, steps, tiny
+from support.runs import LLAMA, contents, json_lines, latest, losses, steps, tiny
 
 RECIPES = ["tensorwise", "delayed", "blockwise"]
 TENSOR = "--nproc-per-node 2 --tensor-model-parallel-size 2"
@@ -16,6 +16,7 @@ def fp8(recipe, **changes):
     shape = {"hidden_size": size, "ffn_hidden_size": size, "num_attention_heads": 4}
     run = {"seq_length": size // 2, "micro_batch_size": 1, "global_batch_size": 4, "train_iters": 3}
     run |= {"fp8_format": "hybrid", "fp8_recipe": recipe, "init_method_std": 0.1, "lr": 0.001}
+    run["bf16"] = None if "fp32" in changes else True
     return tiny(**{**shape, **run, **changes})
 
 
@@ -83,11 +84,11 @@ def test_a_resumed_run_reaches_the_same_bits(megalith, text, recipe):
     words = fp8(recipe, train_iters=6, fp8_amax_history_len=3, eval_interval=2, split="9,1,0")
     layout = f"{TENSOR} --sequence-parallel --fp8-param-gather".split()
     megalith(*words, *layout, "--save", "whole")
-    megalith(*words, *layout, "--save", "run", "--exit-interval", 3)
-    megalith(*resume(), *layout)
+    log = megalith(*words, *layout, "--save", "run", "--exit-interval", 3).stderr
+    megalith(*log.split("to go on: megalith ")[1].splitlines()[0].split())
     files = contents(latest(text.parent / "run"))
     assert files == contents(latest(text.parent / "whole"))
-    assert ("amax_history.safetensors" in files) == (recipe == "delayed")
+    assert ("optimizer_amax.safetensors" in files) == (recipe == "delayed")
 
 
 def test_the_history_suits_another_layout_and_is_checked(megalith, text):
@@ -100,11 +101,12 @@ def test_the_history_suits_another_layout_and_is_checked(megalith, text):
     assert "starts afresh" in megalith(*on, "--num-layers-at-end-in-bf16", 0).stderr
     assert "FP8 (" not in megalith(*on, "--fp8-format", "none").stderr
 
-    history = latest(text.parent / "run") / "amax_history.safetensors"
+    history = latest(text.parent / "run") / "optimizer_amax.safetensors"
     header = json.loads(history.read_bytes()[8:].split(b"}}")[0] + b"}}")
     assert {name.split(".")[1] for name in header if name.startswith("blocks")} == {"1"}
     history.write_bytes(history.read_bytes()[:-1] + b"\1")
-    assert "amax_history.safetensors does not match its checksum" in megalith.error(*on)
+    assert "optimizer_amax.safetensors does not match its checksum" in megalith.error(*on)
+    assert "optimizer_amax" in str(megalith("inspect", "run", status=2))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -130,8 +132,9 @@ def test_examples_get_rows_that_suit_fp8(megalith):
     rows = [{"input_ids": lot.choices(range(50), k=21)} for _ in range(40)]
     (megalith.folder / "a.jsonl").write_text(json_lines(rows))
     words = fp8("blockwise", data_path="a.jsonl", seq_length=None, train_iters=1, vocab_size=50)
+    words.remove("--bf16")  # On a CPU, FP8 must not lower the precision of everything else.
     log = megalith(*words, "--no-packing").stderr
-    assert "x 128 tokens" in log and "in bf16 and FP8" in log and "no effect" not in log
+    assert "x 128 tokens" in log and "in fp32 and FP8" in log and "no effect" not in log
 
 
 @pytest.mark.parametrize(
@@ -143,12 +146,13 @@ def test_examples_get_rows_that_suit_fp8(megalith):
         ("--seq-length 40", "use --seq-length 32"),
         (f"--seq-length 48 {TENSOR} --sequence-parallel", "multiple of 32 when 2 tensor ranks"),
         ("--fp16", "use --bf16"),
+        ("--fp8-e4m3", "exclude each other"),
         ("--first-last-layers-bf16", "leaves none of the 2 for FP8"),
         ("--fp8-recipe mxfp8", "tensorwise"),
     ],
 )
 def test_what_cannot_run_in_fp8_is_refused_by_name(megalith, text, flags, message):
-    assert message in megalith.error(*fp8("delayed"), *flags.split())
+    assert message in megalith.error(*fp8("delayed", bf16=None), *flags.split())
 
 
 def test_plan_offers_only_layouts_that_fp8_can_run(megalith):

@@ -71,14 +71,16 @@ def test_two_nodes_with_too_few_efa_devices_do_not_start(megalith, llama):
     assert "30 of 32" in found["evidence"]
 
 
-def test_mlperf_overlaps_without_slurm_and_records_its_versions(megalith, llama):
+def test_mlperf_overlaps_without_slurm_and_records_its_versions(megalith, text):
+    shape = {"hidden_size": 64, "num_attention_heads": 4, "ffn_hidden_size": 64}
+    megalith(*tiny(**shape, train_iters=1, save="llama"), *LLAMA.split())
     row = json.dumps({"input_ids": list(range(32)), "labels": list(range(32))}) + "\n"
     for name in ("train.jsonl", "validation.jsonl"):
         (megalith.folder / name).write_text(row * 8)
     before = sorted(EXAMPLES.rglob("*"))
-    shrunk = "--seq-length 32 --train-iters 1 --recompute-num-layers 1 --nproc-per-node 4"
-    log = recipe(megalith, "llama2-70b-lora", MODEL=llama)("train", *shrunk.split())
-    assert "overlap" in log.stderr
+    shrunk = "--seq-length 64 --train-iters 1 --nproc-per-node 4"
+    log = recipe(megalith, "llama2-70b-lora", MODEL="llama")("train", *shrunk.split())
+    assert "overlap" in log.stderr and "FP8 (hybrid" in log.stderr
     manifest = json.loads((latest(megalith.folder / "adapter") / "megalith.json").read_text())
     assert manifest["megalith"] and manifest["libraries"]["gloo"]
     assert sorted(EXAMPLES.rglob("*")) == before
