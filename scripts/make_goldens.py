@@ -73,6 +73,23 @@ def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
         "low_freq_factor": 0.5,
         "high_freq_factor": 4.0,
     }
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": sizes.window}
+    yarn |= {"beta_fast": 0.5, "beta_slow": 0.05}
+    longrope = {
+        "rope_type": "longrope",
+        "partial_rotary_factor": 4.5 / sizes.head,
+        "short_factor": [1.0, 1.2],
+        "long_factor": [1.5, 7.0],
+    }
+    sliding, full = "sliding_attention", "full_attention"
+    windowed = kin | {"sliding_window": sizes.window, "layer_types": [sliding, full]}
+    gemma = windowed | {"head_dim": sizes.head + 2, "final_logit_softcapping": 2.0}
+    proportional = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 30.0}
+    gemma4 = gemma | {
+        "model_type": "gemma4_text",
+        "global_head_dim": sizes.head + 6,
+        "rope_parameters": {sliding: rope, full: proportional},
+    }
     return {
         "gpt2": {
             "model_type": "gpt2",
@@ -121,19 +138,99 @@ def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
         },
         "qwen3": kin
         | {"model_type": "qwen3", "num_attention_heads": 2, "head_dim": sizes.head + 4},
+        "smollm3": kin
+        | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+        "gemma2": gemma
+        | {"model_type": "gemma2", "query_pre_attn_scalar": 11, "attn_logit_softcapping": 1.5},
+        "gemma3": gemma
+        | {
+            "model_type": "gemma3_text",
+            "query_pre_attn_scalar": 11,
+            "rope_parameters": {sliding: rope, full: {"rope_type": "linear", "factor": 8.0}},
+        },
+        "gemma4": gemma4
+        | {
+            "num_key_value_heads": 3,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+        "gemma4_small": gemma4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": [sliding, full, sliding, sliding, full],
+            "num_kv_shared_layers": 3,
+            "rms_norm_eps": 0.03,  # A layer's own branch can be tiny, and a norm follows it.
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 7,
+            "vocab_size_per_layer_input": sizes.vocab,
+        },
+        "phi3": kin
+        | {
+            "model_type": "phi3",
+            "pad_token_id": 2,
+            "sliding_window": sizes.window + 2,
+            "original_max_position_embeddings": sizes.window,
+            "rope_parameters": rope | longrope,
+        },
+        "granite": kin
+        | {
+            "model_type": "granite",
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.15,
+            "logits_scaling": 1.7,
+            "mlp_bias": True,
+        },
+        "olmo2": kin | {"model_type": "olmo2", "tie_word_embeddings": False},
+        "olmo3": windowed
+        | {"model_type": "olmo3", "rope_parameters": {sliding: rope, full: rope | yarn}},
+        "ministral3": kin
+        | {
+            "model_type": "ministral3",
+            "head_dim": sizes.head + 2,
+            "rope_parameters": rope
+            | yarn
+            | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.7},
+        },
+        "qwen3_5": kin
+        | {
+            "model_type": "qwen3_5_text",
+            "head_dim": 2 * sizes.head + 4,
+            "layer_types": ["linear_attention", full],
+            "rope_parameters": rope | {"partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]},
+            "rms_norm_eps": 0.03,  # The rule's first outputs are tiny, and a norm follows them.
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": sizes.head + 3,
+            "linear_value_head_dim": sizes.head + 1,
+        },
     }
 
 
 def random_model(config: dict[str, Any]) -> Any:
     """Gains of 1, biases of 0 and tiny matrices would hide most mistakes, so none is left so."""
     auto: Any = transformers.AutoModelForCausalLM
-    model = auto.from_config(transformers.AutoConfig.for_model(**config))
+    # The default attention leaves out Gemma 2's cap on the scores.
+    attention = "eager" if config["model_type"] == "gemma2" else None
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    model = auto.from_config(settings, attn_implementation=attention)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 2:
                 weight.normal_(0, model.config.hidden_size**-0.5)
-            else:
-                weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+            elif name.endswith("A_log"):  # Slow decay, so that distant tokens matter.
+                weight.normal_(-3, 1)
+            else:  # Around the class's own start, which is 0 where a gain is 1 + the weight.
+                is_gain = weight.ndim == 1 and not name.endswith("bias") and bool(weight.any())
+                weight.normal_(1 if is_gain else 0, 0.3)
+            # Gemma 4 scales neither its scores nor its branches. With gains near 1, one rounding of
+            # the weights moves PyTorch's own tenth gradient norm by a quarter.
+            if config["model_type"] == "gemma4_text" and ("q_norm" in name or ".post_" in name):
+                weight *= 0.3
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2)
     return model.train()
 
 
@@ -156,7 +253,7 @@ def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path) -> None:
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(
         [
-            {"params": [w for w in weights if w.ndim == 2], "weight_decay": WEIGHT_DECAY},
+            {"params": [w for w in weights if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0},
         ],
         lr=LEARNING_RATE,

@@ -7,7 +7,8 @@ namespace {
 
 AttentionMemory needs_of(const op::Attention& op) {
   const int64_t tiles = TileBuffers::bytes(op, /*backward=*/true);
-  if (op.qkv.type() == DType::kF32 || op.heads.size % 8 != 0) return {tiles, tiles, tiles};
+  if (op.qkv.type() == DType::kF32 || op.heads.size % 8 != 0 || op.soft_cap > 0)
+    return {tiles, tiles, tiles};
 
   const int64_t length = round_up(op.attention_mask.sequence_length, 128);
   const int64_t tokens = op.qkv.rows() / op.attention_mask.sequence_length * length;

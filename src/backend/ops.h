@@ -15,7 +15,9 @@
 #include <variant>
 
 #include "backend/ops/attention.h"
+#include "backend/ops/delta_net.h"
 #include "backend/ops/fp8.h"
+#include "backend/ops/heads.h"
 #include "backend/ops/kv_cache.h"
 #include "backend/ops/logits.h"
 #include "backend/ops/matmul.h"
@@ -30,10 +32,13 @@
 #define MEGALITH_FOR_EACH_OP(X)                                                        \
   X(Cast) X(Fill) X(FillNormal) X(Embedding) X(ScatterAdd)                             \
   X(DropoutAdd) X(Rotary) X(Activation) X(ActivationBackward)                          \
-  X(ColumnSum) X(Norm) X(NormBackward) X(HeadNorm) X(HeadNormBackward)                 \
+  X(ColumnSum) X(Norm) X(NormBackward)                                                 \
+  X(Scale) X(Gate) X(GateBackward) X(HeadDot) X(HeadNorm) X(HeadNormBackward)          \
+  X(Convolution) X(ConvolutionBackward) X(DeltaGates) X(DeltaGatesBackward)            \
+  X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
   X(Amax) X(Quantize) X(Transpose) X(UpdateAmax)                                       \
-  X(CrossEntropy) X(LogitSummary) X(Sample)                                            \
+  X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Sample)                                 \
   X(Sum) X(ClipFactor) X(AdamW)
 // clang-format on
 

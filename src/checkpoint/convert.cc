@@ -24,19 +24,26 @@ class Writer {
     const ModelSpec& spec = conversion.config.spec;
     if (conversion.target == Conversion::Target::kHuggingFace) {
       for (const NamedTensor& layout :
-           name_tensors(conversion.config.family, spec, conversion.table)) {
+           name_tensors(conversion.config.in_weights(), spec, conversion.table)) {
         const LazyTensor rows = conversion.weights[layout.param.index].gather(layout.runs);
         add(layout.name, layout.transposed ? rows.transposed() : rows);
+        headings_.back().shape = layout.dimensions(conversion.table);
       }
+      if (!conversion.other_towers) return;
+      for (const auto& [name, tensor] : *conversion.other_towers)
+        bytes_ += std::ssize(tensor.bytes);
       return;
     }
+    if (conversion.other_towers && !conversion.other_towers->empty())
+      refuse("Megatron's format has no place for {} and the like; use --to hf",
+             conversion.other_towers->begin()->first);
+    args_ = pickled_args(conversion.config, conversion.type.value_or(conversion.weights[0].type()));
     for (const Param param : conversion.table.all()) {
       const ParamSpec& ours = conversion.table[param];
       const RowOrder order = ours.sections.size() == 3 ? RowOrder::kByGroup : RowOrder::kParts;
       add(to_megatron_name(ours.name),
           conversion.weights[param.index].gather(runs_in_order(order, ours, spec.heads(), 1)));
     }
-    args_ = pickled_args(conversion.config, main_type());
   }
 
   int64_t bytes() const { return bytes_; }
@@ -59,12 +66,16 @@ class Writer {
 
   DType main_type() const { return headings_[0].type; }  // The embedding's.
 
-  void stream(size_t index, const ByteSink& sink) {
-    values_[index].stream(headings_[index].type, [&](std::string_view bytes) {
+  ByteSink with_progress(const ByteSink& sink) {
+    return [&](std::string_view bytes) {
       if (interrupt_signal()) throw Interrupted();
       sink(bytes);
       progress_.value().update(done_ += std::ssize(bytes));
-    });
+    };
+  }
+
+  void stream(size_t index, const ByteSink& sink) {
+    values_[index].stream(headings_[index].type, with_progress(sink));
   }
 
   static void write_file(const fs::path& path,
@@ -75,13 +86,15 @@ class Writer {
   }
 
   void write_hugging_face(const fs::path& folder) {
-    const TensorFilesPlan plan = plan_tensor_files("model", headings_);
+    const TensorFilesPlan plan =
+        plan_tensor_files("model", headings_, kUsualFileBytes, conversion_.other_towers);
     const bool sharded = plan.files.size() > 1;
     size_t next = 0;
     for (const TensorFilesPlan::File& file : plan.files) {
       write_file(folder / (sharded ? file.name : "model.safetensors"), [&](const ByteSink& sink) {
         sink(file.header);
         for (size_t i = 0; i < file.tensors; ++i) stream(next++, sink);
+        if (file.copied) stream_tensors(*file.copied, with_progress(sink));
       });
     }
     std::map<std::string, std::string> small = conversion_.side_files;

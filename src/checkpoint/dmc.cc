@@ -81,6 +81,12 @@ std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoin
   if (checkpoint.config().spec.widest_window() > 0) {
     refuse("{} has sliding-window attention, for which DMC is not defined; use --no-dmc", name);
   }
+  const ModelSpec& spec = checkpoint.config().spec;
+  if (std::ranges::any_of(spec.blocks, [&](const LayerSpec& layer) {
+        return layer.delta_net || layer.attention.kv_source ||
+               layer.attention.heads != spec.heads();
+      }))
+    refuse("{} has layers whose caches differ, for which DMC is not defined; use --no-dmc", name);
   Dmc dmc;
   if (const std::string value = stored(checkpoint, "dmc_window_size");
       !value.empty() && !flags.window) {

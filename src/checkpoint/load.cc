@@ -41,8 +41,15 @@ Source read_hugging_face(const Location& location, const std::string& name, HubF
     info("taking {}; for DeepSpeed's fp32 weights, name the global_step folder beside it",
          location.file.string());
   }
-  source.weights = [file = location.file, config = source.config](const ParamTable& table) {
-    return match_weights(weights_in(file), file, config.family, config.spec, table);
+  std::optional<StoredTensors> text_model;
+  if (source.config.is_tower && needs == HubFiles::kModel) {
+    text_model = TensorFiles(location.file).tensors();
+    source.other_towers = split_off_other_towers(*text_model, folder, source.config);
+  }
+  source.weights = [text_model, file = location.file,
+                    config = source.config](const ParamTable& table) {
+    return match_weights(text_model ? weights_among(*text_model, file) : weights_in(file), file,
+                         config, table);
   };
   return source;
 }
@@ -225,7 +232,7 @@ std::map<Role, Weights> Checkpoint::optimizer_state(const ModelSpec& spec, const
   TensorMatcher matcher(weights_in(*path), *path, spec, table);
   std::map<Role, Weights> state;
   for (const auto& [role, prefix] : saved_state(table, matcher.has("master.tokens.weight"))) {
-    state[role] = matcher.take("megalith", fmt::format("{}.", prefix));
+    state[role] = matcher.take({"megalith"}, fmt::format("{}.", prefix));
   }
   matcher.require_none_left();
   return state;

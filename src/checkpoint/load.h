@@ -30,6 +30,7 @@ class Checkpoint {
   // Also looks in the parent folder, for a Megatron, DeepSpeed or GPT-NeoX checkpoint.
   fs::path tokenizer_nearby() const;
   const ModelConfig& config() const { return source_.config; }
+  const OtherTowers& other_towers() const { return source_.other_towers; }
   const std::optional<Manifest>& manifest() const { return source_.manifest; }
   // The state of a resumable Megatron, DeepSpeed or GPT-NeoX run: its iteration, consumed_samples
   // and updated_samples. The last two are 0 if its files do not store them.

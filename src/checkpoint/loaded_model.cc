@@ -56,8 +56,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
 
   // A dry run with a cache of one token shows how much memory everything else takes.
   Workspace least(Workspace::Notes::kNone);
-  const int64_t one_token =
-      spec.layers() * 2 * spec.heads().kv_width() * PagedCache::kPage * size_of(type_);
+  const int64_t one_token = PageLayout(spec).least_size() * size_of(type_);
   dry_run(spec, options, {cache.slots, cache.positions, one_token, cache.dmc}, least);
   const int64_t free = backend.free_bytes(),
                 mapped = mapped_weights_.mapped_bytes() + mapped_weights_.copied_bytes();

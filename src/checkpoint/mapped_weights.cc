@@ -30,8 +30,9 @@ MappedWeights::MappedWeights(const Weights& weights, const ParamTable& table, DT
       tensors_[name] = copy ? ConstTensor(copy)
                             : ConstTensor(uintptr_t(stored.data()), values.type(), values.shape(),
                                           Memory::kDevice);
-      // If the head is not tied, only the embedding rows of the tokens in the text are ever read.
-      entries_.push_back({values, copy, name != "tokens.weight" || !table.find("head.weight")});
+      // Of an embedding that is not the head too, only the rows of the text's tokens are read.
+      const bool is_head = name == "tokens.weight" && !table.find("head.weight");
+      entries_.push_back({values, copy, is_head || !name.ends_with("tokens.weight")});
       mapped_bytes_ += std::ssize(stored);
     }
     return copies.used();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/hf/config_json.h"
+#include "checkpoint/hf/other_towers.h"
 #include "checkpoint/locate.h"
 #include "checkpoint/native/manifest.h"
 #include "checkpoint/reshard/lazy_tensor.h"
@@ -29,6 +30,7 @@ struct Source {
   fs::path base_folder;  // For an adapter, its base model's folder.
   // For an adapter, the base model's own weights, even those that the adapter replaces.
   std::function<Weights(const ParamTable&)> base_weights;
+  OtherTowers other_towers;
   std::optional<Manifest> manifest, base_manifest;
 };
 

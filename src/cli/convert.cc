@@ -84,8 +84,13 @@ class ConvertCommand final : public Command {
       result["rounding_error"] = written == DType::kF32 ? 0 : error;
     }
 
-    const Conversion conversion{config,  table,  weights, side_files(checkpoint, config),
-                                target_, written};
+    const Conversion conversion{config,
+                                table,
+                                weights,
+                                side_files(checkpoint, config),
+                                target_,
+                                written,
+                                &checkpoint.other_towers().tensors};
     if (target_ == Conversion::Target::kHuggingFace && config.family == "megalith") {
       warn_of("megalith-only",
               "no Hugging Face class has this architecture, so only Megalith will open the result");
@@ -103,14 +108,14 @@ class ConvertCommand final : public Command {
   // A config that was made from stored args learns its end token here.
   std::map<std::string, std::string> side_files(const Checkpoint& checkpoint,
                                                 ModelConfig& config) const {
-    std::map<std::string, std::string> files;
+    std::map<std::string, std::string> files = checkpoint.other_towers().files;
     if (const auto tokenizer = open_tokenizer(tokenizer_, checkpoint.tokenizer_folder())) {
       if (tokenizer->vocab_size() > config.spec.vocab) {
         warn_of("odd-tokenizer",
                 "the tokenizer has {} tokens and the model {}; is it the model's own?",
                 human_count(tokenizer->vocab_size()), human_count(config.spec.vocab));
       }
-      files = tokenizer->files();
+      for (const auto& [name, bytes] : tokenizer->files()) files[name] = bytes;
       if (config.end_tokens.empty() && !fs::exists(checkpoint.folder() / "config.json")) {
         config = make_model_config(config.spec, config.dropout, tokenizer->end_of_document());
       }

@@ -26,6 +26,9 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
   table.unstored.add("--finetune", c.finetune, "Take only the weights from --load");
   table.unstored.add("--pretrained-checkpoint", "MODEL", c.pretrained,
                      "Start from these weights while --load holds nothing");
+  table.unstored.add(
+      "--model-config", "CONFIG", c.model_config,
+      "Start from random weights, in the shape of a config.json or of a model's folder or name");
   table.unstored.add_custom("--exit-on-missing-checkpoint", Flag::Arity::kSwitch, "",
                             "Never take an empty --load for a first start", [](const Values&) {});
   table.unstored.add("--allow-data-change", c.allow_data_change,

@@ -77,7 +77,7 @@ struct RunConfig {
   bool recompute = false, recompute_some = false;
   std::optional<int64_t> recompute_layers;
 
-  std::string load, pretrained, save;
+  std::string load, pretrained, model_config, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;
   bool allow_data_change = false, no_save = false;
   int64_t save_interval = 1000;

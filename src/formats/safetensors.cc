@@ -144,22 +144,31 @@ void TensorFiles::add_file(const fs::path& path) {
 }
 
 TensorFilesPlan plan_tensor_files(const std::string& stem,
-                                  const std::vector<TensorHeading>& tensors, int64_t file_bytes) {
+                                  const std::vector<TensorHeading>& tensors, int64_t file_bytes,
+                                  const StoredTensors* copied) {
   struct Shard {
     Json header = {{"__metadata__", {{"format", "pt"}}}};
-    std::vector<const TensorHeading*> tensors;
+    std::vector<std::string> names;
     int64_t bytes = 0;
+    const StoredTensors* copied = nullptr;
+
+    void add(const std::string& name, std::string_view type, const std::vector<int64_t>& shape,
+             int64_t size) {
+      header[name] = {{"dtype", type}, {"shape", shape}, {"data_offsets", {bytes, bytes + size}}};
+      names.push_back(name);
+      bytes += size;
+    }
   };
   std::vector<Shard> shards(1);
   for (const TensorHeading& tensor : tensors) {
     const int64_t bytes = elements_in(tensor.shape).value() * size_of(tensor.type);
     if (shards.back().bytes > 0 && shards.back().bytes + bytes > file_bytes) shards.emplace_back();
-    Shard& shard = shards.back();
-    shard.header[tensor.name] = {{"dtype", torch_type(tensor.type).name},
-                                 {"shape", tensor.shape},
-                                 {"data_offsets", {shard.bytes, shard.bytes + bytes}}};
-    shard.tensors.push_back(&tensor);
-    shard.bytes += bytes;
+    shards.back().add(tensor.name, torch_type(tensor.type).name, tensor.shape, bytes);
+  }
+  if (copied && !copied->empty()) {
+    shards.emplace_back().copied = copied;
+    for (const auto& [name, tensor] : *copied)
+      shards.back().add(name, tensor.type_name, tensor.shape, std::ssize(tensor.bytes));
   }
 
   TensorFilesPlan plan{.index_name = stem + ".safetensors.index.json"};
@@ -169,13 +178,24 @@ TensorFilesPlan plan_tensor_files(const std::string& stem,
     const auto name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, ++number, shards.size());
     std::string header = dump_json(shard.header);
     header.resize(round_up(std::ssize(header) + 8, 256) - 8, ' ');  // Aligns the data.
-    plan.files.push_back({name, packed(uint64_t{header.size()}) + header, shard.tensors.size()});
-    for (const TensorHeading* tensor : shard.tensors) shard_of[tensor->name] = name;
+    plan.files.push_back({name, packed(uint64_t{header.size()}) + header,
+                          shard.copied ? 0 : shard.names.size(), shard.copied});
+    for (const std::string& tensor : shard.names) shard_of[tensor] = name;
     total += shard.bytes;
   }
   const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", shard_of}};
   plan.index = dump_json(index, 2) + "\n";
   return plan;
+}
+
+void stream_tensors(const StoredTensors& tensors, const ByteSink& sink) {
+  constexpr size_t kPiece = 16 << 20;
+  for (const auto& [name, tensor] : tensors) {
+    for (size_t at = 0; at < tensor.bytes.size(); at += kPiece) {
+      sink(tensor.bytes.substr(at, kPiece));
+      tensor.file->evict(tensor.bytes.substr(at, kPiece));
+    }
+  }
 }
 
 }  // namespace megalith

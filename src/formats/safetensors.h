@@ -43,6 +43,7 @@ struct TensorFilesPlan {
     std::string name;    // STEM-00001-of-0000N.safetensors
     std::string header;  // The bytes of the next `tensors` tensors follow it, in order.
     size_t tensors = 0;
+    const StoredTensors* copied = nullptr;  // Or else those of these, in the order of their names.
   };
   std::vector<File> files;
   std::string index_name, index;
@@ -50,8 +51,13 @@ struct TensorFilesPlan {
 
 inline constexpr int64_t kUsualFileBytes = 5'000'000'000;
 
+// Tensors that are `copied` get a file of their own. They must outlive the plan.
 TensorFilesPlan plan_tensor_files(const std::string& stem,
                                   const std::vector<TensorHeading>& tensors,
-                                  int64_t file_bytes = kUsualFileBytes);
+                                  int64_t file_bytes = kUsualFileBytes,
+                                  const StoredTensors* copied = nullptr);
+
+// Sends the tensors' bytes, and leaves none of their pages in the resident set.
+void stream_tensors(const StoredTensors& tensors, const ByteSink& sink);
 
 }  // namespace megalith

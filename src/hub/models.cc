@@ -15,10 +15,17 @@ namespace {
 
 // Fetched in this order, and the weights last. So a snapshot that has a tokenizer or weights has
 // the settings too, however the download ended.
-const std::string kSettings[] = {"config.json",           "generation_config.json",
-                                 "tokenizer_config.json", "special_tokens_map.json",
-                                 "added_tokens.json",     "chat_template.jinja",
-                                 "chat_template.json",    "adapter_config.json"};
+const std::string kSettings[] = {"config.json",
+                                 "generation_config.json",
+                                 "tokenizer_config.json",
+                                 "special_tokens_map.json",
+                                 "added_tokens.json",
+                                 "chat_template.jinja",
+                                 "chat_template.json",
+                                 "adapter_config.json",
+                                 "preprocessor_config.json",
+                                 "processor_config.json",
+                                 "video_preprocessor_config.json"};
 const std::string kTokenizers[] = {"tokenizer.json", "tokenizer.model", "merges.txt", "vocab.json"};
 // In the order of preference.
 const std::string kWeights[] = {"model.safetensors",         "model.safetensors.index.json",

@@ -23,11 +23,11 @@ int64_t Batcher::unread(const Running& running) const {
 bool Batcher::can_admit(const Sequence& sequence) const {
   const double compression = cache_.compression(running_[0].slot).overall();
   const auto pages = [&](int64_t tokens) {
-    return cache_.pages_for(std::llround(double(tokens) / compression) + 1);
+    return cache_.blocks_for(std::llround(double(tokens) / compression) + 1);
   };
   int64_t wanted = pages(std::ssize(sequence.ids));
   for (const Running& running : running_) wanted += pages(unread(running));
-  return wanted <= cache_.free_pages();
+  return wanted <= cache_.free_blocks();
 }
 
 void Batcher::admit() {
@@ -66,6 +66,7 @@ void Batcher::pass() {
   std::vector<Running*> answered;
   int64_t tokens = 0, decoded = 0;
   for (size_t i = 0; i < running_.size(); ++i) {
+    cache_.set_length(running_[i].slot, std::ssize(running_[i].sequence->ids));
     const int64_t left = unread(running_[i]);
     const int64_t count = reserve(i, std::min(left, decoder_.max_tokens() - tokens));
     if (count == 0) continue;

@@ -66,8 +66,8 @@ class Generator {
   };
 
   Answer& add(const Prompt& prompt) {
-    if (!cache_.merges() &&
-        cache_.pages_for(std::ssize(prompt.ids)) * cache_.page_bytes() > cache_.capacity_bytes()) {
+    if (!cache_.merges() && cache_.blocks_for(std::ssize(prompt.ids)) * cache_.block_bytes() >
+                                cache_.capacity_bytes()) {
       refuse_too_long(prompt);
     }
     const std::span<const int32_t> before = prompt.asks ? std::span<const int32_t>() : prompt.ids;

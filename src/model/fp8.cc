@@ -1,27 +1,43 @@
 #include "model/fp8.h"
 
+#include "model/linears.h"
+
 namespace megalith {
+namespace {
+
+struct Size {
+  std::string_view name;
+  int64_t on_one_rank, whole;
+};
+
+// Both sides of each of a block's weights.
+std::vector<Size> sizes_of(const ModelSpec& spec, const LayerSpec& layer, int ranks) {
+  std::vector<Size> sizes{{"the hidden size", spec.hidden_size, spec.hidden_size}};
+  for (const LinearShape& linear : linears_of(spec, layer)) {
+    int64_t rows = 0;
+    for (const NamedSection& each : linear.sections) rows += each.section.rows_on_one_of(ranks);
+    sizes.push_back(linear.shard_dim == ShardDim::kRows
+                        ? Size{linear.sharded_size, rows, linear.out()}
+                        : Size{linear.sharded_size, linear.in / ranks, linear.in});
+  }
+  return sizes;
+}
+
+}  // namespace
 
 std::string why_not_fp8(const Fp8Settings& fp8, const ModelSpec& spec, const Layout& layout,
                         int64_t sequence_length) {
   const char* needs = fp8.by_blocks() ? "--fp8-recipe blockwise needs" : "FP8 needs";
   for (int64_t layer = 0; layer < spec.layers(); ++layer) {
     if (!fp8.covers(layer, spec.layers())) continue;
-    const LayerSpec& block = spec.blocks[layer];
-    for (const auto& [name, size, ranks] :
-         {std::tuple("the hidden size", spec.hidden_size, 1),
-          {"the MLP's width", block.mlp.hidden_size, layout.tensor},
-          {"the width of the query heads", block.attention.heads.query_width(), layout.tensor},
-          {"the width of the query, key and value heads", block.attention.heads.qkv_width(),
-           layout.tensor}}) {
-      if (size / ranks % fp8.multiple() == 0) continue;
-      const bool fits_whole = size % fp8.multiple() == 0;
+    for (const auto& [name, size, whole] : sizes_of(spec, spec.blocks[layer], layout.tensor)) {
+      if (size % fp8.multiple() == 0) continue;
       return fmt::format(
           "{} sizes that are multiples of {}, and {} is {}{}; {}", needs, fp8.multiple(), name,
-          size / ranks, ranks > 1 ? fmt::format(" on each of {} tensor ranks", ranks) : "",
-          fits_whole                         ? "lower --tensor-model-parallel-size"
-          : size / ranks % kFp8Multiple == 0 ? "use --fp8-recipe tensorwise"
-                                             : "change that size, or leave --fp8-format out");
+          size, size < whole ? fmt::format(" on each of {} tensor ranks", layout.tensor) : "",
+          whole % fp8.multiple() == 0 ? "lower --tensor-model-parallel-size"
+          : size % kFp8Multiple == 0  ? "use --fp8-recipe tensorwise"
+                                      : "change that size, or leave --fp8-format out");
     }
   }
   const int parts = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;

@@ -6,25 +6,34 @@ Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, 
     : spec_(std::move(spec)),
       type_(options.type),
       fp8_(options.fp8),
+      positions_(options.positions),
+      shared_width_(SharedColumns(spec_, mesh.layout().tensor).width),
       workspace_(workspace),
       mesh_(mesh),
       table_(mesh.layout(), mesh.place(), options.mapped),
       params_(build_units(options), workspace) {
   rotary_tables_.resize(units_.size());
   for (int64_t layer = 0; layer < spec_.layers(); ++layer) {
-    const std::optional<RotarySpec>& rotary = spec_.blocks[layer].attention.rotary;
-    if (!rotary) continue;
-    int64_t first = 0;
-    while (spec_.blocks[first].attention.rotary != rotary) ++first;
-    rotary_tables_[1 + layer] =
-        first < layer ? rotary_tables_[1 + first] : make_rotary_table(*rotary, options.positions);
+    const AttentionSpec& own = spec_.blocks[layer].attention;
+    if (!own.rotary) continue;
+    const auto is_alike = [&](const LayerSpec& other) {
+      return other.attention.rotary == own.rotary && other.attention.query_scale == own.query_scale;
+    };
+    RotaryTables& tables = rotary_tables_[1 + layer];
+    tables =
+        rotary_tables_[1 + (std::ranges::find_if(spec_.blocks, is_alike) - spec_.blocks.begin())];
+    if (tables.table) continue;
+    tables.table = make_rotary_table(*own.rotary, {});
+    if (own.query_scale != QueryScale())
+      tables.query_table = make_rotary_table(*own.rotary, own.query_scale);
   }
 }
 
-Tensor Model::make_rotary_table(const RotarySpec& rotary, int64_t positions) const {
-  const Tensor table = workspace_.state.take(DType::kF32, {positions, rotary.channels});
+Tensor Model::make_rotary_table(const RotarySpec& rotary, const QueryScale& scale) const {
+  const Tensor table =
+      workspace_.state.take(DType::kF32, {rotary_rows(rotary, positions_), rotary.channels});
   if (workspace_.is_dry()) return table;
-  const std::vector<float> angles = rotary_table(rotary, positions);
+  const std::vector<float> angles = rotary_table(rotary, positions_, scale);
   workspace_.queue().run(
       op::Copy{ConstTensor::on_host(angles.data(), DType::kF32, table.shape()), table});
   workspace_.queue().wait();
@@ -32,21 +41,21 @@ Tensor Model::make_rotary_table(const RotarySpec& rotary, int64_t positions) con
 }
 
 const ParamTable& Model::build_units(const ModelOptions& options) {
-  const Init init{
-      float(options.init_std),
-      float(options.output_init_std.value_or(options.init_std / std::sqrt(2 * spec_.layers())))};
-  table_.begin_unit();
-  auto embedding = std::make_unique<InputEmbedding>(table_, spec_, init);
+  const auto begin_unit = [&](const std::string& prefix) {
+    table_.begin_unit();
+    return LayerContext{
+        table_, spec_, prefix, float(options.init_std),
+        float(options.output_init_std.value_or(options.init_std / std::sqrt(2 * spec_.layers())))};
+  };
+  auto embedding = std::make_unique<InputEmbedding>(begin_unit(""));
   const TokenMatrix& tokens = embedding->tokens();
   units_.push_back(std::move(embedding));
-  for (int64_t layer = 0; layer < spec_.layers(); ++layer) {
-    table_.begin_unit();
-    units_.push_back(std::make_unique<Block>(table_, spec_, init, layer));
-  }
-  table_.begin_unit();
-  units_.push_back(std::make_unique<LmHead>(table_, spec_, init, tokens));
+  for (int64_t layer = 0; layer < spec_.layers(); ++layer)
+    units_.push_back(std::make_unique<Block>(begin_unit(block_prefix(layer)), layer));
+  units_.push_back(std::make_unique<LmHead>(begin_unit(""), tokens));
   table_.assign([&](ParamSpec& param) {
-    const bool frozen = !options.trainable || (spec_.lora && !trained_with(spec_.lora, param.name));
+    const bool frozen = !options.trainable || param.is_buffer ||
+                        (spec_.lora && !trained_with(spec_.lora, param.name));
     param.optimizer = frozen ? Optimizer::kFrozen : Optimizer::kAdamW;
     param.type =
         frozen && param.shape.rank() == 2 ? options.frozen_matrix_type.value_or(type_) : type_;
@@ -59,7 +68,8 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
   return table_;
 }
 
-ConstTensor Model::infer(const Batch& batch, Arena& slot) const {
+ConstTensor Model::infer(Batch batch, Arena& slot) const {
+  batch.shared = take_shared(batch.size(), slot);
   Tensor x = take_hidden_states(batch.size(), slot), y = slot.take_like(x);
   for (int index = 0; index < head_index(); ++index) {
     const Arena::Scope scope(slot);

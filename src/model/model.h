@@ -32,6 +32,7 @@ class Model {
   const ModelSpec& spec() const { return spec_; }
   DType type() const { return type_; }
   const std::optional<Fp8Settings>& fp8() const { return fp8_; }
+  int64_t positions() const { return positions_; }
   const ParamStore& params() const { return params_; }
   const Mesh& mesh() const { return mesh_; }
   Workspace& workspace() const { return workspace_; }
@@ -54,13 +55,17 @@ class Model {
   Tensor take_hidden_states(int64_t tokens, Arena& arena) const {
     return arena.take(type_, {local_tokens().size(tokens), spec_.hidden_size});
   }
+  // For Batch::shared or its gradient. It is absent if the model has no use for it.
+  Tensor take_shared(int64_t tokens, Arena& arena) const {
+    return shared_width_ > 0 ? arena.take(type_, {tokens, shared_width_}) : Tensor();
+  }
 
   // Runs all units before the head and returns the hidden states, [tokens, hidden size] in `slot`.
   // Nothing is saved for a backward pass.
-  ConstTensor infer(const Batch& batch, Arena& slot) const;
+  ConstTensor infer(Batch batch, Arena& slot) const;
 
  private:
-  Tensor make_rotary_table(const RotarySpec& rotary, int64_t positions) const;
+  Tensor make_rotary_table(const RotarySpec& rotary, const QueryScale& scale) const;
   const ParamTable& build_units(const ModelOptions& options);
   Partition local_tokens() const {
     return mesh_.layout().sequence_parallel ? mesh_.place().tensor : Partition();
@@ -69,12 +74,13 @@ class Model {
   ModelSpec spec_;
   DType type_;
   std::optional<Fp8Settings> fp8_;
+  int64_t positions_, shared_width_;
   Workspace& workspace_;
   const Mesh& mesh_;
   ParamTable table_;
   std::vector<std::unique_ptr<Unit>> units_;
   ParamStore params_;
-  std::vector<Tensor> rotary_tables_;  // By unit. Layers with equal settings share one.
+  std::vector<RotaryTables> rotary_tables_;  // By unit. Layers with equal settings share them.
 };
 
 }  // namespace megalith

@@ -8,25 +8,47 @@
 namespace megalith {
 namespace {
 
-ModelSpec miniature(ModelSpec spec, const std::optional<Fp8Settings>& fp8) {
+// Sizes that are not a multiple of 8 take other kernels, so the miniature keeps the remainder.
+LayerSpec shrunk(LayerSpec layer, int64_t multiple) {
+  layer.mlp.hidden_size = 128 + layer.mlp.hidden_size % 8;
+  Heads& heads = layer.attention.heads;
+  const int64_t kv = std::lcm(2, multiple / std::gcd(multiple, heads.size));
+  heads = {heads.group() > 1 ? 2 * kv : kv, kv, heads.size};
+  if (layer.attention.window > 0) layer.attention.window = kMiniatureLength / 4;
+  if (std::optional<DeltaNetSpec>& net = layer.delta_net) {
+    net->value_heads = std::lcm(2, multiple);
+    net->key_heads = net->value_heads / 2;
+  }
+  return layer;
+}
+
+// It has one layer of each kind, or two if some layers are in FP8 and some are not.
+ModelSpec miniature(const ModelSpec& whole, int64_t multiple, bool twice) {
+  ModelSpec spec = whole;
   spec.vocab = 250;
   if (spec.padding_token) spec.padding_token = 0;
   spec.max_positions = kMiniatureLength;
-  // Sizes that are not a multiple of 8 take other kernels, so the miniature keeps the remainder.
-  const int64_t multiple = fp8 ? fp8->multiple() : 1;
   spec.hidden_size = round_up(64, multiple) + spec.hidden_size % 8;
-  // One layer, with whatever kernels any layer needs.
-  LayerSpec layer = spec.blocks.at(0);
-  layer.mlp.hidden_size = 128 + layer.mlp.hidden_size % 8;
-  const int64_t kv = std::lcm(2, multiple / std::gcd(multiple, spec.heads().size));
-  layer.attention.heads = {spec.heads().group() > 1 ? 2 * kv : kv, kv, spec.heads().size};
-  layer.attention.rotary = spec.first_rotary();
-  layer.attention.window = spec.widest_window() > 0 ? kMiniatureLength / 4 : 0;
-  // It comes twice if some layers are in FP8 and some are not.
-  spec.blocks.assign(fp8 && fp8->first_bf16_layers + fp8->last_bf16_layers > 0 ? 2 : 1, layer);
-  std::erase_if(spec.lora.sites, [](const auto& site) {
-    return !site.starts_with("blocks.0.") && !site.starts_with("blocks.1.");
-  });
+  spec.blocks.clear();
+  spec.lora.sites.clear();
+  std::vector<int64_t> kind_of;
+  for (const LayerSpec& original : whole.blocks) {
+    LayerSpec layer = shrunk(original, multiple);
+    if (std::optional<int64_t>& source = layer.attention.kv_source) source = kind_of[*source];
+    const int64_t kind = std::ranges::find(spec.blocks, layer) - spec.blocks.begin();
+    if (kind == spec.layers()) spec.blocks.push_back(layer);
+    kind_of.push_back(kind);
+  }
+  const int64_t kinds = spec.layers();
+  for (int64_t kind = 0; twice && kind < kinds; ++kind) spec.blocks.push_back(spec.blocks[kind]);
+  for (int64_t layer = 0; layer < spec.layers(); ++layer) {
+    const std::string original =
+        block_prefix(std::ranges::find(kind_of, layer % kinds) - kind_of.begin());
+    for (const std::string& site : whole.lora.sites) {
+      if (site.starts_with(original))
+        spec.lora.sites.insert(block_prefix(layer) + site.substr(original.size()));
+    }
+  }
   spec.lora.rank = std::min<int64_t>(spec.lora.rank, 64);
   for (std::vector<int32_t>* ids : {&spec.lora.tokens.embedding, &spec.lora.tokens.head}) {
     if (!ids->empty()) *ids = {1, 2, 5};
@@ -39,14 +61,17 @@ ModelSpec miniature(ModelSpec spec, const std::optional<Fp8Settings>& fp8) {
 void check_device(Backend& backend, const ModelSpec& spec, DType type,
                   const std::function<void(const Model&)>& use, std::optional<Fp8Settings> fp8) {
   if (!backend.is_gpu()) return;
-  const ModelSpec small = miniature(spec, fp8);
+  const bool is_mixed = fp8 && fp8->first_bf16_layers + fp8->last_bf16_layers > 0;
+  const ModelSpec small = miniature(spec, fp8 ? fp8->multiple() : 1, is_mixed);
   if (fp8) {
-    fp8->first_bf16_layers = small.layers() - 1;
+    fp8->first_bf16_layers = is_mixed ? small.layers() / 2 : 0;
     fp8->last_bf16_layers = 0;
   }
   const Stopwatch clock;
   cross_check(backend, type, [&](Backend& subject) {
-    const int64_t ample = small.layers() * ceil_div(small.heads().kv_width(), 256) * (16 << 20);
+    int64_t ample = 0;
+    for (const LayerSpec& layer : small.blocks)
+      ample += ceil_div(linears_of(small, layer)[0].out(), 1024) * (16 << 20);
     Workspace workspace(subject, {ample, ample, ample, ample}, "stop the other jobs on it");
     // Large weights, so that attention is far from uniform and its faults show.
     const Model model(small,

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/ops/delta_net.h"
 #include "base/strings.h"
+#include "model/linears.h"
 
 namespace megalith {
 
@@ -30,6 +32,8 @@ void validate(const AttentionSpec& attention, std::string_view origin) {
     refuse("{}: {} key and value heads do not divide {} attention heads; use a divisor of {}",
            origin, heads.kv, heads.query, heads.query);
   }
+  if (!(attention.query_scale.factor > 0 && attention.soft_cap >= 0))
+    refuse("{}: attention's scale and its soft cap must be above 0", origin);
   if (!attention.rotary) return;
   const RotarySpec& rotary = *attention.rotary;
   if (rotary.channels < 2 || rotary.channels > heads.size || rotary.channels % 2 != 0) {
@@ -45,6 +49,22 @@ void validate(const AttentionSpec& attention, std::string_view origin) {
         "below the high one",
         origin, rotary.base, rotary.factor);
   }
+  const auto is_positive = [](double x) { return x > 0; };
+  if (!std::ranges::all_of(rotary.divisors, is_positive) ||
+      !std::ranges::all_of(rotary.short_divisors, is_positive) || !std::isfinite(rotary.magnitude))
+    refuse("{}: the settings of its rotary scaling must be above 0", origin);
+  MEGALITH_CHECK(attention.query_scale == QueryScale() || rotary.channels == heads.size);
+}
+
+void validate(const DeltaNetSpec& net, std::string_view origin) {
+  require_within(origin, "the number of linear value heads", net.value_heads, 1 << 10);
+  require_within(origin, "the number of linear key heads", net.key_heads, net.value_heads);
+  require_within(origin, "the size of a linear key head", net.key_size, 256);
+  require_within(origin, "the size of a linear value head", net.value_size, 256);
+  require_within(origin, "the convolution's kernel size", net.taps, op::kMostTaps);
+  if (net.value_heads % net.key_heads != 0)
+    refuse("{}: {} linear key heads do not divide {} linear value heads", origin, net.key_heads,
+           net.value_heads);
 }
 
 }  // namespace
@@ -58,13 +78,18 @@ void validate(const ModelSpec& spec, std::string_view origin) {
     require_within(origin, "the MLP's hidden size", layer.mlp.hidden_size, 1 << 20);
     validate(layer.norm, origin);
     validate(layer.attention, origin);
-    if (layer.attention.heads != spec.heads())
-      refuse("{}: its layers have different heads, which Megalith does not implement", origin);
+    if (layer.delta_net) validate(*layer.delta_net, origin);
   }
+  if (spec.per_layer_size != 0)
+    require_within(origin, "the size of a layer's own input", spec.per_layer_size, 1 << 12);
+  if (!(spec.logit_scale > 0 && std::isfinite(spec.logit_scale) && spec.logit_cap >= 0))
+    refuse("{}: the logits' scale and their soft cap must be above 0", origin);
+  if (spec.count_delta_nets() == spec.layers())
+    refuse("{}: no layer has full attention, and Megalith needs one", origin);
 }
 
 std::string describe(const ModelSpec& spec) {
-  constexpr const char* kActivations[] = {"GELU (tanh)", "GELU", "SwiGLU"};
+  constexpr const char* kActivations[] = {"GELU (tanh)", "GELU", "SwiGLU", "GeGLU"};
   constexpr const char* kPositions[] = {"learned", "rotary", "no"};
   const LayerSpec& first = spec.blocks.at(0);
   const Heads& heads = spec.heads();
@@ -76,6 +101,8 @@ std::string describe(const ModelSpec& spec) {
                   first.norm.kind == NormKind::kLayer ? "LayerNorm" : "RMSNorm",
                   kPositions[int(spec.positions())], human_count(spec.vocab));
   if (const int64_t window = spec.widest_window()) text += fmt::format(", window {}", window);
+  if (const int64_t count = spec.count_delta_nets())
+    text += fmt::format(", Gated DeltaNet in {}", count_of(count, "layer"));
   if (spec.lora) {
     text += fmt::format("; {} LoRA adapters of rank {}, alpha {}, dropout {}",
                         spec.lora.sites.size(), spec.lora.rank, spec.lora.alpha, spec.lora.dropout);
@@ -112,6 +139,11 @@ int64_t ModelSpec::widest_window() const {
   return widest;
 }
 
+int64_t ModelSpec::count_delta_nets() const {
+  return std::ranges::count_if(blocks,
+                               [](const LayerSpec& layer) { return layer.delta_net.has_value(); });
+}
+
 ModelSpec ModelSpec::base() const {
   ModelSpec plain = *this;
   plain.lora = {};
@@ -122,40 +154,23 @@ double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length) 
   // Each matmul is done once forward and twice backward, or once backward if its weight is frozen.
   const double per_row = (spec.lora ? 2 : 3) * double(spec.hidden_size);
   const auto length = double(sequence_length);
-  double products = per_row * double(spec.vocab);
+  double products = per_row * double(spec.vocab + spec.layers() * spec.per_layer_size);
   for (const LayerSpec& layer : spec.blocks) {
-    const Heads& heads = layer.attention.heads;
-    products += per_row * double(heads.qkv_width() + heads.query_width() + layer.mlp.up_size() +
-                                 layer.mlp.hidden_size);
+    for (const LinearShape& linear : linears_of(spec, layer))
+      products += per_row * double(linear.in * linear.out());
+    if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
+      // Three products with the state, and four within a chunk.
+      products += 3 * double(net->value_heads *
+                             (3 * net->key_size * net->value_size +
+                              2 * op::DeltaRule::kChunk * (net->key_size + net->value_size)));
+      continue;
+    }
     const double window =
         layer.attention.window ? std::min(length, double(layer.attention.window)) : length;
     const double mean_keys = window - window * window / (2 * length);
-    products += 3 * 2 * mean_keys * double(heads.query_width());
+    products += 3 * 2 * mean_keys * double(layer.attention.heads.query_width());
   }
   return 2 * products;  // A multiply and an add.
-}
-
-// Frequencies and angles are fp32 on purpose: published weights were trained on that rounding.
-std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions) {
-  const int64_t pairs = rotary.channels / 2;
-  std::vector<float> table(positions * rotary.channels);
-  for (int64_t i = 0; i < pairs; ++i) {
-    const float plain = 1 / std::pow(float(rotary.base), float(2 * i) / float(rotary.channels));
-    double spared = 0;
-    if (rotary.original_positions > 0) {
-      const double turns = double(rotary.original_positions) * plain / (2 * M_PI);
-      spared = std::clamp(
-          (turns - rotary.low_freq_factor) / (rotary.high_freq_factor - rotary.low_freq_factor), 0.,
-          1.);
-    }
-    const auto frequency = float(plain * (spared + (1 - spared) / rotary.factor));
-    for (int64_t position = 0; position < positions; ++position) {
-      const float angle = float(position) * frequency;
-      table[position * rotary.channels + i] = std::cos(angle);
-      table[position * rotary.channels + pairs + i] = std::sin(angle);
-    }
-  }
-  return table;
 }
 
 }  // namespace megalith

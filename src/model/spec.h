@@ -11,23 +11,11 @@
 
 #include "backend/ops/settings.h"
 #include "base/error.h"
+#include "model/rotary.h"
 
 namespace megalith {
 
 enum class Positions { kLearned, kRotary, kNone };
-
-struct RotarySpec {
-  int64_t channels = 0;  // How many channels of each head are rotated.
-  double base = 10000;
-  double factor = 1;  // Divides the frequencies, to extend the context.
-  // Llama 3's scaling divides only the frequencies that make fewer than `low_freq_factor` turns in
-  // `original_positions`, keeps those that make more than `high_freq_factor`, and interpolates
-  // between them. If `original_positions` is 0, all frequencies are divided.
-  int64_t original_positions = 0;
-  double low_freq_factor = 0, high_freq_factor = 0;
-
-  bool operator==(const RotarySpec&) const = default;
-};
 
 // The token ids whose rows of the embedding and of the head are trained along with adapters, in the
 // order in which those rows are stored.
@@ -61,6 +49,7 @@ struct LoraSpec {
 struct NormSpec {
   NormKind kind = NormKind::kLayer;  // LayerNorm has a bias and RMSNorm none.
   double epsilon = 1e-5;
+  bool unit_offset = false;  // The gain is 1 + the weight, which starts at 0.
 
   bool operator==(const NormSpec&) const = default;
 };
@@ -70,9 +59,32 @@ struct AttentionSpec {
   std::optional<RotarySpec> rotary;
   int64_t window = 0;  // The most keys that a token sees, itself included. 0: no limit.
   bool qkv_bias = false, out_bias = false;
-  bool qk_norm = false;  // RMSNorm on each query and key head, with the layer's epsilon.
+  bool qk_norm = false;  // RMSNorm on each query and key head, like the layer's other norms.
+  bool norms_span_heads = false;  // That norm takes all query heads as one, and all key heads.
+  bool value_norm = false;        // RMSNorm with no gain on each value head.
+  // On top of the usual 1 / sqrt(head size). It needs rotary positions on whole heads.
+  QueryScale query_scale;
+  double soft_cap = 0;  // If not 0, a score becomes cap · tanh(score / cap).
+  // Each query head is followed by a gate of its size, whose sigmoid multiplies the head's output.
+  bool gated = false;
+  bool values_from_keys = false;     // The values are the keys, before their norm and rotation.
+  std::optional<int64_t> kv_source;  // An earlier layer, whose keys and values this one uses.
 
+  // Replaces the 1 / sqrt(head size) that multiplies the scores.
+  void set_scale(double scale) { query_scale.factor = scale / std::pow(heads.size, -0.5); }
   bool operator==(const AttentionSpec&) const = default;
+};
+
+// Gated DeltaNet, a linear attention that keeps a state of fixed size in place of keys and values.
+struct DeltaNetSpec {
+  int64_t key_heads = 0, value_heads = 0;  // There are as many query heads as key heads.
+  int64_t key_size = 0, value_size = 0;
+  int64_t taps = 0;  // Of the convolution over its queries, keys and values.
+
+  int64_t key_width() const { return key_heads * key_size; }
+  int64_t value_width() const { return value_heads * value_size; }
+  int64_t qkv_width() const { return 2 * key_width() + value_width(); }
+  bool operator==(const DeltaNetSpec&) const = default;
 };
 
 struct MlpSpec {
@@ -80,18 +92,22 @@ struct MlpSpec {
   ActivationKind activation = ActivationKind::kGeluTanh;
   bool bias = false;
 
-  bool gated() const { return activation == ActivationKind::kSwiglu; }
+  bool gated() const { return is_gated(activation); }
   int64_t up_size() const { return (gated() ? 2 : 1) * hidden_size; }
   bool operator==(const MlpSpec&) const = default;
 };
 
-// One transformer block. The layers of a model may differ in everything but their heads, since the
-// KV cache has pages of one size.
+// One transformer block. The layers of a model may differ in anything.
 struct LayerSpec {
-  NormSpec norm;  // Before attention, and before the MLP.
+  NormSpec norm;
   AttentionSpec attention;
   MlpSpec mlp;
   bool parallel_residual = false;  // x + attention(x) + mlp(x)
+  // Whether attention and the MLP each have a norm on their input, and one on their output.
+  bool pre_norms = true, post_norms = false;
+  double branch_scale = 1;  // Multiplies their outputs, before those join the residual stream.
+  bool has_scalar = false;  // A stored number, never trained, multiplies the block's output.
+  std::optional<DeltaNetSpec> delta_net;  // Takes the place of attention.
 
   bool operator==(const LayerSpec&) const = default;
 };
@@ -106,6 +122,10 @@ struct ModelSpec {
   bool tied_head = true;
   // PyTorch's padding_idx: looking this token up sends no gradient to its embedding.
   std::optional<int64_t> padding_token;
+  double embedding_scale = 1, logit_scale = 1;
+  double logit_cap = 0;  // If not 0, a logit becomes cap · tanh(logit / cap).
+  // If not 0, a second embedding gives each layer an input of this size, as in Gemma 4.
+  int64_t per_layer_size = 0;
   LoraSpec lora;
 
   // Gives the model `count` copies of `layer`, and a final norm like that layer's. If that is too
@@ -113,11 +133,12 @@ struct ModelSpec {
   void set_layers(int64_t count, const LayerSpec& layer, std::string_view origin);
 
   int64_t layers() const { return std::ssize(blocks); }
-  const Heads& heads() const { return blocks.at(0).attention.heads; }
+  const Heads& heads() const { return blocks.at(0).attention.heads; }  // The first layer's.
   std::optional<RotarySpec> first_rotary() const;  // That of the first layer that has one.
   Positions positions() const;                     // kRotary if any layer is.
   int64_t widest_window() const;                   // 0 if no layer has one.
-  ModelSpec base() const;                          // Without adapters.
+  int64_t count_delta_nets() const;
+  ModelSpec base() const;  // Without adapters.
   bool operator==(const ModelSpec&) const = default;
 };
 
@@ -134,8 +155,5 @@ std::string describe(const ModelSpec& spec);
 // The FLOPs of a training step for one token: the matmuls with weights, and attention counted at
 // half because it is causal. Recomputation and adapters are not counted.
 double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length);
-
-// [positions, channels]: each position's cosines, then its sines.
-std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions);
 
 }  // namespace megalith

@@ -9,12 +9,23 @@
 
 namespace megalith {
 
-// The KV cache as a forward pass sees it. Each tensor holds all layers, one after another.
-struct CacheView {
+// What generation keeps for one layer: pages of keys and values, or Gated DeltaNet's state.
+struct LayerCache {
   PagedCache pages;
+  Tensor history, states;  // Of op::Convolution and of op::DeltaSteps.
+};
+
+// The KV cache as a forward pass sees it.
+struct CacheView {
+  std::span<const LayerCache> layers;
   TokenSlots token_slots;
   std::optional<Dmc> dmc;
-  Tensor counts, rings;  // The state of op::MergeRuns.
+  Tensor counts, rings;  // The state of op::MergeRuns, for all layers, one after another.
+};
+
+// As op::Rotary takes them.
+struct RotaryTables {
+  ConstTensor table, query_table;
 };
 
 // Delayed scaling's tensors, which have an entry for each FP8 weight's input and then one for its
@@ -41,6 +52,10 @@ struct Batch {
   ConstTensor weights;        // Already divided by the counted tokens of the global batch.
   Tensor losses;              // The head writes each token's weighted loss here.
 
+  // [tokens, SharedColumns::width]: activations that a unit leaves for later ones, beside the
+  // residual stream, and their gradient. Most models have none.
+  Tensor shared, d_shared;
+
   // For training.
   ConstTensor loss_scale;
   DropoutProbabilities dropout;
@@ -63,7 +78,7 @@ struct Pass {
   bool overlap;
   const ParamStore& params;
   const Batch& batch;
-  ConstTensor rotary_table;  // This unit's, if it has one.
+  RotaryTables rotary;  // This unit's, if it has any.
   DType type;
   const std::optional<Fp8Settings>& fp8;
   // Holds the activations saved for the backward pass. That pass gets the arena rewound to where
@@ -74,13 +89,19 @@ struct Pass {
   void run(const Op& op) const { queue.run(op); }
   Tensor keep(int64_t width) const { return slot.take(type, {batch.size(), width}); }
   Tensor temporary(int64_t width) const { return scratch.take(type, {batch.size(), width}); }
-  // Returns the parameter's gradient. For a frozen parameter it returns a throwaway tensor, for
-  // operations that must write the gradient somewhere.
-  Tensor gradient_or_sink(Param param) const {
-    if (!param || !params.table()[param].frozen()) return params.gradient(param);
-    const Tensor sink = scratch.take(DType::kF32, params.table().stored_shape(param));
-    run(op::Fill{sink});
-    return sink;
+  // transformers rounds some constants to the model's type, and the weights were trained so.
+  float rounded(double constant) const {
+    const auto wide = float(constant);
+    return type == DType::kBF16  ? from_bf16(to_bf16(wide))
+           : type == DType::kF16 ? from_f16(to_f16(wide))
+                                 : wide;
+  }
+  // Returns factor · x in the scratch arena, or x itself if the factor is 1.
+  ConstTensor scaled(float factor, ConstTensor x) const {
+    if (factor == 1) return x;
+    const Tensor out = scratch.take_like(x);
+    run(op::Scale{x, out, factor});
+    return out;
   }
   Shape residual_shape(int64_t width) const { return {local_tokens.size(batch.size()), width}; }
 

@@ -1,5 +1,7 @@
 #include "model/units.h"
 
+#include "model/layers/delta_net.h"
+#include "model/layers/self_attention.h"
 #include "model/layers/stream.h"
 
 namespace megalith {
@@ -20,21 +22,45 @@ ConstTensor summarise(const Pass& pass, ConstTensor logits, ConstTensor labels, 
   return all;
 }
 
-std::string in_block(int64_t layer, std::string_view name) {
-  return fmt::format("blocks.{}.{}", layer, name);
+std::optional<Norm> pre_norm(const LayerContext& context, const std::string& name,
+                             const LayerSpec& layer) {
+  return layer.pre_norms ? std::optional(Norm(context, name, layer.norm)) : std::nullopt;
+}
+
+// Returns x after a norm that may be absent. `out` is left as it is unless the result is `needed`.
+ConstTensor through(const std::optional<Norm>& norm, const Pass& pass, ConstTensor x, Tensor stats,
+                    Tensor out, bool needed = true) {
+  if (!norm) return x;
+  if (needed) norm->forward(pass, x, stats, out);
+  return out;
+}
+
+// dx = d_residual + the gradient through a norm that may be absent.
+void back_through(const std::optional<Norm>& norm, const Pass& pass, ConstTensor x,
+                  ConstTensor stats, ConstTensor dy, ConstTensor d_residual, Tensor dx) {
+  if (norm) return norm->backward(pass, x, stats, dy, d_residual, dx);
+  pass.run(op::DropoutAdd{.branch = dy, .residual = d_residual, .out = dx});
+}
+
+std::unique_ptr<TokenMixer> make_mixer(const LayerContext& context, int64_t layer) {
+  if (context.model.blocks[layer].delta_net) return std::make_unique<DeltaNet>(context, layer);
+  return std::make_unique<SelfAttention>(context, layer, block_site(layer, 0));
 }
 
 }  // namespace
 
-InputEmbedding::InputEmbedding(ParamTable& table, const ModelSpec& spec, Init init)
-    : tokens_(table, "tokens", spec, init.input, spec.lora.tokens.embedding) {
+InputEmbedding::InputEmbedding(const LayerContext& context)
+    : scale_(context.model.embedding_scale),
+      tokens_(context, "tokens", context.model.hidden_size, context.model.lora.tokens.embedding) {
+  const ModelSpec& spec = context.model;
+  if (spec.per_layer_size > 0) per_layer_.emplace(context);
   if (!spec.learned_positions) return;
-  positions_ = table.add({.name = "positions.weight",
-                          .shape = {spec.max_positions, spec.hidden_size},
-                          .init_std = init.input});
+  positions_ = context.table.add({.name = "positions.weight",
+                                  .shape = {spec.max_positions, spec.hidden_size},
+                                  .init_std = context.input_std});
 }
 
-void InputEmbedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
+void InputEmbedding::embed(const Pass& pass, Tensor y) const {
   const Batch& batch = pass.batch;
   reduce_rows(pass, y, [&](Partition tokens, Tensor rows) {
     tokens_.look_up(pass, batch.tokens.part(tokens), rows);
@@ -42,100 +68,156 @@ void InputEmbedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
     pass.run(op::Embedding{pass.params.weight(positions_), batch.positions.part(tokens), rows,
                            /*accumulate=*/true});
   });
-  if (const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite)) {
+  if (scale_ != 1) pass.run(op::Scale{y, y, pass.rounded(scale_)});
+}
+
+void InputEmbedding::forward(const Pass& pass, ConstTensor, Tensor y) const {
+  embed(pass, y);
+  if (per_layer_) per_layer_->forward(pass, y);
+  if (const Dropout dropout = pass.stream_dropout(pass.batch.dropout.embedding, kEmbeddingSite)) {
     pass.run(op::DropoutAdd{.branch = y, .dropout = dropout, .out = y});
   }
 }
 
 void InputEmbedding::backward(const Pass& pass, ConstTensor, ConstTensor dy, Tensor) const {
-  if (!tokens_.is_trained(pass)) return;
+  if (!tokens_.is_trained(pass) && !(per_layer_ && per_layer_->is_trained(pass))) return;
   const Batch& batch = pass.batch;
-  const Dropout dropout = pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite);
-  const ConstTensor d_sum = AllGatheredRows(pass, pass.dropped(dropout, dy)).get();
+  dy = pass.dropped(pass.stream_dropout(batch.dropout.embedding, kEmbeddingSite), dy);
+  if (per_layer_) {
+    const Tensor y = pass.scratch.take_like(dy), both = pass.scratch.take_like(dy);
+    embed(pass, y);
+    per_layer_->backward(pass, y, both);
+    pass.run(op::DropoutAdd{.branch = both, .residual = dy, .out = both});
+    dy = both;
+  }
+  const ConstTensor d_sum = AllGatheredRows(pass, pass.scaled(pass.rounded(scale_), dy)).get();
   if (const Tensor d_positions = pass.params.gradient(positions_))
     pass.run(op::ScatterAdd{d_sum, batch.positions, d_positions});
   tokens_.look_up_backward(pass, batch.tokens, d_sum);
 }
 
-Block::Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer)
-    : spec_(spec),
+Block::Block(const LayerContext& context, int64_t layer)
+    : spec_(context.model.blocks[layer]),
       layer_(layer),
-      norm1_(table, in_block(layer, "norm1"), spec.blocks[layer].norm, spec.hidden_size),
-      attention_(table, in_block(layer, "attention"), spec, init, layer),
-      norm2_(table, in_block(layer, "norm2"), spec.blocks[layer].norm, spec.hidden_size),
-      mlp_(table, in_block(layer, "mlp"), spec, init, layer) {}
+      hidden_size_(context.model.hidden_size),
+      norm1_(pre_norm(context, "norm1", spec_)),
+      mixer_(make_mixer(context, layer)),
+      post1_(context, "post_norm1", spec_),
+      norm2_(pre_norm(context, "norm2", spec_)),
+      mlp_(context, spec_.mlp),
+      post2_(context, "post_norm2", spec_) {
+  if (context.model.per_layer_size > 0) per_layer_.emplace(context, layer);
+  if (spec_.has_scalar)
+    scalar_ = context.table.add(
+        {.name = context.prefix + "scalar", .shape = 1, .constant = 1, .is_buffer = true});
+}
 
 Block::Saved Block::reserve(const Pass& pass) const {
-  const DropoutProbabilities& probabilities = pass.batch.dropout;
-  return {.stats1 = norm1_.reserve_stats(pass),
-          .attention = attention_.reserve(pass),
-          .middle = pass.slot.take(pass.type, pass.residual_shape(spec_.hidden_size)),
-          .stats2 = norm2_.reserve_stats(pass),
+  const double dropout = pass.batch.dropout.hidden;
+  return {.stats1 = Norm::reserve_stats(pass),
+          .post1 = post1_.reserve(pass, hidden_size_),
+          .middle = pass.slot.take(pass.type, pass.residual_shape(hidden_size_)),
+          .stats2 = Norm::reserve_stats(pass),
           .mlp = mlp_.reserve(pass),
-          .on_probabilities = pass.dropout(probabilities.attention, block_site(layer_, 0)),
-          .after_attention = pass.stream_dropout(probabilities.hidden, block_site(layer_, 1)),
-          .after_mlp = pass.stream_dropout(probabilities.hidden, block_site(layer_, 2))};
+          .post2 = post2_.reserve(pass, hidden_size_),
+          .per_layer = per_layer_ ? per_layer_->reserve(pass) : PerLayerBranch::Saved(),
+          .after_mixer = pass.stream_dropout(dropout, block_site(layer_, 1)),
+          .after_mlp = pass.stream_dropout(dropout, block_site(layer_, 2))};
+}
+
+void Block::reserve_activations(const Pass& pass) const {
+  reserve(pass);
+  mixer_->reserve_activations(pass);
 }
 
 void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Saved s = reserve(pass);
   const Tensor normed = pass.scratch.take_like(x), branch = pass.scratch.take_like(x);
 
-  norm1_.forward(pass, x, s.stats1, normed);
-  attention_.forward(pass, normed, s.on_probabilities, s.attention, branch);
-  const op::DropoutAdd add_attention{branch, s.after_attention, x, s.middle};
-  if (spec_.blocks[layer_].parallel_residual) {
-    pass.run(add_attention);
-    norm2_.forward(pass, x, s.stats2, normed);
+  mixer_->forward(pass, through(norm1_, pass, x, s.stats1, normed),
+                  PostNorm::input(s.post1, branch));
+  post1_.forward(pass, s.post1, branch);
+  const op::DropoutAdd add_mixer{branch, s.after_mixer, x, s.middle};
+  ConstTensor mlp_input = normed;
+  if (norm2_ && !spec_.parallel_residual) {
+    norm2_->forward(pass, add_mixer, s.stats2, normed);
   } else {
-    norm2_.forward(pass, add_attention, s.stats2, normed);
+    pass.run(add_mixer);
+    mlp_input = through(norm2_, pass, spec_.parallel_residual ? x : s.middle, s.stats2, normed);
   }
-  mlp_.forward(pass, normed, s.mlp, {s.middle, s.after_mlp}, y);
+
+  const Tensor sum = per_layer_ ? s.per_layer.x : y;
+  if (post2_) {
+    mlp_.forward(pass, mlp_input, s.mlp, {}, PostNorm::input(s.post2, branch));
+    post2_.forward(pass, s.post2, branch);
+    pass.run(op::DropoutAdd{branch, s.after_mlp, s.middle, sum});
+  } else {
+    mlp_.forward(pass, mlp_input, s.mlp, {s.middle, s.after_mlp}, sum);
+  }
+  if (per_layer_) per_layer_->forward(pass, s.per_layer, y);
+  if (scalar_) pass.run(op::Scale{.x = y, .out = y, .stored_factor = pass.params.weight(scalar_)});
 }
 
 void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Saved s = reserve(pass);
+  if (scalar_) {
+    const Tensor scaled = pass.scratch.take_like(dy);
+    pass.run(op::Scale{.x = dy, .out = scaled, .stored_factor = pass.params.weight(scalar_)});
+    dy = scaled;
+  }
+  if (per_layer_) dy = per_layer_->backward(pass, s.per_layer, dy);
   const Tensor normed = pass.scratch.take_like(x);
   const Tensor d_normed = pass.scratch.take_like(x), d_stream = pass.scratch.take_like(x);
-  const ConstTensor before_mlp = spec_.blocks[layer_].parallel_residual ? x : ConstTensor(s.middle);
-  const ConstTensor d_middle = spec_.blocks[layer_].parallel_residual ? dy : ConstTensor(d_stream);
+  const ConstTensor before_mlp = spec_.parallel_residual ? x : ConstTensor(s.middle);
+  const ConstTensor d_middle = spec_.parallel_residual ? dy : ConstTensor(d_stream);
 
-  if (mlp_.needs_input(pass)) norm2_.forward(pass, before_mlp, s.stats2, normed);
-  mlp_.backward(pass, normed, s.mlp, pass.dropped(s.after_mlp, dy), d_normed);
-  norm2_.backward(pass, before_mlp, s.stats2, d_normed, dy, d_stream);
+  ConstTensor input = through(norm2_, pass, before_mlp, s.stats2, normed, mlp_.needs_input(pass));
+  mlp_.backward(pass, input, s.mlp, post2_.backward(pass, s.post2, pass.dropped(s.after_mlp, dy)),
+                d_normed);
+  back_through(norm2_, pass, before_mlp, s.stats2, d_normed, dy, d_stream);
 
-  if (attention_.needs_input(pass)) norm1_.forward(pass, x, s.stats1, normed);
-  attention_.backward(pass, normed, s.on_probabilities, s.attention,
-                      pass.dropped(s.after_attention, d_middle), d_normed);
-  norm1_.backward(pass, x, s.stats1, d_normed, d_stream, dx);
+  input = through(norm1_, pass, x, s.stats1, normed, mixer_->needs_input(pass));
+  mixer_->backward(pass, input,
+                   post1_.backward(pass, s.post1, pass.dropped(s.after_mixer, d_middle)), d_normed);
+  back_through(norm1_, pass, x, s.stats1, d_normed, d_stream, dx);
 }
 
-LmHead::LmHead(ParamTable& table, const ModelSpec& spec, Init init, const TokenMatrix& embedding)
-    : norm_(table, "final_norm", spec.final_norm, spec.hidden_size),
-      vocabulary_(spec.tied_head
-                      ? embedding.tied_copy(table)
-                      : TokenMatrix(table, "head", spec, init.input, spec.lora.tokens.head)) {}
+LmHead::LmHead(const LayerContext& context, const TokenMatrix& embedding)
+    : scale_(float(context.model.logit_scale)),
+      cap_(float(context.model.logit_cap)),
+      norm_(context, "final_norm", context.model.final_norm),
+      vocabulary_(context.model.tied_head ? embedding.tied_copy(context.table)
+                                          : TokenMatrix(context, "head", context.model.hidden_size,
+                                                        context.model.lora.tokens.head)) {}
+
+// The logits' scale is applied here, where there are far fewer numbers.
+Tensor LmHead::normalise(const Pass& pass, ConstTensor x, Tensor stats) const {
+  const Tensor normed = pass.scratch.take_like(x);
+  norm_.forward(pass, x, stats, normed);
+  if (scale_ != 1) pass.run(op::Scale{normed, normed, scale_});
+  return normed;
+}
+
+void LmHead::project(const Pass& pass, ConstTensor normed, Tensor logits) const {
+  vocabulary_.project(pass, normed, logits);
+  if (cap_ > 0) pass.run(op::SoftCap{logits, cap_});
+}
 
 void LmHead::logits(const Pass& pass, ConstTensor x, Tensor out) const {
-  const Tensor normed = pass.scratch.take_like(x);
-  norm_.forward(pass, x, norm_.reserve_stats(pass), normed);
-  vocabulary_.project(pass, normed, out);
+  project(pass, normalise(pass, x, Norm::reserve_stats(pass)), out);
 }
 
 void LmHead::forward(const Pass& pass, ConstTensor x, Tensor) const {
-  const Tensor normed = pass.scratch.take_like(x);
-  norm_.forward(pass, x, norm_.reserve_stats(pass), normed);
-  score(pass, AllGatheredRows(pass, normed).get(), {});
+  score(pass, AllGatheredRows(pass, normalise(pass, x, Norm::reserve_stats(pass))).get(), {});
 }
 
 void LmHead::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) const {
-  const Tensor normed = pass.scratch.take_like(x), stats = norm_.reserve_stats(pass);
-  const Tensor d_normed = pass.scratch.take_like(x);
-  norm_.forward(pass, x, stats, normed);
-  const ConstTensor all = AllGatheredRows(pass, normed).get();
+  const Tensor stats = Norm::reserve_stats(pass), d_normed = pass.scratch.take_like(x);
+  const ConstTensor all = AllGatheredRows(pass, normalise(pass, x, stats)).get();
   Pass at_once = pass;  // The ranks must score the same tokens together.
   at_once.overlap = false;
   reduce_rows(at_once, d_normed, [&](Partition, Tensor rows) { score(pass, all, rows); });
+  if (scale_ != 1) pass.run(op::Scale{d_normed, d_normed, scale_});
   norm_.backward(pass, x, stats, d_normed, {}, dx);
 }
 
@@ -161,7 +243,7 @@ void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const 
     const int64_t count = std::min(chunk, scored - first);
     const Tensor logits = all_logits.slice(0, count);
     const ConstTensor labels = batch.labels.slice(first, count);
-    vocabulary_.project(pass, x.slice(first, count), logits);
+    project(pass, x.slice(first, count), logits);
     pass.run(op::CrossEntropy{.logits = logits,
                               .vocab = ids.size(),
                               .labels = labels,
@@ -169,7 +251,8 @@ void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const 
                               .losses = batch.losses.slice(first, count),
                               .loss_scale = d_normed ? batch.loss_scale : ConstTensor(),
                               .first_id = ids.first,
-                              .summaries = summarise(pass, logits, labels, ids, all_summaries)});
+                              .summaries = summarise(pass, logits, labels, ids, all_summaries),
+                              .soft_cap = cap_});
     if (!d_normed) continue;
     vocabulary_.project_backward(pass, x.slice(first, count), logits, dx.slice(first, count));
   }

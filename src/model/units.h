@@ -1,53 +1,69 @@
 // The three kinds of unit: the input embedding, the transformer block and the LM head.
 #pragma once
 
-#include "model/layers/layers.h"
-#include "model/layers/token_matrix.h"
+#include <memory>
+
+#include "model/layers/mlp.h"
+#include "model/layers/per_layer.h"
+#include "model/layers/token_mixer.h"
 
 namespace megalith {
 
-// The token embedding, plus learned position embeddings if the model has them.
+// The token embedding, plus learned position embeddings or per-layer embeddings if the model has
+// them.
 class InputEmbedding final : public Unit {
  public:
-  InputEmbedding(ParamTable& table, const ModelSpec& spec, Init init);
+  explicit InputEmbedding(const LayerContext& context);
 
   void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
+  // It reads weights only if the model has per-layer embeddings.
   void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
 
   const TokenMatrix& tokens() const { return tokens_; }
 
  private:
+  void embed(const Pass& pass, Tensor y) const;
+
+  double scale_;
   TokenMatrix tokens_;
   Param positions_;
+  std::optional<PerLayerEmbedding> per_layer_;
 };
 
-// A pre-norm transformer block: self-attention and an MLP, each added to the residual stream.
-// With `parallel_residual`, both read the block's input.
+// A transformer block: a token mixer and an MLP, each between its norms and added to the residual
+// stream. With `parallel_residual`, both read the block's input.
 class Block final : public Unit {
  public:
-  Block(ParamTable& table, const ModelSpec& spec, Init init, int64_t layer);
+  Block(const LayerContext& context, int64_t layer);
 
-  void reserve_activations(const Pass& pass) const override { reserve(pass); }
+  void reserve_activations(const Pass& pass) const override;
   void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
   void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
 
  private:
+  // The mixer's saved activations lie after these.
   struct Saved {
     Tensor stats1;
-    SelfAttention::Saved attention;
-    Tensor middle;  // The residual stream between attention and the MLP.
+    PostNorm::Saved post1;
+    Tensor middle;  // The residual stream between the mixer and the MLP.
     Tensor stats2;
     Mlp::Saved mlp;
-    Dropout on_probabilities, after_attention, after_mlp;
+    PostNorm::Saved post2;
+    PerLayerBranch::Saved per_layer;
+    Dropout after_mixer, after_mlp;
   };
   Saved reserve(const Pass& pass) const;
 
-  const ModelSpec& spec_;
-  int64_t layer_;
-  Norm norm1_;
-  SelfAttention attention_;
-  Norm norm2_;
+  const LayerSpec& spec_;
+  int64_t layer_, hidden_size_;
+  std::optional<Norm> norm1_;
+  std::unique_ptr<TokenMixer> mixer_;
+  PostNorm post1_;
+  std::optional<Norm> norm2_;
   Mlp mlp_;
+  PostNorm post2_;
+  std::optional<PerLayerBranch> per_layer_;
+  Param scalar_;
 };
 
 // The final norm, the logits and the loss. The logits are the largest tensor in a step, so only a
@@ -55,7 +71,7 @@ class Block final : public Unit {
 class LmHead final : public Unit {
  public:
   // `embedding` is the weight to tie to, if the spec says so.
-  LmHead(ParamTable& table, const ModelSpec& spec, Init init, const TokenMatrix& embedding);
+  LmHead(const LayerContext& context, const TokenMatrix& embedding);
 
   // Writes the batch's losses.
   void forward(const Pass& pass, ConstTensor x, Tensor y) const override;
@@ -69,8 +85,11 @@ class LmHead final : public Unit {
   }  // This rank's vocabulary, then alignment.
 
  private:
+  Tensor normalise(const Pass& pass, ConstTensor x, Tensor stats) const;
+  void project(const Pass& pass, ConstTensor normed, Tensor logits) const;
   void score(const Pass& pass, ConstTensor normed, Tensor d_normed) const;
 
+  float scale_, cap_;  // Of the logits.
   Norm norm_;
   TokenMatrix vocabulary_;
 };

@@ -1,5 +1,7 @@
 #include "params/initializer.h"
 
+#include <cmath>
+
 namespace megalith {
 namespace {
 
@@ -10,11 +12,13 @@ uint32_t site_of(std::string_view name) {
   return hash;
 }
 
-std::vector<float> draw_uniform(RandomKey key, float bound, Span rows, Span columns) {
+std::vector<float> draw_uniform(RandomKey key, const ParamSpec& spec, Span rows, Span columns) {
   std::vector<float> values;
   for (int64_t row = rows.first; row < rows.end; ++row) {
     for (int64_t column = columns.first; column < columns.end; ++column) {
-      values.push_back(bound * (2 * uniform(draw(key, column / 4, row, 0)[column % 4]) - 1));
+      const float value =
+          spec.constant + spec.bound * (2 * uniform(draw(key, column / 4, row, 0)[column % 4]) - 1);
+      values.push_back(spec.is_logarithm ? std::log(value) : value);
     }
   }
   return values;
@@ -120,11 +124,11 @@ void ParamInitializer::initialise(Param param, uint32_t seed) const {
   constexpr uint32_t kBeforeAllSteps = 0xFFFFFFFF;  // Keeps these draws apart from dropout's.
   const ParamSpec& spec = params_.table()[param];
   const RandomKey key{seed, kBeforeAllSteps, site_of(spec.name)};
-  std::vector<float> drawn;  // Only adapters are uniform, and they are small.
+  std::vector<float> drawn;  // Only small parameters, such as adapters, are uniform.
   fill(param, params_.source_role(param), {0, spec.shape.rows()}, [&](Span rows, Span columns) {
     const Tensor values = landed_.as(DType::kF32, {rows.size(), columns.size()});
     if (spec.bound > 0) {
-      drawn = draw_uniform(key, spec.bound, rows, columns);
+      drawn = draw_uniform(key, spec, rows, columns);
       return Tensor::on_host(drawn.data(), DType::kF32, values.shape());
     }
     if (spec.init_std > 0) {

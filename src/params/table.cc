@@ -8,8 +8,11 @@ namespace megalith {
 
 Shape ParamSpec::stored_shape(int tensor_ranks) const {
   if (shard_dim == ShardDim::kColumns) return {shape.rows(), shape.columns() / tensor_ranks};
-  const int64_t rows =
-      shard_dim == ShardDim::kRows ? ceil_div(shape.rows(), tensor_ranks) : shape.rows();
+  int64_t rows = shape.rows();
+  if (shard_dim == ShardDim::kRows) {
+    rows = sections.empty() ? ceil_div(rows, tensor_ranks) : 0;
+    for (const Section& section : sections) rows += section.rows_on_one_of(tensor_ranks);
+  }
   return shape.with_rows(round_up(rows, row_multiple));
 }
 
@@ -19,10 +22,11 @@ std::vector<Tile> ParamSpec::tiles(Partition tensor) const {
   if (shard_dim == ShardDim::kColumns) return {{rows, columns.part(tensor)}};
   std::vector<Tile> tiles;
   int64_t row = 0, stored_row = 0;
-  for (const int64_t section : sections.empty() ? std::vector{shape.rows()} : sections) {
-    tiles.push_back({Span{row, row + section}.part(tensor), columns, stored_row});
-    row += section;
-    stored_row += tensor.size(section);
+  for (const Section& section : sections.empty() ? std::vector{Section{shape.rows()}} : sections) {
+    tiles.push_back(
+        {Span{row, row + section.rows}.part(section.shard_of(tensor)), columns, stored_row});
+    row += section.rows;
+    stored_row += tiles.back().rows.size();
   }
   return tiles;
 }
@@ -97,7 +101,7 @@ std::vector<Param> ParamTable::all() const {
 
 int64_t ParamTable::count() const {
   int64_t count = 0;
-  for (const ParamSpec& spec : specs_) count += spec.shape.size();
+  for (const ParamSpec& spec : specs_) count += spec.is_buffer ? 0 : spec.shape.size();
   return count;
 }
 
@@ -127,6 +131,21 @@ std::vector<Span> ParamTable::spans(const BucketLayout& bucket,
     spans.back().end = span.end;
   }
   return spans;
+}
+
+std::vector<ParamTable::Copy> ParamTable::copies_in(const BucketLayout& bucket) const {
+  std::vector<Copy> copies;
+  for (const Param param : bucket.params) {
+    const ParamSpec& spec = (*this)[param];
+    Span span{0, position(param).span.first};
+    for (const Section& section : spec.sections) {
+      span = {span.end, span.end + section.rows_on_one_of(layout_.tensor) * spec.shape.columns()};
+      const Partition shard = section.shard_of(place_.tensor);
+      const int holders = layout_.tensor / shard.count;
+      if (holders > 1) copies.push_back({span, shard, place_.tensor.index % holders == 0});
+    }
+  }
+  return copies;
 }
 
 bool ParamTable::keeps(int unit) const {

@@ -31,20 +31,33 @@ struct Tile {
   int64_t stored_row = 0;
 };
 
+// Some consecutive rows of a fused matrix, which tensor ranks divide apart from its other rows.
+struct Section {
+  int64_t rows = 0;
+  int64_t most_shards = INT32_MAX;  // Any more ranks than this hold copies.
+
+  Partition shard_of(Partition tensor) const {
+    const int shards = int(std::min<int64_t>(tensor.count, most_shards));
+    return {tensor.index * shards / tensor.count, shards};
+  }
+  int64_t rows_on_one_of(int ranks) const { return ceil_div(rows, shard_of({0, ranks}).count); }
+};
+
 // One parameter: its shape, sharding, initialisation and optimizer.
 struct ParamSpec {
   std::string name;
   Shape shape;  // The unsharded, unpadded shape, as in a checkpoint. Matrices are [out, in].
   ShardDim shard_dim = ShardDim::kNone;
-  // The row counts of a fused matrix's parts. Each part is sharded separately.
-  std::vector<int64_t> sections;
-  int64_t row_multiple = 1;  // Memory holds rows of zeros up to a multiple of this.
+  std::vector<Section> sections;  // Empty, unless it is fused or its shards are limited.
+  int64_t row_multiple = 1;       // Memory holds rows of zeros up to a multiple of this.
   ReductionGroup reduction = ReductionGroup::kData;
   float constant = 0;            // The initial value, if the next two are 0.
   float init_std = 0;            // If not 0, initialise from a normal distribution.
-  float bound = 0;               // If not 0, initialise uniformly in [-bound, bound].
+  float bound = 0;               // If not 0, initialise uniformly within this of `constant`.
+  bool is_logarithm = false;     // It starts as the logarithm of that uniform draw.
   bool no_weight_decay = false;  // Exempts a matrix from weight decay.
   bool is_linear = false;        // The weight of a block's linear layer.
+  bool is_buffer = false;        // Saved with the model, but never trained or counted.
 
   // Layers do not set the rest.
   int unit = 0;
@@ -124,6 +137,14 @@ class ParamTable {
   // Returns the ranges of a bucket that the chosen parameters occupy, with adjacent ranges merged.
   std::vector<Span> spans(const BucketLayout& bucket,
                           const std::function<bool(const ParamSpec&)>& chosen) const;
+
+  // A range of a bucket that holds one shard of a section, of which other tensor ranks hold copies.
+  struct Copy {
+    Span span;
+    Partition shard;
+    bool is_first;  // Among the ranks that hold this shard.
+  };
+  std::vector<Copy> copies_in(const BucketLayout& bucket) const;
 
   bool runs(int unit) const { return layout_.stage_of(unit) == place_.stage.index; }
   // Whether this stage stores the unit: it runs the unit, or runs one that is tied to it.

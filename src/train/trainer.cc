@@ -281,7 +281,8 @@ class Trainer {
                             .base_digest = job_.base_digest};
     outcome_.checkpoint =
         job_.destination->save({model_, job_.model, job_.side_files, manifest,
-                                !config_.skip_saving_optimizer, runner_.amax_history().save()},
+                                !config_.skip_saving_optimizer, runner_.amax_history().save(),
+                                job_.source ? &job_.source->other_towers().tensors : nullptr},
                                consensus_);
     consensus_.together([&] { prune(); });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());

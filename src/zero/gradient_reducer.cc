@@ -108,37 +108,62 @@ void GradientReducer::finish(Tensor squares) {
   }
 }
 
+// Each rank that holds a copy of a key or value head has the gradient from its own queries.
+void GradientReducer::sum_over_copies(Tensor gradient, Partition shard) const {
+  Arena& scratch = params_.workspace().scratch;
+  const Arena::Scope scope(scratch);
+  const Tensor all = scratch.take(DType::kF32, shard.count * gradient.size());
+  queue_.run(op::Fill{all});
+  queue_.run(op::Copy{gradient, all.part(shard)});
+  mesh_.tensor().run(collective::AllReduce{all}, queue_);
+  queue_.run(op::Copy{all.part(shard), gradient});
+}
+
 // Runs after the data-parallel reduction. Adds the partial gradients of the other tensor ranks and
 // of the other stage that holds a tied weight, and returns whether there were any.
 bool GradientReducer::sum_across_the_model(const Bucket& bucket, const LocalShard& gradient,
                                            Tensor squares) const {
   const ParamTable& table = params_.table();
   const MeshCoordinate& place = mesh_.place();
-  const auto for_each = [&](const auto& chosen, const auto& body) {
-    for (const Span span : table.spans(*bucket.layout, chosen)) {
-      if (const Span part = span.within(gradient.span()); !part.empty()) body(gradient.at(part));
-    }
-  };
-
   bool changed = false;
   const auto sum_over = [&](Group& group, Tensor values) {
     group.run(collective::AllReduce{values}, queue_);
     changed |= group.size() > 1;
   };
-  for_each([](const ParamSpec& spec) { return spec.reduction == ReductionGroup::kDataAndTensor; },
-           [&](Tensor part) { sum_over(mesh_.tensor(), part); });
+  const auto is_partial = [](const ParamSpec& spec) {
+    return spec.reduction == ReductionGroup::kDataAndTensor;
+  };
+  for (const Span span : table.spans(*bucket.layout, is_partial)) {
+    if (const Span part = span.within(gradient.span()); !part.empty())
+      sum_over(mesh_.tensor(), gradient.at(part));
+  }
+  const std::vector<ParamTable::Copy> copies = table.copies_in(*bucket.layout);
+  for (const ParamTable::Copy& copy : copies) {
+    const Span part = copy.span.within(gradient.span());
+    if (part.empty()) continue;
+    sum_over_copies(gradient.at(part), copy.shard);
+    changed = true;
+  }
   const int unit = bucket.layout->unit;
   if (table.units().back().tied_to == unit) sum_over(mesh_.ends(), gradient.values);
 
   if (!table.runs(unit) || (place.data.index > 0 && !params_.sharded(Role::kGradient)))
     return changed;
-  for_each(
-      [&](const ParamSpec& spec) {
-        return spec.shard_dim != ShardDim::kNone || place.tensor.index == 0;
-      },
-      [&](Tensor part) {
-        queue_.run(op::Sum{part, squares, /*squares=*/true});
-      });
+  const auto count = [&](Span span) {
+    if (const Span part = span.within(gradient.span()); !part.empty())
+      queue_.run(op::Sum{gradient.at(part), squares, /*squares=*/true});
+  };
+  const auto is_counted = [&](const ParamSpec& spec) {
+    return spec.shard_dim != ShardDim::kNone || place.tensor.index == 0;
+  };
+  for (Span span : table.spans(*bucket.layout, is_counted)) {
+    for (const ParamTable::Copy& copy : copies) {
+      if (copy.is_first || copy.span.within(span).empty()) continue;
+      count({span.first, copy.span.first});
+      span.first = copy.span.end;
+    }
+    count(span);
+  }
   return changed;
 }
 

@@ -36,6 +36,7 @@ class GradientReducer {
   void open(int unit);
   void keep_shards(int unit, Queue& queue) const;
   void vacate(Staging& staging, Queue& queue);
+  void sum_over_copies(Tensor gradient, Partition shard) const;
   bool sum_across_the_model(const Bucket& bucket, const LocalShard& gradient, Tensor squares) const;
 
   const ParamStore& params_;

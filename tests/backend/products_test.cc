@@ -11,24 +11,26 @@ TEST_P(Conformance, AttentionAndItsGradient) {
   struct Case {
     Heads heads;
     int64_t sequences, length, window = 0, document = 0;
-    float dropout = 0;
+    float dropout = 0, soft_cap = 0;
   };
-  const Case cases[] = {{.heads = {1, 1, 1}, .sequences = 1, .length = 1},
-                        {.heads = {4, 2, 13}, .sequences = 2, .length = 21},
-                        {.heads = {2, 1, 8}, .sequences = 1, .length = 203},
-                        {.heads = {2, 2, 64}, .sequences = 2, .length = 64},
-                        {.heads = {1, 1, 136}, .sequences = 1, .length = 35},
-                        {.heads = {2, 1, 256}, .sequences = 1, .length = 70},
-                        {.heads = {2, 1, 512}, .sequences = 1, .length = 70, .document = 45},
-                        {.heads = {4, 2, 64}, .sequences = 2, .length = 128, .document = 5},
-                        {.heads = {2, 1, 16}, .sequences = 1, .length = 150, .window = 37},
-                        {.heads = {2, 1, 16}, .sequences = 2, .length = 131, .document = 50},
-                        {.heads = {3, 1, 10},
-                         .sequences = 2,
-                         .length = 99,
-                         .window = 60,
-                         .document = 71,
-                         .dropout = 0.3F}};
+  const Case cases[] = {
+      {.heads = {1, 1, 1}, .sequences = 1, .length = 1},
+      {.heads = {4, 2, 13}, .sequences = 2, .length = 21},
+      {.heads = {2, 1, 8}, .sequences = 1, .length = 203},
+      {.heads = {2, 2, 64}, .sequences = 2, .length = 64},
+      {.heads = {1, 1, 136}, .sequences = 1, .length = 35},
+      {.heads = {2, 1, 256}, .sequences = 1, .length = 70},
+      {.heads = {2, 1, 512}, .sequences = 1, .length = 70, .document = 45},
+      {.heads = {4, 2, 64}, .sequences = 2, .length = 128, .document = 5},
+      {.heads = {2, 1, 16}, .sequences = 1, .length = 150, .window = 37},
+      {.heads = {2, 1, 16}, .sequences = 2, .length = 131, .document = 50},
+      {.heads = {3, 1, 10},
+       .sequences = 2,
+       .length = 99,
+       .window = 60,
+       .document = 71,
+       .dropout = 0.3F},
+      {.heads = {2, 1, 24}, .sequences = 1, .length = 90, .window = 70, .soft_cap = 1.5F}};
   for (const Case& c : cases) {
     SCOPED_TRACE(fmt::format("case {}", &c - cases));
     const int64_t tokens = c.sequences * c.length;
@@ -48,7 +50,8 @@ TEST_P(Conformance, AttentionAndItsGradient) {
                                 {c.dropout, {1, 2, 3}, 500, 6},
                                 qkv.tensor,
                                 blank(d_out.shape),
-                                blank({c.sequences * c.heads.query, c.length}, kF32)};
+                                blank({c.sequences * c.heads.query, c.length}, kF32),
+                                c.soft_cap};
     const Tensor d_qkv = blank(qkv.shape), again = blank(qkv.shape);
     run(forward);
     run(op::AttentionBackward{forward, d_out.tensor, d_qkv});

@@ -102,7 +102,7 @@ static double activation(ActivationKind kind, double x) {
 }
 
 ActivationResult activation(ActivationKind kind, const Matrix& x, const Matrix& dy) {
-  const bool gated = kind == ActivationKind::kSwiglu;
+  const bool gated = is_gated(kind);
   const int64_t width = dy.columns();
   ActivationResult result{Matrix(dy.shape), Matrix(x.shape)};
   for (int64_t t = 0; t < x.rows(); ++t) {
@@ -139,7 +139,7 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
   const double scale = 1 / std::sqrt(heads.size);
   AttentionResult r{Matrix(d_out.shape), Matrix(Shape(qkv.rows() / length * heads.query, length)),
                     Matrix(qkv.shape)};
-  std::vector<double> p(length), d_p(length);
+  std::vector<double> p(length), d_p(length), slope(length, 1);
   for (int64_t row = 0; row < qkv.rows(); ++row) {
     const int64_t t = row % length, start = row - t;
     int64_t first = first_key.empty() ? 0 : first_key[row];
@@ -152,7 +152,12 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
       for (int64_t s = first; s <= t; ++s) {
         double score = 0;
         for (int64_t c = 0; c < heads.size; ++c) score += qkv(row, q + c) * qkv(start + s, k + c);
-        total += p[s] = std::exp(score * scale);
+        score *= scale;
+        if (op.soft_cap > 0) {
+          slope[s] = std::pow(std::cosh(score / op.soft_cap), -2);
+          score = op.soft_cap * std::tanh(score / op.soft_cap);
+        }
+        total += p[s] = std::exp(score);
       }
       r.log_sums(row / length * heads.query + head, t) = std::log(total);
       for (int64_t s = first; s <= t; ++s) {
@@ -167,7 +172,7 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
         along += p[s] * d_p[s];
       }
       for (int64_t s = first; s <= t; ++s) {
-        const double d_score = p[s] * (d_p[s] - along) * scale;
+        const double d_score = p[s] * (d_p[s] - along) * scale * slope[s];
         for (int64_t c = 0; c < heads.size; ++c) {
           r.d_qkv(row, q + c) += d_score * qkv(start + s, k + c);
           r.d_qkv(start + s, k + c) += d_score * qkv(row, q + c);

@@ -50,7 +50,7 @@ LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<
 struct AttentionResult {
   Matrix out, log_sums, d_qkv;
 };
-// Of `op`, only the heads, the sequence length, the window and the dropout are used.
+// Of `op`, only the heads, the sequence length, the window, the dropout and the cap are used.
 AttentionResult attention(const op::Attention& op, const Matrix& qkv,
                           const std::vector<int32_t>& first_key, const Matrix& d_out);
 

@@ -129,6 +129,7 @@ TEST_P(Conformance, NormAndItsGradient) {
   for (const Shape shape : kShapes) {
     for (const NormKind kind : {NormKind::kLayer, NormKind::kRms}) {
       const bool full = kind == NormKind::kLayer;  // With every optional tensor.
+      const float offset = full ? 0 : 1;
       const int64_t width = shape.columns();
       const Operand x = put(Matrix(shape, 3) + random(shape)), branch = random(shape);
       const Operand gain = random(width), bias = random(width), dy = random(shape);
@@ -139,12 +140,12 @@ TEST_P(Conformance, NormAndItsGradient) {
       const auto if_full = [&](Tensor tensor) { return full ? tensor : Tensor(); };
 
       run(op::Norm{kind, 1e-2F, x.tensor, if_full(branch.tensor), kDropout, if_full(sum),
-                   gain.tensor, if_full(bias.tensor), y, stats});
+                   gain.tensor, if_full(bias.tensor), y, stats, offset});
       const Tensor input = full ? sum : x.tensor;
       run(op::NormBackward{kind, input, gain.tensor, stats, dy.tensor, if_full(d_residual.tensor),
-                           dx, d_gain.tensor, if_full(d_bias.tensor)});
+                           dx, d_gain.tensor, if_full(d_bias.tensor), offset});
 
-      const NormResult want = norm(kind, 1e-2, get(input), gain, dy);
+      const NormResult want = norm(kind, 1e-2, get(input), gain + Matrix(gain.shape, offset), dy);
       EXPECT_TRUE(near(input, full ? dropped(branch, kDropout) + x : Matrix(x)));
       EXPECT_TRUE(near(y, full ? want.y + bias : want.y));
       EXPECT_TRUE(near(dx, full ? want.dx + d_residual : want.dx));
@@ -152,40 +153,10 @@ TEST_P(Conformance, NormAndItsGradient) {
       EXPECT_TRUE(near(d_bias.tensor, full ? column_sums(dy) + d_bias : Matrix(d_bias), 1e-5));
 
       const Tensor of_frozen = blank(shape);
-      run(op::NormBackward{kind, input, gain.tensor, stats, dy.tensor, {}, of_frozen});
+      run(op::NormBackward{
+          kind, input, gain.tensor, stats, dy.tensor, {}, of_frozen, {}, {}, offset});
       EXPECT_TRUE(near(of_frozen, want.dx));
     }
-  }
-}
-
-TEST_P(Conformance, HeadNormAndItsGradient) {
-  for (const Heads heads : {Heads{4, 2, 13}, Heads{1, 1, 72}}) {
-    const Shape shape(45, heads.qkv_width());
-    const Operand x = random(shape), dy = random(shape);
-    const Operand gains[] = {random(heads.size), random(heads.size)};
-    const Operand d_gains[] = {random(heads.size, 1, kF32), random(heads.size, 1, kF32)};
-    Matrix want_y = x, want_dx = dy, want_d_gains[] = {d_gains[0], d_gains[1]};
-    for (int64_t head = 0; head < heads.query + heads.kv; ++head) {
-      const int which = head >= heads.query;
-      Matrix x_head(Shape(shape.rows(), heads.size)), dy_head(x_head.shape);
-      const auto for_each = [&](const auto& visit) {
-        for (int64_t t = 0; t < shape.rows(); ++t) {
-          for (int64_t c = 0; c < heads.size; ++c) visit(t, c, head * heads.size + c);
-        }
-      };
-      for_each([&](auto t, auto c, auto j) { x_head(t, c) = x(t, j), dy_head(t, c) = dy(t, j); });
-      const NormResult r = norm(NormKind::kRms, 1e-2, x_head, gains[which], dy_head);
-      for_each(
-          [&](auto t, auto c, auto j) { want_y(t, j) = r.y(t, c), want_dx(t, j) = r.dx(t, c); });
-      want_d_gains[which] = want_d_gains[which] + r.d_gain;
-    }
-    const Tensor y = blank(shape);
-    run(op::HeadNorm{heads, 1e-2F, x.tensor, gains[0].tensor, gains[1].tensor, y});
-    run(op::HeadNormBackward{heads, 1e-2F, x.tensor, gains[0].tensor, gains[1].tensor, dy.tensor,
-                             d_gains[0].tensor, d_gains[1].tensor});
-    EXPECT_TRUE(near(y, want_y));
-    EXPECT_TRUE(near(dy.tensor, want_dx));
-    for (const int i : {0, 1}) EXPECT_TRUE(near(d_gains[i].tensor, want_d_gains[i], 1e-5));
   }
 }
 
@@ -196,19 +167,24 @@ TEST_P(Conformance, Rotary) {
       const Operand qkv = random({19, heads.qkv_width()}),
                     table = random({30, 2 * pairs}, 0.5, kF32);
       const std::vector<int32_t> positions = random_ids(qkv.rows(), 30);
+      const Operand of_queries =
+          2 * pairs == heads.size ? random(table.shape, 0.5, kF32) : Operand();
       Matrix want = qkv;
       for (int64_t t = 0; t < qkv.rows(); ++t) {
         for (int64_t at = 0; at < heads.query_width() + heads.kv_width(); at += heads.size) {
           for (int64_t i = 0; i < pairs; ++i) {
-            const double cos = table(positions[t], i), a = qkv(t, at + i),
+            const Matrix& angles =
+                of_queries.tensor && at < heads.query_width() ? of_queries : table;
+            const double cos = angles(positions[t], i), a = qkv(t, at + i),
                          b = qkv(t, at + pairs + i);
-            const double sin = table(positions[t], pairs + i) * (inverse ? -1 : 1);
+            const double sin = angles(positions[t], pairs + i) * (inverse ? -1 : 1);
             want(t, at + i) = a * cos - b * sin;
             want(t, at + pairs + i) = b * cos + a * sin;
           }
         }
       }
-      run(op::Rotary{heads, qkv.tensor, put_ids(positions), table.tensor, inverse});
+      run(op::Rotary{heads, qkv.tensor, put_ids(positions), table.tensor, inverse,
+                     of_queries.tensor});
       EXPECT_TRUE(near(qkv.tensor, want));
     }
   }
@@ -216,10 +192,10 @@ TEST_P(Conformance, Rotary) {
 
 TEST_P(Conformance, ActivationsAndTheirGradients) {
   using enum ActivationKind;
-  for (const ActivationKind kind : {kGeluTanh, kGeluErf, kSwiglu}) {
+  for (const ActivationKind kind : {kGeluTanh, kGeluErf, kSwiglu, kGeglu}) {
     for (const auto& [width, std_dev] :
          {std::pair(37, 2.0), std::pair(136, 2.0), std::pair(8, 90.0)}) {
-      const bool gated = kind == kSwiglu;
+      const bool gated = is_gated(kind);
       const Operand x = random({21, gated ? 2 * width : width}, std_dev), dy = random({21, width});
       const ActivationResult want = activation(kind, x, dy);
       const Tensor y = blank(dy.shape), dx = gated ? blank(x.shape) : dy.tensor;
@@ -248,6 +224,33 @@ TEST_P(Conformance, CrossEntropy) {
     run(loss);
     EXPECT_TRUE(near(loss.losses, want_losses));
     EXPECT_TRUE(near(logits.tensor, want_gradient));
+  }
+}
+
+TEST_P(Conformance, CrossEntropyOfCappedLogits) {
+  constexpr float kCap = 4;
+  for (const auto& [vocab, columns] : {std::pair(37, 37), {101, 128}}) {
+    const Operand raw = random({6, columns}, 5), weights = random(6, 1, kF32);
+    const std::vector<int32_t> labels = random_ids(6, vocab);
+    Matrix want = raw;
+    for (double& value : want.values) value = kCap * std::tanh(value / kCap);
+    run(op::SoftCap{raw.tensor, kCap});
+    EXPECT_TRUE(near(raw.tensor, want));
+
+    const Matrix capped = get(raw.tensor);
+    auto [losses, gradient] = cross_entropy(capped, vocab, labels, weights, 8);
+    for (size_t i = 0; i < capped.values.size(); ++i)
+      gradient.values[i] *= 1 - std::pow(capped.values[i] / kCap, 2);
+    const op::CrossEntropy loss{.logits = raw.tensor,
+                                .vocab = vocab,
+                                .labels = put_ids(labels),
+                                .weights = weights.tensor,
+                                .losses = blank(6, kF32),
+                                .loss_scale = put(Matrix(1, 8), kF32).tensor,
+                                .soft_cap = kCap};
+    run(loss);
+    EXPECT_TRUE(near(loss.losses, losses));
+    EXPECT_TRUE(near(raw.tensor, gradient));
   }
 }
 

@@ -95,7 +95,7 @@ TEST(ConfigJson, OtherMathsIsRefusedByName) {
       {"gpt2", R"({"n_embd": "wide"})", "n_embd"},
       {"gpt2", R"({"attn_pdrop": 1})", "attn_pdrop"},
       {"neox_parallel", R"({"rope_parameters": {"partial_rotary_factor": 0.01}})", "in pairs"},
-      {"llama3", R"({"rope_parameters": {"rope_type": "yarn", "factor": 4}})", "yarn"},
+      {"llama3", R"({"rope_parameters": {"rope_type": "dynamic", "factor": 4}})", "dynamic"},
       {"llama3",
        R"({"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 1,
            "high_freq_factor": 4, "original_max_position_embeddings": 0}})",
@@ -126,7 +126,7 @@ class EditedWeights : public testing::Test {
     for (const auto& [name, tensor] : tensors_) list.push_back({name, DType::kF32, tensor.shape});
     const TensorFilesPlan plan = plan_tensor_files("model", list, shard_bytes);
     auto next = tensors_.begin();
-    for (auto [name, bytes, count] : plan.files) {
+    for (auto [name, bytes, count, copied] : plan.files) {
       for (; count > 0; --count) bytes += (next++)->second.bytes;
       folder_.write(name, bytes);
     }
@@ -141,7 +141,7 @@ class EditedWeights : public testing::Test {
     // This model is not trainable, so its own table names no tensor.
     const ModelSpec& spec = rig.model.spec();
     std::map<std::string, std::string> loaded;
-    for (const NamedTensor& layout : name_tensors("gpt2", spec, table_of(spec))) {
+    for (const NamedTensor& layout : name_tensors({"gpt2"}, spec, table_of(spec))) {
       loaded[layout.name] = gathered_bytes(rig.model.params(), layout, Role::kWeight);
     }
     for (const auto& [name, tensor] : golden_.tensors()) {

@@ -98,7 +98,7 @@ TEST_P(Batching, ABatchRefillsAndReusesItsPages) {
 
 TEST_P(Batching, ATightCacheChangesOnlyTheWork) {
   const KvCache& cache = reference_.cache();
-  Decoder decoder = make_decoder(3, cache.pages_for(dmc_ ? 96 : 128) * cache.page_bytes());
+  Decoder decoder = make_decoder(3, cache.blocks_for(dmc_ ? 96 : 128) * cache.block_bytes());
   Batcher batcher(decoder, kSampling);
   std::vector texts{make_text(20, 90), make_text(25, 90), make_text(9, 40)};
   run(batcher, texts);
@@ -112,7 +112,7 @@ TEST_P(Batching, ATightCacheChangesOnlyTheWork) {
 
 TEST_P(Batching, ASequenceThatFillsTheCacheIsCutAndTheNextGoesOn) {
   const KvCache& cache = reference_.cache();
-  Decoder decoder = make_decoder(2, cache.pages_for(1) * cache.page_bytes());
+  Decoder decoder = make_decoder(2, cache.blocks_for(1) * cache.block_bytes());
   Batcher batcher(decoder, kSampling);
   std::vector texts{make_text(20, kPositions), make_text(5, 9)};
   run(batcher, texts);

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 
@@ -14,6 +15,9 @@ from transformers import AutoTokenizer
 PROMPT = "The capital of France is"
 # Real logits reach the hundreds or more, where one fp32 step is already 1e-5.
 ROUNDING = 1e-4
+# These take 11 GB to download, and 13 GB of memory.
+LARGE = ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"]
+LARGE = LARGE if os.environ.get("MEGALITH_LARGE_MODELS") else []
 
 
 def open_published(name):
@@ -21,18 +25,23 @@ def open_published(name):
     return open_model(name), tokenizer
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOL, "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", [GPT2, SMOL, "EleutherAI/pythia-70m", *LARGE])
 def test_same_greedy_text_and_perplexity(megalith, name):
-    model, tokenizer = open_published(name)
+    tokenizer = published_tokenizer(name)
     flags = ["--prompt", PROMPT, "--temperature", 0, "--max-new-tokens", 24]
     ours = megalith.json("generate", "--load", name, *flags)
+    (megalith.folder / "prose.txt").write_text(PROSE, encoding="utf-8")
+    scored = megalith.json("eval", "--load", name, "--data-path", "prose.txt", "--seq-length", 101)
+
+    model = open_model(name)  # Only now, so that one copy is in memory at a time.
     prompt = tokenizer(PROMPT, return_tensors="pt")
     (ids,) = model.generate(**prompt, do_sample=False, max_new_tokens=24)
     assert ours["tokens"] == ids[prompt.input_ids.shape[1] :].tolist()
     assert PROMPT + ours["text"] == tokenizer.decode(ids, skip_special_tokens=True)
 
-    ours, loss = both_losses(megalith, name, model, tokenizer, length=101)
-    assert ours["perplexity"] == pytest.approx(math.exp(loss), rel=ROUNDING)
+    ids = [*tokenizer(PROSE).input_ids, tokenizer.eos_token_id]
+    assert scored["tokens"] == len(ids) - 1
+    assert scored["perplexity"] == pytest.approx(math.exp(mean_loss(model, ids, 101)), rel=ROUNDING)
 
 
 def test_a_batch_of_chats_with_a_penalty(megalith):

@@ -106,10 +106,11 @@ struct ModelRig {
     return flat.as(flat.type(), table[param].shape);
   }
 
-  // The bytes of each tensor, by name, as a file of `family` would hold them.
-  std::map<std::string, std::string> as_saved(const std::string& family, Role role) const {
+  // The bytes of each tensor, by name, as a family's files would hold them. Buffers are left out.
+  std::map<std::string, std::string> as_saved(const Naming& naming, Role role) const {
     std::map<std::string, std::string> tensors;
-    for (const NamedTensor& layout : name_tensors(family, model.spec(), model.params().table())) {
+    for (const NamedTensor& layout : name_tensors(naming, model.spec(), model.params().table())) {
+      if (model.params().table()[layout.param].is_buffer) continue;
       tensors[layout.name] = gathered_bytes(model.params(), layout, role);
     }
     EXPECT_FALSE(tensors.empty()) << "frozen parameters are not saved";

@@ -117,7 +117,8 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
       golden.load_weights(model);
       Consensus consensus(world);
       write_checkpoint(folder.path(),
-                       {model, golden.config(), {}, {}, true, {}, /*file_bytes=*/3000}, consensus);
+                       {model, golden.config(), {}, {}, true, {}, {}, /*file_bytes=*/3000},
+                       consensus);
     });
 
     const Checkpoint written(folder.path());
@@ -126,8 +127,8 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
         after("cpu", spec, {.positions = 8, .trainable = true});
     golden.load_weights(before.model);
     written.load_training_state(after.model);
-    EXPECT_TRUE(before.as_saved("megalith", Role::kWeight) ==
-                after.as_saved("megalith", Role::kWeight))
+    EXPECT_TRUE(before.as_saved({"megalith"}, Role::kWeight) ==
+                after.as_saved({"megalith"}, Role::kWeight))
         << variant;
   }
 }

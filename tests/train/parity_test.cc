@@ -69,8 +69,11 @@ class Parity : public testing::TestWithParam<std::tuple<std::string, std::string
   // Relative to each tensor's largest value.
   void expect_tensors(Role role, const std::string& kind, double tolerance) {
     const TensorFiles golden(folder_ / (kind + ".safetensors"));
-    const auto ours = rig_.as_saved(checkpoint_.config().family, role);
-    ASSERT_EQ(ours.size(), golden.tensors().size());
+    const auto ours = rig_.as_saved(checkpoint_.config().in_weights(), role);
+    const auto is_trained = [](const auto& entry) {
+      return !entry.first.ends_with("layer_scalar");
+    };
+    ASSERT_EQ(std::ssize(ours), std::ranges::count_if(golden.tensors(), is_trained));
     for (const auto& [name, bytes] : ours) {
       ASSERT_TRUE(golden.tensors().contains(name)) << name;
       const std::vector<float> theirs = floats_of(golden.tensors().at(name).bytes);
@@ -164,7 +167,9 @@ TEST_P(Parity, TenAdamWSteps) {
 INSTANTIATE_TEST_SUITE_P(
     Goldens, Parity,
     testing::Combine(testing::Values("gpt2", "neox_parallel", "neox_sequential", "llama3",
-                                     "llama_biased", "mistral", "qwen2", "qwen3"),
+                                     "llama_biased", "mistral", "qwen2", "qwen3", "smollm3",
+                                     "gemma2", "gemma3", "gemma4", "gemma4_small", "phi3",
+                                     "granite", "olmo2", "olmo3", "ministral3", "qwen3_5"),
                      testing::Values(std::string("cpu"), std::string("strict"),
                                      std::string("emulated_gpu"))),
     [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });

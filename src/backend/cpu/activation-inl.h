@@ -27,7 +27,7 @@ template <ActivationKind kKind>
 HWY_INLINE Gate gate(Vec x) {
   if constexpr (kKind == ActivationKind::kSwiglu) {
     return sigmoid(x);
-  } else if constexpr (kKind == ActivationKind::kGeluTanh) {
+  } else if constexpr (kKind != ActivationKind::kGeluErf) {
     // (1 + tanh u) / 2 is sigmoid(2u), with u = sqrt(2/π)·(x + 0.044715·x³).
     constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
     const Gate s = sigmoid(x * hn::MulAdd(x * x, splat(kCubic), splat(kLinear)));
@@ -53,7 +53,7 @@ void activate_as(const op::Activation& op, Run rows, Run columns) {
     const Values y = Values(op.y, row) + columns.first;
     for (const Part p : Parts{columns.count}) {
       const Vec in = x[p], out = in * gate<kKind>(in).value;
-      y.set(p, kKind == ActivationKind::kSwiglu ? out * up[p] : out);
+      y.set(p, is_gated(kKind) ? out * up[p] : out);
     }
   }
 }
@@ -69,7 +69,7 @@ void activate_as(const op::ActivationBackward& op, Run rows, Run columns) {
       const Vec in = x[p];
       const Gate g = gate<kKind>(in);
       Vec d_out = dy[p], out = in * g.value;
-      if constexpr (kKind == ActivationKind::kSwiglu) {
+      if constexpr (is_gated(kKind)) {
         const Vec up = (x + width)[p];
         (dx + width).set(p, d_out * out);
         d_out = d_out * up;
@@ -86,6 +86,7 @@ template <typename Values, typename Operation>
 void activate(const Operation& op, Run rows, Run columns) {
   using enum ActivationKind;
   if (op.kind == kSwiglu) return activate_as<Values, kSwiglu>(op, rows, columns);
+  if (op.kind == kGeglu) return activate_as<Values, kGeglu>(op, rows, columns);
   if (op.kind == kGeluErf) return activate_as<Values, kGeluErf>(op, rows, columns);
   activate_as<Values, kGeluTanh>(op, rows, columns);
 }

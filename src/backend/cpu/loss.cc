@@ -81,10 +81,23 @@ void cross_entropy_on(const op::CrossEntropy& op, KernelContext& context) {
     if (label >= 0) odds[label] = float(odds[label] - total);
     std::fill(odds + vocab, odds + stride, 0.0F);
     const Vec scale = splat(float(weight * *op.loss_scale.data<float>() / total));
-    for (const Part p : Parts{columns}) logits.set(p, load(odds + p.at) * scale);
+    const float cap = op.soft_cap;
+    for (const Part p : Parts{columns}) {
+      const Vec gradient = load(odds + p.at) * scale;
+      logits.set(p, cap > 0 ? gradient * soft_cap_slope(logits[p], cap) : gradient);
+    }
   });
 }
 MEGALITH_CHOOSE_ROWS(op::CrossEntropy, cross_entropy, logits)
+
+template <typename Values>
+void soft_cap_on(const op::SoftCap& op, KernelContext& context) {
+  context.for_each_piece(op.x.size(), [&](int64_t first, int64_t count) HWY_ATTR {
+    const Values x = Values(op.x) + first;
+    for (const Part p : Parts{count}) x.set(p, soft_capped(x[p], op.cap));
+  });
+}
+MEGALITH_CHOOSE_ROWS(op::SoftCap, soft_cap, x)
 
 void logit_summary(const op::LogitSummary& op, KernelContext& context) {
   const int64_t stride = round_up(op.logits.columns(), 16);
@@ -104,6 +117,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace megalith::cpu {
+MEGALITH_DISPATCH(op::SoftCap, soft_cap)
 MEGALITH_DISPATCH(op::CrossEntropy, cross_entropy)
 MEGALITH_DISPATCH(op::LogitSummary, logit_summary)
 }  // namespace megalith::cpu

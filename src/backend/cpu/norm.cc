@@ -64,15 +64,32 @@ HWY_INLINE Vec normalised(Vec x, Stats stats) {
   return (x - splat(stats.mean)) * splat(stats.rstd);
 }
 
+// The values of an op::Gain.
+template <typename Values>
+struct GainRow {
+  explicit GainRow(const op::Gain& gain)
+      : weight(gain.weight), has_weight(bool(gain.weight)), offset(gain.offset) {}
+  HWY_INLINE Vec operator[](Part p) const {
+    return has_weight ? weight[p] + splat(offset) : splat(offset);
+  }
+
+  Values weight;
+  bool has_weight;
+  float offset;
+};
+
 // With g = dy·gain and n the normalised x:  dx = (g - mean(g) - n·mean(g·n)) / deviation.
 // RMSNorm has no mean(g) term. Adds dy·n to d_gain, and `residual` to dx, if they are there.
 template <typename Values>
 struct RowGradient {
   NormKind kind;
   Stats stats;
-  Values x, gain, dy, dx;
+  Values x;
+  GainRow<Values> gain;
+  Values dy, dx;
   float* d_gain;
   const Values* residual;
+  std::optional<float> projection;  // mean(g·n), if the row is only a part of what was normalised.
 };
 
 template <typename Values>
@@ -85,7 +102,7 @@ HWY_INLINE void row_backward(const RowGradient<Values> r, int64_t width) {
     if (r.d_gain) Row(r.d_gain).add(p, dy * n);
   }
   const Vec mean = splat(r.kind == NormKind::kLayer ? sum_of(sum) / float(width) : 0);
-  const Vec projection = splat(sum_of(along) / float(width));
+  const Vec projection = splat(r.projection.value_or(sum_of(along) / float(width)));
   for (const Part p : Parts{width}) {
     const Vec g = r.dy[p] * r.gain[p] - mean;
     const Vec dx = hn::NegMulAdd(normalised(r.x[p], r.stats), projection, g) * splat(r.stats.rstd);
@@ -100,7 +117,8 @@ void norm_on(const op::Norm& op, KernelContext& context) {
   context.for_each_row(op.x.rows(), width, [&](int64_t row) HWY_ATTR {
     if (op.branch) dropout_add_row<Values>(add, row);
     const Values x(op.branch ? ConstTensor(op.sum) : op.x, row), y(op.y, row);
-    const Values gain(op.gain), bias(op.bias);
+    const GainRow<Values> gain({op.gain, op.gain_offset});
+    const Values bias(op.bias);
     const bool biased = bool(op.bias);
     const Stats stats = op.stats.data<Stats>()[row] = measure(op.kind, x, width, op.epsilon);
     for (const Part p : Parts{width}) {
@@ -116,8 +134,9 @@ void norm_backward_on(const op::NormBackward& op, KernelContext& context) {
   const auto backward = [&](int64_t row, float* partial) HWY_ATTR {
     const Values dy(op.dy, row), residual(op.d_residual, row);
     if (op.d_bias) add_row(dy, width, Row(partial + width));
-    row_backward<Values>({op.kind, op.stats.data<Stats>()[row], Values(op.x, row), Values(op.gain),
-                          dy, Values(op.dx, row), partial, op.d_residual ? &residual : nullptr},
+    row_backward<Values>({op.kind, op.stats.data<Stats>()[row], Values(op.x, row),
+                          GainRow<Values>({op.gain, op.gain_offset}), dy, Values(op.dx, row),
+                          partial, op.d_residual ? &residual : nullptr},
                          width);
   };
   if (!op.d_gain) {
@@ -130,36 +149,65 @@ void norm_backward_on(const op::NormBackward& op, KernelContext& context) {
 }
 MEGALITH_CHOOSE_ROWS(op::NormBackward, norm_backward, x)
 
-void head_norm(const op::HeadNorm& op, KernelContext& context) {
-  const int64_t queries = op.heads.query, keys = op.heads.kv, size = op.heads.size;
-  context.for_each_row(op.x.rows(), op.x.columns(), [&](int64_t row) HWY_ATTR {
-    for (int64_t head = 0; head < queries + keys; ++head) {
-      const Row x = Row(op.x, row) + head * size, y = Row(op.y, row) + head * size;
-      const Row gain(head < queries ? op.query_gain : op.key_gain);
-      const Stats stats = measure(NormKind::kRms, x, size, op.epsilon);
-      for (const Part p : Parts{size}) y.set(p, normalised(x[p], stats) * gain[p]);
-    }
-    const int64_t values = (queries + keys) * size;
-    copy_row(Row(op.x, row) + values, keys * size, Row(op.y, row) + values);
+void head_dot(const op::HeadDot& op, KernelContext& context) {
+  context.for_each_row(op.a.total(), op.a.size, [&](int64_t index) HWY_ATTR {
+    const Row a = Row(op.a.matrix) + op.a.offset(index), b = Row(op.b.matrix) + op.b.offset(index);
+    const GainRow<Row> gain(op.gain);
+    Vec sum = splat(0);
+    for (const Part p : Parts{op.a.size}) sum = hn::MulAdd(a[p] * gain[p], b[p], sum);
+    op.sums.data<float>()[index] = sum_of(sum);
   });
 }
 
-void head_norm_backward(const op::HeadNormBackward& op, KernelContext& context) {
-  const int64_t size = op.heads.size;
-  const Row sums =
-      sum_over_rows(context, op.x.rows(), 2 * size, [&](int64_t row, float* partial) HWY_ATTR {
-        for (int64_t head = 0; head < op.heads.query + op.heads.kv; ++head) {
-          const bool query = head < op.heads.query;
-          const Row x = Row(op.x, row) + head * size, d = Row(op.d_qkv, row) + head * size;
-          row_backward<Row>({NormKind::kRms, measure(NormKind::kRms, x, size, op.epsilon), x,
-                             Row(query ? op.query_gain : op.key_gain), d, d,
-                             partial + (query ? 0 : size), nullptr},
-                            size);
-        }
-      });
-  add_row(sums, size, Row(op.d_query_gain));
-  add_row(sums + size, size, Row(op.d_key_gain));
+template <typename Values>
+Stats measure(const op::HeadNorm& op, Values x, int64_t index) {
+  if (!op.squares) return measure(NormKind::kRms, x, op.x.size, op.epsilon);
+  return {
+      0, 1 / std::sqrt(op.squares.data<float>()[index] / float(op.parts * op.x.size) + op.epsilon)};
 }
+
+template <typename Values>
+void head_norm_on(const op::HeadNorm& op, KernelContext& context) {
+  const int64_t heads = op.x.count, size = op.x.size;
+  context.for_each_row(op.x.tokens(), heads * size, [&](int64_t token) HWY_ATTR {
+    const GainRow<Values> gain(op.gain);
+    for (int64_t head = 0; head < heads; ++head) {
+      const Values x = head_of<Values>(op.x, token, head), y = head_of<Values>(op.y, token, head);
+      const Stats stats = measure(op, x, token * heads + head);
+      for (const Part p : Parts{size}) y.set(p, normalised(x[p], stats) * gain[p]);
+    }
+  });
+}
+MEGALITH_CHOOSE_ROWS(op::HeadNorm, head_norm, x.matrix)
+
+template <typename Values>
+void head_norm_backward_on(const op::HeadNormBackward& back, KernelContext& context) {
+  const op::HeadNorm& op = back.forward;
+  const int64_t heads = op.x.count, size = op.x.size;
+  const auto backward = [&](int64_t token, float* partial) HWY_ATTR {
+    for (int64_t head = 0; head < heads; ++head) {
+      const Values x = head_of<Values>(op.x, token, head),
+                   dx = head_of<Values>(back.dx, token, head);
+      const int64_t index = token * heads + head;
+      RowGradient<Values> row{NormKind::kRms,
+                              measure(op, x, index),
+                              x,
+                              GainRow<Values>(op.gain),
+                              head_of<Values>(back.dy(), token, head),
+                              dx,
+                              partial,
+                              back.accumulate ? &dx : nullptr};
+      if (op.squares)
+        row.projection = back.dots.data<float>()[index] * row.stats.rstd / float(op.parts * size);
+      row_backward(row, size);
+    }
+  };
+  if (back.d_gain)
+    return add_row(sum_over_rows(context, op.x.tokens(), size, backward), size, Row(back.d_gain));
+  context.for_each_row(op.x.tokens(), heads * size,
+                       [&](int64_t token) HWY_ATTR { backward(token, nullptr); });
+}
+MEGALITH_CHOOSE_ROWS(op::HeadNormBackward, head_norm_backward, dx.matrix)
 
 }  // namespace
 }  // namespace megalith::cpu::HWY_NAMESPACE
@@ -170,6 +218,7 @@ namespace megalith::cpu {
 MEGALITH_DISPATCH(op::ColumnSum, column_sum)
 MEGALITH_DISPATCH(op::Norm, norm)
 MEGALITH_DISPATCH(op::NormBackward, norm_backward)
+MEGALITH_DISPATCH(op::HeadDot, head_dot)
 MEGALITH_DISPATCH(op::HeadNorm, head_norm)
 MEGALITH_DISPATCH(op::HeadNormBackward, head_norm_backward)
 }  // namespace megalith::cpu

@@ -181,6 +181,11 @@ using Bf16Row = Row;
     (native ? kernel##_on<Bf16Row> : kernel##_on<Row>)(op, context);           \
   }
 
+template <typename Values>
+HWY_INLINE Values head_of(const ConstHeadColumns& heads, int64_t token, int64_t head) {
+  return Values(heads.matrix) + heads.offset(token, head);
+}
+
 inline void copy_row(Row from, int64_t count, Row to) {
   for (const Part p : Parts{count}) to.set(p, from[p]);
 }
@@ -210,6 +215,22 @@ HWY_INLINE Vec exponential(Vec x) {
   }
   const Vec power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), biased)));
   return hn::IfThenZeroElse(x < splat(-87), series * power);
+}
+
+// cap · tanh(x / cap). Near 0 the quotient would lose its last bits, so a series takes over.
+HWY_INLINE Vec soft_capped(Vec x, float cap) {
+  const Vec u = x * splat(1 / cap), square = u * u, odds = exponential(hn::Abs(u) * splat(-2));
+  Vec series = splat(-1382.0F / 155925);
+#pragma GCC unroll 5
+  for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = hn::MulAdd(series, square, splat(term));
+  const Vec quotient = hn::CopySign(splat(cap) * (splat(1) - odds) / (splat(1) + odds), x);
+  return hn::IfThenElse(square < splat(0.1F), series * x, quotient);
+}
+// Its derivative, given its result. -inf gives 0.
+HWY_INLINE Vec soft_cap_slope(Vec capped, float cap) {
+  const Vec u = capped * splat(1 / cap);
+  return hn::Max(hn::NegMulAdd(u, u, splat(1)), splat(0));
 }
 
 // 2^x for x up to 127, likewise. With AVX-512 it takes half the instructions.

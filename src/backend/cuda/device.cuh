@@ -123,6 +123,21 @@ class RowOf {
   T* data_;
 };
 
+// `index` counts the heads of all tokens.
+template <typename Row, bool kWritable>
+__device__ Row head_of(const HeadsView<kWritable>& heads, int64_t index) {
+  return Row(heads.matrix) + heads.offset(index);
+}
+
+// cap · tanh(x / cap), or x itself if the cap is 0.
+__device__ inline float soft_capped(float x, float cap) {
+  return cap > 0 ? cap * tanhf(x / cap) : x;
+}
+// Its derivative, given its result. -inf gives 0.
+__device__ inline float soft_cap_slope(float capped, float cap) {
+  return cap > 0 ? fmaxf(1 - (capped / cap) * (capped / cap), 0) : 1;
+}
+
 __device__ inline int32_t id_at(ConstTensor ids, int64_t index) {
   return reinterpret_cast<const int32_t*>(ids.address())[index];
 }
@@ -209,6 +224,14 @@ inline bool aligned(std::initializer_list<int64_t> sizes,
   for (const int64_t size : sizes) stray |= size % 8;
   for (const ConstTensor& tensor : tensors) stray |= tensor.address() % 16;
   return stray == 0;
+}
+
+// The same for each head.
+inline bool aligned(std::initializer_list<ConstHeadColumns> all) {
+  for (const ConstHeadColumns& x : all) {
+    if (!aligned({x.matrix.columns(), x.first, x.size, x.step}, {x.matrix})) return false;
+  }
+  return true;
 }
 
 // These call visit<Row>() with the RowOf that fits.

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kLossBlock) cross_entropy(const op::CrossEntro
     const Vec8 x = masked(logits, op.vocab, p);
     logits.set(p, eight([&](int i) {
                  return (__expf(x[i] - all.shift) * inverse - (p.at + i == label ? 1.0F : 0.0F)) *
-                        scale;
+                        scale * soft_cap_slope(x[i], op.soft_cap);
                }));
   }
 }
@@ -82,12 +82,26 @@ __global__ void __launch_bounds__(kLossBlock) logit_summary(const op::LogitSumma
   float_at(op.out, 2 * row + 1) = part.chosen;
 }
 
+template <typename Row>
+__global__ void soft_cap(const op::SoftCap op) {
+  const Parts mine{op.x.size(), global_thread()};
+  if (mine.empty()) return;
+  const Vec8 x = Row(op.x)[*mine];
+  Row(op.x).set(*mine, eight([&](int i) { return soft_capped(x[i], op.cap); }));
+}
+
 Grid grid_for_rows(ConstTensor logits) {
   const int64_t threads = round_up(ceil_div(logits.columns(), 8), kWarp);
   return {logits.rows(), int(std::min<int64_t>(kLossBlock, threads))};
 }
 
 }  // namespace
+
+void execute(const op::SoftCap& op, Stream& stream) {
+  with_rows(op.x.type(), aligned({op.x.size()}, {op.x}), [&]<typename Row>() {
+    launch(stream, soft_cap<Row>, grid_for_parts(1, op.x.size()), op);
+  });
+}
 
 void execute(const op::CrossEntropy& op, Stream& stream) {
   with_rows(op.logits.type(), aligned({op.logits.columns()}, {op.logits}), [&]<typename Row>() {

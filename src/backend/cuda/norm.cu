@@ -31,21 +31,28 @@ __device__ Stats measure(NormKind kind, Row x, int64_t width, float epsilon) {
   return {mean, 1 / sqrtf(warp_sum(squares) / float(width) + epsilon)};
 }
 
+template <typename Row>
+__device__ Vec8 gain_at(const op::Gain& gain, Part p) {
+  const Vec8 weight = gain.weight ? Row(gain.weight)[p] : Vec8{};
+  return eight([&](int i) { return weight[i] + gain.offset; });
+}
+
 // With g = dy·gain and n the normalised x:  dx = (g - mean(g) - n·mean(g·n)) / deviation.
-// RMSNorm has no mean(g) term. write(p, dx) gets the result.
+// RMSNorm has no mean(g) term. write(p, dx) gets the result. `whole_along`, if it is not null, is
+// mean(g·n) over more than this row.
 template <typename Row, typename Write>
-__device__ void row_backward(NormKind kind, Stats stats, Row x, Row gain, Row dy, int64_t width,
-                             const Write& write) {
+__device__ void row_backward(NormKind kind, Stats stats, Row x, const op::Gain& gain, Row dy,
+                             int64_t width, const float* whole_along, const Write& write) {
   float mean = 0, along = 0;
   for (const Part p : lane_parts(width)) {
-    const Vec8 g = dy[p] * gain[p];
+    const Vec8 g = dy[p] * gain_at<Row>(gain, p);
     mean += sum_of(g);
     along += sum_of(g * normalised(x[p], stats));
   }
   mean = kind == NormKind::kLayer ? warp_sum(mean) / float(width) : 0;
-  along = warp_sum(along) / float(width);
+  along = whole_along ? *whole_along : warp_sum(along) / float(width);
   for (const Part p : lane_parts(width)) {
-    const Vec8 g = dy[p] * gain[p], n = normalised(x[p], stats);
+    const Vec8 g = dy[p] * gain_at<Row>(gain, p), n = normalised(x[p], stats);
     write(p, eight([&](int i) { return (g[i] - mean - n[i] * along) * stats.rstd; }));
   }
 }
@@ -62,7 +69,7 @@ __global__ void norm(const op::Norm op) {
   const Stats stats = measure(op.kind, x, width, op.epsilon);
   if (lane() == 0) reinterpret_cast<Stats*>(op.stats.address())[row] = stats;
   for (const Part p : lane_parts(width)) {
-    const Vec8 y = normalised(x[p], stats) * Row(op.gain)[p];
+    const Vec8 y = normalised(x[p], stats) * gain_at<Row>({op.gain, op.gain_offset}, p);
     Row(op.y, row).set(p, op.bias ? y + Row(op.bias)[p] : y);
   }
 }
@@ -72,55 +79,66 @@ __global__ void norm_backward(const op::NormBackward op) {
   const int64_t row = global_warp();
   if (row >= op.x.rows()) return;
   const Stats stats = reinterpret_cast<const Stats*>(op.stats.address())[row];
-  row_backward(op.kind, stats, Row(op.x, row), Row(op.gain), Row(op.dy, row), op.x.columns(),
-               [&](Part p, Vec8 dx) {
+  row_backward(op.kind, stats, Row(op.x, row), {op.gain, op.gain_offset}, Row(op.dy, row),
+               op.x.columns(), nullptr, [&](Part p, Vec8 dx) {
                  Row(op.dx, row).set(p, op.d_residual ? Row(op.d_residual, row)[p] + dx : dx);
                });
 }
 
-// A warp for each head of each token.
+// The next three have a warp for each head of each token.
+template <typename Row>
+__global__ void head_dot(const op::HeadDot op) {
+  if (global_warp() >= op.a.total()) return;
+  const Row a = head_of<Row>(op.a, global_warp()), b = head_of<Row>(op.b, global_warp());
+  float sum = 0;
+  for (const Part p : lane_parts(op.a.size)) sum += sum_of(a[p] * b[p] * gain_at<Row>(op.gain, p));
+  sum = warp_sum(sum);
+  if (lane() == 0) float_at(op.sums, global_warp()) = sum;
+}
+
+template <typename Row>
+__device__ Stats measure(const op::HeadNorm& op, int64_t head) {
+  if (!op.squares) return measure(NormKind::kRms, head_of<Row>(op.x, head), op.x.size, op.epsilon);
+  return {0, 1 / sqrtf(float_at(op.squares, head) / float(op.parts * op.x.size) + op.epsilon)};
+}
+
 template <typename Row>
 __global__ void head_norm(const op::HeadNorm op) {
-  const int64_t size = op.heads.size, heads = op.heads.query + 2 * op.heads.kv;
-  const int64_t head = global_warp() % heads;
-  if (global_warp() >= op.x.rows() * heads) return;
-  const Row x = Row(op.x) + global_warp() * size, y = Row(op.y) + global_warp() * size;
-  if (head >= op.heads.query + op.heads.kv) {
-    for (const Part p : lane_parts(size)) y.set(p, x[p]);
-    return;
-  }
-  const Row gain = head < op.heads.query ? Row(op.query_gain) : Row(op.key_gain);
-  const Stats stats = measure(NormKind::kRms, x, size, op.epsilon);
-  for (const Part p : lane_parts(size)) y.set(p, normalised(x[p], stats) * gain[p]);
+  if (global_warp() >= op.x.total()) return;
+  const Row x = head_of<Row>(op.x, global_warp()), y = head_of<Row>(op.y, global_warp());
+  const Stats stats = measure<Row>(op, global_warp());
+  for (const Part p : lane_parts(op.x.size))
+    y.set(p, normalised(x[p], stats) * gain_at<Row>(op.gain, p));
 }
 
-// The gains' gradients need dy and the statistics, and dx overwrites dy. So this runs twice: first
-// to fill `stats`, then for dx.
+// The gain's gradient needs dy and the statistics, and dx may overwrite dy. So for that gradient
+// this runs twice, and the first time only fills `kept`.
 template <typename Row>
-__global__ void head_norm_backward(const op::HeadNormBackward op, Stats* stats, bool measuring) {
-  const int64_t size = op.heads.size, heads = op.heads.query + 2 * op.heads.kv;
-  const int64_t index = global_warp(), head = index % heads;
-  if (index >= op.x.rows() * heads || head >= op.heads.query + op.heads.kv) return;
-  const Row x = Row(op.x) + index * size, d = Row(op.d_qkv) + index * size;
-  if (measuring) {
-    const Stats mine = measure(NormKind::kRms, x, size, op.epsilon);
-    if (lane() == 0) stats[index] = mine;
+__global__ void head_norm_backward(const op::HeadNormBackward back, Stats* kept) {
+  const op::HeadNorm& op = back.forward;
+  const int64_t head = global_warp();
+  if (head >= op.x.total()) return;
+  const Stats stats = measure<Row>(op, head);
+  if (kept) {
+    if (lane() == 0) kept[head] = stats;
     return;
   }
-  row_backward(NormKind::kRms, stats[index], x,
-               head < op.heads.query ? Row(op.query_gain) : Row(op.key_gain), d, size,
-               [&](Part p, Vec8 dx) { d.set(p, dx); });
+  const Row dx = head_of<Row>(back.dx, head);
+  const float along =
+      op.squares ? float_at(back.dots, head) * stats.rstd / float(op.parts * op.x.size) : 0;
+  row_backward(NormKind::kRms, stats, head_of<Row>(op.x, head), op.gain,
+               head_of<Row>(back.dy(), head), op.x.size, op.squares ? &along : nullptr,
+               [&](Part p, Vec8 values) { dx.set(p, back.accumulate ? dx[p] + values : values); });
 }
 
-// Sums over some rows of dy ∘ the normalised x, and of dy itself. A token has `per_token` rows of
-// `width`, of which `count` from `first` are summed.
+// Sums over all heads of dy ∘ the normalised x, and of dy itself.
 struct Columns {
-  ConstTensor dy, x;  // x is optional.
+  ConstHeadColumns dy, x;  // x is optional.
   const Stats* stats;
   Tensor weighted, plain;  // += [width] fp32. Each is optional.
-  int64_t width, per_token = 1, first = 0, count = 1;
+  int64_t width = dy.size;
 
-  constexpr int64_t rows() const { return dy.rows() * count; }
+  constexpr int64_t rows() const { return dy.total(); }
   constexpr int64_t tiles() const { return ceil_div(width, 8 * kWarp); }
   constexpr int64_t bands() const { return rows() > 256 * 64 ? 256 : ceil_div(rows(), 64); }
   constexpr int64_t partial_bytes() const { return 2 * bands() * width * int64_t{sizeof(float)}; }
@@ -135,10 +153,9 @@ __global__ void sum_bands(const Columns c, float* partials) {
   Vec8 weighted{}, plain{};
   for (int64_t i = band * kBlockWarps + warp_in_block(); i < c.rows() && !mine.empty();
        i += c.bands() * kBlockWarps) {
-    const int64_t row = c.per_token == 1 ? i : i / c.count * c.per_token + c.first + i % c.count;
-    const Vec8 dy = (Row(c.dy) + row * c.width)[*mine];
+    const Vec8 dy = head_of<Row>(c.dy, i)[*mine];
     plain = plain + dy;
-    if (c.x) weighted = weighted + dy * normalised((Row(c.x) + row * c.width)[*mine], c.stats[row]);
+    if (c.x) weighted = weighted + dy * normalised(head_of<Row>(c.x, i)[*mine], c.stats[i]);
   }
   for (int i = 0; i < 8; ++i) {
     of_warps[0][warp_in_block()][8 * lane() + i] = weighted[i];
@@ -175,7 +192,7 @@ void sum_columns(const Columns& columns, void* partials, Stream& stream) {
 }  // namespace
 
 void execute(const op::ColumnSum& op, Stream& stream) {
-  const Columns columns{.dy = op.x, .plain = op.sums, .width = op.x.columns()};
+  const Columns columns{.dy = op.x, .plain = op.sums};
   with_rows(op.x.type(), aligned({columns.width}, {op.x}), [&]<typename Row>() {
     sum_columns<Row>(columns, stream.scratch(columns.partial_bytes()), stream);
   });
@@ -188,7 +205,7 @@ void execute(const op::Norm& op, Stream& stream) {
 }
 
 void execute(const op::NormBackward& op, Stream& stream) {
-  const Columns columns{op.dy, op.x, op.stats.data<Stats>(), op.d_gain, op.d_bias, op.x.columns()};
+  const Columns columns{op.dy, op.x, op.stats.data<Stats>(), op.d_gain, op.d_bias};
   const bool whole = aligned({columns.width}, {op.x, op.gain, op.dy, op.d_residual, op.dx});
   with_rows(op.x.type(), whole, [&]<typename Row>() {
     if (op.d_gain) sum_columns<Row>(columns, stream.scratch(columns.partial_bytes()), stream);
@@ -196,30 +213,33 @@ void execute(const op::NormBackward& op, Stream& stream) {
   });
 }
 
-void execute(const op::HeadNorm& op, Stream& stream) {
-  const bool whole = aligned({op.heads.size}, {op.x, op.query_gain, op.key_gain, op.y});
-  with_rows(op.x.type(), whole, [&]<typename Row>() {
-    launch(stream, head_norm<Row>, grid_for_warps(op.x.size() / op.heads.size), op);
-  });
+void execute(const op::HeadDot& op, Stream& stream) {
+  with_rows(
+      op.a.matrix.type(), aligned({op.a, op.b}) && aligned({}, {op.gain.weight}),
+      [&]<typename Row>() { launch(stream, head_dot<Row>, grid_for_warps(op.a.total()), op); });
 }
 
-void execute(const op::HeadNormBackward& op, Stream& stream) {
-  const Heads heads = op.heads;
-  const int64_t per_token = heads.query + 2 * heads.kv, rows = op.x.rows() * per_token;
-  Columns queries{op.d_qkv,   op.x,      nullptr, op.d_query_gain, {},
-                  heads.size, per_token, 0,       heads.query};
-  Columns keys{op.d_qkv,   op.x,      nullptr,     op.d_key_gain, {},
-               heads.size, per_token, heads.query, heads.kv};
-  auto* stats =
-      static_cast<Stats*>(stream.scratch(rows * int64_t{sizeof(Stats)} + queries.partial_bytes()));
-  queries.stats = keys.stats = stats;
-  const bool whole = aligned({heads.size}, {op.x, op.query_gain, op.key_gain, op.d_qkv});
-  with_rows(op.x.type(), whole, [&]<typename Row>() {
-    launch(stream, head_norm_backward<Row>, grid_for_warps(rows), op, stats, /*measuring=*/true);
-    sum_columns<Row>(queries, stats + rows, stream);
-    sum_columns<Row>(keys, stats + rows, stream);
-    launch(stream, head_norm_backward<Row>, grid_for_warps(rows), op, stats, /*measuring=*/false);
-  });
+void execute(const op::HeadNorm& op, Stream& stream) {
+  with_rows(
+      op.x.matrix.type(), aligned({op.x, op.y}) && aligned({}, {op.gain.weight}),
+      [&]<typename Row>() { launch(stream, head_norm<Row>, grid_for_warps(op.x.total()), op); });
+}
+
+void execute(const op::HeadNormBackward& back, Stream& stream) {
+  const op::HeadNorm& op = back.forward;
+  const Grid grid = grid_for_warps(op.x.total());
+  with_rows(op.x.matrix.type(), aligned({op.x, op.y, back.dx}) && aligned({}, {op.gain.weight}),
+            [&]<typename Row>() {
+              if (back.d_gain) {
+                Columns columns{.dy = back.dy(), .x = op.x, .weighted = back.d_gain};
+                auto* stats = static_cast<Stats*>(stream.scratch(
+                    op.x.total() * int64_t{sizeof(Stats)} + columns.partial_bytes()));
+                columns.stats = stats;
+                launch(stream, head_norm_backward<Row>, grid, back, stats);
+                sum_columns<Row>(columns, stats + op.x.total(), stream);
+              }
+              launch(stream, head_norm_backward<Row>, grid, back, static_cast<Stats*>(nullptr));
+            });
 }
 
 }  // namespace megalith::cuda

@@ -1,5 +1,6 @@
-// Rotary positions and the MLP's activations.
+// Rotary positions, activations and gates.
 #include "backend/cuda/fp8.cuh"
+#include "backend/cuda/gates.cuh"
 
 namespace megalith::cuda {
 namespace {
@@ -12,39 +13,14 @@ __global__ void rotary(const op::Rotary op) {
   const Part p = place.part;
   const int64_t t = place.row / heads;
   if (t >= op.qkv.rows()) return;
-  const typename Row::Floats angles(op.table, id_at(op.positions, t));
+  const typename Row::Floats angles(
+      op.query_table && place.row % heads < op.heads.query ? op.query_table : op.table,
+      id_at(op.positions, t));
   const Row head = Row(op.qkv, t) + place.row % heads * op.heads.size;
   const Vec8 cos = angles[p], sin = (angles + pairs)[p] * (op.inverse ? -1.0F : 1.0F);
   const Vec8 a = head[p], b = (head + pairs)[p];
   head.set(p, eight([&](int i) { return a[i] * cos[i] - b[i] * sin[i]; }));
   (head + pairs).set(p, b * cos + a * sin);
-}
-
-// Each activation is x·gate(x), with a gate that rises from 0 to 1.
-struct Gate {
-  float value, slope;
-};
-
-// The fast exponential and division are within a few units in the last place, and keep these
-// kernels waiting on memory and not on arithmetic.
-__device__ Gate sigmoid(float x) {
-  const float odds = __expf(fminf(-x, 80));
-  const float value = __fdividef(1, 1 + odds);
-  return {value, value * odds * value};
-}
-
-template <ActivationKind kKind>
-__device__ Gate gate(float x) {
-  if constexpr (kKind == ActivationKind::kSwiglu) {
-    return sigmoid(x);
-  } else if constexpr (kKind == ActivationKind::kGeluTanh) {
-    // (1 + tanh u) / 2 is sigmoid(2u), with u = sqrt(2/π)·(x + 0.044715·x³).
-    constexpr float kLinear = 1.5957691216F, kCubic = kLinear * 0.044715F;
-    const Gate s = sigmoid(x * (kLinear + kCubic * x * x));
-    return {s.value, s.slope * (kLinear + 3 * kCubic * x * x)};
-  } else {
-    return {0.5F + 0.5F * erff(x * 0.7071067812F), 0.3989422804F * __expf(-0.5F * x * x)};
-  }
 }
 
 // These two do this thread's part, and hand the result to write(row, part, values).
@@ -55,7 +31,7 @@ __device__ __forceinline__ void activate(const op::Activation& op, const Write& 
   if (row >= op.y.rows()) return;
   const Vec8 x = Row(op.x, row)[p];
   const Vec8 y = eight([&](int i) { return x[i] * gate<kKind>(x[i]).value; });
-  write(row, p, kKind == ActivationKind::kSwiglu ? y * (Row(op.x, row) + width)[p] : y);
+  write(row, p, is_gated(kKind) ? y * (Row(op.x, row) + width)[p] : y);
 }
 
 template <typename Row, ActivationKind kKind, typename Write>
@@ -70,7 +46,7 @@ __device__ __forceinline__ void activate(const op::ActivationBackward& op, const
     y[i] = x[i] * g.value;
     slope[i] = g.value + x[i] * g.slope;
   }
-  if constexpr (kKind == ActivationKind::kSwiglu) {
+  if constexpr (is_gated(kKind)) {
     const Vec8 up = (Row(op.x, row) + width)[p];
     write(row, Part{width + p.at, p.count}, dy * y);
     dy = dy * up;
@@ -105,6 +81,7 @@ template <typename Row, typename Op>
 void launch_activation(const Op& op, ConstTensor narrow, Tensor out, Stream& stream) {
   using enum ActivationKind;
   const auto kernel = op.kind == kSwiglu    ? activation<Row, kSwiglu, Op>
+                      : op.kind == kGeglu   ? activation<Row, kGeglu, Op>
                       : op.kind == kGeluErf ? activation<Row, kGeluErf, Op>
                                             : activation<Row, kGeluTanh, Op>;
   launch(stream, kernel, grid_for_parts(narrow.rows(), narrow.columns()), op, out);
@@ -114,18 +91,79 @@ template <typename Row, typename Op>
 void launch_activation(const Op& op, ConstTensor narrow, const op::Quantize& cast, Stream& stream) {
   using enum ActivationKind;
   const auto kernel = op.kind == kSwiglu    ? activation_to_fp8<Row, kSwiglu, Op>
+                      : op.kind == kGeglu   ? activation_to_fp8<Row, kGeglu, Op>
                       : op.kind == kGeluErf ? activation_to_fp8<Row, kGeluErf, Op>
                                             : activation_to_fp8<Row, kGeluTanh, Op>;
   launch(stream, kernel, grid_for_parts(narrow.rows(), narrow.columns()), op, cast.amax, cast.out,
          cast.seen);
 }
 
+template <typename Row>
+__global__ void scale_heads(const op::Scale op) {
+  const auto [head, p] = thread_part(op.x.size);
+  if (head >= op.x.total()) return;
+  const Vec8 x = head_of<Row>(op.x, head)[p] *
+                 (op.stored_factor ? op.factor * Row(op.stored_factor).at(0) : op.factor);
+  const Row out = head_of<Row>(op.out, head);
+  out.set(p, op.accumulate ? out[p] + x : x);
+}
+
+// The function that a gate goes through, and its derivative.
+__device__ Gate opened(GateKind kind, float x) {
+  if (kind == GateKind::kSigmoid) return sigmoid(x);
+  const Gate g = kind == GateKind::kSilu ? sigmoid(x) : gate<ActivationKind::kGeluTanh>(x);
+  return {x * g.value, g.value + x * g.slope};
+}
+
+template <typename Row>
+__global__ void apply_gate(const op::Gate op) {
+  const auto [head, p] = thread_part(op.x.size);
+  if (head >= op.x.total()) return;
+  const Vec8 logits = head_of<Row>(op.gate, head)[p];
+  const Vec8 values = eight([&](int i) { return opened(op.kind, logits[i]).value; });
+  head_of<Row>(op.y, head).set(p, values * head_of<Row>(op.x, head)[p]);
+}
+
+template <typename Row>
+__global__ void gate_backward(const op::GateBackward op) {
+  const auto [head, p] = thread_part(op.x.size);
+  if (head >= op.x.total()) return;
+  const Vec8 logits = head_of<Row>(op.gate, head)[p], dy = head_of<Row>(op.dy, head)[p];
+  Vec8 values, slopes;
+  for (int i = 0; i < 8; ++i) {
+    const Gate g = opened(op.kind, logits[i]);
+    values[i] = g.value;
+    slopes[i] = g.slope;
+  }
+  head_of<Row>(op.d_gate, head).set(p, dy * slopes * head_of<Row>(op.x, head)[p]);
+  head_of<Row>(op.dx, head).set(p, dy * values);
+}
+
 }  // namespace
+
+void execute(const op::Scale& op, Stream& stream) {
+  with_rows(op.x.matrix.type(), aligned({op.x, op.out}), [&]<typename Row>() {
+    launch(stream, scale_heads<Row>, grid_for_parts(op.x.total(), op.x.size), op);
+  });
+}
+
+void execute(const op::Gate& op, Stream& stream) {
+  with_rows(op.x.matrix.type(), aligned({op.gate, op.x, op.y}), [&]<typename Row>() {
+    launch(stream, apply_gate<Row>, grid_for_parts(op.x.total(), op.x.size), op);
+  });
+}
+
+void execute(const op::GateBackward& op, Stream& stream) {
+  with_rows(op.x.matrix.type(), aligned({op.gate, op.x, op.dy, op.d_gate, op.dx}),
+            [&]<typename Row>() {
+              launch(stream, gate_backward<Row>, grid_for_parts(op.x.total(), op.x.size), op);
+            });
+}
 
 void execute(const op::Rotary& op, Stream& stream) {
   const int64_t pairs = op.table.columns() / 2,
                 rows = op.qkv.rows() * (op.heads.query + op.heads.kv);
-  with_rows(op.qkv.type(), aligned({pairs, op.heads.size}, {op.qkv, op.table}),
+  with_rows(op.qkv.type(), aligned({pairs, op.heads.size}, {op.qkv, op.table, op.query_table}),
             [&]<typename Row>() { launch(stream, rotary<Row>, grid_for_parts(rows, pairs), op); });
 }
 

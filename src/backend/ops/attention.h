@@ -29,9 +29,10 @@ struct Attention {
   Heads heads;
   AttentionMask attention_mask;
   Dropout dropout;
-  ConstTensor qkv;  // [tokens, qkv_width]
-  Tensor out;       // [tokens, query_width]
-  Tensor log_sums;  // [sequences · query heads, sequence length] fp32: each log-sum-exp.
+  ConstTensor qkv;     // [tokens, qkv_width]
+  Tensor out;          // [tokens, query_width]
+  Tensor log_sums;     // [sequences · query heads, sequence length] fp32: each log-sum-exp.
+  float soft_cap = 0;  // If not 0, the scaled scores go through an op::SoftCap.
 
   static constexpr std::string_view kName = "Attention";
   Operands operands() const {

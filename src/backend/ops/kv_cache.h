@@ -88,7 +88,8 @@ struct CachedAttention {
   ConstTensor cache_positions;
   Tensor qkv;  // [tokens, qkv_width]
   PagedCache cache;
-  Tensor out;  // [tokens, query_width]
+  Tensor out;          // [tokens, query_width]
+  float soft_cap = 0;  // As in Attention.
 
   static constexpr std::string_view kName = "CachedAttention";
   Operands operands() const {

@@ -5,6 +5,16 @@
 
 namespace megalith::op {
 
+// x = cap · tanh(x / cap)
+struct SoftCap {
+  Tensor x;
+  float cap = 1;
+
+  static constexpr std::string_view kName = "SoftCap";
+  Operands operands() const { return {in_place(x)}; }
+  void check() const { MEGALITH_CHECK(is_matrix(x) && cap > 0); }
+};
+
 // losses[t] = weights[t] · -log softmax(logits[t])[labels[t]]
 struct CrossEntropy {
   Tensor logits;        // [tokens, columns]
@@ -18,6 +28,7 @@ struct CrossEntropy {
   // shard in turn. Labels are global ids, every shard writes the same losses, and `vocab` may be 0.
   int64_t first_id = 0;
   ConstTensor summaries;  // [parts · tokens, 2] fp32. Optional.
+  float soft_cap = 0;  // If the logits came from a SoftCap, the gradient goes back through it too.
 
   static constexpr std::string_view kName = "CrossEntropy";
   Operands operands() const {

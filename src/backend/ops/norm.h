@@ -27,7 +27,8 @@ struct Norm {
   ConstTensor gain;  // [width]
   ConstTensor bias;  // [width]. Optional.
   Tensor y;
-  Tensor stats;  // [tokens, 2] fp32: the mean, and 1 / standard deviation.
+  Tensor stats;           // [tokens, 2] fp32: the mean, and 1 / standard deviation.
+  float gain_offset = 0;  // Added to the gain.
 
   static constexpr std::string_view kName = "Norm";
   Operands operands() const {
@@ -52,6 +53,7 @@ struct NormBackward {
   Tensor dx;
   Tensor d_gain;  // += [width] fp32. Optional.
   Tensor d_bias;  // += [width] fp32. Optional, and only with d_gain.
+  float gain_offset = 0;
 
   static constexpr std::string_view kName = "NormBackward";
   Operands operands() const {
@@ -65,45 +67,6 @@ struct NormBackward {
                    has_form(stats, DType::kF32, {x.rows(), 2}));
     MEGALITH_CHECK(!d_gain || has_form(d_gain, DType::kF32, x.columns()));
     MEGALITH_CHECK(!d_bias || is_like(d_bias, d_gain));
-  }
-};
-
-// RMSNorm over each query head and each key head. Values pass through.
-struct HeadNorm {
-  Heads heads;
-  float epsilon = 0;
-  ConstTensor x;           // [tokens, qkv_width]
-  ConstTensor query_gain;  // [head size]
-  ConstTensor key_gain;
-  Tensor y;
-
-  static constexpr std::string_view kName = "HeadNorm";
-  Operands operands() const { return {input(x), input(query_gain), input(key_gain), output(y)}; }
-  void check() const {
-    MEGALITH_CHECK(holds_heads(x, heads) && is_like(y, x));
-    MEGALITH_CHECK(has_form(query_gain, x.type(), heads.size) && is_like(key_gain, query_gain));
-  }
-};
-
-struct HeadNormBackward {
-  Heads heads;
-  float epsilon = 0;
-  ConstTensor x;
-  ConstTensor query_gain;
-  ConstTensor key_gain;
-  Tensor d_qkv;         // In place: dy before, dx after.
-  Tensor d_query_gain;  // += [head size] fp32
-  Tensor d_key_gain;    // +=
-
-  static constexpr std::string_view kName = "HeadNormBackward";
-  Operands operands() const {
-    return {input(x),        input(query_gain),      input(key_gain),
-            in_place(d_qkv), in_place(d_query_gain), in_place(d_key_gain)};
-  }
-  void check() const {
-    HeadNorm{heads, epsilon, x, query_gain, key_gain, d_qkv}.check();
-    MEGALITH_CHECK(has_form(d_query_gain, DType::kF32, heads.size) &&
-                   is_like(d_key_gain, d_query_gain));
   }
 };
 

@@ -6,7 +6,7 @@
 namespace megalith::op {
 
 inline Shape activated_shape(ActivationKind kind, ConstTensor x) {
-  return {x.rows(), x.columns() / (kind == ActivationKind::kSwiglu ? 2 : 1)};
+  return {x.rows(), x.columns() / (is_gated(kind) ? 2 : 1)};
 }
 
 // out = residual + dropout(branch). With no residual it is also its own backward pass.
@@ -29,21 +29,25 @@ struct DropoutAdd {
 // RoPE: rotates channel i of each query and key head with channel i + pairs, in place.
 struct Rotary {
   Heads heads;
-  Tensor qkv;             // [tokens, qkv_width]
-  ConstTensor positions;  // [tokens] int32
-  ConstTensor table;      // [positions, 2·pairs] fp32: a position's cosines, then its sines.
-  bool inverse = false;   // The backward pass.
+  Tensor qkv;               // [tokens, qkv_width]
+  ConstTensor positions;    // [tokens] int32
+  ConstTensor table;        // [positions, 2·pairs] fp32: a position's cosines, then its sines.
+  bool inverse = false;     // The backward pass.
+  ConstTensor query_table;  // Like `table`, for queries that it also scales. Optional.
 
   static constexpr std::string_view kName = "Rotary";
-  Operands operands() const { return {in_place(qkv), input(positions), input(table).moving(0)}; }
+  Operands operands() const {
+    return {in_place(qkv), input(positions), input(table).moving(0), input(query_table).moving(0)};
+  }
   void check() const {
     MEGALITH_CHECK(holds_heads(qkv, heads) && has_form(positions, DType::kI32, qkv.rows()));
     MEGALITH_CHECK(is_matrix(table) && table.type() == DType::kF32);
     MEGALITH_CHECK(table.columns() % 2 == 0 && table.columns() <= heads.size);
+    MEGALITH_CHECK(!query_table || (is_like(query_table, table) && table.columns() == heads.size));
   }
 };
 
-// SwiGLU takes x as [gate, up], twice y's width, and gives silu(gate) · up.
+// A gated kind takes x as [gate, up], twice y's width, and gives f(gate) · up.
 struct Activation {
   ActivationKind kind = ActivationKind::kGeluTanh;
   ConstTensor x;  // [tokens, width]

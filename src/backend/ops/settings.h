@@ -6,7 +6,15 @@
 namespace megalith {
 
 enum class NormKind { kLayer, kRms };
-enum class ActivationKind { kGeluTanh, kGeluErf, kSwiglu };
+enum class ActivationKind {
+  kGeluTanh,
+  kGeluErf,
+  kSwiglu,
+  kGeglu
+};  // GeGLU's GELU is the tanh form.
+constexpr bool is_gated(ActivationKind kind) {
+  return kind == ActivationKind::kSwiglu || kind == ActivationKind::kGeglu;
+}
 
 // A token's row of `qkv` holds all its query heads, then its key heads, then its value heads.
 struct Heads {

@@ -191,14 +191,14 @@ Source read_trainers(const fs::path& folder, const TorchFile& first) {
   read_run(first.root(), source);
   source.weights = [tensors = std::move(weights.tensors), config = source.config,
                     folder](const ParamTable& table) {
-    return match_weights(tensors, folder, config.family, config.spec, table);
+    return match_weights(tensors, folder, config, table);
   };
   source.adam = [config = source.config, folder](const ParamTable& table) {
     RankMoments moments =
         read_deepspeed_moments(folder, 0, TorchFile(model_states_file(folder, 0)));
     const auto matched = [&](Role role) {
       return match_weights(moments.tensors[role], "the optimizer's state in " + folder.string(),
-                           config.family, config.spec, table);
+                           config, table, /*with_buffers=*/false);
     };
     return AdamState{matched(Role::kExpAvg),
                      matched(Role::kExpAvgSq),

@@ -3,14 +3,16 @@
 #include "base/strings.h"
 #include "hub/symlinks.h"
 #include "io/whole_file.h"
-#include "model/config/config_reader.h"
 #include "model/config/family.h"
+#include "model/config/rope.h"
 
 namespace megalith {
 namespace {
 
-// Refuses unsupported values of the keys that transformers obeys in many families.
-void refuse_other_maths(ConfigReader& keys) {
+const std::string kText = "text_config", kTied = "tie_word_embeddings";
+
+// Finds unsupported values of the keys that transformers obeys in many families.
+void find_other_maths(ConfigReader& keys) {
   for (const std::string key : {"add_cross_attention", "scale_attn_by_inverse_layer_idx",
                                 "rope_interleaved", "is_encoder_decoder"}) {
     if (keys.flag(key, false)) keys.unsupported(key, "use a model without it");
@@ -19,20 +21,67 @@ void refuse_other_maths(ConfigReader& keys) {
     keys.unsupported("scale_attn_weights", "use a model with scaled attention");
   }
   if (!keys.flag("is_causal", true)) keys.unsupported("is_causal", "use a causal model");
-  for (const std::string key : {"per_layer_config", "attention_chunk_size"}) {
-    if (keys.holds(key)) keys.unsupported(key, "use a model without it");
+  const auto forbid = [&](const Values& names, std::string_view way_out) {
+    for (const std::string& key : names) {
+      if (keys.holds(key) && keys.use(key).at(key) != 0) keys.unsupported(key, way_out);
+    }
+  };
+  forbid({"attention_chunk_size"}, "use a model without it");
+  forbid({"quantization_config", "pruned_heads"}, "load the original model");
+  if (keys.flag("enable_moe_block", true))
+    forbid({"num_experts", "num_local_experts", "n_routed_experts"},
+           "use a dense model, with no mixture of experts");
+  forbid({"kv_lora_rank"}, "use a model with no latent attention");
+  if (std::ranges::count(keys.unused(), "per_layer_config") > 0)
+    forbid({"per_layer_config"}, "use a model without it");
+}
+
+struct Match {
+  const Family* family;
+  const TextTower* tower;
+};
+
+Match match_type(const JsonObject& config) {
+  const std::string type = config.get<std::string>("model_type", "");
+  const std::string text_type =
+      config.has(kText) ? config.object(kText).get<std::string>("model_type", "mistral") : "";
+  for (const Family& family : families()) {
+    for (const TextTower& tower : family.towers) {
+      if (tower.model_type == type && (tower.text_type.empty() || tower.text_type == text_type))
+        return {&family, &tower};
+    }
   }
-  for (const std::string key : {"quantization_config", "pruned_heads"}) {
-    if (keys.holds(key)) keys.unsupported(key, "load the original model");
+  return {find_family(type), nullptr};
+}
+
+std::string known_types() {
+  std::set<std::string> types;
+  for (const Family& family : families()) {
+    if (family.model_type != kOwnFamily) types.emplace(family.model_type);
+    for (const TextTower& tower : family.towers) types.emplace(tower.model_type);
   }
+  return join(Values(types.begin(), types.end()), ", ");
+}
+
+// The settings of the text model, with its class's defaults for those that are absent.
+Json text_settings(const JsonObject& config) {
+  const auto [family, tower] = match_type(config);
+  Json text = family ? Json::parse(family->defaults) : Json::object();
+  if (tower) text.update(Json::parse(tower->defaults));
+  const bool is_nested = (tower || !family) && config.has(kText);
+  text.update(is_nested ? config.object(kText).json() : config.json());
+  if (config.has(kTied)) text[kTied] = config.at(kTied);  // The head belongs to the outer model.
+  return text;
 }
 
 }  // namespace
 
 std::vector<int32_t> end_tokens_of(const Json& config) {
   std::vector<int32_t> ids;
-  if (!config.contains("eos_token_id")) return ids;
-  for (const Json& id : config["eos_token_id"]) {  // A lone number is a list of one.
+  const Json& holder =
+      config.contains(kText) && !config.contains("eos_token_id") ? config[kText] : config;
+  if (!holder.contains("eos_token_id")) return ids;
+  for (const Json& id : holder["eos_token_id"]) {  // A lone number is a list of one.
     if (id.is_number_integer() && std::abs(id.get<double>()) <= INT32_MAX)
       ids.push_back(id.get<int32_t>());
   }
@@ -40,24 +89,48 @@ std::vector<int32_t> end_tokens_of(const Json& config) {
 }
 
 ModelConfig parse_model_config(std::string text, const std::string& origin) {
-  const Json json = parse_json(text, origin);
-  ConfigReader keys(JsonObject(json, origin));
-  ModelConfig config{.family = keys.word("model_type", ""), .text = std::move(text)};
-  const Family* family = find_family(config.family);
-  if (!family) {
-    std::vector<std::string> types;
-    for (const Family& known : families()) {
-      if (known.model_type != kOwnFamily) types.emplace_back(known.model_type);
-    }
-    keys.unsupported("model_type", "the types are " + join(types, ", "));
+  const Json json = parse_json(text, origin), settings = text_settings({json, origin});
+  const auto [family, tower] = match_type({json, origin});
+  Values lacking;
+  ConfigReader outer({json, origin}, lacking), keys({settings, origin}, lacking);
+  ModelConfig config{.text = std::move(text), .is_tower = tower != nullptr};
+  try {
+    family ? family->read(keys, config)
+           : outer.unsupported("model_type", "the types are " + known_types());
+  } catch (const Error&) {
+    if (lacking.empty()) throw;  // Otherwise it may only follow from what is lacking.
   }
-  family->read(keys, config);
-  refuse_other_maths(keys);
+  find_other_maths(keys);
+  if (json.contains(kText)) find_other_maths(outer);
+  if (!family || !lacking.empty()) refuse("{}: {}", origin, join(lacking, ". Also, "));
   validate(config.spec, origin);
 
-  config.end_tokens = end_tokens_of(keys.use("eos_token_id").json());
-  config.without_effect = keys.unused();
+  config.family = family->model_type;
+  if (tower) config.file_prefix = config.module_prefix = tower->module_prefix;
+  config.end_tokens = end_tokens_of(json);
+  if (config.end_tokens.empty()) config.end_tokens = end_tokens_of(settings);
+  const Json& given = tower && json.contains(kText) ? json[kText] : json;
+  for (const std::string& key : keys.unused()) {
+    if (given.contains(key)) config.without_effect.push_back(key);
+  }
   return config;
+}
+
+ModelConfig text_model_of(const ModelConfig& config) {
+  if (!config.is_tower) return config;
+  const Json json = parse_json(config.text, "config.json");
+  Json text = text_settings({json, "config.json"});
+  text.update({{"model_type", config.family},
+               {"architectures", {find_family(config.family)->architecture}},
+               {"eos_token_id", config.end_tokens}});
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (!text.contains(key) || !text[key].is_object()) continue;
+    if (text[key].value("type", Json()) == "mrope")
+      text[key].update({{"type", "default"}, {"rope_type", "default"}});
+  }
+  ModelConfig alone = parse_model_config(dump_json(text, 2), "config.json");
+  alone.file_prefix = "model.";
+  return alone;
 }
 
 ModelConfig read_model_config(const fs::path& folder) {
@@ -99,12 +172,30 @@ ModelConfig make_model_config(const ModelSpec& spec, const DropoutProbabilities&
 
 std::string saved_config_text(const ModelConfig& config, DType type) {
   Json json = parse_json(config.text, "config.json");
-  json["dtype"] = json["torch_dtype"] = type == DType::kF32    ? "float32"
-                                        : type == DType::kBF16 ? "bfloat16"
-                                                               : "float16";
-  if (!config.spec.learned_positions) json["max_position_embeddings"] = config.spec.max_positions;
-  json["vocab_size"] = config.spec.vocab;
-  json["tie_word_embeddings"] = config.spec.tied_head;
+  const ModelSpec& spec = config.spec;
+  const Json before = text_settings({json, "config.json"});
+  Json& text =
+      config.is_tower && json.contains(kText) && json[kText].is_object() ? json[kText] : json;
+  for (Json* level : {&json, &text}) {
+    (*level)["dtype"] = (*level)["torch_dtype"] = type == DType::kF32    ? "float32"
+                                                  : type == DType::kBF16 ? "bfloat16"
+                                                                         : "float16";
+    (*level)[kTied] = spec.tied_head;
+  }
+  if (!spec.learned_positions) {
+    const int64_t positions =
+        JsonObject(before, "config.json").get<int64_t>("max_position_embeddings", 2048);
+    const std::string original = "original_max_position_embeddings";
+    if (positions != spec.max_positions) {
+      if (before.contains(original)) text[original] = before[original];
+      pin_rope_settings(text, positions);
+    }
+    text["max_position_embeddings"] = spec.max_positions;
+  }
+  text["vocab_size"] = spec.vocab;
+  if (spec.per_layer_size > 0) text["vocab_size_per_layer_input"] = spec.vocab;
+  // It names Python files that are not saved, and transformers has its own class for the family.
+  if (!config.is_tower) json.erase("auto_map");
   return dump_json(json, 2) + "\n";
 }
 

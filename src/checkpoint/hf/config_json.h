@@ -9,8 +9,12 @@
 
 namespace megalith {
 
-// Refuses by name any setting that would change the maths in a way that we do not implement.
+// Refuses, in one message, every setting that would change the maths in a way that we do not
+// implement.
 ModelConfig parse_model_config(std::string text, const std::string& origin);
+
+// The config of a multimodal model's text model alone, under its family's own model_type.
+ModelConfig text_model_of(const ModelConfig& config);
 
 // The config.json in `folder`, with the end tokens of its generation_config.json.
 ModelConfig read_model_config(const fs::path& folder);

@@ -3,24 +3,31 @@
 namespace megalith {
 namespace {
 
-constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight"};
+constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight",
+                                "language_model.lm_head.weight"};
 
 }  // namespace
 
 NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& origin) {
   NamedLazyTensors weights;
-  for (const auto& [name, tensor] : tensors) {
+  for (auto [name, tensor] : tensors) {
+    if (tensor.shape.size() == 3 && tensor.shape[1] == 1) {  // A convolution of each channel.
+      tensor.shape.erase(tensor.shape.begin() + 1);
+      if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin() + 1);
+    }
     if (!is_derived_buffer(name)) weights[name] = {tensor, fmt::format("{}: {}", origin, name)};
   }
   return weights;
 }
 
-Weights TensorMatcher::take(const std::string& family, const std::string& prefix) {
+Weights TensorMatcher::take(const Naming& naming, const std::string& prefix, bool with_buffers) {
   const Param tied = spec_.tied_head ? table_.find("tokens.weight") : Param();
-  Weights weights;
-  for (const Param param : table_.all())
-    weights.push_back(table_[param].frozen() ? LazyTensor() : LazyTensor(table_[param].shape));
-  for (NamedTensor& layout : name_tensors(family, spec_, table_)) {
+  Weights weights(table_.all().size());
+  for (NamedTensor& layout : name_tensors(naming, spec_, table_)) {
+    const ParamSpec& param = table_[layout.param];
+    if (param.is_buffer && !with_buffers) continue;
+    if (weights[layout.param.index].shape().rank() == 0)
+      weights[layout.param.index] = LazyTensor(param.shape);
     layout.name.insert(0, prefix);
     const LazyTensor found = take_one(layout, layout.param == tied);
     weights[layout.param.index].scatter(layout.transposed ? found.transposed() : found,
@@ -73,9 +80,9 @@ void TensorMatcher::require_none_left() const {
 }
 
 Weights match_weights(NamedLazyTensors tensors, const std::string& origin,
-                      const std::string& family, const ModelSpec& spec, const ParamTable& table) {
-  TensorMatcher matcher(std::move(tensors), origin, spec, table);
-  Weights weights = matcher.take(family);
+                      const ModelConfig& config, const ParamTable& table, bool with_buffers) {
+  TensorMatcher matcher(std::move(tensors), origin, config.spec, table);
+  Weights weights = matcher.take(config.in_weights(), "", with_buffers);
   matcher.require_none_left();
   return weights;
 }

@@ -17,7 +17,7 @@ class TensorMatcher {
 
   bool has(const std::string& name) const { return left_.contains(name); }
   // One tensor for each parameter that is not frozen, by the family's names after `prefix`.
-  Weights take(const std::string& family, const std::string& prefix = "");
+  Weights take(const Naming& naming, const std::string& prefix = "", bool with_buffers = true);
   void require_none_left() const;
 
  private:
@@ -30,8 +30,9 @@ class TensorMatcher {
   const ParamTable& table_;
 };
 
-// Matches every tensor to a parameter, and refuses if one is missing or left over.
+// Matches every tensor to a parameter, and refuses if one is missing or left over. An optimizer's
+// state has no buffers.
 Weights match_weights(NamedLazyTensors tensors, const std::string& origin,
-                      const std::string& family, const ModelSpec& spec, const ParamTable& table);
+                      const ModelConfig& config, const ParamTable& table, bool with_buffers = true);
 
 }  // namespace megalith

@@ -1,11 +1,12 @@
 #include "checkpoint/hf/names.h"
 
-#include <map>
-
 #include "model/config/family.h"
+#include "model/linears.h"
 
 namespace megalith {
 namespace {
+
+using Runs = std::vector<NamedTensor::Run>;
 
 const TensorNames& names_of_family(const std::string& model_type) {
   const Family* family = find_family(model_type);
@@ -13,40 +14,55 @@ const TensorNames& names_of_family(const std::string& model_type) {
   return family->names;
 }
 
-std::vector<NamedTensor::Run> runs_of(Arrangement layout, const ModelSpec& spec, int64_t rows) {
-  const int64_t queries = spec.heads().query_width(), keys = spec.heads().kv_width();
-  switch (layout) {
-    case Arrangement::kQuery:
-      return {{0, queries}};
-    case Arrangement::kKey:
-      return {{queries, keys}};
-    case Arrangement::kValue:
-      return {{queries + keys, keys}};
-    case Arrangement::kGate:
-      return {{0, rows / 2}};
-    case Arrangement::kUp:
-      return {{rows / 2, rows / 2}};
-    case Arrangement::kByHead: {
-      std::vector<NamedTensor::Run> runs;
-      for (int64_t head = 0; head < queries; head += spec.heads().size) {
-        for (const int64_t part : {0, 1, 2})
-          runs.push_back({part * queries + head, spec.heads().size});
-      }
-      return runs;
-    }
-    default:
-      return {{0, rows}};
-  }
+const NameRule* find_rule(const Naming& naming, std::string_view ours) {
+  const std::vector<NameRule>& rules = names_of_family(naming.family).rules;
+  const auto found = std::ranges::find(rules, ours, &NameRule::ours);
+  return found == rules.end() ? nullptr : &*found;
 }
 
-std::string_view section_of(const NameRule& entry) {
-  using enum Arrangement;
-  static const std::map<Arrangement, std::string_view> sections{{kQuery, "attention.query"},
-                                                                {kKey, "attention.key"},
-                                                                {kValue, "attention.value"},
-                                                                {kGate, "mlp.gate"},
-                                                                {kUp, "mlp.value"}};
-  return sections.contains(entry.layout) ? sections.at(entry.layout) : entry.ours;
+// A layer of -1 stands for what lies in no block.
+std::string their_name(const Naming& naming, int64_t layer, std::string_view theirs) {
+  constexpr std::string_view kModel = "model.";
+  const std::string name =
+      layer < 0
+          ? std::string(theirs)
+          : fmt::format("{}{}.{}", names_of_family(naming.family).block_prefix, layer, theirs);
+  if (name.starts_with(kModel)) return naming.prefix + name.substr(kModel.size());
+  // In such files a whole language model, with its head, is one module.
+  return naming.prefix == "language_model.model." ? "language_model." + name : name;
+}
+
+Runs interleaved_by_head(const Heads& heads) {
+  Runs runs;
+  for (int64_t head = 0; head < heads.query_width(); head += heads.size) {
+    for (const int64_t part : {0, 1, 2})
+      runs.push_back({part * heads.query_width() + head, heads.size});
+  }
+  return runs;
+}
+
+// A family names either a whole linear layer or each of its sections. Our own names both, and then
+// the sections count.
+void add_modules(const Naming& naming, const ModelSpec& spec, int64_t layer,
+                 const LinearShape& linear, std::vector<Module>& modules) {
+  const std::string prefix = layer < 0 ? "" : block_prefix(layer), matrix = prefix + linear.name;
+  const NameRule* whole = find_rule(naming, linear.name);
+  if (whole && (naming.family != kOwnFamily || linear.sections.size() == 1)) {
+    modules.push_back({their_name(naming, layer, whole->theirs), matrix, matrix,
+                       whole->layout == Arrangement::kByHead ? interleaved_by_head(spec.heads())
+                                                             : Runs{{0, linear.out()}},
+                       whole->layout == Arrangement::kTransposed});
+    return;
+  }
+  for (int64_t row = 0; const auto& [name, section] : linear.sections) {
+    const NameRule* rule = find_rule(naming, name);
+    MEGALITH_CHECK(rule != nullptr);
+    if (row == 0 || modules.back().site != prefix + name)
+      modules.push_back(
+          {their_name(naming, layer, rule->theirs), matrix, prefix + name, {{row, 0}}});
+    modules.back().runs[0].count += section.rows;
+    row += section.rows;
+  }
 }
 
 }  // namespace
@@ -58,62 +74,63 @@ Shape NamedTensor::shape(const ParamTable& table) const {
   return transposed ? Shape(ours.columns(), rows) : ours.with_rows(rows);
 }
 
-std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec& spec,
+std::vector<int64_t> NamedTensor::dimensions(const ParamTable& table) const {
+  const Shape flat = shape(table);
+  if (is_convolution) return {flat.rows(), 1, flat.columns()};
+  return flat.rank() == 1 ? std::vector{flat.rows()} : std::vector{flat.rows(), flat.columns()};
+}
+
+std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spec,
                                       const ParamTable& table) {
+  const bool is_ours = naming.family == kOwnFamily;
+  std::map<std::string, std::vector<Module>> by_matrix;
+  for (const Module& module : is_ours ? std::vector<Module>() : block_modules(naming, spec))
+    by_matrix[module.matrix].push_back(module);
+
   std::vector<NamedTensor> tensors;
   for (const Param param : table.all()) {
-    if (table[param].frozen()) continue;
-    const auto& [name, shape] = std::tie(table[param].name, table[param].shape);
-    if (family == kOwnFamily) {
-      tensors.push_back({name, param, {{0, shape.rows()}}});
+    const ParamSpec& ours = table[param];
+    if (ours.frozen() && (is_ours || !ours.is_buffer)) continue;
+    const Runs all_rows{{0, ours.shape.rows()}};
+    if (is_ours) {
+      tensors.push_back({ours.name, param, all_rows});
       continue;
     }
-    // "blocks.3.mlp.up.bias" is the layer "3.", the module "mlp.up" and the ending ".bias".
-    const TensorNames& names = names_of_family(family);
-    constexpr std::string_view kBlocks = "blocks.";
-    const size_t start = name.starts_with(kBlocks) ? name.find('.', kBlocks.size()) + 1 : 0;
-    const size_t end = name.rfind('.');
-    const std::string prefix = start ? std::string(names.block_prefix) +
-                                           name.substr(kBlocks.size(), start - kBlocks.size())
-                                     : "";
-    const size_t before = tensors.size();
-    for (const NameRule& entry : names.rules) {
-      if (entry.ours != name.substr(start, end - start)) continue;
-      tensors.push_back({fmt::format("{}{}{}", prefix, entry.theirs, name.substr(end)), param,
-                         runs_of(entry.layout, spec, shape.rows()),
-                         entry.layout == Arrangement::kTransposed && shape.rank() == 2});
+    // "blocks.3.mlp.up.bias" is the layer 3, the module "mlp.up" and the ending ".bias".
+    const size_t end = ours.name.ends_with(".weight") || ours.name.ends_with(".bias")
+                           ? ours.name.rfind('.')
+                           : ours.name.size();
+    const std::string path = ours.name.substr(0, end), ending = ours.name.substr(end);
+    if (const auto found = by_matrix.find(path); found != by_matrix.end()) {
+      for (const Module& module : found->second)
+        tensors.push_back({module.name + ending, param, module.runs,
+                           module.transposed && ours.shape.rank() == 2});
+      continue;
     }
-    MEGALITH_CHECK(tensors.size() > before);
+    const int64_t layer = path.starts_with(block_prefix(ours.unit - 1)) ? ours.unit - 1 : -1;
+    const NameRule* rule =
+        find_rule(naming, layer < 0 ? path : path.substr(block_prefix(layer).size()));
+    MEGALITH_CHECK(rule != nullptr);
+    tensors.push_back({.name = their_name(naming, layer, rule->theirs) + ending,
+                       .param = param,
+                       .runs = all_rows,
+                       .is_convolution = rule->layout == Arrangement::kConvolution});
   }
   return tensors;
 }
 
-std::vector<Module> block_modules(const std::string& family, const ModelSpec& spec) {
-  const TensorNames& names = names_of_family(family);
+std::vector<Module> block_modules(const Naming& naming, const ModelSpec& spec) {
   std::vector<Module> modules;
+  if (spec.per_layer_size > 0) add_modules(naming, spec, -1, per_layer_projection(spec), modules);
   for (int64_t layer = 0; layer < spec.layers(); ++layer) {
-    const MlpSpec& mlp = spec.blocks[layer].mlp;
-    const std::map<std::string_view, int64_t> outputs{{"attention.qkv", spec.heads().qkv_width()},
-                                                      {"attention.out", spec.hidden_size},
-                                                      {"mlp.up", mlp.up_size()},
-                                                      {"mlp.down", spec.hidden_size}};
-    for (NameRule entry : names.rules) {
-      // Our own family uses Llama's module names, but its MLP may have no gate.
-      if (!mlp.gated() && entry.layout == Arrangement::kUp) entry.layout = Arrangement::kPlain;
-      if (!outputs.contains(entry.ours) || (!mlp.gated() && entry.layout == Arrangement::kGate))
-        continue;
-      modules.push_back({fmt::format("{}{}.{}", names.block_prefix, layer, entry.theirs),
-                         fmt::format("blocks.{}.{}", layer, entry.ours),
-                         fmt::format("blocks.{}.{}", layer, section_of(entry)),
-                         runs_of(entry.layout, spec, outputs.at(entry.ours))});
-    }
+    for (const LinearShape& linear : linears_of(spec, spec.blocks[layer]))
+      add_modules(naming, spec, layer, linear, modules);
   }
   return modules;
 }
 
-std::string vocabulary_module(const std::string& family, std::string_view ours) {
-  return std::string(
-      std::ranges::find(names_of_family(family).rules, ours, &NameRule::ours)->theirs);
+std::string vocabulary_module(const Naming& naming, std::string_view ours) {
+  return their_name(naming, -1, find_rule(naming, ours)->theirs);
 }
 
 bool stores_transposed(const std::string& family) {

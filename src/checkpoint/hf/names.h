@@ -1,7 +1,7 @@
 // Applies a family's naming rules to list the tensors that its files hold.
 #pragma once
 
-#include "model/spec.h"
+#include "model/config/model_config.h"
 #include "params/table.h"
 
 namespace megalith {
@@ -15,27 +15,31 @@ struct NamedTensor {
   std::string name;
   Param param;
   std::vector<Run> runs;
-  bool transposed = false;  // The file has the whole matrix as [in, out].
+  bool transposed = false;      // The file has the whole matrix as [in, out].
+  bool is_convolution = false;  // The file has it as [channels, 1, taps].
 
-  Shape shape(const ParamTable& table) const;  // In the file.
+  Shape shape(const ParamTable& table) const;  // In the file, as a vector or a matrix.
+  std::vector<int64_t> dimensions(const ParamTable& table) const;  // In the file's header.
 };
 
 // The family "megalith" gives our own names and layouts, one tensor for each parameter.
-// Frozen parameters are left out.
-std::vector<NamedTensor> name_tensors(const std::string& family, const ModelSpec& spec,
+// Frozen parameters are left out, except for the buffers that another family's files hold.
+std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spec,
                                       const ParamTable& table);
 
-// A linear module of a block, as the family's class in transformers has it and PEFT would adapt it.
+// A linear module other than the head, as the family's class in transformers has it and PEFT would
+// adapt it.
 struct Module {
   std::string name;    // "model.layers.0.self_attn.q_proj"
   std::string matrix;  // Our matrix that holds it: "blocks.0.attention.qkv".
   // The LoraSpec site of an adapter on this module: the matrix, or a section of it.
   std::string site;
   std::vector<NamedTensor::Run> runs;  // Its rows in the matrix.
+  bool transposed = false;
 };
-std::vector<Module> block_modules(const std::string& family, const ModelSpec& spec);
+std::vector<Module> block_modules(const Naming& naming, const ModelSpec& spec);
 // The family's module for "tokens" or "head".
-std::string vocabulary_module(const std::string& family, std::string_view ours);
+std::string vocabulary_module(const Naming& naming, std::string_view ours);
 
 bool stores_transposed(const std::string& family);  // PEFT's fan_in_fan_out.
 

@@ -118,7 +118,7 @@ RotarySpec read_rotary(const Args& args, int64_t head_size) {
 
 LayerSpec read_layer(const Args& args, int64_t hidden_size) {
   LayerSpec layer;
-  auto& [norm, attention, mlp, parallel_residual] = layer;
+  auto [norm, attention, mlp] = std::tie(layer.norm, layer.attention, layer.mlp);
   const int64_t heads = args.size({"num_attention_heads"});
   attention.heads = {
       heads,
@@ -174,7 +174,8 @@ ModelSpec read_spec(const Args& args, const std::string& origin) {
 pickled::Dict args_for(const ModelConfig& config, DType type) {
   using namespace pickled;
   const ModelSpec& spec = config.spec;
-  const auto& [norm, attention, mlp, parallel_residual] = spec.blocks.at(0);
+  const LayerSpec& layer = spec.blocks.at(0);
+  const auto [norm, attention, mlp] = std::tie(layer.norm, layer.attention, layer.mlp);
   const RotarySpec rotary = attention.rotary.value_or(RotarySpec());
   const bool turns = attention.rotary.has_value(), llama3 = rotary.original_positions > 0;
   const bool tanh = mlp.activation == ActivationKind::kGeluTanh;
@@ -314,13 +315,17 @@ std::string pickled_args(const ModelConfig& config, DType type) {
   if (read == spec) return args;
   const auto [theirs, ours] =
       std::mismatch(read.blocks.begin(), read.blocks.end(), spec.blocks.begin());
+  const auto biases_of = [](const LayerSpec& layer) {
+    return std::tuple(layer.attention.qkv_bias, layer.attention.out_bias, layer.mlp.bias);
+  };
   if (ours == spec.blocks.end()) refuse("Megatron has no arguments for this model; use --to hf");
   refuse("Megatron has no arguments for this model's {}; use --to hf",
          ours->parallel_residual                              ? "parallel residual"
          : theirs->attention.window != ours->attention.window ? "window on some layers only"
          : ours != spec.blocks.begin()                        ? "layers that differ from each other"
          : theirs->attention.rotary != ours->attention.rotary ? "rotary scaling"
-                                                              : "choice of biases");
+         : biases_of(*theirs) != biases_of(*ours)             ? "choice of biases"
+                                                              : "kind of layer");
 }
 
 }  // namespace megalith

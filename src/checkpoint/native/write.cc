@@ -18,6 +18,7 @@ constexpr size_t kRoundsBetweenVotes = 16;
 struct TensorFile {
   std::string name, header;
   std::vector<ShardGatherer::Piece> pieces;
+  const StoredTensors* copied = nullptr;
 };
 
 // Which tensor goes in which file. Every rank computes the same plan.
@@ -37,22 +38,20 @@ void plan_files(const std::string& stem, const std::vector<NamedTensor>& tensors
   for (const auto& [role, prefix] : prefixes) {
     for (const NamedTensor& named : tensors) {
       const NamedTensor& layout = plan.layouts.emplace_back(named);
-      const Shape shape = layout.shape(table);
-      headings.push_back({prefix + layout.name,
-                          gatherer.type_of(layout.param, role),
-                          {shape.rows(), shape.columns()}});
-      headings.back().shape.resize(shape.rank());
+      headings.push_back(
+          {prefix + layout.name, gatherer.type_of(layout.param, role), layout.dimensions(table)});
       pieces.push_back(gatherer.pieces(layout, role));
     }
   }
   const bool one_file = stem == kAdapterStem;  // PEFT reads no shards.
   TensorFilesPlan files =
-      plan_tensor_files(stem, headings, one_file ? INT64_MAX : contents.file_bytes);
+      plan_tensor_files(stem, headings, one_file ? INT64_MAX : contents.file_bytes,
+                        stem == "model" ? contents.other_towers : nullptr);
   if (one_file) files.files[0].name = stem + ".safetensors";
   auto next = pieces.begin();
-  for (const auto& [name, header, tensors] : files.files) {
+  for (const auto& [name, header, tensors, copied] : files.files) {
     std::vector<ShardGatherer::Piece>& all =
-        plan.tensor_files.emplace_back(TensorFile{name, header}).pieces;
+        plan.tensor_files.emplace_back(TensorFile{name, header, {}, copied}).pieces;
     for (size_t i = 0; i < tensors; ++i, ++next) all.insert(all.end(), next->begin(), next->end());
   }
   if (!one_file) plan.small_files[files.index_name] = files.index;
@@ -84,6 +83,7 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
   as_writer([&] {
     file.emplace(folder / mine->name);
     sink(mine->header);
+    if (mine->copied) stream_tensors(*mine->copied, sink);
   });
   Progress progress("saving", int64_t(rounds));
   for (size_t round = 0; round < rounds; ++round) {
@@ -123,17 +123,17 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
 
   FolderPlan plan{.small_files = contents.side_files};
   const ModelSpec& spec = contents.model.spec();
-  const std::string& family = contents.config.family;
   if (spec.lora) {
     plan.small_files[std::string(kAdapterConfigName)] = adapter_config_text(contents.config);
-    plan_files(std::string(kAdapterStem), name_adapter_tensors(family, spec, params.table()),
+    plan_files(std::string(kAdapterStem),
+               name_adapter_tensors(contents.config.in_adapters(), spec, params.table()),
                {{Role::kMaster, ""}}, contents, gatherer, plan);
     contents.manifest.context = spec.max_positions;
     contents.manifest.base_settings = settings_of_base(spec);
   } else {
     plan.small_files["config.json"] = saved_config_text(contents.config, contents.model.type());
-    plan_files("model", name_tensors(family, spec, params.table()), {{Role::kWeight, ""}}, contents,
-               gatherer, plan);
+    plan_files("model", name_tensors(contents.config.in_weights(), spec, params.table()),
+               {{Role::kWeight, ""}}, contents, gatherer, plan);
   }
   std::vector<std::pair<Role, std::string>> optimizer;
   for (const auto& [role, prefix] :
@@ -141,7 +141,7 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
     optimizer.emplace_back(role, std::string(prefix) + ".");
   }
   if (contents.with_optimizer) {
-    plan_files("optimizer", name_tensors("megalith", spec, params.table()), optimizer, contents,
+    plan_files("optimizer", name_tensors({"megalith"}, spec, params.table()), optimizer, contents,
                gatherer, plan);
     if (!contents.amax_history.empty())
       plan.small_files[std::string(kAmaxHistoryName)] = contents.amax_history;

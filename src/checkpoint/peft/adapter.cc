@@ -1,6 +1,7 @@
 // An adapter's tensors: their names, their reading, and their merging into the base.
 #include "checkpoint/peft/adapter.h"
 
+#include "base/strings.h"
 #include "checkpoint/hf/matcher.h"
 #include "checkpoint/load.h"
 #include "checkpoint/peft/trainable_tokens.h"
@@ -17,14 +18,44 @@ std::string peft_rows_name(const std::string& module) {
   return fmt::format("base_model.model.{}.token_adapter.trainable_tokens_delta", module);
 }
 
+// An adapter names a tower's modules as the class that trained it did, and transformers has had
+// several. One that was trained on text alone may have adapters on other towers, which never moved.
+void respell_towers(NamedLazyTensors& tensors, const Naming& naming) {
+  const std::string outer = "base_model.model.";
+  NamedLazyTensors renamed;
+  for (const auto& [name, tensor] : tensors) {
+    std::string usual = name;
+    for (const std::string_view prefix : kTextPrefixes) {
+      if (!name.starts_with(outer + std::string(prefix))) continue;
+      const std::string rest = name.substr(outer.size() + prefix.size());
+      if (rest.starts_with("layers.") || rest.starts_with("embed_tokens") ||
+          rest.starts_with("per_layer_"))
+        usual = fmt::format("{}{}{}", outer, naming.prefix, rest);
+      break;
+    }
+    if (name.starts_with(outer + "language_model.lm_head"))
+      usual = outer + name.substr(name.find("lm_head"));
+    renamed[usual] = tensor;
+  }
+  tensors = renamed;
+  for (const auto& [name, b] : renamed) {
+    const size_t at = name.find(kLoraB);
+    if (at == std::string::npos || name.starts_with(outer + naming.prefix + "layers.") ||
+        contains(name, "per_layer_model") || !b.is_zero())
+      continue;
+    tensors.erase(name);
+    tensors.erase(std::string(name).replace(at, kLoraB.size(), kLoraA));
+  }
+}
+
 // Normalises tensor names. The head may be called lm_head in any family, and PEFT wraps a matrix
 // that has trainable tokens in another module.
-void respell(NamedLazyTensors& tensors, const std::string& family) {
+void respell(NamedLazyTensors& tensors, const Naming& naming) {
   const auto rename = [&](const std::string& from, const std::string& to) {
     if (auto found = tensors.extract(from)) tensors[to] = std::move(found.mapped());
   };
-  const std::string head = vocabulary_module(family, "head");
-  for (const std::string& module : Values{vocabulary_module(family, "tokens"), head, "lm_head"})
+  const std::string head = vocabulary_module(naming, "head");
+  for (const std::string& module : Values{vocabulary_module(naming, "tokens"), head, "lm_head"})
     rename(peft_name(module, ".token_adapter.base_layer"), peft_name(module));
   rename(peft_name("lm_head"), peft_name(head));
   rename(peft_rows_name(head), peft_rows_name("lm_head"));
@@ -44,7 +75,7 @@ std::set<std::string> sites_in(const NamedLazyTensors& tensors, const ModelConfi
   std::set<std::string> separate, fused;
   const LazyTensor* query = nullptr;
   bool shared = true;
-  for (const Module& module : block_modules(base.family, base.spec)) {
+  for (const Module& module : block_modules(base.in_adapters(), base.spec)) {
     const auto found = tensors.find(peft_name(module.name, kLoraA));
     const LazyTensor* a = found == tensors.end() ? nullptr : &found->second;
     const bool of_qkv = module.matrix.ends_with(".qkv");
@@ -63,7 +94,7 @@ std::set<std::string> sites_in(const NamedLazyTensors& tensors, const ModelConfi
 void adopt_vocabulary(const NamedLazyTensors& tensors, const AdapterConfig& adapter,
                       ModelConfig& config) {
   const auto saved = [&](std::string_view ours) {
-    const auto found = tensors.find(peft_name(vocabulary_module(config.family, ours)));
+    const auto found = tensors.find(peft_name(vocabulary_module(config.in_adapters(), ours)));
     return found == tensors.end() ? nullptr : &found->second;
   };
   const LazyTensor *tokens = saved("tokens"), *head = saved("head");
@@ -76,13 +107,13 @@ void adopt_vocabulary(const NamedLazyTensors& tensors, const AdapterConfig& adap
 
 }  // namespace
 
-std::vector<NamedTensor> name_adapter_tensors(const std::string& family, const ModelSpec& spec,
+std::vector<NamedTensor> name_adapter_tensors(const Naming& naming, const ModelSpec& spec,
                                               const ParamTable& table) {
   std::vector<NamedTensor> tensors;
   const auto all_rows = [&](Param param) {
     return std::vector<NamedTensor::Run>{{0, table[param].shape.rows()}};
   };
-  for (const Module& module : block_modules(family, spec)) {
+  for (const Module& module : block_modules(naming, spec)) {
     const bool on_matrix = spec.lora.sites.contains(module.matrix);
     if (!on_matrix && !spec.lora.sites.contains(module.site)) continue;
     const std::string& site = on_matrix ? module.matrix : module.site;
@@ -92,17 +123,17 @@ std::vector<NamedTensor> name_adapter_tensors(const std::string& family, const M
     tensors.push_back({peft_name(module.name, kLoraB), b, on_matrix ? module.runs : all_rows(b)});
   }
   if (const Param rows = table.find("tokens" + std::string(kTrainableRows)))
-    tensors.push_back({peft_rows_name(vocabulary_module(family, "tokens")), rows, all_rows(rows)});
+    tensors.push_back({peft_rows_name(vocabulary_module(naming, "tokens")), rows, all_rows(rows)});
   if (const Param rows = table.find("head" + std::string(kTrainableRows)))
     tensors.push_back({peft_rows_name("lm_head"), rows, all_rows(rows)});
   if (!spec.lora.trains_vocabulary) return tensors;
   for (const std::string ours : {"tokens", "head"}) {
     const Param param = table.find((spec.tied_head ? "tokens" : ours) + ".weight");
-    tensors.push_back({peft_name(vocabulary_module(family, ours)), param, all_rows(param)});
+    tensors.push_back({peft_name(vocabulary_module(naming, ours)), param, all_rows(param)});
   }
   // GPT-NeoX's head has had two names. Both are written, and PEFT ignores the one that its model
   // lacks.
-  if (const Param head = tensors.back().param; vocabulary_module(family, "head") != "lm_head")
+  if (const Param head = tensors.back().param; vocabulary_module(naming, "head") != "lm_head")
     tensors.push_back({peft_name("lm_head"), head, all_rows(head)});
   return tensors;
 }
@@ -110,13 +141,15 @@ std::vector<NamedTensor> name_adapter_tensors(const std::string& family, const M
 Source read_adapter(const AdapterConfig& adapter, Source base) {
   const fs::path folder = adapter.path.parent_path(), file = tensor_file(folder);
   NamedLazyTensors tensors = weights_among(TensorFiles(file).tensors(), file);
-  respell(tensors, base.config.family);
+  if (base.config.is_tower) respell_towers(tensors, base.config.in_adapters());
+  respell(tensors, base.config.in_adapters());
 
   Source source{.format = "LoRA adapter",
                 .folder = folder,
                 .config = base.config,
                 .arguments = base.arguments,
                 .base_folder = base.folder,
+                .other_towers = base.other_towers,
                 .base_manifest = base.manifest};
   ModelConfig& config = source.config;
   config.spec.lora = adapter.lora;
@@ -144,7 +177,7 @@ Source read_adapter(const AdapterConfig& adapter, Source base) {
     Weights weights = base_weights(table);
     NamedLazyTensors left = tensors;
     std::map<int, LazyTensor> own;
-    for (const NamedTensor& layout : name_adapter_tensors(config.family, saved, table)) {
+    for (const NamedTensor& layout : name_adapter_tensors(config.in_adapters(), saved, table)) {
       const auto found = left.extract(layout.name);
       if (!found && is_vocabulary(table[layout.param].name)) continue;
       if (!found || found.mapped().shape() != layout.shape(table)) {
@@ -174,7 +207,7 @@ Weights merge_adapters(const ModelConfig& config, const ParamTable& table, Weigh
     return weights[table.find(name + std::string(ending)).index];
   };
   std::set<std::string> left = lora.sites;
-  for (const Module& module : block_modules(config.family, config.spec)) {
+  for (const Module& module : block_modules(config.in_adapters(), config.spec)) {
     const bool on_matrix = lora.sites.contains(module.matrix);
     const std::string& site = on_matrix ? module.matrix : module.site;
     if (left.erase(site) == 0) continue;

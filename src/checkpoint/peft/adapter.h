@@ -30,7 +30,7 @@ Source read_adapter(const AdapterConfig& adapter, Source base);
 
 // Lists the adapter's tensors under PEFT's names. An adapter on a matrix that the family stores in
 // parts is written once for each part, each with a full copy of A.
-std::vector<NamedTensor> name_adapter_tensors(const std::string& family, const ModelSpec& spec,
+std::vector<NamedTensor> name_adapter_tensors(const Naming& naming, const ModelSpec& spec,
                                               const ParamTable& table);
 
 // Merges the adapters into the base weights, and returns those of the equivalent plain model.

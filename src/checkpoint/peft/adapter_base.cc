@@ -32,24 +32,40 @@ std::set<fs::path> weight_files(const fs::path& path) {
 
 std::map<std::string, std::string> settings_of_layer(const LayerSpec& layer) {
   const auto text = [](auto value) { return fmt::format("{}", value); };
+  const auto digest = [](const std::vector<double>& values) {
+    return values.empty() ? "none"
+                          : FileDigest::of(fmt::format("{:.6g}", fmt::join(values, " "))).xxh3;
+  };
   const AttentionSpec& attention = layer.attention;
   const RotarySpec rotary = attention.rotary.value_or(RotarySpec{.base = 0});
   const ActivationKind activation = layer.mlp.activation;
-  return {{"norm", layer.norm.kind == NormKind::kRms ? "rms" : "layer"},
-          {"norm_epsilon", text(layer.norm.epsilon)},
-          {"query_heads", text(attention.heads.query)},
-          {"key_value_heads", text(attention.heads.kv)},
-          {"rotary_channels", text(rotary.channels)},
-          {"rotary_base", text(rotary.base)},
-          {"rotary_factor", text(rotary.factor)},
-          {"rotary_original_positions", text(rotary.original_positions)},
-          {"rotary_low_freq_factor", text(rotary.low_freq_factor)},
-          {"rotary_high_freq_factor", text(rotary.high_freq_factor)},
-          {"window", text(attention.window)},
-          {"activation", activation == ActivationKind::kSwiglu    ? "swiglu"
-                         : activation == ActivationKind::kGeluErf ? "gelu_erf"
-                                                                  : "gelu_tanh"},
-          {"parallel_residual", text(layer.parallel_residual)}};
+  return {
+      {"norm", layer.norm.kind == NormKind::kRms ? "rms" : "layer"},
+      {"norm_epsilon", text(layer.norm.epsilon)},
+      {"query_heads", text(attention.heads.query)},
+      {"key_value_heads", text(attention.heads.kv)},
+      {"rotary_channels", text(rotary.channels)},
+      {"rotary_base", text(rotary.base)},
+      {"rotary_factor", text(rotary.factor)},
+      {"rotary_original_positions", text(rotary.original_positions)},
+      {"rotary_low_freq_factor", text(rotary.low_freq_factor)},
+      {"rotary_high_freq_factor", text(rotary.high_freq_factor)},
+      {"window", text(attention.window)},
+      {"activation", activation == ActivationKind::kSwiglu    ? "swiglu"
+                     : activation == ActivationKind::kGeluErf ? "gelu_erf"
+                     : activation == ActivationKind::kGeglu   ? "geglu"
+                                                              : "gelu_tanh"},
+      {"parallel_residual", text(layer.parallel_residual)},
+      {"rotary_scaling", text(rotary.magnitude) + "," + digest(rotary.divisors) + "," +
+                             digest(rotary.short_divisors) + "," + text(rotary.short_positions)},
+      {"query_scale", fmt::format("{},{},{}", attention.query_scale.factor,
+                                  attention.query_scale.beta, attention.query_scale.period)},
+      {"attention_soft_cap", text(attention.soft_cap)},
+      {"kv_source", text(attention.kv_source.value_or(-1))},
+      {"values_from_keys", text(attention.values_from_keys)},
+      {"norm_unit_offset", text(layer.norm.unit_offset)},
+      {"branch_scale", text(layer.branch_scale)},
+      {"linear_key_heads", text(layer.delta_net.value_or(DeltaNetSpec()).key_heads)}};
 }
 
 }  // namespace
@@ -62,6 +78,9 @@ std::map<std::string, std::string> settings_of_base(const ModelSpec& spec) {
   }
   std::map<std::string, std::string> settings{
       {"final_norm_epsilon", fmt::format("{}", spec.final_norm.epsilon)},
+      {"embedding_scale", fmt::format("{}", spec.embedding_scale)},
+      {"logit_scale", fmt::format("{}", spec.logit_scale)},
+      {"logit_cap", fmt::format("{}", spec.logit_cap)},
       {"tied_head", fmt::format("{}", spec.tied_head)}};
   for (const auto& [name, values] : by_layer) {
     const bool all_alike = std::ranges::count(values, values[0]) == spec.layers();

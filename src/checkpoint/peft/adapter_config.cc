@@ -46,7 +46,7 @@ std::string last_word(const std::string& name) { return name.substr(name.rfind('
 
 // PEFT's rule: a target matches a module's whole name, or a suffix that follows a dot.
 std::set<std::string> sites_named(const Values& targets, const ModelConfig& model) {
-  const std::vector<Module> modules = block_modules(model.family, model.spec);
+  const std::vector<Module> modules = block_modules(model.in_adapters(), model.spec);
   std::set<std::string> sites;
   for (const std::string& target : targets) {
     bool found = false;
@@ -79,13 +79,14 @@ std::set<std::string> sites_named(const Values& targets, const ModelConfig& mode
 std::set<std::string> target_modules(const ModelConfig& config) {
   const std::set<std::string>& sites = config.spec.lora.sites;
   std::set<std::string> whole, brief, others;
-  for (const Module& module : block_modules(config.family, config.spec)) {
+  for (const Module& module : block_modules(config.in_adapters(), config.spec)) {
     const bool adapted = sites.contains(module.site) || sites.contains(module.matrix);
     if (adapted) whole.insert(module.name);
     (adapted ? brief : others).insert(last_word(module.name));
   }
   const auto is_ambiguous = [&](const std::string& word) { return others.contains(word); };
-  return std::ranges::any_of(brief, is_ambiguous) ? whole : brief;
+  const bool has_other_towers = config.module_prefix != "model.";
+  return has_other_towers || std::ranges::any_of(brief, is_ambiguous) ? whole : brief;
 }
 
 }  // namespace
@@ -149,9 +150,9 @@ std::string adapter_config_text(const ModelConfig& config) {
   if (at != std::string::npos) json["revision"] = config.base.substr(at + 1);
   if (lora.tokens) json["trainable_token_indices"] = token_indices_of(config);
   if (lora.trains_vocabulary) {
-    json["modules_to_save"] = {last_word(vocabulary_module(config.family, "tokens")),
-                               last_word(vocabulary_module(config.family, "head"))};
-    if (vocabulary_module(config.family, "head") != "lm_head")
+    json["modules_to_save"] = {last_word(vocabulary_module(config.in_adapters(), "tokens")),
+                               last_word(vocabulary_module(config.in_adapters(), "head"))};
+    if (vocabulary_module(config.in_adapters(), "head") != "lm_head")
       json["modules_to_save"].push_back("lm_head");
   }
   return dump_json(json, 2) + "\n";

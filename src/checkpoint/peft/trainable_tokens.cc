@@ -60,7 +60,7 @@ Json token_indices_of(const ModelConfig& config) {
   const TrainableTokens& tokens = config.spec.lora.tokens;
   if (config.spec.tied_head) return tokens.embedding;
   Json modules = Json::object();
-  const std::string embedding = vocabulary_module(config.family, "tokens");
+  const std::string embedding = vocabulary_module(config.in_adapters(), "tokens");
   if (!tokens.embedding.empty())
     modules[embedding.substr(embedding.rfind('.') + 1)] = tokens.embedding;
   if (!tokens.head.empty()) modules["lm_head"] = tokens.head;
@@ -72,7 +72,7 @@ void adopt_trainable_tokens(const AdapterConfig& adapter, ModelConfig& config) {
   TrainableTokens& tokens = spec.lora.tokens;
   for (const auto& [module, ids] : adapter.tokens) {
     const auto names = [&, ending = "." + module](std::string_view ours) {
-      return ("." + vocabulary_module(config.family, ours)).ends_with(ending);
+      return ("." + vocabulary_module(config.in_adapters(), ours)).ends_with(ending);
     };
     const bool of_head = module == "lm_head" || names("head");
     if (!of_head && !module.empty() && !names("tokens")) {

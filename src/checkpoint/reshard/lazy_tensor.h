@@ -40,6 +40,10 @@ class LazyTensor {
   LazyTensor transposed() const;
   LazyTensor folded(Shape shape) const;  // Reshapes a vector into a matrix.
 
+  bool is_zero() const {  // It reads the whole tensor into memory.
+    return std::ranges::all_of(floats(), [](float value) { return value == 0; });
+  }
+
   // Its bytes in type(), if they lie in one file just as they would in memory. Else empty.
   std::string_view as_stored() const;
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/strings.h"
+#include "model/linears.h"
 
 namespace megalith {
 namespace {
@@ -20,7 +21,7 @@ std::string nearest_sizes(const LayoutFlags& flags, const ModelSpec& spec, int r
     return std::abs(std::log(sizes.first / double(flags.tensor))) +
            std::abs(std::log(sizes.second / double(flags.pipeline)));
   };
-  for (int tensor = 1; tensor <= std::min<int64_t>(ranks, spec.heads().kv); ++tensor) {
+  for (int tensor = 1; tensor <= std::min<int64_t>(ranks, spec.heads().query); ++tensor) {
     if (!splits_evenly(spec, tensor)) continue;
     for (int stages = 1; stages <= std::min<int64_t>(spec.layers(), ranks / tensor); ++stages) {
       const bool fits = ranks % (tensor * stages) == 0;
@@ -32,12 +33,9 @@ std::string nearest_sizes(const LayoutFlags& flags, const ModelSpec& spec, int r
 
 void check_sizes(const LayoutFlags& flags, const ModelSpec& spec, int ranks) {
   const auto nearest = [&] { return nearest_sizes(flags, spec, ranks); };
-  if (!splits_evenly(spec, flags.tensor)) {
-    refuse_layout(fmt::format(
-        "{} {} must divide the key and value heads ({}) and the MLP's width ({}), and not exceed "
-        "the vocabulary; the nearest that works is {}",
-        kTensor, flags.tensor, spec.heads().kv, spec.blocks[0].mlp.hidden_size, nearest()));
-  }
+  if (const std::string why = why_not_split(spec, flags.tensor); !why.empty())
+    refuse_layout(fmt::format("{} {} {}; the nearest that works is {}", kTensor, flags.tensor, why,
+                              nearest()));
   if (flags.pipeline > spec.layers()) {
     refuse_layout(fmt::format("{} {} is more than the {} layers; the nearest that works is {}",
                               kPipeline, flags.pipeline, spec.layers(), nearest()));
@@ -137,9 +135,7 @@ void add_layout_flags(FlagTable& table, LayoutFlags& flags) {
 }
 
 bool splits_evenly(const ModelSpec& spec, int64_t tensor_ranks) {
-  int64_t common = spec.heads().kv;
-  for (const LayerSpec& layer : spec.blocks) common = std::gcd(common, layer.mlp.hidden_size);
-  return common % tensor_ranks == 0 && tensor_ranks <= spec.vocab;
+  return why_not_split(spec, tensor_ranks).empty();
 }
 
 Layout make_layout(const LayoutFlags& flags, const ModelSpec& spec, int64_t sequence_length,

@@ -7,7 +7,12 @@ namespace {
 
 constexpr std::string_view kOrigin = "the model flags";
 
-// These three functions apply the given flags to the model spec.
+// These functions apply the given flags to the model spec.
+void overlay(const ModelFlags& f, NormSpec& norm) {
+  norm.kind = f.norm.value_or(norm.kind);
+  norm.epsilon = f.norm_epsilon.value_or(norm.epsilon);
+}
+
 void overlay(const ModelFlags& f, int64_t head_size, RotarySpec& rotary) {
   if (f.rotary_percent) rotary.channels = int64_t(double(head_size) * *f.rotary_percent);
   rotary.base = f.rotary_base.value_or(rotary.base);
@@ -21,8 +26,9 @@ void overlay(const ModelFlags& f, int64_t head_size, RotarySpec& rotary) {
 }
 
 void overlay(const ModelFlags& f, LayerSpec& layer) {
-  auto& [norm, attention, mlp, parallel_residual] = layer;
-  norm = {f.norm.value_or(norm.kind), f.norm_epsilon.value_or(norm.epsilon)};
+  AttentionSpec& attention = layer.attention;
+  MlpSpec& mlp = layer.mlp;
+  overlay(f, layer.norm);
   Heads& heads = attention.heads;
   heads = {f.heads.value_or(heads.query), f.kv_heads.value_or(heads.kv),
            f.head_size.value_or(heads.size)};
@@ -36,7 +42,7 @@ void overlay(const ModelFlags& f, LayerSpec& layer) {
   attention.out_bias |= f.attention_bias;
   mlp.bias |= f.mlp_bias;
   attention.qk_norm |= f.qk_norm;
-  parallel_residual |= f.parallel_residual;
+  layer.parallel_residual |= f.parallel_residual;
 }
 
 ModelSpec overlay(const ModelFlags& f, ModelSpec spec) {
@@ -46,8 +52,7 @@ ModelSpec overlay(const ModelFlags& f, ModelSpec spec) {
   spec.max_positions = f.max_positions.value_or(spec.max_positions);
   spec.vocab = f.vocab.value_or(spec.vocab);
   spec.tied_head &= !f.untied;
-  spec.final_norm = {f.norm.value_or(spec.final_norm.kind),
-                     f.norm_epsilon.value_or(spec.final_norm.epsilon)};
+  overlay(f, spec.final_norm);
 
   const Positions before = spec.positions();
   const Positions positions = f.rotary ? Positions::kRotary : f.positions.value_or(before);

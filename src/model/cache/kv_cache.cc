@@ -28,75 +28,102 @@ Compression& Compression::operator+=(const Compression& other) {
 
 KvCache::KvCache(const Model& model, const CacheOptions& options)
     : queue_(model.workspace().queue()),
-      layers_(model.spec().layers()),
-      heads_(layers_ * model.spec().heads().kv),
+      layout_(model.spec()),
+      max_pages_(ceil_div(options.positions, PagedCache::kPage)),
+      positions_(model.positions()),
+      is_recurrent_(model.spec().count_delta_nets() > 0),
       tokens_(options.slots),
-      held_(options.slots, std::vector<int64_t>(heads_)),
+      held_(options.slots, std::vector<int64_t>(groups())),
+      first_rotary_row_(options.slots),
       changed_(options.slots) {
   Workspace& workspace = model.workspace();
-  const DType type = model.type();
-  const int64_t size = model.spec().heads().size, rows = 2 * PagedCache::kPage;
-  const int64_t page_bytes = rows * size * size_of(type);
-  pages_ = std::min({options.slots * pages_for(options.positions),
-                     options.bytes.value_or(INT64_MAX) / page_bytes, int64_t{INT32_MAX}});
-  if (pages_ < heads_) {
+  const int64_t block_bytes = layout_.block_size() * size_of(model.type());
+  const int64_t most_pages =
+      std::ranges::max(layout_.groups, {}, &PageLayout::Group::per_block).per_block;
+  blocks_ = std::min({options.slots * blocks_for(options.positions),
+                      options.bytes.value_or(INT64_MAX) / block_bytes, INT32_MAX / most_pages});
+  if (blocks_ < groups()) {
     refuse("a cache of {} holds no token of this model; raise --cache-size to {} or more",
-           human_bytes(pages_ * page_bytes), human_bytes(heads_ * page_bytes));
+           human_bytes(blocks_ * block_bytes), human_bytes(groups() * block_bytes));
   }
-  const int64_t max_pages = ceil_div(options.positions, PagedCache::kPage);
-  table_ = workspace.state.take(DType::kI32, {options.slots * max_pages, heads_});
+  table_ = workspace.state.take(DType::kI32, {options.slots * max_pages_, layout_.heads});
   host_table_ = workspace.host.take_like(table_);
   view_.dmc = options.dmc;
   if (options.dmc) {
-    view_.counts = workspace.state.take(DType::kI32, {options.slots * heads_, 2});
+    view_.counts = workspace.state.take(DType::kI32, {options.slots * layout_.heads, 2});
     view_.rings = workspace.state.take(
-        DType::kF32, {options.slots * heads_ * options.dmc->ring_rows(), 2 * size + 1});
+        DType::kF32,
+        {options.slots * layout_.heads * options.dmc->ring_rows(), 2 * layout_.width + 1});
     host_counts_ = workspace.host.take_like(view_.counts);
+    state_bytes_ = view_.rings.bytes();
   }
-  view_.pages = {workspace.state.take(type, {pages_ * rows, size}), table_, max_pages};
+  pool_ = workspace.state.take(model.type(), blocks_ * layout_.block_size());
+  take_layers(model);
+  if (const std::optional<RotarySpec> rotary = model.spec().first_rotary())
+    short_positions_ = rotary_rows(*rotary, positions_) - positions_;
 }
 
-int64_t KvCache::entries(int slot, int64_t head) const {
+void KvCache::take_layers(const Model& model) {
+  Arena& state = model.workspace().state;
+  for (const LayerSpec& layer : model.spec().blocks) {
+    LayerCache cache;
+    if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
+      cache.history = state.take(model.type(), {slots() * net->taps, net->qkv_width()});
+      cache.states =
+          state.take(DType::kF32, {slots() * net->value_heads * net->key_size, net->value_size});
+      state_bytes_ += cache.history.bytes() + cache.states.bytes();
+    } else {
+      const int64_t size = layer.attention.heads.size;
+      cache.pages = {pool_.as(pool_.type(), {pool_.size() / size, size}), table_, max_pages_,
+                     layout_.first_head[layers_.size()]};
+    }
+    layers_.push_back(cache);
+  }
+}
+
+int64_t KvCache::entries(int slot, int64_t group) const {
   if (!merges() || tokens_[slot] == 0) return tokens_[slot];
-  const int64_t kv = heads_ / layers_;
-  return host_counts_.host<int32_t>()[2 * ((head / kv * slots() + slot) * kv + head % kv)];
+  const int64_t kv = groups() / std::ssize(layers_);
+  return host_counts_.host<int32_t>()[2 * ((group / kv * slots() + slot) * kv + group % kv)];
 }
 
 Compression KvCache::compression(int slot) const {
-  const int64_t kv = heads_ / layers_;
-  Compression result{tokens_[slot] * kv, std::vector<int64_t>(layers_)};
-  for (int64_t head = 0; head < heads_; ++head) result.entries[head / kv] += entries(slot, head);
+  const int64_t kv = merges() ? groups() / std::ssize(layers_) : 1;
+  Compression result{tokens_[slot] * kv, std::vector<int64_t>(layers_.size())};
+  for (int64_t head = 0; head < kv * std::ssize(layers_); ++head)
+    result.entries[head / kv] += entries(slot, head);
   return result;
 }
 
 int32_t& KvCache::cell(int slot, int64_t head, int64_t page) const {
-  return host_table_.host<int32_t>()[view_.pages.cell(slot, head, page * PagedCache::kPage)];
+  return host_table_.host<int32_t>()[(slot * max_pages_ + page) * layout_.heads + head];
 }
 
-int32_t KvCache::take_page() {
+int32_t KvCache::take_block() {
   if (returned_.empty()) return int32_t(used_++);
-  const int32_t page = returned_.top();
+  const int32_t block = returned_.top();
   returned_.pop();
   ++used_;
-  return page;
+  return block;
 }
 
 bool KvCache::reserve(int slot, int64_t count) {
-  MEGALITH_CHECK(tokens_[slot] + count <= view_.pages.max_pages * PagedCache::kPage);
+  MEGALITH_CHECK(tokens_[slot] + count <= max_pages_ * PagedCache::kPage);
   std::vector<int64_t>& held = held_[slot];
-  const auto lacks = [&](int64_t head) {
-    return ceil_div(entries(slot, head) + count, PagedCache::kPage) - held[head];
+  const auto lacks = [&](int64_t group) {
+    return ceil_div(entries(slot, group) + count, PagedCache::kPage) - held[group];
   };
   int64_t missing = 0;
-  for (int64_t head = 0; head < heads_; ++head) missing += std::max<int64_t>(0, lacks(head));
-  if (missing > free_pages()) return false;
+  for (int64_t group = 0; group < groups(); ++group) missing += std::max<int64_t>(0, lacks(group));
+  if (missing > free_blocks()) return false;
 
-  // Pages are dealt to the heads in rounds, so that those most likely to be used are the lowest.
+  // Blocks are dealt to the groups in rounds, so that those most likely to be used are the lowest.
   Span& changed = changed_[slot];
-  for (int64_t head = 0; missing > 0; head = (head + 1) % heads_) {
-    if (lacks(head) <= 0) continue;
-    const int64_t page = held[head]++;
-    cell(slot, head, page) = take_page();
+  for (int64_t group = 0; missing > 0; group = (group + 1) % groups()) {
+    if (lacks(group) <= 0) continue;
+    const int64_t page = held[group]++;
+    auto next = int32_t(take_block() * layout_.groups[group].per_block);
+    for (const int64_t head : layout_.groups[group].heads) cell(slot, head, page) = next++;
     changed = {changed.empty() ? page : std::min(changed.first, page),
                std::max(changed.end, page + 1)};
     --missing;
@@ -104,14 +131,20 @@ bool KvCache::reserve(int slot, int64_t count) {
   return true;
 }
 
+void KvCache::set_length(int slot, int64_t length) {
+  const int64_t first_row = length <= short_positions_ ? positions_ : 0;
+  if (std::exchange(first_rotary_row_[slot], first_row) != first_row) rewind(slot, 0);
+}
+
 CacheView KvCache::begin(TokenSlots token_slots) {
   for (int slot = 0; slot < slots(); ++slot) {
     const Span changed = std::exchange(changed_[slot], {});
     if (changed.empty()) continue;
-    const int64_t first = slot * view_.pages.max_pages + changed.first;
+    const int64_t first = slot * max_pages_ + changed.first;
     queue_.run(
         op::Copy{host_table_.slice(first, changed.size()), table_.slice(first, changed.size())});
   }
+  view_.layers = layers_;
   view_.token_slots = token_slots;
   return view_;
 }
@@ -121,10 +154,11 @@ void KvCache::end() const {
 }
 
 void KvCache::trim(int slot) {
-  for (int64_t head = 0; head < heads_; ++head) {
-    const int64_t needed = ceil_div(entries(slot, head), PagedCache::kPage);
-    for (int64_t& held = held_[slot][head]; held > needed; --used_) {
-      returned_.push(cell(slot, head, --held));
+  for (int64_t group = 0; group < groups(); ++group) {
+    const auto& [heads, per_block] = layout_.groups[group];
+    const int64_t needed = ceil_div(entries(slot, group), PagedCache::kPage);
+    for (int64_t& held = held_[slot][group]; held > needed; --used_) {
+      returned_.push(int32_t(cell(slot, heads[0], --held) / per_block));
     }
   }
 }
@@ -139,10 +173,14 @@ void KvCache::advance(std::span<const DecodeInput> feeds) {
 
 void KvCache::check_last_pages(const Model& model) const {
   // Our own kernel, which takes fp32 and DMC, has 64-bit offsets. A tiny cache needs no check.
-  if (model.type() == DType::kF32 || merges() || view_.pages.max_pages == 1) return;
+  if (model.type() == DType::kF32 || merges() || max_pages_ == 1) return;
   Arena& arena = model.workspace().activations;
-  const Heads heads = model.spec().heads();
-  for (int64_t head = 0; head < heads.kv; ++head) cell(0, head, 0) = int32_t(pages_ - 1 - head);
+  const std::vector<LayerSpec>& blocks = model.spec().blocks;
+  const auto first =
+      std::ranges::find_if(blocks, [](const LayerSpec& layer) { return !layer.delta_net; });
+  const Heads heads = first->attention.heads;
+  const int64_t pages = blocks_ * layout_.width / heads.size;
+  for (int64_t head = 0; head < heads.kv; ++head) cell(0, head, 0) = int32_t(pages - 1 - head);
   queue_.run(op::Copy{host_table_.slice(0, 1), table_.slice(0, 1)});
 
   // A prompt and a single token take different kernels. Any mean of equal values is that value.
@@ -161,12 +199,13 @@ void KvCache::check_last_pages(const Model& model) const {
     queue_.run(op::Copy{on_host(kIndices), indices});
     queue_.run(op::Fill{qkv, kValue});
     queue_.run(op::CachedAttention{heads,
-                                   model.spec().blocks[0].attention.window,
+                                   first->attention.window,
                                    {slots, indices, on_host(kSlots)},
                                    {},
                                    qkv,
-                                   view_.pages,
-                                   out});
+                                   layers_[first - blocks.begin()].pages,
+                                   out,
+                                   float(first->attention.soft_cap)});
     queue_.run(op::Copy{out, Tensor::on_host(got.data(), out.type(), out.shape())});
     queue_.wait();
     const auto widen = out.type() == DType::kBF16 ? from_bf16 : from_f16;
@@ -181,7 +220,7 @@ void KvCache::check_last_pages(const Model& model) const {
 
 void KvCache::rewind(int slot, int64_t count) {
   if (count >= tokens_[slot]) return;
-  tokens_[slot] = merges() ? 0 : count;
+  tokens_[slot] = merges() || is_recurrent_ ? 0 : count;
   trim(slot);
 }
 

@@ -2,10 +2,12 @@
 // holds.
 // With DMC only the device knows how many entries a pass adds. So a pass is given pages for the
 // most that it can add, and returns those that it did not use.
+// Layers with Gated DeltaNet have no pages, but a state of fixed size for each slot.
 #pragma once
 
 #include <queue>
 
+#include "model/cache/page_layout.h"
 #include "model/model.h"
 
 namespace megalith {
@@ -47,12 +49,21 @@ class KvCache {
   Compression compression(int slot) const;
   bool merges() const { return view_.dmc.has_value(); }
 
-  int64_t free_pages() const { return pages_ - used_; }
-  int64_t pages_for(int64_t entries) const { return heads_ * ceil_div(entries, PagedCache::kPage); }
-  int64_t page_bytes() const { return view_.pages.pool.bytes() / pages_; }
-  int64_t capacity_bytes() const { return view_.pages.pool.bytes(); }
-  // The peak memory in use between passes, including DMC's state for the runs that are still open.
-  int64_t peak_bytes() const { return peak_ * page_bytes() + view_.rings.bytes(); }
+  // These count the blocks of a PageLayout.
+  int64_t free_blocks() const { return blocks_ - used_; }
+  int64_t blocks_for(int64_t entries) const {
+    return groups() * ceil_div(entries, PagedCache::kPage);
+  }
+  int64_t block_bytes() const { return pool_.bytes() / blocks_; }
+  int64_t capacity_bytes() const { return pool_.bytes(); }
+  // The peak memory in use between passes, including the states of DMC and of Gated DeltaNet.
+  int64_t peak_bytes() const { return peak_ * block_bytes() + state_bytes_; }
+
+  // Says how long the slot's sequence is now, with the tokens that are still to be read. LongRoPE
+  // rotates short and long sequences differently, so the slot is emptied if that changes.
+  void set_length(int slot, int64_t length);
+  // What to add to a position to find its row in the rotary tables.
+  int64_t first_rotary_row(int slot) const { return first_rotary_row_[slot]; }
 
   // For each pass, call reserve() for every sequence, then begin(), run the layers, call end(),
   // wait for the queue, and call advance(). If too few pages are free, reserve() takes none and
@@ -67,28 +78,35 @@ class KvCache {
   // pages of the real pool.
   void check_last_pages(const Model& model) const;
 
-  // Keeps at most the first `count` tokens. Merged entries cannot be separated again, so with DMC
-  // it keeps all or none.
+  // Keeps at most the first `count` tokens. Merged entries cannot be separated again, nor can a
+  // recurrent state, so with those it keeps all or none.
   void rewind(int slot, int64_t count);
 
  private:
-  int64_t entries(int slot, int64_t head) const;  // `head` counts through all layers.
+  int64_t groups() const { return std::ssize(layout_.groups); }
+  // With DMC, each head of each layer is a group.
+  int64_t entries(int slot, int64_t group) const;
   int32_t& cell(int slot, int64_t head, int64_t page) const;
-  int32_t take_page();
+  int32_t take_block();
+  void take_layers(const Model& model);
   void trim(int slot);
 
   Queue& queue_;
-  int64_t layers_, heads_;
+  PageLayout layout_;
+  int64_t max_pages_, short_positions_ = 0, positions_;
+  bool is_recurrent_;
+  std::vector<LayerCache> layers_;
   CacheView view_;
-  Tensor table_, host_table_, host_counts_;
+  Tensor pool_, table_, host_table_, host_counts_;
 
   std::vector<int64_t> tokens_;             // By slot: its length in tokens.
-  std::vector<std::vector<int64_t>> held_;  // By slot: the pages that each head holds.
+  std::vector<std::vector<int64_t>> held_;  // By slot: the blocks that each group holds.
+  std::vector<int64_t> first_rotary_row_;   // By slot.
   std::vector<Span> changed_;  // By slot: page table rows not yet copied to the device.
 
-  // The lowest free page is reused first, since the system gives no memory to untouched pages.
+  // The lowest free block is reused first, since the system gives no memory to untouched pages.
   std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> returned_;
-  int64_t pages_ = 0, used_ = 0, peak_ = 0;
+  int64_t blocks_ = 0, used_ = 0, peak_ = 0, state_bytes_ = 0;
 };
 
 }  // namespace megalith

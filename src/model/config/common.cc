@@ -3,49 +3,23 @@
 namespace megalith {
 namespace {
 
-void read_rotary_scaling(ConfigReader& keys, const std::string& key, int64_t max_positions,
-                         RotarySpec& rotary) {
-  const JsonObject rope = keys.use(key).object(key);
-  if (std::ranges::any_of(rope.json(), [](const Json& value) { return value.is_object(); }))
-    keys.unsupported(key, "use a model with one rotary setting for all layers");
-  const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
-  if (type == "default") return;
-  if (type != "linear" && type != "llama3") {
-    keys.unsupported(key, "the rotary types are default, linear and llama3");
-  }
-  rotary.factor = rope.get<double>("factor");
-  if (type == "linear") return;
-  // Unlike the other settings, this one is looked up at the config's top level first.
-  const std::string original = "original_max_position_embeddings";
-  rotary.original_positions = keys.size(original, rope.get(original, max_positions));
-  rotary.low_freq_factor = rope.get<double>("low_freq_factor");
-  rotary.high_freq_factor = rope.get<double>("high_freq_factor");
-  if (rotary.original_positions < 1) {
-    keys.unsupported(key, "its original_max_position_embeddings must be positive");
-  }
-}
-
-// Written in the format of transformers 4, which version 5 also reads.
-Json rope_scaling(const RotarySpec& rotary) {
-  if (rotary.original_positions > 0) {
-    return {{"rope_type", "llama3"},
-            {"factor", rotary.factor},
-            {"original_max_position_embeddings", rotary.original_positions},
-            {"low_freq_factor", rotary.low_freq_factor},
-            {"high_freq_factor", rotary.high_freq_factor}};
-  }
-  return rotary.factor == 1 ? Json() : Json{{"rope_type", "linear"}, {"factor", rotary.factor}};
-}
-
 // A negative id counts from the end, as in PyTorch; early Llama conversions have -1.
-std::optional<int64_t> read_padding_token(ConfigReader& keys, std::optional<int64_t> fallback,
-                                          int64_t vocab) {
+std::optional<int64_t> read_padding_token(ConfigReader& keys, int64_t vocab) {
   const std::string key = "pad_token_id";
-  if (keys.use(key).json().contains(key) ? !keys.holds(key) : !fallback) return std::nullopt;
-  const int64_t id = keys.size(key, fallback.value_or(0));
-  if (id >= vocab || id < -std::max<int64_t>(vocab, 0))
-    keys.unsupported(key, "use an id inside the vocabulary, or null");
-  return id < 0 ? id + vocab : id;
+  if (!keys.holds(key)) return std::nullopt;
+  const int64_t id = keys.size(key);
+  if (id < vocab && id >= -std::max<int64_t>(vocab, 0)) return id < 0 ? id + vocab : id;
+  keys.unsupported(key, "use an id inside the vocabulary, or null");
+  return std::nullopt;
+}
+
+void require_activation(ConfigReader& keys, ActivationKind kind) {
+  if (kind == ActivationKind::kGeglu) {
+    if (read_gelu(keys, "hidden_activation", "gelu_pytorch_tanh") != ActivationKind::kGeluTanh)
+      keys.unsupported("hidden_activation", "use a model with gelu_pytorch_tanh");
+  } else if (const auto name = keys.word("hidden_act", "silu"); name != "silu" && name != "swish") {
+    keys.unsupported("hidden_act", "use a model with silu");
+  }
 }
 
 int64_t count_full_layers(const ModelSpec& spec) {
@@ -55,29 +29,34 @@ int64_t count_full_layers(const ModelSpec& spec) {
 
 }  // namespace
 
-void read_llama_like(ConfigReader& keys, const LlamaDefaults& fallback, ModelConfig& config) {
+void read_llama_layers(ConfigReader& keys, ModelConfig& config, ActivationKind activation) {
   ModelSpec& spec = config.spec;
-  LayerSpec layer = read_sizes(keys, spec, fallback.max_positions, fallback.tied_head);
+  LayerSpec layer = read_sizes(keys, spec);
   Heads& heads = layer.attention.heads;
-  heads.kv = keys.size("num_key_value_heads", fallback.kv_heads ? fallback.kv_heads : heads.query,
-                       /*if_null=*/heads.query);
-  heads.size = keys.size("head_dim", fallback.head_size);
+  heads.kv = keys.size("num_key_value_heads", heads.query);
+  heads.size = keys.size("head_dim", 0);
   if (heads.size == 0)
     heads.size = even_head_size(keys, "num_attention_heads", spec.hidden_size, heads.query);
-  layer.norm = {NormKind::kRms, keys.real("rms_norm_eps", fallback.rms_norm_eps)};
-  layer.mlp.activation = ActivationKind::kSwiglu;
-  if (const auto name = keys.word("hidden_act", "silu"); name != "silu" && name != "swish") {
-    keys.unsupported("hidden_act", "use a model with silu");
-  }
-  const RotarySpec rotary =
-      read_rotary(keys, keys.real("rope_theta", fallback.rope_theta),
-                  keys.real("partial_rotary_factor", 1), heads.size, spec.max_positions);
-  if (rotary.channels != heads.size)
-    keys.unsupported("partial_rotary_factor", "this family turns whole heads");
-  layer.attention.rotary = rotary;
+  layer.norm = {NormKind::kRms, keys.real("rms_norm_eps", 1e-6)};
+  layer.mlp.activation = activation;
+  require_activation(keys, activation);
   spec.set_layers(keys.size("num_hidden_layers"), layer, keys.origin());
-  spec.padding_token = read_padding_token(keys, fallback.padding_token, spec.vocab);
+  spec.padding_token = read_padding_token(keys, spec.vocab);
   config.dropout.attention = keys.probability("attention_dropout", 0);
+}
+
+void read_whole_head_rotary(ConfigReader& keys, ModelSpec& spec) {
+  const RotarySpec rotary =
+      read_rotary(keys, {keys.real("rope_theta", 10000), keys.real("partial_rotary_factor", 1)},
+                  spec.heads().size, spec.max_positions);
+  if (rotary.channels != spec.heads().size)
+    keys.unsupported("partial_rotary_factor", "this family turns whole heads");
+  for (LayerSpec& layer : spec.blocks) layer.attention.rotary = rotary;
+}
+
+void read_llama_like(ConfigReader& keys, ModelConfig& config) {
+  read_llama_layers(keys, config);
+  read_whole_head_rotary(keys, config.spec);
 }
 
 Json write_llama_like(const ModelSpec& spec, const DropoutProbabilities& dropout) {
@@ -98,30 +77,28 @@ void read_mlp_bias(ConfigReader& keys, ModelSpec& spec) {
 }
 
 TensorNames llama_tensor_names() {
-  using enum Arrangement;
   return {"model.layers.",
           {{"tokens", "model.embed_tokens"},
            {"norm1", "input_layernorm"},
-           {"attention.qkv", "self_attn.q_proj", kQuery},
-           {"attention.qkv", "self_attn.k_proj", kKey},
-           {"attention.qkv", "self_attn.v_proj", kValue},
+           {"attention.query", "self_attn.q_proj"},
+           {"attention.key", "self_attn.k_proj"},
+           {"attention.value", "self_attn.v_proj"},
            {"attention.query_norm", "self_attn.q_norm"},
            {"attention.key_norm", "self_attn.k_norm"},
            {"attention.out", "self_attn.o_proj"},
            {"norm2", "post_attention_layernorm"},
-           {"mlp.up", "mlp.gate_proj", kGate},
-           {"mlp.up", "mlp.up_proj", kUp},
+           {"mlp.gate", "mlp.gate_proj"},
+           {"mlp.value", "mlp.up_proj"},
            {"mlp.down", "mlp.down_proj"},
            {"final_norm", "model.norm"},
            {"head", "lm_head"}}};
 }
 
-LayerSpec read_sizes(ConfigReader& keys, ModelSpec& spec, int64_t default_positions,
-                     bool tied_by_default) {
+LayerSpec read_sizes(ConfigReader& keys, ModelSpec& spec) {
   spec.vocab = keys.size("vocab_size");
   spec.hidden_size = keys.size("hidden_size");
-  spec.max_positions = keys.size("max_position_embeddings", default_positions);
-  spec.tied_head = keys.flag("tie_word_embeddings", tied_by_default);
+  spec.max_positions = keys.size("max_position_embeddings", 2048);
+  spec.tied_head = keys.flag("tie_word_embeddings", false);
   const int64_t heads = keys.size("num_attention_heads");
   return {.attention = {.heads = {heads, heads}},
           .mlp = {.hidden_size = keys.size("intermediate_size")}};
@@ -136,23 +113,22 @@ Json write_sizes(const ModelSpec& spec, const DropoutProbabilities& dropout) {
           {"num_attention_heads", spec.heads().query},
           {"hidden_act", activation_name(mlp.activation)},
           {"attention_dropout", dropout.attention},
-          {"rope_scaling", rope_scaling(spec.first_rotary().value_or(RotarySpec()))}};
+          {"rope_scaling", write_rope_scaling(spec.first_rotary().value_or(RotarySpec()))}};
 }
 
 int64_t even_head_size(ConfigReader& keys, const std::string& key, int64_t hidden_size,
                        int64_t heads) {
-  if (heads < 1 || hidden_size % heads != 0)
-    keys.unsupported(key, fmt::format("it must divide the hidden size, {}", hidden_size));
-  return hidden_size / heads;
+  if (heads > 0 && hidden_size % heads == 0) return hidden_size / heads;
+  keys.unsupported(key, fmt::format("it must divide the hidden size, {}", hidden_size));
+  return 0;
 }
 
 ActivationKind read_gelu(ConfigReader& keys, const std::string& key, const std::string& fallback) {
   const std::string name = keys.word(key, fallback);
   if (name == "gelu" || name == "gelu_python") return ActivationKind::kGeluErf;
-  if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") {
-    return ActivationKind::kGeluTanh;
-  }
-  keys.unsupported(key, "use a model with gelu or gelu_new");
+  if (name != "gelu_new" && name != "gelu_fast" && name != "gelu_pytorch_tanh")
+    keys.unsupported(key, "use a model with gelu or gelu_new");
+  return ActivationKind::kGeluTanh;
 }
 
 const char* activation_name(ActivationKind kind) {
@@ -161,49 +137,43 @@ const char* activation_name(ActivationKind kind) {
                                             : "gelu_new";
 }
 
-// transformers 4 keeps the rotary settings at the top level and in rope_scaling. Version 5 keeps
-// them in rope_parameters, which a rope_scaling entry replaces entirely.
-RotarySpec read_rotary(ConfigReader& keys, double base, double fraction, int64_t head_size,
-                       int64_t max_positions) {
-  RotarySpec rotary{.base = base};
-  const std::string key = keys.holds("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  if (keys.holds(key)) {
-    const JsonObject rope = keys.use(key).object(key);
-    rotary.base = rope.get("rope_theta", base);
-    fraction = rope.get("partial_rotary_factor", fraction);
-    read_rotary_scaling(keys, key, max_positions, rotary);
-  }
-  rotary.channels = int64_t(std::clamp(double(head_size) * fraction, -1e9, 1e9));
-  return rotary;
-}
-
-double rotary_fraction(const ModelSpec& spec) {
-  const int64_t channels = spec.first_rotary().value_or(RotarySpec()).channels;
-  const auto size = double(spec.heads().size);
-  const double fraction = double(channels) / size;
-  return int64_t(size * fraction) == channels ? fraction : fraction + 1e-9;
-}
-
-void read_windows(ConfigReader& keys, bool enabled, int64_t default_window,
-                  const std::function<bool(int64_t layer)>& is_windowed, ModelSpec& spec) {
+std::vector<bool> read_layer_types(ConfigReader& keys, const std::string& special, int64_t layers,
+                                   const std::function<bool(int64_t layer)>& is_special) {
   const JsonObject& object = keys.use("layer_types");
-  const int64_t window = keys.size("sliding_window", default_window, /*if_null=*/0);
-  if (!enabled || window == 0) return;
-  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
-  const bool is_listed = object.has("layer_types");
-  const Json types = is_listed ? object.array("layer_types") : Json::array();
-  for (const Json& type : types) {
-    if (type != "sliding_attention" && type != "full_attention")
-      keys.unsupported("layer_types", "the types are full_attention and sliding_attention");
+  std::vector<bool> chosen;
+  if (!object.has("layer_types")) {
+    for (int64_t layer = 0; layer < layers; ++layer) chosen.push_back(is_special(layer));
+    return chosen;
   }
-  if (is_listed && int64_t(types.size()) != spec.layers()) {
+  for (const Json& type : object.array("layer_types")) {
+    if (type != special && type != "full_attention")
+      keys.unsupported("layer_types", "the types are full_attention and " + special);
+    chosen.push_back(type == special);
+  }
+  if (std::ssize(chosen) != layers) {
     refuse("{}: {} layers have an attention type, of {}; list them all", keys.origin(),
-           types.size(), spec.layers());
+           chosen.size(), layers);
   }
-  for (int64_t layer = 0; layer < spec.layers(); ++layer) {
-    if (is_listed ? types[layer] == "sliding_attention" : is_windowed(layer))
-      spec.blocks[layer].attention.window = window;
-  }
+  return chosen;
+}
+
+std::function<bool(int64_t layer)> all_but_every(ConfigReader& keys, const std::string& key,
+                                                 int64_t fallback) {
+  const int64_t period = keys.size(key, fallback);
+  if (period < 1) keys.unsupported(key, "use 1 or more");
+  return [period](int64_t layer) { return period > 0 && (layer + 1) % period != 0; };
+}
+
+void read_windows(ConfigReader& keys, const std::function<bool(int64_t layer)>& is_windowed,
+                  ModelSpec& spec) {
+  keys.use("layer_types");
+  const int64_t window = keys.size("sliding_window", 0);
+  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
+  if (window <= 0) return;
+  const std::vector<bool> slides =
+      read_layer_types(keys, "sliding_attention", spec.layers(), is_windowed);
+  for (int64_t layer = 0; layer < spec.layers(); ++layer)
+    spec.blocks[layer].attention.window = slides[layer] ? window : 0;
 }
 
 void write_windows(const ModelSpec& spec, bool with_layer_types, Json& json) {
@@ -217,9 +187,11 @@ void write_windows(const ModelSpec& spec, bool with_layer_types, Json& json) {
 
 void read_qwen_windows(ConfigReader& keys, ModelSpec& spec) {
   const int64_t first = keys.size("max_window_layers", 28);
-  read_windows(
-      keys, keys.flag("use_sliding_window", false), 4096,
-      [&](int64_t layer) { return layer >= first; }, spec);
+  keys.use("layer_types");
+  keys.use("sliding_window");
+  if (keys.flag("use_sliding_window", false))
+    read_windows(
+        keys, [&](int64_t layer) { return layer >= first; }, spec);
 }
 
 void write_qwen_windows(const ModelSpec& spec, Json& json) {
@@ -228,6 +200,41 @@ void write_qwen_windows(const ModelSpec& spec, Json& json) {
   write_windows(spec, /*with_layer_types=*/!are_the_last, json);
   json["use_sliding_window"] = spec.widest_window() > 0;
   json["max_window_layers"] = spec.widest_window() > 0 ? count_full_layers(spec) : 0;
+}
+
+void read_gemma_layers(ConfigReader& keys, ModelConfig& config, bool unit_offset) {
+  read_llama_layers(keys, config, ActivationKind::kGeglu);
+  ModelSpec& spec = config.spec;
+  read_attention_bias(keys, spec);
+  spec.embedding_scale = std::sqrt(spec.hidden_size);
+  spec.logit_cap = keys.real("final_logit_softcapping", 0);
+  spec.final_norm.unit_offset = unit_offset;
+  for (LayerSpec& layer : spec.blocks) {
+    layer.norm = spec.final_norm;
+    layer.post_norms = true;
+  }
+  // "vision" makes only the tokens of an image see each other.
+  const std::string key = "use_bidirectional_attention";
+  if (keys.holds(key) && keys.use(key).at(key) != false && keys.use(key).at(key) != "vision")
+    keys.unsupported(key, "use a causal model");
+}
+
+TensorNames gemma_tensor_names() {
+  return llama_tensor_names().with({{"post_norm1", "post_attention_layernorm"},
+                                    {"norm2", "pre_feedforward_layernorm"},
+                                    {"post_norm2", "post_feedforward_layernorm"}});
+}
+
+void use_olmo_norms(ModelSpec& spec) {
+  for (LayerSpec& layer : spec.blocks) {
+    layer.pre_norms = false;
+    layer.post_norms = layer.attention.qk_norm = layer.attention.norms_span_heads = true;
+  }
+}
+
+TensorNames olmo_tensor_names() {
+  return llama_tensor_names().with(
+      {{"post_norm1", "post_attention_layernorm"}, {"post_norm2", "post_feedforward_layernorm"}});
 }
 
 }  // namespace megalith

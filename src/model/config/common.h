@@ -3,25 +3,17 @@
 
 #include <functional>
 
-#include "model/config/config_reader.h"
 #include "model/config/family.h"
+#include "model/config/rope.h"
 
 namespace megalith {
 
-// The values that a family's class in transformers takes for keys that are absent.
-struct LlamaDefaults {
-  int64_t max_positions = 2048;
-  int64_t kv_heads = 0;   // 0: as many as the query heads.
-  int64_t head_size = 0;  // 0: the hidden size over the query heads.
-  double rope_theta = 10000;
-  double rms_norm_eps = 1e-6;
-  bool tied_head = false;
-  std::optional<int64_t> padding_token;
-};
-
-// A model with Llama's keys: RMSNorm, rotary positions over whole heads, SwiGLU, and no biases or
-// windows. A family then changes `config.spec.blocks` as it needs.
-void read_llama_like(ConfigReader& keys, const LlamaDefaults& fallback, ModelConfig& config);
+// A model with Llama's keys: RMSNorm, SwiGLU, and no biases, windows or positions. A family then
+// changes `config.spec.blocks` as it needs.
+void read_llama_layers(ConfigReader& keys, ModelConfig& config,
+                       ActivationKind activation = ActivationKind::kSwiglu);
+void read_whole_head_rotary(ConfigReader& keys, ModelSpec& spec);  // The same in every layer.
+void read_llama_like(ConfigReader& keys, ModelConfig& config);     // Both of those.
 Json write_llama_like(const ModelSpec& spec, const DropoutProbabilities& dropout);
 void read_attention_bias(ConfigReader& keys, ModelSpec& spec);  // For Q, K, V and the output.
 void read_mlp_bias(ConfigReader& keys, ModelSpec& spec);
@@ -29,8 +21,7 @@ TensorNames llama_tensor_names();
 
 // Reads vocab_size, hidden_size, max_position_embeddings and tie_word_embeddings into `spec`.
 // Returns a layer with intermediate_size, and with num_attention_heads query heads and KV heads.
-LayerSpec read_sizes(ConfigReader& keys, ModelSpec& spec, int64_t default_positions = 2048,
-                     bool tied_by_default = false);
+LayerSpec read_sizes(ConfigReader& keys, ModelSpec& spec);
 // Writes the keys of read_sizes(), and num_hidden_layers, hidden_act, attention_dropout and
 // rope_scaling.
 Json write_sizes(const ModelSpec& spec, const DropoutProbabilities& dropout);
@@ -41,21 +32,31 @@ int64_t even_head_size(ConfigReader& keys, const std::string& key, int64_t hidde
 ActivationKind read_gelu(ConfigReader& keys, const std::string& key, const std::string& fallback);
 const char* activation_name(ActivationKind kind);
 
-// `base` is RoPE's theta and `fraction` the part of each head that is rotated. The config's
-// rope_parameters or rope_scaling may override both.
-RotarySpec read_rotary(ConfigReader& keys, double base, double fraction, int64_t head_size,
-                       int64_t max_positions);
-// A partial_rotary_factor that truncates to the spec's number of rotary channels.
-double rotary_fraction(const ModelSpec& spec);
+// Returns whether each layer's entry in layer_types is `special` and not full_attention. Without
+// that key, `is_special` chooses them by number.
+std::vector<bool> read_layer_types(ConfigReader& keys, const std::string& special, int64_t layers,
+                                   const std::function<bool(int64_t layer)>& is_special);
+// Chooses all layers but the last of every `key` layers.
+std::function<bool(int64_t layer)> all_but_every(ConfigReader& keys, const std::string& key,
+                                                 int64_t fallback);
 
 // Gives sliding_window to the layers that layer_types names. Without that key, `is_windowed`
 // chooses them by number.
-void read_windows(ConfigReader& keys, bool enabled, int64_t default_window,
-                  const std::function<bool(int64_t layer)>& is_windowed, ModelSpec& spec);
+void read_windows(ConfigReader& keys, const std::function<bool(int64_t layer)>& is_windowed,
+                  ModelSpec& spec);
 void write_windows(const ModelSpec& spec, bool with_layer_types, Json& json);
 
 // Reads use_sliding_window, together with max_window_layers or layer_types.
 void read_qwen_windows(ConfigReader& keys, ModelSpec& spec);
 void write_qwen_windows(const ModelSpec& spec, Json& json);
+
+// What all versions of Gemma share: GeGLU, a scaled embedding, norms before and after each branch,
+// and a soft cap on the logits. The layers have no windows or positions yet.
+void read_gemma_layers(ConfigReader& keys, ModelConfig& config, bool unit_offset);
+TensorNames gemma_tensor_names();
+
+// What OLMo 2 and 3 share: norms only after each branch, and on all query and key heads as one.
+void use_olmo_norms(ModelSpec& spec);
+TensorNames olmo_tensor_names();
 
 }  // namespace megalith

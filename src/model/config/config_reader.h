@@ -5,14 +5,17 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "base/error.h"
+#include "base/strings.h"
 #include "io/json.h"
 
 namespace megalith {
 
 class ConfigReader {
  public:
-  explicit ConfigReader(JsonObject object) : object_(std::move(object)) {}
+  // `lacking` collects the settings that Megalith does not implement, so that one error can name
+  // them all.
+  ConfigReader(JsonObject object, std::vector<std::string>& lacking)
+      : object_(std::move(object)), lacking_(lacking) {}
 
   const JsonObject& use(const std::string& key) {
     used_.insert(key);
@@ -22,10 +25,6 @@ class ConfigReader {
   bool holds(const std::string& key) { return use(key).has(key) && !object_.at(key).empty(); }
   int64_t size(const std::string& key) { return use(key).get<int64_t>(key); }
   int64_t size(const std::string& key, int64_t fallback) { return use(key).get(key, fallback); }
-  // For the few keys where null does not mean the class's default.
-  int64_t size(const std::string& key, int64_t fallback, int64_t if_null) {
-    return size(key, object_.json().contains(key) ? if_null : fallback);
-  }
   double real(const std::string& key, double fallback) { return use(key).get(key, fallback); }
   bool flag(const std::string& key, bool fallback) { return use(key).get(key, fallback); }
   std::string word(const std::string& key, const std::string& fallback) {
@@ -39,9 +38,12 @@ class ConfigReader {
 
   const std::string& origin() const { return object_.origin(); }
 
-  [[noreturn]] void unsupported(const std::string& key, std::string_view way_out) const {
-    refuse("{}: \"{}\" is {:.80}, which Megalith does not implement; {}", object_.origin(), key,
-           dump_json(object_.json().value(key, Json())), way_out);
+  // The reading goes on, so the caller must go on with some harmless value.
+  void unsupported(const std::string& key, std::string_view way_out) const {
+    const std::string text =
+        fmt::format("\"{}\" is {:.80}, which Megalith does not implement; {}", key,
+                    dump_json(object_.json().value(key, Json())), way_out);
+    if (std::ranges::count(lacking_, text) == 0) lacking_.push_back(text);
   }
 
   std::vector<std::string> unused() const {
@@ -54,11 +56,13 @@ class ConfigReader {
 
  private:
   JsonObject object_;
+  std::vector<std::string>& lacking_;
   // These keys only describe the file, so they count as used from the start.
-  std::set<std::string> used_{
-      "_name_or_path",    "architectures", "bos_token_id",         "dtype",
-      "pad_token_id",     "torch_dtype",   "transformers_version", "use_cache",
-      "initializer_range"};
+  std::set<std::string> used_{"_name_or_path",    "architectures",        "auto_map",
+                              "bos_token_id",     "cache_implementation", "dtype",
+                              "eos_token_id",     "model_type",           "pad_token_id",
+                              "torch_dtype",      "transformers_version", "use_cache",
+                              "initializer_range"};
 };
 
 }  // namespace megalith

@@ -5,6 +5,12 @@
 
 namespace megalith {
 
+// What some files call a model's tensors: a family's names, with `prefix` in place of "model.".
+struct Naming {
+  std::string family;
+  std::string prefix = "model.";
+};
+
 struct ModelConfig {
   std::string family;  // Its model_type: "llama".
   ModelSpec spec;
@@ -13,6 +19,11 @@ struct ModelConfig {
   std::vector<std::string> without_effect;  // The keys that have no effect in Megalith.
   std::string text;                         // The file itself.
   std::string base;  // The base model that adapters go on: an absolute path or a hub name.
+
+  bool is_tower = false;  // Whether it is a TextTower. `family` is then that of its text model.
+  std::string file_prefix = "model.", module_prefix = "model.";
+  Naming in_weights() const { return {family, file_prefix}; }
+  Naming in_adapters() const { return {family, module_prefix}; }
 };
 
 }  // namespace megalith

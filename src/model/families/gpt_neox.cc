@@ -14,8 +14,9 @@ void read_gpt_neox(ConfigReader& keys, ModelConfig& config) {
     keys.unsupported("head_dim", "in this family it is the hidden size over the heads");
   attention.qkv_bias = attention.out_bias = keys.flag("attention_bias", true);
   // A top-level rope_theta or partial_rotary_factor means nothing to this family.
-  attention.rotary = read_rotary(keys, keys.real("rotary_emb_base", 10000),
-                                 keys.real("rotary_pct", 0.25), head_size, spec.max_positions);
+  attention.rotary =
+      read_rotary(keys, {keys.real("rotary_emb_base", 10000), keys.real("rotary_pct", 0.25)},
+                  head_size, spec.max_positions);
   layer.norm.epsilon = keys.real("layer_norm_eps", 1e-5);
   layer.mlp.activation = read_gelu(keys, "hidden_act", "gelu");
   layer.mlp.bias = true;

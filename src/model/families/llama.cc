@@ -5,7 +5,7 @@ namespace megalith {
 namespace {
 
 void read_llama(ConfigReader& keys, ModelConfig& config) {
-  read_llama_like(keys, {}, config);
+  read_llama_like(keys, config);
   read_attention_bias(keys, config.spec);
   read_mlp_bias(keys, config.spec);
 }

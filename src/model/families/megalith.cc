@@ -25,14 +25,14 @@ void read_megalith(ConfigReader& keys, ModelConfig& config) {
   spec.learned_positions = positions == "learned_absolute";
   if (positions == "rope") {
     attention.rotary =
-        read_rotary(keys, keys.real("rope_theta", 10000), keys.real("partial_rotary_factor", 1),
+        read_rotary(keys, {keys.real("rope_theta", 10000), keys.real("partial_rotary_factor", 1)},
                     attention.heads.size, spec.max_positions);
   } else if (!spec.learned_positions && positions != "none") {
     keys.unsupported("position_embedding_type", "the types are learned_absolute, rope and none");
   }
   spec.set_layers(keys.size("num_hidden_layers"), layer, keys.origin());
   read_windows(
-      keys, /*enabled=*/true, 4096, [](int64_t) { return true; }, spec);
+      keys, [](int64_t) { return true; }, spec);
   const double hidden = keys.probability("hidden_dropout", 0);
   config.dropout = {hidden, hidden, keys.probability("attention_dropout", 0)};
 }
@@ -61,9 +61,10 @@ Family megalith_family() {
   // These module names are for adapters, as PEFT's target_modules. The weights keep our own names.
   return {.model_type = "megalith",
           .architecture = "MegalithForCausalLM",
+          .defaults = R"({"sliding_window": 4096})",
           .read = read_megalith,
           .write = write_megalith,
-          .names = llama_tensor_names()};
+          .names = llama_tensor_names().with({{"mlp.up", "mlp.up_proj"}})};
 }
 
 }  // namespace megalith

@@ -1,13 +1,13 @@
-// Mistral: Llama with a sliding window.
+// Mistral, and the text of Mistral Small 3.1: Llama with a sliding window.
 #include "model/config/common.h"
 
 namespace megalith {
 namespace {
 
 void read_mistral(ConfigReader& keys, ModelConfig& config) {
-  read_llama_like(keys, {.max_positions = 131072, .kv_heads = 8}, config);
+  read_llama_like(keys, config);
   read_windows(
-      keys, /*enabled=*/true, 4096, [](int64_t) { return true; }, config.spec);
+      keys, [](int64_t) { return true; }, config.spec);
 }
 
 Json write_mistral(const ModelSpec& spec, const DropoutProbabilities& dropout) {
@@ -19,11 +19,15 @@ Json write_mistral(const ModelSpec& spec, const DropoutProbabilities& dropout) {
 }  // namespace
 
 Family mistral_family() {
-  return {.model_type = "mistral",
-          .architecture = "MistralForCausalLM",
-          .read = read_mistral,
-          .write = write_mistral,
-          .names = llama_tensor_names()};
+  return {
+      .model_type = "mistral",
+      .architecture = "MistralForCausalLM",
+      .defaults =
+          R"({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})",
+      .read = read_mistral,
+      .write = write_mistral,
+      .names = llama_tensor_names(),
+      .towers = {{"mistral3", "mistral"}}};
 }
 
 }  // namespace megalith

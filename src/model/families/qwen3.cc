@@ -1,11 +1,11 @@
-// Qwen3: Llama with a norm on each query and key head.
+// Qwen3, and the text of Qwen3-VL: Llama with a norm on each query and key head.
 #include "model/config/common.h"
 
 namespace megalith {
 namespace {
 
 void read_qwen3(ConfigReader& keys, ModelConfig& config) {
-  read_llama_like(keys, {.max_positions = 32768, .kv_heads = 32, .head_size = 128}, config);
+  read_llama_like(keys, config);
   read_attention_bias(keys, config.spec);
   for (LayerSpec& layer : config.spec.blocks) layer.attention.qk_norm = true;
   read_qwen_windows(keys, config.spec);
@@ -21,11 +21,15 @@ Json write_qwen3(const ModelSpec& spec, const DropoutProbabilities& dropout) {
 }  // namespace
 
 Family qwen3_family() {
-  return {.model_type = "qwen3",
-          .architecture = "Qwen3ForCausalLM",
-          .read = read_qwen3,
-          .write = write_qwen3,
-          .names = llama_tensor_names()};
+  return {
+      .model_type = "qwen3",
+      .architecture = "Qwen3ForCausalLM",
+      .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 32,
+                          "head_dim": 128, "sliding_window": 4096})",
+      .read = read_qwen3,
+      .write = write_qwen3,
+      .names = llama_tensor_names(),
+      .towers = {{"qwen3_vl", "", R"({"max_position_embeddings": 128000, "rope_theta": 5e5})"}}};
 }
 
 }  // namespace megalith

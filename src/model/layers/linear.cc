@@ -5,26 +5,30 @@
 namespace megalith {
 namespace {
 
-Param add_weight(ParamTable& table, const std::string& name, const LinearOptions& options,
-                 ShardDim shard_dim) {
-  return table.add({.name = name + ".weight",
-                    .shape = {options.out, options.in},
-                    .shard_dim = shard_dim,
-                    .sections = sizes_of(options.sections),
-                    .init_std = options.init_std,
-                    .is_linear = true});
+std::vector<Section> fused_sections(const LinearShape& shape) {
+  return shape.sections.size() > 1 ? sections_of(shape) : std::vector<Section>();
+}
+
+Param add_weight(const LayerContext& context, const LinearShape& shape) {
+  return context.table.add(
+      {.name = context.prefix + shape.name + ".weight",
+       .shape = {shape.out(), shape.in},
+       .shard_dim = shape.shard_dim,
+       .sections = fused_sections(shape),
+       .init_std = shape.shard_dim == ShardDim::kRows ? context.input_std : context.output_std,
+       .is_linear = true});
 }
 
 // A row-parallel bias is added to the residual stream, so its gradient is summed as a norm's is.
-Param add_bias(ParamTable& table, const std::string& name, const LinearOptions& options,
-               bool is_sharded) {
-  if (!options.bias) return {};
-  return table.add(
-      {.name = name + ".bias",
-       .shape = options.out,
-       .shard_dim = is_sharded ? ShardDim::kRows : ShardDim::kNone,
-       .sections = sizes_of(options.sections),
-       .reduction = summed_over_tensor_ranks(!is_sharded && table.layout().sequence_parallel)});
+Param add_bias(const LayerContext& context, const LinearShape& shape) {
+  if (!shape.bias) return {};
+  const bool is_sharded = shape.shard_dim == ShardDim::kRows;
+  return context.table.add({.name = context.prefix + shape.name + ".bias",
+                            .shape = shape.out(),
+                            .shard_dim = is_sharded ? ShardDim::kRows : ShardDim::kNone,
+                            .sections = fused_sections(shape),
+                            .reduction = summed_over_tensor_ranks(
+                                !is_sharded && context.table.layout().sequence_parallel)});
 }
 
 // c = a·b, with the given transposes. In FP8 the quantizers have made those already.
@@ -57,11 +61,10 @@ int parts_in(const Pass& pass) { return pass.overlap ? pass.tensor.size() : 1; }
 
 }  // namespace
 
-Linear::Linear(ParamTable& table, const std::string& name, const LinearOptions& options,
-               ShardDim shard_dim)
-    : weight_(add_weight(table, name, options, shard_dim)),
-      bias_(add_bias(table, name, options, shard_dim == ShardDim::kRows)),
-      adapters_(table, name, options, shard_dim) {}
+Linear::Linear(const LayerContext& context, const LinearShape& shape)
+    : weight_(add_weight(context, shape)),
+      bias_(add_bias(context, shape)),
+      adapters_(context, shape) {}
 
 Linear::Saved Linear::reserve(const Pass& pass) const {
   const Tensor low = adapters_.take_low_rank(pass, pass.slot);

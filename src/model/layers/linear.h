@@ -20,8 +20,7 @@ class Linear {
   bool needs_input(const Pass& pass) const { return adapters_ || is_trained(pass); }
 
  protected:
-  Linear(ParamTable& table, const std::string& name, const LinearOptions& options,
-         ShardDim shard_dim);
+  Linear(const LayerContext& context, const LinearShape& shape);
 
   bool is_trained(const Pass& pass) const { return !pass.params.table()[weight_].frozen(); }
   Quantizer input_quantizer(const Pass& pass, const Saved& s) const;
@@ -49,8 +48,7 @@ struct Residual {
 // output features, for every token.
 class ColumnLinear : public Linear {
  public:
-  ColumnLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-      : Linear(table, name, options, ShardDim::kRows) {}
+  ColumnLinear(const LayerContext& context, const LinearShape& shape) : Linear(context, shape) {}
 
   void forward(const Pass& pass, ConstTensor x, const Saved& s, Tensor y,
                std::optional<Op> next = {}) const;
@@ -66,8 +64,7 @@ class ColumnLinear : public Linear {
 // residual stream, summing over the tensor ranks.
 class RowLinear : public Linear {
  public:
-  RowLinear(ParamTable& table, const std::string& name, const LinearOptions& options)
-      : Linear(table, name, options, ShardDim::kColumns) {}
+  RowLinear(const LayerContext& context, const LinearShape& shape) : Linear(context, shape) {}
 
   void forward(const Pass& pass, const ConstScaled& x, const Saved& s, Tensor y,
                const Residual& residual = {}) const;

@@ -40,10 +40,12 @@ bool narrow_to(const Pass& pass, Partition seen, Partition& tokens, Tensor& rows
 
 }  // namespace
 
-std::vector<int64_t> sizes_of(const Sections& sections) {
-  std::vector<int64_t> sizes;
-  for (const Section& section : sections) sizes.push_back(section.rows);
-  return sizes;
+std::vector<Section> sections_of(const LinearShape& linear, std::string_view name) {
+  std::vector<Section> sections;
+  for (const NamedSection& each : linear.sections) {
+    if (name.empty() || each.name == name) sections.push_back(each.section);
+  }
+  return sections;
 }
 
 bool is_adapter(std::string_view param) {
@@ -59,49 +61,54 @@ bool trained_with(const LoraSpec& lora, std::string_view param) {
          (lora.trains_vocabulary && is_vocabulary(param));
 }
 
-Adapters::Adapters(ParamTable& table, const std::string& name, const LinearOptions& options,
-                   ShardDim shard_dim)
-    : lora_(options.lora), by_outputs_(shard_dim == ShardDim::kRows) {
+Adapters::Adapters(const LayerContext& context, const LinearShape& linear)
+    : lora_(context.model.lora), by_outputs_(linear.shard_dim == ShardDim::kRows) {
+  ParamTable& table = context.table;
   const Partition tensor = table.place().tensor;
   struct Site {
-    Section section;
-    std::vector<int64_t> fused_rows;
+    std::string name;
+    std::vector<Section> sections;
     int64_t first;
   };
-  std::vector<Site> sites{{{name, options.out}, sizes_of(options.sections), 0}};
-  for (int64_t first = 0; const Section& section : options.sections) {
-    sites.push_back({section, {}, first});
-    first += tensor.size(section.rows);
+  const std::string name = context.prefix + linear.name;
+  std::vector<Site> sites{{name, sections_of(linear), 0}};
+  for (int64_t first = 0; const auto& [part, section] : linear.sections) {
+    if (context.prefix + part != sites.back().name)
+      sites.push_back({context.prefix + part, sections_of(linear, part), first});
+    first += section.rows_on_one_of(tensor.count);
   }
-  std::erase_if(sites, [&](const Site& site) { return !lora_.sites.contains(site.section.name); });
+  std::erase_if(sites, [&](const Site& site) { return !lora_.sites.contains(site.name); });
 
   // All A matrices are added first, so that they are contiguous in memory.
   for (const Site& site : sites) {
-    adapters_.push_back({.a = table.add({.name = site.section.name + std::string(kLoraA),
-                                         .shape = {lora_.rank, options.in},
-                                         .shard_dim = by_outputs_ ? ShardDim::kNone : shard_dim,
-                                         .reduction = summed_over_tensor_ranks(by_outputs_),
-                                         .bound = 1 / std::sqrt(float(options.in))}),
-                         .low_column = std::ssize(adapters_) * lora_.rank,
-                         .first = site.first});
+    adapters_.push_back(
+        {.a = table.add({.name = site.name + std::string(kLoraA),
+                         .shape = {lora_.rank, linear.in},
+                         .shard_dim = by_outputs_ ? ShardDim::kNone : ShardDim::kColumns,
+                         .reduction = summed_over_tensor_ranks(by_outputs_),
+                         .bound = 1 / std::sqrt(float(linear.in))}),
+         .low_column = std::ssize(adapters_) * lora_.rank,
+         .first = site.first});
   }
   // PEFT's initialisation: B is zero, so the model starts unchanged.
   for (size_t i = 0; i < sites.size(); ++i) {
-    adapters_[i].b = table.add({.name = sites[i].section.name + std::string(kLoraB),
-                                .shape = {sites[i].section.rows, lora_.rank},
-                                .shard_dim = by_outputs_ ? shard_dim : ShardDim::kNone,
-                                .sections = sites[i].fused_rows,
+    int64_t rows = 0;
+    for (const Section& section : sites[i].sections) rows += section.rows;
+    adapters_[i].b = table.add({.name = sites[i].name + std::string(kLoraB),
+                                .shape = {rows, lora_.rank},
+                                .shard_dim = by_outputs_ ? ShardDim::kRows : ShardDim::kNone,
+                                .sections = sites[i].sections,
                                 .reduction = summed_over_tensor_ranks(!by_outputs_)});
     adapters_[i].rows = table.stored_shape(adapters_[i].b).rows();
   }
 
   if (by_outputs_ || adapters_.empty()) return;
-  first_input_ = tensor.first(options.in);
-  if (lora_.dropout > 0 && tensor.count > 1 && tensor.size(options.in) % 8 != 0) {
+  first_input_ = tensor.first(linear.in);
+  if (lora_.dropout > 0 && tensor.count > 1 && tensor.size(linear.in) % 8 != 0) {
     refuse(
         "--lora-dropout draws for 8 inputs at a time, and a tensor rank has {} of {}; lower "
         "--tensor-model-parallel-size, or use --lora-dropout 0",
-        tensor.size(options.in), name);
+        tensor.size(linear.in), name);
   }
 }
 

@@ -5,25 +5,25 @@
 // the thin low-rank activations.
 #pragma once
 
+#include "model/linears.h"
 #include "model/unit.h"
 
 namespace megalith {
 
-// A named range of a fused matrix's output rows, such as the query part of QKV.
-struct Section {
-  std::string name;
-  int64_t rows;
-};
-using Sections = std::vector<Section>;
-std::vector<int64_t> sizes_of(const Sections& sections);
+// What the layers of a unit share as they declare their parameters.
+struct LayerContext {
+  ParamTable& table;
+  const ModelSpec& model;
+  std::string prefix;  // Of their names: "blocks.3.".
+  // The standard deviations of the initial weights. Projections that write to the residual stream
+  // start smaller.
+  float input_std, output_std;
 
-struct LinearOptions {
-  int64_t in, out;
-  bool bias;
-  float init_std;
-  const LoraSpec& lora;
-  Sections sections;  // The parts of a fused matrix. Otherwise empty.
+  int tensor_ranks() const { return table.layout().tensor; }
 };
+
+// The sections of a linear layer that have a name, or all of them.
+std::vector<Section> sections_of(const LinearShape& linear, std::string_view name = {});
 
 // The suffixes of an adapter's two parameters, of shapes [rank, in] and [out, rank].
 inline constexpr std::string_view kLoraA = ".lora_A", kLoraB = ".lora_B";
@@ -40,8 +40,7 @@ bool trained_with(const LoraSpec& lora, std::string_view param);
 // its gradient. Adapters that see the same x have their A matrices stacked into one matmul.
 class Adapters {
  public:
-  Adapters(ParamTable& table, const std::string& name, const LinearOptions& options,
-           ShardDim shard_dim);
+  Adapters(const LayerContext& context, const LinearShape& linear);
   explicit operator bool() const { return !adapters_.empty(); }
 
   Tensor take_low_rank(const Pass& pass, Arena& arena) const;  // Absent if there are no adapters.

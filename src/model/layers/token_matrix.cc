@@ -8,23 +8,23 @@ constexpr int64_t kVocabMultiple = 64;
 
 }  // namespace
 
-TokenMatrix::TokenMatrix(ParamTable& table, const std::string& name, const ModelSpec& spec,
-                         float init_std, std::span<const int32_t> trainable)
-    : matrix_(table.add({.name = name + ".weight",
-                         .shape = {spec.vocab, spec.hidden_size},
-                         .shard_dim = ShardDim::kRows,
-                         .row_multiple = kVocabMultiple,
-                         .init_std = init_std})),
-      ids_(Span{0, spec.vocab}.part(table.place().tensor)),
-      columns_(table.stored_shape(matrix_).rows()),
-      padding_token_(spec.padding_token.value_or(-1)) {
+TokenMatrix::TokenMatrix(const LayerContext& context, const std::string& name, int64_t width,
+                         std::span<const int32_t> trainable)
+    : matrix_(context.table.add({.name = name + ".weight",
+                                 .shape = {context.model.vocab, width},
+                                 .shard_dim = ShardDim::kRows,
+                                 .row_multiple = kVocabMultiple,
+                                 .init_std = context.input_std})),
+      ids_(Span{0, context.model.vocab}.part(context.table.place().tensor)),
+      columns_(context.table.stored_shape(matrix_).rows()),
+      padding_token_(context.model.padding_token.value_or(-1)) {
   if (trainable.empty()) return;
   // These rows get no weight decay, which would pull them from the base model's values to zero.
-  rows_ = table.add({.name = name + std::string(kTrainableRows),
-                     .shape = {std::ssize(trainable), spec.hidden_size},
-                     .reduction = ReductionGroup::kDataAndTensor,
-                     .init_std = init_std,
-                     .no_weight_decay = true});
+  rows_ = context.table.add({.name = name + std::string(kTrainableRows),
+                             .shape = {std::ssize(trainable), width},
+                             .reduction = ReductionGroup::kDataAndTensor,
+                             .init_std = context.input_std,
+                             .no_weight_decay = true});
   for (int64_t row = 0; row < std::ssize(trainable); ++row) {
     const int32_t id = trainable[row];
     if (id < ids_.first || id >= ids_.end) continue;

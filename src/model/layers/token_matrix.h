@@ -11,8 +11,8 @@ namespace megalith {
 // Looks up embeddings in this rank's shard, or projects hidden states onto it.
 class TokenMatrix {
  public:
-  // Adds "`name`.weight", and "`name`.rows" if there are `trainable` ids.
-  TokenMatrix(ParamTable& table, const std::string& name, const ModelSpec& spec, float init_std,
+  // Adds "`name`.weight", of `width` columns, and "`name`.rows" if there are `trainable` ids.
+  TokenMatrix(const LayerContext& context, const std::string& name, int64_t width,
               std::span<const int32_t> trainable);
   // Returns this matrix as a tied weight of the unit that is being added to the table.
   TokenMatrix tied_copy(ParamTable& table) const;
@@ -21,7 +21,7 @@ class TokenMatrix {
   int64_t columns() const { return columns_; }  // The width of its logits, with padding.
   bool is_trained(const Pass& pass) const;
 
-  // out: [tokens, hidden size], with zeros for the ids of other ranks.
+  // out: [tokens, width], with zeros for the ids of other ranks.
   void look_up(const Pass& pass, ConstTensor tokens, Tensor out) const;
   void look_up_backward(const Pass& pass, ConstTensor tokens, ConstTensor d_out) const;
 

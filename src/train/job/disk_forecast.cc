@@ -31,6 +31,7 @@ int64_t bytes_on_disk(const Job& job) {
   constexpr int64_t kBlock = 4096, kOwnFiles = 6, kHeaderBytesPerLayer = 12 << 10;
   int64_t bytes =
       checkpoint_bytes(job.model.spec, job.recipe.type, !job.config.skip_saving_optimizer);
+  if (job.source && !job.model.spec.lora) bytes += job.source->other_towers().tensor_bytes();
   for (const auto& [name, contents] : job.side_files)
     bytes += round_up(std::ssize(contents), kBlock);
   if (!job.resumes())

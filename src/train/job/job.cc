@@ -1,5 +1,7 @@
 #include "train/job/job.h"
 
+#include <nlohmann/json.hpp>
+
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
@@ -83,7 +85,8 @@ void Job::prepare() {
 
   TuningSetup tuning(*this, config.lora.rank || (source && source->config().spec.lora));
   choose_precision();
-  if (opens_data() || !(source || config.model.vocab || purpose == Purpose::kPrint)) {
+  open_model_config();
+  if (opens_data() || !(source || fresh_ || config.model.vocab || purpose == Purpose::kPrint)) {
     open_its_tokenizer(tuning.has_only_ids());
   } else if (tuning.can_read()) {
     try {
@@ -187,8 +190,32 @@ void Job::open_source() {
   warn_of_dmc(*source, "and training treats it as a plain model");
 }
 
+void Job::open_model_config() {
+  if (config.model_config.empty()) return;
+  const std::string& name = config.model_config;
+  const bool is_file = fs::is_regular_file(name);
+  const fs::path folder =
+      is_file ? fs::absolute(name).parent_path() : locate_model(name, HubFiles::kShape);
+  const ModelConfig given_model =
+      is_file ? parse_model_config(read_bytes(name), name) : read_model_config(folder);
+  if (source) {
+    if (given_model.spec.blocks == source->config().spec.blocks) return;
+    refuse("--model-config {} contradicts the loaded model ({}); leave the flag out", name,
+           describe(source->config().spec));
+  }
+  if (given_model.is_tower)
+    info("{} starts from random weights, so only its text model is made", name);
+  fresh_ = text_model_of(given_model);
+  if (!is_file || fs::path(name).filename() == "config.json") fresh_folder_ = folder;
+  if (!fresh_->without_effect.empty())
+    info("no effect here, in config.json: {}", join(fresh_->without_effect, ", "));
+  const Json json = parse_json(fresh_->text, name);
+  if (const auto deviation = JsonObject(json, name).find<double>("initializer_range"))
+    assume("--init-method-std", {fmt::format("{}", *deviation)}, name);
+}
+
 void Job::open_its_tokenizer(bool needs_none) {
-  const fs::path folder = !source                        ? fs::path()
+  const fs::path folder = !source                        ? fresh_folder_
                           : needs_tokenizer(config.data) ? source->tokenizer_nearby()
                                                          : source->tokenizer_folder();
   tokenizer = open_tokenizer(config.tokenizer, folder);
@@ -244,7 +271,13 @@ void Job::choose_model(TuningSetup& tuning) {
     if (new_tokens > 0) {
       const int64_t vocab = model.spec.vocab;
       model.spec.vocab = tokenizer ? std::max(vocab, tokenizer->vocab_size()) : vocab + new_tokens;
+      if (model.spec.vocab > vocab && model.spec.lora && model.spec.per_layer_size > 0)
+        refuse(
+            "an adapter cannot hold new rows of this model's per-layer embedding; use tokens that "
+            "it has, or tune it without --lora-rank");
     }
+    if (!model.spec.lora)
+      side_files.insert(source->other_towers().files.begin(), source->other_towers().files.end());
     tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
     if (model.spec.lora) {
       choose_trainable_tokens(
@@ -258,6 +291,7 @@ void Job::choose_model(TuningSetup& tuning) {
   if (opens_data() && data.paths.empty() && data.train_paths.empty() && !data.mock) {
     refuse("there is nothing to train on; add --data-path FILE");
   }
+  if (fresh_) return choose_fresh_model(tuning);
   if (!tokenizer && !config.model.vocab && purpose != Purpose::kPrint) {
     // A mistyped path also ends up here, and the error should then name the path.
     if (opens_data() && !tuning.has_examples())
@@ -287,10 +321,25 @@ void Job::choose_model(TuningSetup& tuning) {
   }
 }
 
+void Job::choose_fresh_model(TuningSetup& tuning) {
+  model = fresh_.value();
+  model.spec = confirmed_spec(given.stated(), model.spec);
+  if (tokenizer && tokenizer->vocab_size() > model.spec.vocab) {
+    refuse(
+        "{} has a vocab_size of {}, and the tokenizer has {} tokens; raise vocab_size, or name the "
+        "model's own tokenizer with --tokenizer-model",
+        config.model_config, model.spec.vocab, tokenizer->vocab_size());
+  }
+  model.spec.lora = choose_lora(config.lora, model);
+  tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
+  if (model.spec.lora) choose_trainable_tokens(*this, 0, {});
+  choose_recipe(model.spec, tuning);
+}
+
 void Job::choose_recipe(const ModelSpec& spec, const TuningSetup& tuning) {
   if (config.epochs && !tuning.has_examples() && opens_data())
     config.epoch.samples = documents(spec).samples_per_epoch(Split::kTrain);
-  recipe = make_recipe(config, spec, source ? &model.dropout : nullptr, world.size());
+  recipe = make_recipe(config, spec, source || fresh_ ? &model.dropout : nullptr, world.size());
 }
 
 const Corpus& Job::documents(const ModelSpec& spec) {

@@ -77,6 +77,8 @@ struct Job {
   bool plans() const { return purpose != Purpose::kTrain; }
   void prepare();
   void open_source();
+  void open_model_config();
+  void choose_fresh_model(TuningSetup& tuning);
   void open_its_tokenizer(bool needs_none);
   void open_destination();
   void save_by_default();
@@ -88,6 +90,8 @@ struct Job {
   const Corpus& documents(const ModelSpec& spec);
   void open_documents();
 
+  std::optional<ModelConfig> fresh_;  // From --model-config, if no weights are loaded.
+  fs::path fresh_folder_;             // Where its tokenizer may be.
   const Backend* device_;
   bool takes_only_weights_ = false, continues_its_own_ = false;
 };

@@ -38,8 +38,12 @@ PipelineExecutor::PipelineExecutor(const Model& model, ShardedState& shards, con
   const int stage = model.mesh().place().stage.index;
   const auto stream = [&] { return model.take_hidden_states(work.tokens(0), arena_); };
   for (Port& port : ports_) {
-    port = {stage > 0 || layout.chunks() > layout.pipeline ? stream() : Tensor(), stream(),
-            stream()};
+    const bool receives = stage > 0 || layout.chunks() > layout.pipeline;
+    port = {.in = receives ? stream() : Tensor(),
+            .out = stream(),
+            .spare = stream(),
+            .shared_in = receives ? model.take_shared(work.tokens(0), arena_) : Tensor(),
+            .shared_out = model.take_shared(work.tokens(0), arena_)};
   }
   first_slot_ = arena_.used();
   for (int chunk = stage; chunk < layout.chunks(); chunk += layout.pipeline) {
@@ -69,6 +73,7 @@ bool PipelineExecutor::run() {
 PipelineExecutor::Slot PipelineExecutor::lay_out(const Action& action, const Port& port,
                                                  bool upload) const {
   Slot slot{work_.batch(action.micro_batch, arena_, upload)};
+  slot.batch.shared = model_.take_shared(slot.batch.size(), arena_);
   const int head = model_.head_index();
   const Span units = model_.mesh().layout().units_of(action.chunk, model_.units());
   const int64_t first_block = std::max<int64_t>(units.first, 1);
@@ -114,6 +119,12 @@ void PipelineExecutor::forward(const Action& action) {
 
   shards_.weights.prefetch(slot.calls.front().unit);
   port.exchange.join(queue_);
+  const Tensor shared = slot.batch.shared;
+  if (shared) {  // The first stage clears it, since it sends on columns that no unit has written
+                 // yet.
+    queue_.run(action.chunk > 0 ? Op(op::Copy{fitted(port.shared_in, action), shared})
+                                : op::Fill{shared});
+  }
   for (const Call& c : slot.calls) {
     if (c.unit == head && work_.backward) break;
     shards_.weights.acquire(c.unit);
@@ -122,20 +133,25 @@ void PipelineExecutor::forward(const Action& action) {
     if (c.unit == head) queue_.run(op::Sum{slot.batch.losses, work_.loss});
   }
   port.leaving = fitted(port.out, action);
+  if (shared && last < head) queue_.run(op::Copy{shared, fitted(port.shared_out, action)});
 }
 
 void PipelineExecutor::backward(const Action& action) {
   Port& port = ports_[action.port];
-  const Slot& slot = slots_[action.slot];
+  Slot& slot = slots_[action.slot];
   const int head = model_.head_index(), first = slot.calls.front().unit;
+  const int first_with_weights = model_.spec().per_layer_size > 0 ? 0 : 1;
   Tensor dy = fitted(port.out, action), dx = fitted(port.spare, action);
 
   shards_.weights.prefetch(slot.calls.back().unit);
   port.exchange.join(queue_);
+  if (slot.batch.shared) {
+    slot.batch.d_shared = fitted(port.shared_out, action);
+    if (slot.calls.back().unit == head) queue_.run(op::Fill{slot.batch.d_shared});
+  }
   for (auto c = slot.calls.rbegin(); c != slot.calls.rend(); ++c) {
-    // The embedding's backward pass needs no weights.
-    if (c->unit > 0) shards_.weights.acquire(c->unit);
-    if (c->unit > std::max(first, 1)) shards_.weights.prefetch(c->unit - 1);
+    if (c->unit >= first_with_weights) shards_.weights.acquire(c->unit);
+    if (c->unit > std::max(first, first_with_weights)) shards_.weights.prefetch(c->unit - 1);
     if (!c->kept && c->unit > 0 && c->unit < head) {  // Recompute; dx takes the unused output.
       call(slot, *c, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, c->x, dx); });
     }
@@ -155,15 +171,19 @@ void PipelineExecutor::exchange(const Action& action) {
   Port& port = ports_[action.port];
   const int next = (stages.rank() + 1) % stages.size();
   const int previous = (stages.rank() + stages.size() - 1) % stages.size();
-  collective::SendRecv exchange;
-  if (action.kind == Action::kReceiveInput) {
-    exchange = {.in = fitted(port.in, action), .from = previous};
-  } else if (action.kind == Action::kReceiveGradient) {
-    exchange = {.in = fitted(port.out, action), .from = next};
-  } else {
-    exchange = {.out = port.leaving, .to = action.kind == Action::kSendOutput ? next : previous};
-  }
-  port.exchange = stages.start(exchange, queue_);
+  const auto start = [&](Tensor in, Tensor out, Tensor leaving) {
+    collective::SendRecv exchange;
+    if (action.kind == Action::kReceiveInput) {
+      exchange = {.in = fitted(in, action), .from = previous};
+    } else if (action.kind == Action::kReceiveGradient) {
+      exchange = {.in = fitted(out, action), .from = next};
+    } else {
+      exchange = {.out = leaving, .to = action.kind == Action::kSendOutput ? next : previous};
+    }
+    port.exchange = stages.start(exchange, queue_);
+  };
+  start(port.in, port.out, port.leaving);
+  if (port.shared_out) start(port.shared_in, port.shared_out, fitted(port.shared_out, action));
 }
 
 }  // namespace megalith

@@ -148,6 +148,7 @@ class BlockScores {
 
     by.multiply(keys.plain(first), queries.transposed.at(0, tile.first_query),
                 scores.at(0, tile.first_query), {tile.count, tile.queries(), width}, false);
+    if (op.soft_cap > 0) cap_scores(tile, op.soft_cap / scale, scores);
     if (first >= block.first || first < std::ranges::max(starts_of(0, tile.end_query)))
       mask(tile, first_keys_, last_keys_, scores);
     if (op.dropout) draw_dropout(tile);

@@ -114,13 +114,15 @@ class Backward {
     const Dense scores = s_.scores, d_scores = d_scores_, kept = s_.kept;
     const Vec scale = splat(s_.scale * kLog2E);
     const bool drops = bool(op_.forward.dropout);
+    const float cap = op_.forward.soft_cap / s_.scale;
     for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes) {
       const Vec log_sum = load(log_sums_ + i) * splat(kLog2E), mean = load(means_ + i);
       for (int64_t j = 0; j < tile.count; ++j) {
-        const Vec p = power_of_two(hn::MulSub(load(scores[j] + i), scale, log_sum));
+        const Vec score = load(scores[j] + i), p = power_of_two(hn::MulSub(score, scale, log_sum));
         const Vec factor = drops ? load(kept[j] + i) : splat(1);
         store(p * factor, scores[j] + i);
-        store(p * hn::MulSub(load(d_scores[j] + i), factor, mean), d_scores[j] + i);
+        const Vec d_score = p * hn::MulSub(load(d_scores[j] + i), factor, mean);
+        store(cap > 0 ? d_score * soft_cap_slope(score, cap) : d_score, d_scores[j] + i);
       }
     }
   }

@@ -35,7 +35,10 @@ struct TokenHead {
   Row key() const { return column(op.qkv, op.heads.query + head); }
   Row value() const { return key() + op.heads.kv_width(); }
   float scale() const { return 1 / std::sqrt(float(op.heads.size)); }
-  float own_score(int64_t nth) const { return scale() * dot(query(nth), key(), op.heads.size); }
+  float own_score(int64_t nth) const {
+    const float score = scale() * dot(query(nth), key(), op.heads.size);
+    return op.soft_cap > 0 ? op.soft_cap * std::tanh(score / op.soft_cap) : score;
+  }
 
   // The cached keys from `entry` to `end` or to the end of its page.
   Tensor keys(int64_t entry, int64_t end) const { return stored(entry, end, 0); }
@@ -112,6 +115,7 @@ class BlockWorker {
         widen_rows(first.values(entry, end), values_.at(entry - at, 0));
       }
       Multiplier().multiply(keys_.plain(), queries_, scores_, {tile.count, lanes, size_}, false);
+      if (first.op.soft_cap > 0) cap_scores(tile, first.op.soft_cap, scores_);
       if (end > first.cache_position() || at < last.first_entry())
         mask(tile, first_keys, last_keys, scores_);
       mix_.add(tile, scores_, {}, values_.transposed());
@@ -162,7 +166,13 @@ class StretchWorker {
       dot_rows({queries_, token_head.keys(at, end), scores_.at(0, at - first), group_,
                 next.data<char>()});
     }
-    for (int64_t i = 0; i < group_; ++i) soften(Row(scores_[i]), end - first, partial.stats[i]);
+    const float cap = token_head.op.soft_cap;
+    for (int64_t i = 0; i < group_; ++i) {
+      const Row scores(scores_[i]);
+      for (const Part p : Parts{cap > 0 ? end - first : 0})
+        scores.set(p, soft_capped(scores[p], cap));
+      soften(scores, end - first, partial.stats[i]);
+    }
 
     for (int64_t at = first; at < end; at = after(at)) {
       const Tensor values = token_head.values(at, end);

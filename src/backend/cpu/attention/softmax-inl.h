@@ -81,6 +81,13 @@ class RunningSoftmax {
   Multiplier by_;
 };
 
+inline void cap_scores(const KeyTile& tile, float cap, Dense scores) {
+  for (int64_t j = 0; j < tile.count; ++j) {
+    for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes)
+      store(soft_capped(load(scores[j] + i), cap), scores[j] + i);
+  }
+}
+
 // Puts -inf in the tile's scores, except for each query's keys from its first to its last.
 // Positions are below 2^24, so they compare exactly as floats.
 inline void mask(const KeyTile& tile, const float* first_keys, const float* last_keys,

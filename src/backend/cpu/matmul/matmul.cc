@@ -27,9 +27,9 @@ constexpr int64_t kBlockWords = kDepth * (kLanes == 16 ? 192 : 144);
 constexpr int64_t kSlabRows = 2112, kSlabWords = 3 << 18;  // Of a's slab, and of b's.
 constexpr int64_t kMaxColumns = 2304;                      // Of a slab whose sums wait in a buffer.
 
-// SwiGLU's epilogue takes the two halves of c together.
+// A gated activation's epilogue takes the two halves of c together.
 int64_t halves_of(const op::MatMul& op) {
-  return op.activation && op.activation->kind == ActivationKind::kSwiglu ? 2 : 1;
+  return op.activation && is_gated(op.activation->kind) ? 2 : 1;
 }
 
 template <typename Values>

@@ -25,10 +25,12 @@ std::string Route::describe() const {
   return fmt::format("cuDNN, {}{}", kForms.at(size_t(*form)), kPasses.at(size_t(pass)));
 }
 
-std::optional<std::string> AttentionRouter::obstacle(DType type, Heads heads) const {
+std::optional<std::string> AttentionRouter::obstacle(DType type, Heads heads,
+                                                     float soft_cap) const {
   if (options_.attention == AttentionChoice::kUnfused) return "--attention-backend unfused";
   if (type == DType::kF32) return "it has no fp32 form (--bf16 is far faster)";
   if (heads.size % 8 != 0) return fmt::format("the head size {} is no multiple of 8", heads.size);
+  if (soft_cap > 0) return "the model caps its scores";
   return std::nullopt;
 }
 
@@ -59,6 +61,11 @@ std::optional<std::string> AttentionRouter::plan(const op::AttentionBackward& op
   return plan(sdpa, buffers, route);
 }
 
+const Route* AttentionRouter::job_route(const op::Attention& op) const {
+  const auto found = job_routes_.find(op.heads.size);
+  return found == job_routes_.end() ? nullptr : &found->second;
+}
+
 // Best first.
 std::vector<Route> AttentionRouter::backward_routes(const op::Attention& op) const {
   const bool packed = bool(op.attention_mask.first_key);
@@ -78,8 +85,9 @@ std::vector<Route> AttentionRouter::backward_routes(const op::Attention& op) con
     routes.push_back({packed ? kRagged : kDense, kAnyOrder});
     if (packed) routes.push_back({kMasked, kAnyOrder});
   }
+  const Route* job = job_route(op);
   const auto preferred = std::ranges::find_if(routes, [&](const Route& route) {
-    return job_route_ && route.form == job_route_->form && route.pass == job_route_->pass;
+    return job && route.form == job->form && route.pass == job->pass;
   });
   if (preferred != routes.end()) std::rotate(routes.begin(), preferred, preferred + 1);
   return routes;
@@ -88,8 +96,8 @@ std::vector<Route> AttentionRouter::backward_routes(const op::Attention& op) con
 Route AttentionRouter::route(const op::AttentionBackward& op) {
   const op::Attention& forward = op.forward;
   const int64_t tile_bytes = TileBuffers::bytes(forward, /*backward=*/true);
-  if (job_route_ && !job_route_->form) return {.bytes = tile_bytes};
-  if (const auto reason = obstacle(forward.qkv.type(), forward.heads))
+  if (const Route* job = job_route(forward); job && !job->form) return {.bytes = tile_bytes};
+  if (const auto reason = obstacle(forward.qkv.type(), forward.heads, forward.soft_cap))
     return fall_back(*reason, tile_bytes);
 
   std::string reason = fmt::format("its backward pass is not known to repeat on sm_{}", gpu_.sm);
@@ -121,16 +129,16 @@ Route AttentionRouter::route(const op::AttentionBackward& op) {
 
 Route AttentionRouter::route(const op::Attention& op) {
   const int64_t tile_bytes = TileBuffers::bytes(op, /*backward=*/false);
-  if (const auto reason = obstacle(op.qkv.type(), op.heads)) return fall_back(*reason, tile_bytes);
+  if (const auto reason = obstacle(op.qkv.type(), op.heads, op.soft_cap))
+    return fall_back(*reason, tile_bytes);
 
   std::vector<std::optional<SdpaForm>> forms{kDense};
   if (op.attention_mask.first_key) forms = {kRagged, kMasked};
   if (op.dropout) {
     forms = {route(backward_of(op)).form};
-  } else if (job_has_dropout_ &&
-             (!job_route_->form || std::ranges::count(forms, job_route_->form))) {
-    forms = {
-        job_route_->form};  // So that the start-up check, which has no dropout, covers the job.
+  } else if (const Route* job = job_route(op);
+             job && job_has_dropout_ && (!job->form || std::ranges::count(forms, job->form))) {
+    forms = {job->form};  // So that the start-up check, which has no dropout, covers the job.
   }
   if (!forms[0]) return {.bytes = tile_bytes};
 
@@ -146,7 +154,8 @@ Route AttentionRouter::route(const op::Attention& op) {
 Route AttentionRouter::route(const op::CachedAttention& op) {
   // With DMC a token's own key is not in the cache. That is no fallback, so nothing is said.
   if (op.cache_positions || !op.token_slots.host_slots) return {};
-  if (const auto reason = obstacle(op.qkv.type(), op.heads)) return fall_back(*reason, 0);
+  if (const auto reason = obstacle(op.qkv.type(), op.heads, op.soft_cap))
+    return fall_back(*reason, 0);
   Route route{kPaged};
   for (const Chunks chunks : {Chunks::kOfPrompts, Chunks::kOfOneToken}) {
     Arena buffers = Arena::counting(Memory::kDevice);
@@ -158,22 +167,24 @@ Route AttentionRouter::route(const op::CachedAttention& op) {
 
 void AttentionRouter::choose_for_job(std::span<const Op> job, int64_t spare_bytes) {
   spare_bytes_ = std::max<int64_t>(spare_bytes, 0);
-  job_route_.reset();
+  job_routes_.clear();
   job_has_dropout_ = false;
   why_unrepeatable_.clear();
-  const auto first = std::ranges::find_if(
-      job, [](const Op& op) { return std::holds_alternative<op::AttentionBackward>(op); });
-  if (first == job.end()) return;
-
-  const auto& backward = std::get<op::AttentionBackward>(*first);
-  const Route chosen = route(backward);
-  job_route_ = chosen;
-  job_has_dropout_ = bool(backward.forward.dropout);
-  const bool doubtful = chosen.pass == kKeptScores && !gpu_.has_own_kernels();
-  info("attention: {}, with {} of workspace{}", chosen.describe(), human_bytes(chosen.bytes),
-       doubtful ? "; NVIDIA does not vouch that it repeats on this GPU, and --deterministic-mode "
-                  "makes sure"
-                : "");
+  for (const Op& op : job) {
+    const auto* backward = std::get_if<op::AttentionBackward>(&op);
+    if (!backward || job_route(backward->forward)) continue;
+    const Route chosen = route(*backward);
+    const int64_t size = backward->forward.heads.size;
+    const bool doubtful = chosen.pass == kKeptScores && !gpu_.has_own_kernels();
+    info("attention{}: {}, with {} of workspace{}",
+         job_routes_.empty() ? "" : fmt::format(" with heads of {}", size), chosen.describe(),
+         human_bytes(chosen.bytes),
+         doubtful ? "; NVIDIA does not vouch that it repeats on this GPU, and --deterministic-mode "
+                    "makes sure"
+                  : "");
+    job_routes_[size] = chosen;
+    job_has_dropout_ = bool(backward->forward.dropout);
+  }
 }
 
 }  // namespace megalith::cuda

@@ -2,6 +2,7 @@
 // for plans and queues nothing, so it also works without a device.
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "backend/cuda/attention/sdpa_library.h"
@@ -37,7 +38,8 @@ class AttentionRouter {
   Route route(const op::CachedAttention& op);
 
  private:
-  std::optional<std::string> obstacle(DType type, Heads heads) const;
+  std::optional<std::string> obstacle(DType type, Heads heads, float soft_cap) const;
+  const Route* job_route(const op::Attention& op) const;
   std::vector<Route> backward_routes(const op::Attention& op) const;
   // Both fill in the route's bytes, or return why cuDNN refuses it.
   std::optional<std::string> plan(const Sdpa& sdpa, const Arena& buffers, Route& route);
@@ -49,7 +51,7 @@ class AttentionRouter {
   GpuProperties gpu_;
 
   int64_t spare_bytes_ = INT64_MAX;
-  std::optional<Route> job_route_;
+  std::map<int64_t, Route> job_routes_;  // Of its backward passes, by head size.
   bool job_has_dropout_ = false;
   std::string why_unrepeatable_;
   std::set<std::string> announced_;

@@ -45,7 +45,7 @@ __global__ void attend_to_split(const op::CachedAttention op, Splits splits) {
       const Row key = entry == head.cache_position ? head.own_key() : page + lane() * size;
       score = 0;
       for (const Part p : Parts{size}) score += sum_of(q[p] * key[p]);
-      score /= sqrtf(float(size));
+      score = soft_capped(score / sqrtf(float(size)), op.soft_cap);
     }
     const float before = largest;
     largest = fmaxf(largest, warp_max(score));

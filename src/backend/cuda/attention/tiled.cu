@@ -87,7 +87,9 @@ class ScoreRow {
   __device__ Vec8 scores(Part p) const {
     const Vec8 products = products_[p];
     return eight([&](int i) {
-      return p.at + i >= first_seen_ && p.at + i <= last_seen_ ? products[i] * scale() : -INFINITY;
+      return p.at + i >= first_seen_ && p.at + i <= last_seen_
+                 ? soft_capped(products[i] * scale(), op_.soft_cap)
+                 : -INFINITY;
     });
   }
 
@@ -168,13 +170,15 @@ __global__ void differentiate_tile(const op::Attention op, const TileBuffers b, 
   const ThreadPart p = thread_part(b.tiling.tile);
   if (p.row >= b.scores.rows()) return;
   const ScoreRow row(op, b, pair, p.row);
-  const Vec8 softmax = exp_below(row.scores(p.part), float_at(b.stats, 2 * row.query));
+  const Vec8 scores = row.scores(p.part),
+             softmax = exp_below(scores, float_at(b.stats, 2 * row.query));
   const Vec8 kept = row.kept(p.part);
   const Vec8 d_softmax = RowOf<float, true>(b.d_weights, p.row)[p.part] * kept;
   const float mean = float_at(b.stats, 2 * row.query + 1);
   Row(b.weights, p.row).set(p.part, softmax * kept);
   Row(b.d_scores, p.row).set(p.part, softmax * eight([&](int i) {
-                                       return d_softmax[i] - mean;
+                                       return (d_softmax[i] - mean) *
+                                              soft_cap_slope(scores[i], op.soft_cap);
                                      }) * row.scale());
 }
 
