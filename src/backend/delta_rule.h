@@ -17,12 +17,13 @@
 // includes it inside a namespace of its own. A Team's methods return when all of its threads have
 // finished them:
 //
-//   each(count, f)                       f(i) for each i
-//   product(c, a, b, add)                c = ab, or c += ab. Either factor may be transposed.
-//   scale(out, factors, x, sign, add)    out = sign · factors x, or out += that. Null factors
-//   are 1. times(x, y)                          x *= y dots(sums, x, y, sign, add)          sums =
-//   sign · rowsum(x*y), or sums += that invert(t, l)                         t = (I + low(l))⁻¹
-//   clear(x), load(x, from), store(x, to)
+// - each(count, f): f(i) for each i.
+// - product(c, a, b, add): c = ab, or c += ab. Either factor may be transposed.
+// - scale(out, factors, x, sign, add): out = sign · factors x, or out += that. Null factors are 1.
+// - times(x, y): x *= y.
+// - dots(sums, x, y, sign, add): sums = sign · rowsum(x*y), or sums += that.
+// - invert(t, l): t = (I + low(l))⁻¹.
+// - clear(x), load(x, from) and store(x, to).
 
 // A matrix of fp32 whose sizes are multiples of 16.
 struct ChunkMatrix {

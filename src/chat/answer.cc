@@ -81,7 +81,10 @@ Text joined(const Rendering& rendering, const Text& prompt, const Text& whole, s
   Text text = prompt;
   if (!prompt_only.empty()) {
     const Thinking thinking = thinking_after(answer.bytes, thinking_after(header));
-    if (!only_think_tags(answer_only) || thinking == Thinking::kMuddled)
+    // Gemma 4's prompts end with an empty thought, which its template writes before no tool call.
+    const bool thought_nothing = trimmed(prompt_only) == "<|channel>thought\n<channel|>" &&
+                                 !contains(answer.bytes, "<|channel>");
+    if (!(thought_nothing || only_think_tags(answer_only)) || thinking == Thinking::kMuddled)
       refuse_mismatch(rendering, header, written);
     // An answer with no reasoning must first close the block that the prompt opened.
     if (thinking == Thinking::kOpen) text.bytes += fmt::format("\n{}\n\n", kThinkClose);

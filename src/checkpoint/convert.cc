@@ -29,14 +29,12 @@ class Writer {
         add(layout.name, layout.transposed ? rows.transposed() : rows);
         headings_.back().shape = layout.dimensions(conversion.table);
       }
-      if (!conversion.other_towers) return;
-      for (const auto& [name, tensor] : *conversion.other_towers)
-        bytes_ += std::ssize(tensor.bytes);
+      bytes_ += bytes_in(conversion.other_towers);
       return;
     }
-    if (conversion.other_towers && !conversion.other_towers->empty())
+    if (!conversion.other_towers.empty())
       refuse("Megatron's format has no place for {} and the like; use --to hf",
-             conversion.other_towers->begin()->first);
+             conversion.other_towers.begin()->first);
     args_ = pickled_args(conversion.config, conversion.type.value_or(conversion.weights[0].type()));
     for (const Param param : conversion.table.all()) {
       const ParamSpec& ours = conversion.table[param];
@@ -87,14 +85,19 @@ class Writer {
 
   void write_hugging_face(const fs::path& folder) {
     const TensorFilesPlan plan =
-        plan_tensor_files("model", headings_, kUsualFileBytes, conversion_.other_towers);
-    const bool sharded = plan.files.size() > 1;
+        plan_tensor_files("model", headings_, kUsualFileBytes, &conversion_.other_towers);
+    const bool sharded = plan.files.size() > 1 || plan.copies;
     size_t next = 0;
     for (const TensorFilesPlan::File& file : plan.files) {
       write_file(folder / (sharded ? file.name : "model.safetensors"), [&](const ByteSink& sink) {
         sink(file.header);
         for (size_t i = 0; i < file.tensors; ++i) stream(next++, sink);
-        if (file.copied) stream_tensors(*file.copied, with_progress(sink));
+      });
+    }
+    if (plan.copies) {
+      write_file(folder / plan.copies->name, [&](const ByteSink& sink) {
+        sink(plan.copies->header);
+        stream_tensors(conversion_.other_towers, with_progress(sink));
       });
     }
     std::map<std::string, std::string> small = conversion_.side_files;

@@ -14,8 +14,8 @@ struct Conversion {
   const Weights& weights;
   std::map<std::string, std::string> side_files;  // The tokenizer's and the like, by name.
   Target target = Target::kHuggingFace;
-  std::optional<DType> type;                    // Without one, each tensor keeps its own.
-  const StoredTensors* other_towers = nullptr;  // Copied as they are, for Hugging Face's format.
+  std::optional<DType> type;   // Without one, each tensor keeps its own.
+  StoredTensors other_towers;  // Copied as they are, for Hugging Face's format.
 };
 
 // Refuses a folder that holds anything.

@@ -41,15 +41,18 @@ Source read_hugging_face(const Location& location, const std::string& name, HubF
     info("taking {}; for DeepSpeed's fp32 weights, name the global_step folder beside it",
          location.file.string());
   }
-  std::optional<StoredTensors> text_model;
   if (source.config.is_tower && needs == HubFiles::kModel) {
-    text_model = TensorFiles(location.file).tensors();
-    source.other_towers = split_off_other_towers(*text_model, folder, source.config);
+    source.config.file_prefix =
+        find_text_prefix(TensorFiles(location.file).tensors(), source.config);
+    source.other_towers = [file = location.file, config = source.config] {
+      StoredTensors all = TensorFiles(file).tensors();
+      return split_off_other_towers(all, config, file);
+    };
   }
-  source.weights = [text_model, file = location.file,
-                    config = source.config](const ParamTable& table) {
-    return match_weights(text_model ? weights_among(*text_model, file) : weights_in(file), file,
-                         config, table);
+  source.weights = [file = location.file, config = source.config](const ParamTable& table) {
+    StoredTensors tensors = TensorFiles(file).tensors();
+    if (config.is_tower) split_off_other_towers(tensors, config, file);
+    return match_weights(weights_among(tensors, file), file, config, table);
   };
   return source;
 }

@@ -30,7 +30,12 @@ class Checkpoint {
   // Also looks in the parent folder, for a Megatron, DeepSpeed or GPT-NeoX checkpoint.
   fs::path tokenizer_nearby() const;
   const ModelConfig& config() const { return source_.config; }
-  const OtherTowers& other_towers() const { return source_.other_towers; }
+  // What a multimodal checkpoint holds beside its text model. Other checkpoints have none.
+  StoredTensors other_towers() const { return source_.other_towers(); }
+  std::map<std::string, std::string> other_files() const {
+    return config().is_tower ? processor_files(base_folder())
+                             : std::map<std::string, std::string>();
+  }
   const std::optional<Manifest>& manifest() const { return source_.manifest; }
   // The state of a resumable Megatron, DeepSpeed or GPT-NeoX run: its iteration, consumed_samples
   // and updated_samples. The last two are 0 if its files do not store them.

@@ -49,8 +49,10 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
       type_(type.value_or(backend.is_gpu() ? stored_type(weights_) : DType::kF32)),
       mapped_weights_(weights_, table_, type_, backend) {
   const ModelSpec& spec = checkpoint.config().spec;
-  const ModelOptions options{
-      .type = type_, .positions = cache.positions, .mapped = mapped_weights_.tensors()};
+  const ModelOptions options{.type = type_,
+                             .positions = cache.positions,
+                             .grows = true,
+                             .mapped = mapped_weights_.tensors()};
   check_device(backend, spec, type_,
                [&](const Model& model) { decode_miniature(model, cache.dmc); });
 

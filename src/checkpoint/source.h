@@ -30,7 +30,8 @@ struct Source {
   fs::path base_folder;  // For an adapter, its base model's folder.
   // For an adapter, the base model's own weights, even those that the adapter replaces.
   std::function<Weights(const ParamTable&)> base_weights;
-  OtherTowers other_towers;
+  // For a multimodal checkpoint, the tensors that are not the text model's.
+  std::function<StoredTensors()> other_towers = [] { return StoredTensors(); };
   std::optional<Manifest> manifest, base_manifest;
 };
 

@@ -90,7 +90,7 @@ class ConvertCommand final : public Command {
                                 side_files(checkpoint, config),
                                 target_,
                                 written,
-                                &checkpoint.other_towers().tensors};
+                                checkpoint.other_towers()};
     if (target_ == Conversion::Target::kHuggingFace && config.family == "megalith") {
       warn_of("megalith-only",
               "no Hugging Face class has this architecture, so only Megalith will open the result");
@@ -108,7 +108,7 @@ class ConvertCommand final : public Command {
   // A config that was made from stored args learns its end token here.
   std::map<std::string, std::string> side_files(const Checkpoint& checkpoint,
                                                 ModelConfig& config) const {
-    std::map<std::string, std::string> files = checkpoint.other_towers().files;
+    std::map<std::string, std::string> files = checkpoint.other_files();
     if (const auto tokenizer = open_tokenizer(tokenizer_, checkpoint.tokenizer_folder())) {
       if (tokenizer->vocab_size() > config.spec.vocab) {
         warn_of("odd-tokenizer",

@@ -150,7 +150,6 @@ TensorFilesPlan plan_tensor_files(const std::string& stem,
     Json header = {{"__metadata__", {{"format", "pt"}}}};
     std::vector<std::string> names;
     int64_t bytes = 0;
-    const StoredTensors* copied = nullptr;
 
     void add(const std::string& name, std::string_view type, const std::vector<int64_t>& shape,
              int64_t size) {
@@ -165,27 +164,36 @@ TensorFilesPlan plan_tensor_files(const std::string& stem,
     if (shards.back().bytes > 0 && shards.back().bytes + bytes > file_bytes) shards.emplace_back();
     shards.back().add(tensor.name, torch_type(tensor.type).name, tensor.shape, bytes);
   }
-  if (copied && !copied->empty()) {
-    shards.emplace_back().copied = copied;
-    for (const auto& [name, tensor] : *copied)
-      shards.back().add(name, tensor.type_name, tensor.shape, std::ssize(tensor.bytes));
-  }
 
   TensorFilesPlan plan{.index_name = stem + ".safetensors.index.json"};
   Json shard_of;
-  int64_t total = 0, number = 0;
-  for (const Shard& shard : shards) {
-    const auto name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, ++number, shards.size());
+  int64_t total = 0;
+  const auto file_of = [&](const Shard& shard, const std::string& name) {
     std::string header = dump_json(shard.header);
     header.resize(round_up(std::ssize(header) + 8, 256) - 8, ' ');  // Aligns the data.
-    plan.files.push_back({name, packed(uint64_t{header.size()}) + header,
-                          shard.copied ? 0 : shard.names.size(), shard.copied});
     for (const std::string& tensor : shard.names) shard_of[tensor] = name;
     total += shard.bytes;
+    return TensorFilesPlan::File{name, packed(uint64_t{header.size()}) + header,
+                                 shard.names.size()};
+  };
+  for (const Shard& shard : shards)
+    plan.files.push_back(file_of(shard, fmt::format("{}-{:05}-of-{:05}.safetensors", stem,
+                                                    plan.files.size() + 1, shards.size())));
+  if (copied && !copied->empty()) {
+    Shard shard;
+    for (const auto& [name, tensor] : *copied)
+      shard.add(name, tensor.type_name, tensor.shape, std::ssize(tensor.bytes));
+    plan.copies = file_of(shard, stem + "-copied.safetensors");
   }
   const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", shard_of}};
   plan.index = dump_json(index, 2) + "\n";
   return plan;
+}
+
+int64_t bytes_in(const StoredTensors& tensors) {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += std::ssize(tensor.bytes);
+  return bytes;
 }
 
 void stream_tensors(const StoredTensors& tensors, const ByteSink& sink) {
@@ -193,7 +201,7 @@ void stream_tensors(const StoredTensors& tensors, const ByteSink& sink) {
   for (const auto& [name, tensor] : tensors) {
     for (size_t at = 0; at < tensor.bytes.size(); at += kPiece) {
       sink(tensor.bytes.substr(at, kPiece));
-      tensor.file->evict(tensor.bytes.substr(at, kPiece));
+      if (tensor.file) tensor.file->evict(tensor.bytes.substr(at, kPiece));
     }
   }
 }

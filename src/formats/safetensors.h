@@ -43,20 +43,22 @@ struct TensorFilesPlan {
     std::string name;    // STEM-00001-of-0000N.safetensors
     std::string header;  // The bytes of the next `tensors` tensors follow it, in order.
     size_t tensors = 0;
-    const StoredTensors* copied = nullptr;  // Or else those of these, in the order of their names.
   };
   std::vector<File> files;
+  std::optional<File>
+      copies;  // STEM-copied.safetensors, whose tensors are in the order of their names.
   std::string index_name, index;
 };
 
 inline constexpr int64_t kUsualFileBytes = 5'000'000'000;
 
-// Tensors that are `copied` get a file of their own. They must outlive the plan.
+// Tensors that are `copied` get a file of their own, which changes nothing but the index.
 TensorFilesPlan plan_tensor_files(const std::string& stem,
                                   const std::vector<TensorHeading>& tensors,
                                   int64_t file_bytes = kUsualFileBytes,
                                   const StoredTensors* copied = nullptr);
 
+int64_t bytes_in(const StoredTensors& tensors);
 // Sends the tensors' bytes, and leaves none of their pages in the resident set.
 void stream_tensors(const StoredTensors& tensors, const ByteSink& sink);
 

@@ -23,21 +23,36 @@ Model::Model(ModelSpec spec, const ModelOptions& options, Workspace& workspace, 
     tables =
         rotary_tables_[1 + (std::ranges::find_if(spec_.blocks, is_alike) - spec_.blocks.begin())];
     if (tables.table) continue;
-    tables.table = make_rotary_table(*own.rotary, {});
-    if (own.query_scale != QueryScale())
-      tables.query_table = make_rotary_table(*own.rotary, own.query_scale);
+    const auto take = [&](const QueryScale& scale) {
+      const Tensor table = workspace.state.take(
+          DType::kF32, {rotary_rows(*own.rotary, positions_), own.rotary->channels});
+      distinct_tables_.push_back({*own.rotary, scale, table});
+      fill(distinct_tables_.back(), {positions_, table.rows()});
+      return table;
+    };
+    tables.table = take({});
+    if (own.query_scale != QueryScale()) tables.query_table = take(own.query_scale);
   }
+  if (!options.grows) reach(positions_);
 }
 
-Tensor Model::make_rotary_table(const RotarySpec& rotary, const QueryScale& scale) const {
-  const Tensor table =
-      workspace_.state.take(DType::kF32, {rotary_rows(rotary, positions_), rotary.channels});
-  if (workspace_.is_dry()) return table;
-  const std::vector<float> angles = rotary_table(rotary, positions_, scale);
+void Model::fill(const RotaryTable& table, Span rows) const {
+  if (workspace_.is_dry() || rows.empty()) return;
+  const std::vector<float> angles =
+      rotary_table(table.rotary, table.scale, positions_, rows.first, rows.size());
+  const Tensor part = table.values.slice(rows.first, rows.size());
   workspace_.queue().run(
-      op::Copy{ConstTensor::on_host(angles.data(), DType::kF32, table.shape()), table});
+      op::Copy{ConstTensor::on_host(angles.data(), DType::kF32, part.shape()), part});
   workspace_.queue().wait();
-  return table;
+}
+
+void Model::reach(int64_t positions) const {
+  constexpr int64_t kRowsAtOnce = 1024;
+  while (reached_ < std::min(positions, positions_)) {
+    const Span rows{reached_, std::min(reached_ + kRowsAtOnce, positions_)};
+    for (const RotaryTable& table : distinct_tables_) fill(table, rows);
+    reached_ = rows.end;
+  }
 }
 
 const ParamTable& Model::build_units(const ModelOptions& options) {

@@ -16,6 +16,9 @@ struct ModelOptions {
   std::optional<DType> frozen_matrix_type;
   std::optional<Fp8Settings> fp8;  // For the matmuls of the blocks.
   int64_t positions = 0;           // The longest sequence that it will see.
+  // Its sequences grow, and the caller calls reach(). The rotary tables of a long context are
+  // large, and the system gives no memory to rows that are never written.
+  bool grows = false;
   bool trainable = false;
   double init_std = 0.02;
   std::optional<double> output_init_std;  // The default is init_std / sqrt(2 · layers).
@@ -42,6 +45,9 @@ class Model {
   int head_index() const { return units() - 1; }
   const LmHead& head() const { return static_cast<const LmHead&>(*units_.back()); }
 
+  // Fills the rotary tables for sequences of this length.
+  void reach(int64_t positions) const;
+
   // Calls body(unit, pass). Under ZeRO or offload, the caller must have acquired the unit's
   // weights.
   template <typename Body>
@@ -65,7 +71,13 @@ class Model {
   ConstTensor infer(Batch batch, Arena& slot) const;
 
  private:
-  Tensor make_rotary_table(const RotarySpec& rotary, const QueryScale& scale) const;
+  struct RotaryTable {
+    const RotarySpec& rotary;
+    QueryScale scale;
+    Tensor values;
+  };
+
+  void fill(const RotaryTable& table, Span rows) const;
   const ParamTable& build_units(const ModelOptions& options);
   Partition local_tokens() const {
     return mesh_.layout().sequence_parallel ? mesh_.place().tensor : Partition();
@@ -81,6 +93,8 @@ class Model {
   std::vector<std::unique_ptr<Unit>> units_;
   ParamStore params_;
   std::vector<RotaryTables> rotary_tables_;  // By unit. Layers with equal settings share them.
+  std::vector<RotaryTable> distinct_tables_;
+  mutable int64_t reached_ = 0;
 };
 
 }  // namespace megalith

@@ -30,24 +30,22 @@ int64_t rotary_rows(const RotarySpec& rotary, int64_t positions) {
   return positions + (positions > rotary.short_positions ? rotary.short_positions : 0);
 }
 
-std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions,
-                                const QueryScale& scale) {
+std::vector<float> rotary_table(const RotarySpec& rotary, const QueryScale& scale,
+                                int64_t positions, int64_t first, int64_t count) {
+  const std::vector<float> of_long = frequencies_of(rotary, rotary.divisors),
+                           of_short = frequencies_of(rotary, rotary.short_divisors);
   std::vector<float> table;
-  table.reserve(rotary_rows(rotary, positions) * rotary.channels);
-  const auto add_rows = [&](int64_t count, const std::vector<double>& divisors) {
-    const std::vector<float> frequencies = frequencies_of(rotary, divisors);
-    for (int64_t position = 0; position < count; ++position) {
-      const int64_t periods = position / scale.period;
-      const auto magnitude =
-          float(rotary.magnitude * scale.factor * (1 + scale.beta * std::log1p(periods)));
-      for (const float each : frequencies)
-        table.push_back(magnitude * std::cos(float(position) * each));
-      for (const float each : frequencies)
-        table.push_back(magnitude * std::sin(float(position) * each));
-    }
-  };
-  if (positions > rotary.short_positions) add_rows(positions, rotary.divisors);
-  add_rows(std::min(positions, rotary.short_positions), rotary.short_divisors);
+  table.reserve(count * rotary.channels);
+  for (int64_t row = first; row < first + count; ++row) {
+    const bool is_short = row >= positions || positions <= rotary.short_positions;
+    const int64_t position = row % positions, periods = position / scale.period;
+    const auto magnitude =
+        float(rotary.magnitude * scale.factor * (1 + scale.beta * std::log1p(periods)));
+    for (const float each : is_short ? of_short : of_long)
+      table.push_back(magnitude * std::cos(float(position) * each));
+    for (const float each : is_short ? of_short : of_long)
+      table.push_back(magnitude * std::sin(float(position) * each));
+  }
   return table;
 }
 

@@ -38,8 +38,9 @@ struct QueryScale {
 // those sequences as long, the rows for short ones follow.
 int64_t rotary_rows(const RotarySpec& rotary, int64_t positions);
 
-// [rotary_rows(), channels]: each position's cosines, then its sines, all times `scale`.
-std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions,
-                                const QueryScale& scale = {});
+// Some rows of that table, [count, channels]: each position's cosines, then its sines, all times
+// `scale`.
+std::vector<float> rotary_table(const RotarySpec& rotary, const QueryScale& scale,
+                                int64_t positions, int64_t first, int64_t count);
 
 }  // namespace megalith

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/ops/delta_net.h"
 #include "base/strings.h"
@@ -32,8 +33,9 @@ void validate(const AttentionSpec& attention, std::string_view origin) {
     refuse("{}: {} key and value heads do not divide {} attention heads; use a divisor of {}",
            origin, heads.kv, heads.query, heads.query);
   }
-  if (!(attention.query_scale.factor > 0 && attention.soft_cap >= 0))
-    refuse("{}: attention's scale and its soft cap must be above 0", origin);
+  if (!(std::isnormal(float(attention.query_scale.factor)) && attention.query_scale.factor > 0 &&
+        attention.soft_cap >= 0))
+    refuse("{}: attention's scale and its soft cap must be finite and above 0", origin);
   if (!attention.rotary) return;
   const RotarySpec& rotary = *attention.rotary;
   if (rotary.channels < 2 || rotary.channels > heads.size || rotary.channels % 2 != 0) {
@@ -74,10 +76,13 @@ void validate(const ModelSpec& spec, std::string_view origin) {
   require_within(origin, "the hidden size", spec.hidden_size, 1 << 18);
   require_within(origin, "the number of positions", spec.max_positions, 1 << 24);
   validate(spec.final_norm, origin);
-  for (const LayerSpec& layer : spec.blocks) {
+  for (int64_t common = 1; const LayerSpec& layer : spec.blocks) {
     require_within(origin, "the MLP's hidden size", layer.mlp.hidden_size, 1 << 20);
     validate(layer.norm, origin);
     validate(layer.attention, origin);
+    // The KV cache is allocated in blocks of that width.
+    common = std::lcm(common, layer.attention.heads.size);
+    require_within(origin, "the least common multiple of the head sizes", common, 1 << 12);
     if (layer.delta_net) validate(*layer.delta_net, origin);
   }
   if (spec.per_layer_size != 0)
@@ -152,12 +157,13 @@ ModelSpec ModelSpec::base() const {
 
 double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length) {
   // Each matmul is done once forward and twice backward, or once backward if its weight is frozen.
-  const double per_row = (spec.lora ? 2 : 3) * double(spec.hidden_size);
+  const double passes = spec.lora ? 2 : 3;
   const auto length = double(sequence_length);
-  double products = per_row * double(spec.vocab + spec.layers() * spec.per_layer_size);
+  double products =
+      passes * double(spec.hidden_size * (spec.vocab + spec.layers() * spec.per_layer_size));
   for (const LayerSpec& layer : spec.blocks) {
     for (const LinearShape& linear : linears_of(spec, layer))
-      products += per_row * double(linear.in * linear.out());
+      products += passes * double(linear.in * linear.out());
     if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
       // Three products with the state, and four within a chunk.
       products += 3 * double(net->value_heads *

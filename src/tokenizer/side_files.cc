@@ -119,12 +119,19 @@ std::map<std::string, std::string> SideFiles::roles() const {
   return roles;
 }
 
+std::string SideFiles::named_class() const {
+  const Json kind = settings().json().value("tokenizer_class", Json());
+  const std::string name = kind.is_string() ? kind.get<std::string>() : "";
+  return name.substr(0, name.rfind("Fast"));
+}
+
 std::string SideFiles::rebuilding_class() const {
   const Json type = parsed(kModel).json().value("model_type", Json());
-  const Json kind = settings().json().value("tokenizer_class", Json());
-  if (type == "mistral" || type == "qwen2" || !kind.is_string()) return {};
-  const auto name = kind.get<std::string>();
-  return name.substr(0, name.rfind("Fast"));
+  for (const char* overrules : {"granite", "ministral3", "mistral", "mistral3", "olmo2", "olmo3",
+                                "phi3", "qwen2", "qwen3_5"}) {
+    if (type == overrules) return {};
+  }
+  return named_class();
 }
 
 std::optional<int32_t> SideFiles::id_of(const std::string& role, const Lookup& lookup,
@@ -153,6 +160,10 @@ Files SideFiles::files(const Json& defaults) const {
   for (const auto& [key, value] : defaults.items()) {
     if (!settings().has(key)) merged[key] = value;
   }
+  // An adapter's folder has no config.json, which would leave an overruled class in force there.
+  const bool has_rules = named_class() == "LlamaTokenizer" || named_class() == "GPT2Tokenizer";
+  if (has_rules && rebuilding_class().empty() && fs::exists(folder_ / "tokenizer.json"))
+    merged["tokenizer_class"] = "PreTrainedTokenizerFast";
   Files files = files_;
   files[kSettings] = dump_json(merged, 2) + "\n";
   return files;

@@ -50,6 +50,7 @@ class SideFiles {
   Files files(const Json& defaults) const;
 
  private:
+  std::string named_class() const;
   JsonObject parsed(const std::string& name) const;
 
   fs::path folder_;

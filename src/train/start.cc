@@ -23,6 +23,11 @@ void announce(const Job& job, const Model& model) {
       "{}, dropout {} (attention {})",
       human_count(recipe.iterations), recipe.batch.full, recipe.sequence_length, recipe.micro_batch,
       recipe.lr.peak, recipe.weight_decay.end, recipe.dropout.hidden, recipe.dropout.attention);
+  if (const int64_t original = model.spec().first_rotary().value_or(RotarySpec()).short_positions) {
+    info("LongRoPE: every sequence takes the {} factors, because --seq-length is {} {}",
+         recipe.sequence_length > original ? "long" : "short",
+         recipe.sequence_length > original ? "above" : "at most", original);
+  }
 }
 
 RunState resume(const Job& job, const Model& model, RunState state) {

@@ -282,7 +282,7 @@ class Trainer {
     outcome_.checkpoint =
         job_.destination->save({model_, job_.model, job_.side_files, manifest,
                                 !config_.skip_saving_optimizer, runner_.amax_history().save(),
-                                job_.source ? &job_.source->other_towers().tensors : nullptr},
+                                job_.other_towers ? &job_.other_towers->tensors() : nullptr},
                                consensus_);
     consensus_.together([&] { prune(); });
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());

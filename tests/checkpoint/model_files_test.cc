@@ -126,7 +126,7 @@ class EditedWeights : public testing::Test {
     for (const auto& [name, tensor] : tensors_) list.push_back({name, DType::kF32, tensor.shape});
     const TensorFilesPlan plan = plan_tensor_files("model", list, shard_bytes);
     auto next = tensors_.begin();
-    for (auto [name, bytes, count, copied] : plan.files) {
+    for (auto [name, bytes, count] : plan.files) {
       for (; count > 0; --count) bytes += (next++)->second.bytes;
       folder_.write(name, bytes);
     }

@@ -181,6 +181,20 @@ def test_spaces_after_marks_in_sentencepiece(megalith, tmp_path, real_data, spac
         check_format(megalith, end, model=tmp_path, template=template)
 
 
+@pytest.mark.parametrize("kind", ["llama", "phi3", "olmo2", "olmo3", "granite", "ministral3"])
+def test_some_model_types_overrule_the_tokenizers_class(megalith, tmp_path, kind):
+    tokenizer = llama2(None)
+    tokenizer.post_processor = None
+    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    save(tokenizer, tmp_path, tokenizer_class="LlamaTokenizer", **marks)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    reference, some = AutoTokenizer.from_pretrained(tmp_path), [chat("Why so?", "Just so.")]
+    assert_same_ids(reference, some, run(megalith, some, tmp_path))
+    # As in an adapter's folder, the saved files have no config.json beside them.
+    assert_same_ids(reference, some, run(megalith, some, megalith.folder / "saved"))
+
+
 @pytest.mark.parametrize("spaces", ["plain", "not-legacy"])
 def test_mistral_is_as_its_makers_encode_it(megalith, tmp_path, real_data, spaces):
     shutil.copy(real_data / "text/mistral_v1_tokenizer.model", tmp_path / "tokenizer.model")

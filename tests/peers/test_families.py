@@ -13,7 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from support.families import COMMON, FAMILIES
 from support.pytorch import PROSE, mean_loss, open_model
-from support.runs import latest, resume
+from support.runs import edit_json, latest, resume
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 ROUNDING = 1e-5
@@ -84,6 +84,15 @@ def test_a_model_from_fresh_weights_and_its_adapters(megalith, family):
     assert_same_loss(megalith, "theirs", theirs.eval())
 
 
+@pytest.mark.parametrize("family", ["gemma4", "ministral3"])
+def test_null_rope_parameters_are_the_familys_own(megalith, family):
+    config = FAMILIES[family] | {"rope_parameters": None}
+    (megalith.folder / "shape.json").write_text(json.dumps(config))
+    megalith("train", "--model-config", "shape.json", *RUN, "--save", "out")
+    edit_json(latest(megalith.folder / "out") / "config.json", lambda saved: saved.update(config))
+    assert_same_loss(megalith, "out", open_model(latest(megalith.folder / "out")))
+
+
 def test_a_longer_context_leaves_longropes_magnitude_alone(megalith):
     (megalith.folder / "shape.json").write_text(json.dumps(FAMILIES["phi3"]))
     words = [*RUN, "--max-position-embeddings", 500, "--save", "out"]
@@ -143,12 +152,14 @@ def test_a_text_tower_trains_and_the_rest_is_written_back(megalith, kind):
         extra["model.language_model.layers.3.self_attn.k_proj.weight"] = torch.randn(32, 24)
     save_file(tensors_in(base) | extra, base / "model.safetensors", {"format": "pt"})
     (base / "preprocessor_config.json").write_text('{"size":  16}')
+    (base / "my_data.json").write_text("{}")
     assert_same_loss(megalith, base, open_multimodal(base))
 
     layout = ["--nproc-per-node", "2", "--tensor-model-parallel-size", "2"]
     megalith("train", "--load", base, *RUN, *layout, "--save", "run", "--exit-interval", 1)
     megalith(*resume(), "--save-interval", 1, "--keep-last", 1)
-    megalith("train", "--load", base, "--lora-rank", 3, *RUN, "--save", "lora")
+    lora = ["--lora-rank", 3, "--lora-trainable-tokens", 101, 116]
+    megalith("train", "--load", base, *lora, *RUN, "--save", "lora")
     megalith("convert", "--load", "lora", "--merge-lora", "--save", "merged")
     before = tensors_in(base)
     for name in ("run", "merged"):
@@ -158,15 +169,15 @@ def test_a_text_tower_trains_and_the_rest_is_written_back(megalith, kind):
         changed = {key for key in before if not torch.equal(before[key], after[key])}
         assert changed and not {key for key in changed if "vis" in key or key in extra}
         assert all(before[key].dtype == after[key].dtype for key in before)
+        assert not (folder / "my_data.json").exists()
         assert (folder / "preprocessor_config.json").read_text() == '{"size":  16}'
         assert_same_loss(megalith, name, open_multimodal(folder))
 
-    # Our adapter opens on the class that generates text, and PEFT's on the whole model opens here.
-    auto = AutoModelForCausalLM if kind == "qwen3_5" else AutoModelForImageTextToText
-    model = auto.from_pretrained(base, dtype=torch.float32)
-    assert_same_loss(
-        megalith, "lora", PeftModel.from_pretrained(model, latest(megalith.folder / "lora"))
-    )
+    # Our adapter opens on either class, and PEFT's on the whole model opens here.
+    for auto in [AutoModelForImageTextToText] + [AutoModelForCausalLM] * (kind == "qwen3_5"):
+        model = auto.from_pretrained(base, dtype=torch.float32)
+        model = PeftModel.from_pretrained(model, latest(megalith.folder / "lora"))
+        assert_same_loss(megalith, "lora", model)
     targets = r".*language_model.*\.(q|down)_proj" if kind == "gemma4" else ["q_proj", "down_proj"]
     theirs = with_random_adapter(open_multimodal(base), target_modules=targets)
     theirs.save_pretrained(megalith.folder / "theirs")

@@ -151,7 +151,7 @@ def test_a_step_matches_pytorch_with_the_same_roundings(megalith, recipe, fp8_fo
         folder = megalith.folder / f"model{seed}"
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         result = megalith.json("train", "--load", folder, *data, *words.split(), "--save", seed)
-        (state,) = (megalith.folder / result["checkpoint"]).glob("optimizer*.safetensors")
+        (state,) = (megalith.folder / result["checkpoint"]).glob("optimizer-*.safetensors")
         gradients = {name.removeprefix("exp_avg."): g for name, g in load_file(state).items()}
         step = steps(megalith.folder / "m")[-1]["loss"], gradients
         exact = pytorch_step(folder, samples, settings, torch.float64)

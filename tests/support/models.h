@@ -76,7 +76,9 @@ struct ModelRig {
   // The strict back end pays for every page at every wait, so this is no more lavish than it must
   // be.
   static MemoryPlan room_for(const ModelSpec& spec) {
-    const int64_t room = spec.hidden_size * spec.hidden_size * 3072, staging = 8 << 20;
+    const int64_t room =
+        spec.hidden_size * spec.hidden_size * 1536 * std::max<int64_t>(2, spec.layers());
+    const int64_t staging = 8 << 20;
     return {room, room, staging + room, staging + room};
   }
 

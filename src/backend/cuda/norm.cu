@@ -38,11 +38,11 @@ __device__ Vec8 gain_at(const op::Gain& gain, Part p) {
 }
 
 // With g = dy·gain and n the normalised x:  dx = (g - mean(g) - n·mean(g·n)) / deviation.
-// RMSNorm has no mean(g) term. write(p, dx) gets the result. `whole_along`, if it is not null, is
-// mean(g·n) over more than this row.
+// RMSNorm has no mean(g) term. write(p, dx) gets the result. If the row `is_part` of what was
+// normalised, `whole_along` is mean(g·n) over all of that.
 template <typename Row, typename Write>
 __device__ void row_backward(NormKind kind, Stats stats, Row x, const op::Gain& gain, Row dy,
-                             int64_t width, const float* whole_along, const Write& write) {
+                             int64_t width, bool is_part, float whole_along, const Write& write) {
   float mean = 0, along = 0;
   for (const Part p : lane_parts(width)) {
     const Vec8 g = dy[p] * gain_at<Row>(gain, p);
@@ -50,7 +50,7 @@ __device__ void row_backward(NormKind kind, Stats stats, Row x, const op::Gain& 
     along += sum_of(g * normalised(x[p], stats));
   }
   mean = kind == NormKind::kLayer ? warp_sum(mean) / float(width) : 0;
-  along = whole_along ? *whole_along : warp_sum(along) / float(width);
+  along = is_part ? whole_along : warp_sum(along) / float(width);
   for (const Part p : lane_parts(width)) {
     const Vec8 g = dy[p] * gain_at<Row>(gain, p), n = normalised(x[p], stats);
     write(p, eight([&](int i) { return (g[i] - mean - n[i] * along) * stats.rstd; }));
@@ -80,7 +80,7 @@ __global__ void norm_backward(const op::NormBackward op) {
   if (row >= op.x.rows()) return;
   const Stats stats = reinterpret_cast<const Stats*>(op.stats.address())[row];
   row_backward(op.kind, stats, Row(op.x, row), {op.gain, op.gain_offset}, Row(op.dy, row),
-               op.x.columns(), nullptr, [&](Part p, Vec8 dx) {
+               op.x.columns(), /*is_part=*/false, 0, [&](Part p, Vec8 dx) {
                  Row(op.dx, row).set(p, op.d_residual ? Row(op.d_residual, row)[p] + dx : dx);
                });
 }
@@ -127,7 +127,7 @@ __global__ void head_norm_backward(const op::HeadNormBackward back, Stats* kept)
   const float along =
       op.squares ? float_at(back.dots, head) * stats.rstd / float(op.parts * op.x.size) : 0;
   row_backward(NormKind::kRms, stats, head_of<Row>(op.x, head), op.gain,
-               head_of<Row>(back.dy(), head), op.x.size, op.squares ? &along : nullptr,
+               head_of<Row>(back.dy(), head), op.x.size, bool(op.squares), along,
                [&](Part p, Vec8 values) { dx.set(p, back.accumulate ? dx[p] + values : values); });
 }
 

@@ -69,7 +69,14 @@ Json text_settings(const JsonObject& config) {
   Json text = family ? Json::parse(family->defaults) : Json::object();
   if (tower) text.update(Json::parse(tower->defaults));
   const bool is_nested = (tower || !family) && config.has(kText);
-  text.update(is_nested ? config.object(kText).json() : config.json());
+  // For these keys null is a value, and for the others it leaves the default.
+  static const std::set<std::string> kNullable{
+      "attn_logit_softcapping", "eos_token_id", "final_logit_softcapping",
+      "num_key_value_heads",    "pad_token_id", "per_layer_config",
+      "sliding_window"};
+  for (const auto& [key, value] : (is_nested ? config.object(kText) : config).json().items()) {
+    if (!value.is_null() || kNullable.contains(key)) text[key] = value;
+  }
   if (config.has(kTied)) text[kTied] = config.at(kTied);  // The head belongs to the outer model.
   return text;
 }
@@ -107,6 +114,7 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
 
   config.family = family->model_type;
   if (tower) config.file_prefix = config.module_prefix = tower->module_prefix;
+  if (tower) config.second_prefix = tower->second_prefix;
   config.end_tokens = end_tokens_of(json);
   if (config.end_tokens.empty()) config.end_tokens = end_tokens_of(settings);
   const Json& given = tower && json.contains(kText) ? json[kText] : json;
@@ -195,7 +203,7 @@ std::string saved_config_text(const ModelConfig& config, DType type) {
   text["vocab_size"] = spec.vocab;
   if (spec.per_layer_size > 0) text["vocab_size_per_layer_input"] = spec.vocab;
   // It names Python files that are not saved, and transformers has its own class for the family.
-  if (!config.is_tower) json.erase("auto_map");
+  json.erase("auto_map");
   return dump_json(json, 2) + "\n";
 }
 

@@ -52,8 +52,11 @@ LazyTensor TensorMatcher::take_one(const NamedTensor& layout, bool tied) {
     }
     return std::move(found.mapped());
   }
-  not_loaded("{} has no tensor {}; the weights are incomplete or belong to another config.json",
-             origin_, layout.name);
+  not_loaded("{} has no tensor {}; the weights are incomplete or belong to another config.json{}",
+             origin_, layout.name,
+             table_[layout.param].name == "head.weight"
+                 ? ", or \"tie_word_embeddings\" should be true there"
+                 : "");
 }
 
 // A file may store a tied head again, if it equals the embedding exactly or after rounding to 16

@@ -1,8 +1,8 @@
 #include "checkpoint/hf/other_towers.h"
 
 #include "base/strings.h"
-#include "checkpoint/native/manifest.h"
 #include "checkpoint/reshard/lazy_tensor.h"
+#include "formats/safetensors.h"
 #include "hub/symlinks.h"
 #include "io/whole_file.h"
 
@@ -27,50 +27,52 @@ bool is_dense(const StoredTensor& tensor) {
   return true;
 }
 
-// Weights in any format would be stale, and the configs and the tokenizer are written anew.
-bool is_copied(const std::string& name) {
-  for (const char* start :
-       {".", "config.json", "generation_config", "adapter_", "optimizer", "trainer_state",
-        "tokenizer", "vocab.", "merges.", "special_tokens", "added_tokens", "chat_template"}) {
-    if (name.starts_with(start)) return false;
-  }
-  for (const char* end : {".json", ".jinja", ".md", ".py", ".txt", "LICENSE", "NOTICE"}) {
-    if (name.ends_with(end)) return !name.ends_with(".index.json") && name != kManifestName;
-  }
-  return false;
-}
-
 }  // namespace
 
-int64_t OtherTowers::tensor_bytes() const {
-  int64_t bytes = 0;
-  for (const auto& [name, tensor] : tensors) bytes += std::ssize(tensor.bytes);
-  return bytes;
+std::string find_text_prefix(const StoredTensors& tensors, const ModelConfig& config) {
+  for (const std::string_view prefix : kTextPrefixes) {
+    if (tensors.contains(std::string(prefix) + "norm.weight")) return std::string(prefix);
+  }
+  return config.file_prefix;  // Loading then names a tensor that is missing.
 }
 
-OtherTowers split_off_other_towers(StoredTensors& tensors, const fs::path& folder,
-                                   ModelConfig& config) {
-  const auto* prefix = std::ranges::find_if(kTextPrefixes, [&](std::string_view each) {
-    return tensors.contains(std::string(each) + "norm.weight");
-  });
-  if (prefix == std::end(kTextPrefixes)) return {};  // Loading then names a tensor that is missing.
-  config.file_prefix = *prefix;
-
-  OtherTowers others;
+StoredTensors split_off_other_towers(StoredTensors& tensors, const ModelConfig& config,
+                                     const std::string& origin) {
+  StoredTensors others;
   const std::string head = vocabulary_module(config.in_weights(), "head");
   for (const auto& [name, tensor] : tensors) {
-    if (name.starts_with(head) || (name.starts_with(*prefix) && !is_unused(name, config))) continue;
+    if (name.starts_with(head) ||
+        (name.starts_with(config.file_prefix) && !is_unused(name, config)))
+      continue;
     if (!is_dense(tensor))
-      not_loaded("{}: {} is stored with strides; save the model again as safetensors",
-                 folder.string(), name);
-    others.tensors.emplace(name, tensor);
+      not_loaded("{}: {} is stored with strides; save the model again as safetensors", origin,
+                 name);
+    others.emplace(name, tensor);
   }
-  std::erase_if(tensors, [&](const auto& entry) { return others.tensors.contains(entry.first); });
-  for (const std::string& name : names_in(folder)) {
-    if (is_copied(name) && fs::is_regular_file(folder / name))
-      others.files[name] = read_bytes(without_link_out(folder / name));
-  }
+  std::erase_if(tensors, [&](const auto& entry) { return others.contains(entry.first); });
   return others;
+}
+
+// Other files may be a user's data, which must not travel with a checkpoint that gets published.
+std::map<std::string, std::string> processor_files(const fs::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const std::string& name : names_in(folder)) {
+    const bool is_wanted = name.ends_with("processor_config.json") || name == "tekken.json" ||
+                           name == "LICENSE" || name == "NOTICE";
+    if (is_wanted && fs::is_regular_file(folder / name))
+      files[name] = read_bytes(without_link_out(folder / name));
+  }
+  return files;
+}
+
+HeldTensors::HeldTensors(StoredTensors tensors) : tensors_(std::move(tensors)) {
+  bytes_.reserve(bytes_in(tensors_));
+  stream_tensors(tensors_, [&](std::string_view piece) { bytes_ += piece; });
+  for (size_t at = 0; auto& [name, tensor] : tensors_) {
+    tensor.bytes = std::string_view(bytes_).substr(at, tensor.bytes.size());
+    tensor.file.reset();
+    at += tensor.bytes.size();
+  }
 }
 
 }  // namespace megalith

@@ -11,16 +11,28 @@ namespace megalith {
 inline constexpr std::string_view kTextPrefixes[] = {"model.language_model.",
                                                      "language_model.model.", "model."};
 
-struct OtherTowers {
-  StoredTensors tensors;                     // Each is dense and row-major.
-  std::map<std::string, std::string> files;  // The processor's and the like, by name.
+// The prefix of the text model among a checkpoint's tensors.
+std::string find_text_prefix(const StoredTensors& tensors, const ModelConfig& config);
 
-  int64_t tensor_bytes() const;
+// Moves the tensors that are not the text model's into the result. Each is dense and row-major.
+StoredTensors split_off_other_towers(StoredTensors& tensors, const ModelConfig& config,
+                                     const std::string& origin);
+
+// The processor's settings and the licence in a folder, by name.
+std::map<std::string, std::string> processor_files(const fs::path& folder);
+
+// A copy of some tensors in memory. A run keeps one, so that its saves do not depend on files that
+// may be pruned or changed in the meantime.
+class HeldTensors {
+ public:
+  explicit HeldTensors(StoredTensors tensors);
+  HeldTensors(const HeldTensors&) = delete;
+
+  const StoredTensors& tensors() const { return tensors_; }
+
+ private:
+  StoredTensors tensors_;
+  std::string bytes_;
 };
-
-// Finds the text model among a checkpoint's tensors, and sets the config's `file_prefix`. Moves the
-// other tensors into the result, along with the other files of the folder.
-OtherTowers split_off_other_towers(StoredTensors& tensors, const fs::path& folder,
-                                   ModelConfig& config);
 
 }  // namespace megalith

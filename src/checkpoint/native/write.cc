@@ -18,13 +18,13 @@ constexpr size_t kRoundsBetweenVotes = 16;
 struct TensorFile {
   std::string name, header;
   std::vector<ShardGatherer::Piece> pieces;
-  const StoredTensors* copied = nullptr;
 };
 
 // Which tensor goes in which file. Every rank computes the same plan.
 struct FolderPlan {
   std::deque<NamedTensor> layouts;  // Which the pieces point to.
   std::vector<TensorFile> tensor_files;
+  std::optional<TensorFilesPlan::File> copies;
   std::map<std::string, std::string> small_files;
 };
 
@@ -47,11 +47,12 @@ void plan_files(const std::string& stem, const std::vector<NamedTensor>& tensors
   TensorFilesPlan files =
       plan_tensor_files(stem, headings, one_file ? INT64_MAX : contents.file_bytes,
                         stem == "model" ? contents.other_towers : nullptr);
+  if (files.copies) plan.copies = files.copies;
   if (one_file) files.files[0].name = stem + ".safetensors";
   auto next = pieces.begin();
-  for (const auto& [name, header, tensors, copied] : files.files) {
+  for (const auto& [name, header, tensors] : files.files) {
     std::vector<ShardGatherer::Piece>& all =
-        plan.tensor_files.emplace_back(TensorFile{name, header, {}, copied}).pieces;
+        plan.tensor_files.emplace_back(TensorFile{name, header}).pieces;
     for (size_t i = 0; i < tensors; ++i, ++next) all.insert(all.end(), next->begin(), next->end());
   }
   if (!one_file) plan.small_files[files.index_name] = files.index;
@@ -83,7 +84,6 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
   as_writer([&] {
     file.emplace(folder / mine->name);
     sink(mine->header);
-    if (mine->copied) stream_tensors(*mine->copied, sink);
   });
   Progress progress("saving", int64_t(rounds));
   for (size_t round = 0; round < rounds; ++round) {
@@ -102,6 +102,20 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
   consensus.vote();
   const FileDigest digest = hasher.digest();
   return mine ? fmt::format("{} {} {}\n", mine->name, digest.bytes, digest.xxh3) : "";
+}
+
+FileDigest write_copies(const fs::path& folder, const TensorFilesPlan::File& plan,
+                        const StoredTensors& tensors) {
+  FileWriter file(folder / plan.name);
+  Hasher hasher;
+  const ByteSink sink = [&](std::string_view bytes) {
+    file.write(bytes);
+    hasher.add(bytes);
+  };
+  sink(plan.header);
+  stream_tensors(tensors, sink);
+  file.sync();
+  return hasher.digest();
 }
 
 // In fp32, and for adapters, the saved weights are the master weights already.
@@ -125,9 +139,14 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
   const ModelSpec& spec = contents.model.spec();
   if (spec.lora) {
     plan.small_files[std::string(kAdapterConfigName)] = adapter_config_text(contents.config);
-    plan_files(std::string(kAdapterStem),
-               name_adapter_tensors(contents.config.in_adapters(), spec, params.table()),
-               {{Role::kMaster, ""}}, contents, gatherer, plan);
+    std::vector<NamedTensor> tensors;
+    std::set<std::string> names;
+    for (const Naming& naming : contents.config.in_saved_adapters()) {
+      for (const NamedTensor& tensor : name_adapter_tensors(naming, spec, params.table())) {
+        if (names.insert(tensor.name).second) tensors.push_back(tensor);
+      }
+    }
+    plan_files(std::string(kAdapterStem), tensors, {{Role::kMaster, ""}}, contents, gatherer, plan);
     contents.manifest.context = spec.max_positions;
     contents.manifest.base_settings = settings_of_base(spec);
   } else {
@@ -167,6 +186,9 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
       fail("{} is not as its writer left it; choose a --save that all the nodes see alike",
            (folder / name).string());
     }
+    if (plan.copies)
+      contents.manifest.files[plan.copies->name] =
+          write_copies(folder, *plan.copies, *contents.other_towers);
     for (const auto& [name, bytes] : plan.small_files)
       contents.manifest.files[name] = FileDigest::of(bytes);
     plan.small_files[std::string(kManifestName)] = manifest_text(contents.manifest);

@@ -20,7 +20,7 @@ struct CheckpointContents {
   Manifest manifest;                                     // write_checkpoint() fills in its `files`.
   bool with_optimizer = true;
   std::string amax_history;  // The file of FP8's delayed scaling, if the run has one.
-  const StoredTensors* other_towers = nullptr;  // Copied beside a whole model's weights.
+  const StoredTensors* other_towers = nullptr;  // Rank 0 copies them beside the weights.
   int64_t file_bytes = kUsualFileBytes;
 };
 

@@ -79,10 +79,12 @@ std::set<std::string> sites_named(const Values& targets, const ModelConfig& mode
 std::set<std::string> target_modules(const ModelConfig& config) {
   const std::set<std::string>& sites = config.spec.lora.sites;
   std::set<std::string> whole, brief, others;
-  for (const Module& module : block_modules(config.in_adapters(), config.spec)) {
-    const bool adapted = sites.contains(module.site) || sites.contains(module.matrix);
-    if (adapted) whole.insert(module.name);
-    (adapted ? brief : others).insert(last_word(module.name));
+  for (const Naming& naming : config.in_saved_adapters()) {
+    for (const Module& module : block_modules(naming, config.spec)) {
+      const bool adapted = sites.contains(module.site) || sites.contains(module.matrix);
+      if (adapted) whole.insert(module.name);
+      (adapted ? brief : others).insert(last_word(module.name));
+    }
   }
   const auto is_ambiguous = [&](const std::string& word) { return others.contains(word); };
   const bool has_other_towers = config.module_prefix != "model.";

@@ -43,6 +43,7 @@ int64_t Decoder::fill_host_inputs(std::span<const DecodeInput> feeds) const {
     const std::span<int32_t> indices = own(kIndices);
     std::iota(indices.begin(), indices.end(), cache_.tokens(feed.slot));
     std::ranges::copy(feed.positions.empty() ? indices : feed.positions, own(kPositions).begin());
+    if (count > 0) model_.reach(std::ranges::max(own(kPositions)) + 1);
     for (int32_t& position : own(kPositions))
       position += int32_t(cache_.first_rotary_row(feed.slot));
     std::ranges::copy(feed.tokens, own(kTokens).begin());

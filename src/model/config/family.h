@@ -45,6 +45,8 @@ struct TextTower {
   std::string_view defaults = "{}";  // Those that differ from the family's.
   // Where the text model lies in the class that transformers opens for generation, and so in PEFT.
   std::string_view module_prefix = "model.language_model.";
+  // Where it lies in the multimodal class, if that is another. An adapter is saved for both.
+  std::string_view second_prefix;
 };
 
 struct Family {

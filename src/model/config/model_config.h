@@ -21,9 +21,13 @@ struct ModelConfig {
   std::string base;  // The base model that adapters go on: an absolute path or a hub name.
 
   bool is_tower = false;  // Whether it is a TextTower. `family` is then that of its text model.
-  std::string file_prefix = "model.", module_prefix = "model.";
+  std::string file_prefix = "model.", module_prefix = "model.", second_prefix;
   Naming in_weights() const { return {family, file_prefix}; }
   Naming in_adapters() const { return {family, module_prefix}; }
+  std::vector<Naming> in_saved_adapters() const {
+    if (second_prefix.empty()) return {in_adapters()};
+    return {in_adapters(), {family, second_prefix}};
+  }
 };
 
 }  // namespace megalith

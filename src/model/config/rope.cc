@@ -58,9 +58,9 @@ void scale_by_longrope(const JsonObject& rope, double factor, int64_t original,
 RotarySpec rotary_from(ConfigReader& keys, const std::string& key, const Json& settings,
                        const RopeDefaults& fallback, int64_t head_size, int64_t max_positions) {
   const JsonObject rope(settings, fmt::format("{}: \"{}\"", keys.origin(), key));
-  head_size = std::clamp<int64_t>(head_size, 0, 1 << 16);  // validate() refuses such sizes.
+  head_size = std::clamp<int64_t>(head_size, 0, 1 << 11);  // validate() refuses such sizes.
   const auto channels = int64_t(std::clamp(
-      double(head_size) * rope.get("partial_rotary_factor", fallback.fraction), -1e5, 1e5));
+      double(head_size) * rope.get("partial_rotary_factor", fallback.fraction), -1e4, 1e4));
   RotarySpec rotary{.channels = channels, .base = rope.get("rope_theta", fallback.base)};
   std::string type = type_of(rope);
   if (fallback.yarn_is_longrope && (type == "su" || type == "yarn")) type = "longrope";

@@ -54,7 +54,8 @@ Family qwen3_5_family() {
                {"delta_net.step_bias", "linear_attn.dt_bias"},
                {"delta_net.norm", "linear_attn.norm"},
                {"delta_net.out", "linear_attn.out_proj"}}),
-          .towers = {{"qwen3_5", "", "{}", "model."}, {"qwen3_5_text", "", "{}", "model."}}};
+          .towers = {{"qwen3_5", "", "{}", "model.", "model.language_model."},
+                     {"qwen3_5_text", "", "{}", "model."}}};
 }
 
 }  // namespace megalith

@@ -31,7 +31,9 @@ int64_t bytes_on_disk(const Job& job) {
   constexpr int64_t kBlock = 4096, kOwnFiles = 6, kHeaderBytesPerLayer = 12 << 10;
   int64_t bytes =
       checkpoint_bytes(job.model.spec, job.recipe.type, !job.config.skip_saving_optimizer);
-  if (job.source && !job.model.spec.lora) bytes += job.source->other_towers().tensor_bytes();
+  if (job.model.spec.lora && !job.model.second_prefix.empty())
+    bytes += checkpoint_bytes(job.model.spec, job.recipe.type, /*with_optimizer=*/false);
+  if (job.source && !job.model.spec.lora) bytes += bytes_in(job.source->other_towers());
   for (const auto& [name, contents] : job.side_files)
     bytes += round_up(std::ssize(contents), kBlock);
   if (!job.resumes())

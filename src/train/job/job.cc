@@ -121,7 +121,8 @@ void Job::prepare() {
   tuning.prune_cache();
   choose_micro_batch();
   destination ? destination->require_shared() : save_by_default();
-  if (!destination || !model.spec.lora || world.rank() > 0) return;
+  if (!destination || !source || world.rank() > 0) return;
+  if (!model.spec.lora) return void(other_towers.emplace(source->other_towers()));
   base_digest = source->base_digest();
   mark_as_base(source->base_folder());
 }
@@ -199,7 +200,11 @@ void Job::open_model_config() {
   const ModelConfig given_model =
       is_file ? parse_model_config(read_bytes(name), name) : read_model_config(folder);
   if (source) {
-    if (given_model.spec.blocks == source->config().spec.blocks) return;
+    ModelSpec loaded = source->config().spec.base();
+    // A run may have lengthened the context, or added tokens.
+    loaded.max_positions = given_model.spec.max_positions;
+    if (resumes()) loaded.vocab = std::min(loaded.vocab, given_model.spec.vocab);
+    if (loaded == given_model.spec) return;
     refuse("--model-config {} contradicts the loaded model ({}); leave the flag out", name,
            describe(source->config().spec));
   }
@@ -276,8 +281,8 @@ void Job::choose_model(TuningSetup& tuning) {
             "an adapter cannot hold new rows of this model's per-layer embedding; use tokens that "
             "it has, or tune it without --lora-rank");
     }
-    if (!model.spec.lora)
-      side_files.insert(source->other_towers().files.begin(), source->other_towers().files.end());
+    if (!model.spec.lora && opens_data() && keeps_its_weights(config))
+      side_files.merge(source->other_files());
     tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
     if (model.spec.lora) {
       choose_trainable_tokens(
@@ -324,7 +329,11 @@ void Job::choose_model(TuningSetup& tuning) {
 void Job::choose_fresh_model(TuningSetup& tuning) {
   model = fresh_.value();
   model.spec = confirmed_spec(given.stated(), model.spec);
-  if (tokenizer && tokenizer->vocab_size() > model.spec.vocab) {
+  // A model's own tokenizer may have marks for images that its text model lacks.
+  const bool is_own =
+      !fresh_folder_.empty() && holds_tokenizer(fresh_folder_) &&
+      (config.tokenizer.type + config.tokenizer.model + config.tokenizer.vocab_file).empty();
+  if (tokenizer && !is_own && tokenizer->vocab_size() > model.spec.vocab) {
     refuse(
         "{} has a vocab_size of {}, and the tokenizer has {} tokens; raise vocab_size, or name the "
         "model's own tokenizer with --tokenizer-model",

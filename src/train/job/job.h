@@ -54,6 +54,7 @@ struct Job {
   std::optional<SaveFolder> destination;
   std::unique_ptr<Tokenizer> tokenizer;
   std::map<std::string, std::string> side_files;  // Saved beside the weights.
+  std::optional<HeldTensors> other_towers;  // On rank 0, which saves them beside a whole model.
   ModelConfig model;
   Recipe recipe;
 

@@ -120,8 +120,8 @@ void PipelineExecutor::forward(const Action& action) {
   shards_.weights.prefetch(slot.calls.front().unit);
   port.exchange.join(queue_);
   const Tensor shared = slot.batch.shared;
-  if (shared) {  // The first stage clears it, since it sends on columns that no unit has written
-                 // yet.
+  // The first stage clears it, since it sends on columns that no unit has written yet.
+  if (shared) {
     queue_.run(action.chunk > 0 ? Op(op::Copy{fitted(port.shared_in, action), shared})
                                 : op::Fill{shared});
   }

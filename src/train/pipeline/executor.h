@@ -38,8 +38,8 @@ class PipelineExecutor {
     Tensor in, out;  // `out` is reused for the output's gradient, and then alternates with `spare`.
     Tensor spare;
     Tensor leaving;
-    Tensor shared_in,
-        shared_out;  // Batch::shared travels beside `in` and `out`, as does its gradient.
+    // Batch::shared travels beside `in` and `out`, as does its gradient.
+    Tensor shared_in, shared_out;
     AsyncWork exchange;
   };
   // One unit's call on one micro-batch. Its saved activations lie in the arena from `mark` on,

@@ -45,7 +45,7 @@ def test_no_kernel_has_a_floating_point_atomic(code):
     ] == []
 
 
-STREAMING = """activation activation_backward adamw cast dropout_add gather head_norm
+STREAMING = """activation adamw cast dropout_add gather head_norm
     head_norm_backward norm norm_backward rotary scatter_add"""
 
 

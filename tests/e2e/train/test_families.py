@@ -5,6 +5,7 @@ tests/train/parity_test.cc and tests/peers/test_families.py compare them with tr
 
 import json
 import random
+import subprocess
 
 import pytest
 from support.families import COMMON, FAMILIES
@@ -100,6 +101,53 @@ def test_a_batch_in_a_small_cache_gives_each_prompts_own_text(megalith, family):
         assert [json.loads(line)["tokens"] for line in lines.splitlines()] == alone
 
 
+def test_a_save_does_not_need_the_files_that_the_run_began_from(megalith):
+    megalith("train", *fresh(megalith, FAMILIES["qwen3_5"]), "--save", "first")
+    megalith("convert", "--load", "first", "--save", "base")
+    base, values = megalith.folder / "base", random.Random(0).randbytes(100_000)
+    header = {
+        "mtp.table": {"dtype": "U8", "shape": [len(values)], "data_offsets": [0, len(values)]}
+    }
+    header = json.dumps(header).encode()
+    (base / "more.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + values)
+    (base / "model.safetensors").rename(base / "text.safetensors")
+    index = {
+        "weight_map": {"model.norm.weight": "text.safetensors", "mtp.table": "more.safetensors"}
+    }
+    (base / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    words = ["train", "--load", "base", *RUN.split(), "--train-iters", 10**6, "--save", "run"]
+    with subprocess.Popen(
+        megalith.command(*words), cwd=megalith.folder, stderr=subprocess.PIPE
+    ) as run:
+        next(line for line in run.stderr if b"lm loss" in line)
+        (base / "more.safetensors").write_bytes(b"")
+        run.terminate()
+        run.communicate()
+    assert (
+        (latest(megalith.folder / "run") / "model-copied.safetensors").read_bytes().endswith(values)
+    )
+
+
+def test_a_tool_call_follows_gemma_4s_empty_thought(megalith):
+    megalith("train", *fresh(megalith, FAMILIES["gemma4"]), "--save", "base")
+    thought = "<|channel>thought\n<channel|>"
+    template = "{% for m in messages %}<|turn>{{ m.role }}\n{% for c in m.tool_calls %}"
+    template += "<|tool_call>{{ c.function.name }}{% endfor %}{{ m.content }}<turn|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|turn>assistant\n" + thought + "{% endif %}"
+    (megalith.folder / "chat.jinja").write_text(template)
+    call = {"type": "function", "function": {"name": "find", "arguments": {}}}
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [call]}]
+    (megalith.folder / "chat.jsonl").write_text(json_lines([{"messages": turns}]))
+    words = (
+        "--load base --finetune --train-data-path chat.jsonl --chat-template chat.jinja --dry-run"
+    )
+    (example,) = megalith.json("train", *words.split(), "--add-special-tokens", "<turn|>")[
+        "examples"
+    ]
+    assert "<channel|>[[<|tool_call>find" in example["text"]
+
+
 def test_everything_that_a_config_lacks_is_in_one_message(megalith):
     config = COMMON | {"model_type": "llama", "hidden_act": "relu2", "num_local_experts": 8}
     config |= {"rope_scaling": {"rope_type": "dynamic"}, "quantization_config": {"bits": 4}}
@@ -112,8 +160,9 @@ def test_a_config_must_suit_the_tokenizer_and_the_checkpoint(megalith):
     words = fresh(megalith, FAMILIES["olmo2"] | {"vocab_size": 100, "eos_token_id": 1})
     assert "vocab_size of 100, and the tokenizer has" in megalith.error("train", *words)
     megalith("train", *fresh(megalith, FAMILIES["olmo2"]), "--save", "run")
-    words = fresh(megalith, FAMILIES["olmo3"])
-    assert "contradicts the loaded model" in megalith.error("train", *words, "--load", "run")
+    for other in (FAMILIES["olmo3"], FAMILIES["olmo2"] | {"tie_word_embeddings": True}):
+        words = [*fresh(megalith, other), "--load", "run"]
+        assert "contradicts the loaded model" in megalith.error("train", *words)
     assert "use --to hf" in megalith.error(
         "convert", "--load", "run", "--save", "m", "--to", "megatron"
     )

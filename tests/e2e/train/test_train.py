@@ -40,6 +40,14 @@ def test_the_log_has_megatrons_line(megalith, text, tmp_path):
     assert done.stdout.startswith("iteration 8, loss ") and done.stdout.count("\n") == 1
 
 
+def test_the_logged_flops_are_six_for_each_weight_and_token(megalith, text):
+    log = megalith(*tiny(hidden_size=256, num_attention_heads=4, train_iters=1)).stderr
+    tokens, teraflops = re.search(r"tokens per second: (\d+) \| TFLOP/s: (\S+)", log).groups()
+    weights, attention = 2 * 12 * 256**2 + 257 * 256, 2 * 32 * 256
+    expected = 6 * (weights + attention) * int(tokens) / 1e12
+    assert float(teraflops) == pytest.approx(expected, rel=0.02, abs=0.0006)
+
+
 def test_the_fields_for_scripts(megalith, text, tmp_path):
     result = megalith.json(*tiny(save="run", metrics_file="logs/m.jsonl", eval_interval=4, lr=0.08))
     metrics = tmp_path / "logs/m.jsonl"

@@ -122,8 +122,9 @@ constexpr int64_t slices_of(const op::DeltaRule& op) {
   return ceil_div(op.value_width(), kStateColumns);
 }
 
+// Asking for only one block on each multiprocessor keeps the compiler from spilling registers.
 template <typename Row, Phase kPhase>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     delta_phase(const op::DeltaRuleBackward back, int64_t tasks, float* scratch) {
   const op::DeltaRule& op = back.forward;
   const BlockTeam<Row> team;
