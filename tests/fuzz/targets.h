@@ -13,6 +13,7 @@ void pickle(std::string_view input);
 void safetensors(std::string_view input);
 void model_folder(std::string_view input);
 void side_files(std::string_view input);
+void model_config(std::string_view input);
 void token_files(std::string_view input);
 void tokenizer(std::string_view input);
 void chat_template(std::string_view input);
@@ -38,7 +39,7 @@ inline constexpr Target kTargets[] = {
     {"examples", examples},       {"cached", cached_examples},  {"logs", logs},
     {"rendezvous", rendezvous},   {"tracer", tracer},           {"trace", saved_trace},
     {"sides", side_files},        {"folders", model_folder},    {"columns", columns},
-    {"literals", python_literal}, {"layouts", data_layout}};
+    {"literals", python_literal}, {"layouts", data_layout},     {"configs", model_config}};
 
 // False if the input was refused.
 bool accepts(const Target& target, std::string_view input);

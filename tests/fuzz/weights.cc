@@ -67,6 +67,18 @@ void safetensors(std::string_view input) {
   if (fs::exists(folder / "config.json")) read_weights(folder);
 }
 
+// A config.json that is accepted must give a model whose tensors have names, and must read the same
+// after it is saved with a longer context.
+void model_config(std::string_view input) {
+  ModelConfig config = parse_model_config(std::string(input), "config.json");
+  if (config.spec.layers() > 64) return;  // Such a model only takes longer.
+  name_tensors(config.in_weights(), config.spec, table_of(config.spec));
+  text_model_of(config);
+  config.spec.max_positions += config.spec.max_positions < 1 << 20 ? 7 : 0;
+  const ModelConfig saved = parse_model_config(saved_config_text(config, DType::kBF16), "saved");
+  MEGALITH_CHECK(saved.spec.blocks == config.spec.blocks);
+}
+
 // A checkpoint of many files, as `inspect` and `convert` read it. Each part starts with its path.
 void model_folder(std::string_view input) {
   const fs::path folder = folder_of("", {});
