@@ -12,7 +12,7 @@ namespace {
 constexpr const char* kSmallFp8 =
     "--mock-data --vocab-size 40 --num-layers 2 --hidden-size 32 --num-attention-heads 2 "
     "--ffn-hidden-size 32 --seq-length 32 --micro-batch-size 1 --train-iters 3 --lr 0.003 "
-    "--init-method-std 0.1 --attention-dropout 0 --fp8-format hybrid ";
+    "--init-method-std 0.1 --attention-dropout 0 --bf16 --fp8-format hybrid ";
 constexpr const char* kBlockwiseFp8 =
     " --fp8-recipe blockwise --hidden-size 128 --ffn-hidden-size 128 --seq-length 128 "
     "--num-layers 1 --train-iters 2 ";
