@@ -12,9 +12,9 @@ double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 // Documents of `document` tokens, which also end with each sequence.
 std::vector<int32_t> first_keys(int64_t tokens, int64_t length, int64_t document) {
-  std::vector<int32_t> first;
+  std::vector<int32_t> first(tokens);
   for (int64_t t = 0; t < tokens; ++t)
-    first.push_back(int32_t(std::max<int64_t>(0, t % length - t % document)));
+    first[t] = int32_t(std::max<int64_t>(0, t % length - t % document));
   return first;
 }
 

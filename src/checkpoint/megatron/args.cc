@@ -102,7 +102,7 @@ Positions read_positions(const Args& args) {
 }
 
 RotarySpec read_rotary(const Args& args, int64_t head_size) {
-  const RotarySpec rotary{
+  RotarySpec rotary{
       .channels = int64_t(double(head_size) * args.real({"rotary_percent"}, 1, kFraction)),
       .base = args.real({"rotary_base", "rope_theta"}, 10000),
       .factor = args.real({"rotary_seq_len_interpolation_factor"}, 1)};
