@@ -38,7 +38,7 @@
   X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
   X(Amax) X(Quantize) X(Transpose) X(UpdateAmax)                                       \
-  X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Sample)                                 \
+  X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Dpo) X(Sample)                                 \
   X(Sum) X(ClipFactor) X(AdamW)
 // clang-format on
 

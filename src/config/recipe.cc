@@ -226,13 +226,18 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
   recipe.fp8 = choose_fp8(c.fp8, recipe.type, spec, recipe.layout, recipe.sequence_length);
   choose_batches(c, recipe);
 
-  const DropoutProbabilities usual = loaded ? *loaded : DropoutProbabilities{0.1, 0.1, 0.1};
+  if (c.data.examples.has_preferences()) recipe.dpo_beta = float(c.dpo_beta.value_or(0.1));
+  // Dropout's noise would drown the small differences that DPO learns from.
+  const DropoutProbabilities usual = recipe.dpo_beta ? DropoutProbabilities()
+                                     : loaded        ? *loaded
+                                                     : DropoutProbabilities{0.1, 0.1, 0.1};
   recipe.dropout = {c.hidden_dropout.value_or(usual.embedding),
                     c.hidden_dropout.value_or(usual.hidden),
                     c.attention_dropout.value_or(usual.attention)};
   // Not every config.json has a key for hidden dropout, so a new model stores it as a flag.
   if (!loaded) c.hidden_dropout = recipe.dropout.hidden;
 
+  if (recipe.dpo_beta) c.lr = c.lr.value_or(spec.lora ? 1e-5 : 1e-6);
   c.lr = c.lr.value_or(spec.lora ? 2e-4 : loaded ? 2e-5 : 6e-4);
   recipe.lr = rate_schedule(c, recipe);
   recipe.weight_decay = weight_decay_schedule(c, recipe);

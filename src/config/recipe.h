@@ -15,6 +15,7 @@ struct Recipe {
   int64_t iterations = 0, samples = 0;
   int64_t recomputed_blocks = 0;
   uint32_t seed = 0;
+  std::optional<float> dpo_beta;  // Set if the objective is DPO.
   double init_std = 0, output_init_std = 0;
   DropoutProbabilities dropout;
   AdamSettings adam;

@@ -147,6 +147,7 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (!keeps_its_weights(c))
     unused("without --save",
            {"--save-interval", "--save-iters", "--keep-last", "--keep-best", "--no-save-optim"});
+  if (!c.data.examples.has_preferences()) unused("without --objective dpo", {"--dpo-beta"});
   if (!c.dry_run) unused("without --dry-run", {"--show-examples"});
   if (c.mlperf_log.empty()) unused("without --mlperf-log", {"--mlperf-submission"});
   if (c.profile.file.empty())
@@ -172,6 +173,13 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
       "--add-special-tokens", "TOKEN", config.special_tokens,
       "Add these to the tokenizer, and grow the embedding and the head to hold them");
   add_model_flags(table, config.model);
+  table.begin_group("Objective");
+  table.stored.add_choice<std::optional<Objective>, Objective>(
+      "--objective", config.data.examples.objective,
+      {{"sft", Objective::kSft}, {"dpo", Objective::kDpo}},
+      "Learn the examples' answers, or to prefer chosen answers to rejected ones (default sft)");
+  table.stored.add("--dpo-beta", config.dpo_beta, {1e-6, 1e6},
+                   "How closely DPO keeps to the model that it began from (default 0.1)");
   add_lora_flags(table, config.lora);
   add_recipe_flags(table, config);
   add_fp8_flags(table, config.fp8);

@@ -77,6 +77,8 @@ struct RunConfig {
   bool recompute = false, recompute_some = false;
   std::optional<int64_t> recompute_layers;
 
+  std::optional<double> dpo_beta;
+
   std::string load, pretrained, model_config, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;
   bool allow_data_change = false, no_save = false;

@@ -71,6 +71,7 @@ DataPreview preview_data(const DataConfig& config, bool may_download) {
 
 DataKind choose_kind(const DataConfig& config, const DataPreview& look, bool prefers_examples) {
   if (config.kind) return *config.kind;
+  if (config.examples.objective) return DataKind::kExamples;
   const bool asked = config.examples != ExampleRules() || prefers_examples;
   if (look.lacks_text || (look.only_rows && asked)) return DataKind::kExamples;
   if (look.has_answers) {
@@ -115,8 +116,9 @@ std::vector<std::string> unused_data_flags(const DataConfig& config) {
 }
 
 bool packs_rows(const DataConfig& config) {
-  return config.kind == DataKind::kExamples ? !config.examples.no_packing
-                                            : config.documents.reset_attention;
+  return config.kind == DataKind::kExamples
+             ? !config.examples.no_packing || config.examples.has_preferences()
+             : config.documents.reset_attention;
 }
 
 }  // namespace megalith

@@ -3,8 +3,17 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace megalith {
+
+// Two answers to one prompt, which lie in a row one after the other, each with the prompt.
+struct SamplePair {
+  int64_t id = 0;  // Its number in the data set.
+  int32_t chosen = 0, rejected = 0,
+          end = 0;          // Where they begin in the row, and where the second ends.
+  float reference[2] = {};  // Their log-probabilities under the reference model.
+};
 
 // One row of a batch, for a data set to fill. Each span has the sequence's length.
 struct Sample {
@@ -13,6 +22,7 @@ struct Sample {
   std::span<int32_t> positions;  // Position ids.
   std::span<int32_t> first_key;  // The earliest token of the row that each token attends to.
   std::span<float> weights;      // Each label's weight in the loss: 1, or 0 for padding.
+  std::vector<SamplePair>* pairs = nullptr;  // Optional. Preference data appends to it.
 };
 
 // Samples in the order that they are served. read() depends on nothing but its index, so any

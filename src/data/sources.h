@@ -28,6 +28,8 @@ enum class Holdout { kSpread, kTail };
 enum class LongExamples { kSkip, kTruncate };
 
 // The flags that only examples have.
+enum class Objective { kSft, kDpo };
+
 struct ExampleRules {
   static constexpr int64_t kVersion = 2;
 
@@ -42,6 +44,10 @@ struct ExampleRules {
   int64_t version = kVersion;
   bool train_on_prompt = false, no_packing = false;
 
+  std::optional<Objective> objective;
+
+  // Whether each row gives two examples: its chosen answer, and then its rejected one.
+  bool has_preferences() const { return objective == Objective::kDpo; }
   bool operator==(const ExampleRules&) const = default;
 };
 

@@ -221,9 +221,29 @@ void LmHead::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) c
   norm_.backward(pass, x, stats, d_normed, {}, dx);
 }
 
+// DPO's gradient is a cross-entropy's, with weights that depend on whole answers. So the logits are
+// made twice: first for those weights, and then for the gradient.
+void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
+  const Batch& batch = pass.batch;
+  const Pairs& pairs = batch.pairs;
+  if (!pairs) return cross_entropy(pass, normed, batch.weights, d_normed);
+  const Tensor weights =
+      pass.scratch.take(DType::kF32, batch.size()).slice(0, batch.weights.size());
+  const Tensor metrics = pass.scratch.take(DType::kF32, {batch.size(), op::Dpo::kMetrics})
+                             .slice(0, pairs.bounds.rows());
+  cross_entropy(pass, normed, batch.weights, {});
+  pass.run(op::Fill{weights});
+  pass.run(op::Dpo{pairs.beta, batch.losses, batch.weights, pairs.bounds, pairs.reference,
+                   pairs.share, pairs.log_probs, metrics, weights});
+  pass.run(op::ColumnSum{metrics, pairs.totals});
+  if (d_normed) cross_entropy(pass, normed, weights, d_normed);
+}
+
 // Computes the counted tokens' losses and, if `d_normed` is given, this rank's partial gradient.
 // The memory taken does not depend on how many tokens count, so the plan holds for any data.
-void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
+void LmHead::cross_entropy(const Pass& pass, ConstTensor normed, ConstTensor weights,
+                           Tensor d_normed) const {
+  const Arena::Scope scope(pass.scratch);
   const Batch& batch = pass.batch;
   const Span ids = vocabulary_.ids();
   // Each chunk reads the whole weight and its gradient again, so chunks must not be small.
@@ -247,7 +267,7 @@ void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const 
     pass.run(op::CrossEntropy{.logits = logits,
                               .vocab = ids.size(),
                               .labels = labels,
-                              .weights = batch.weights.slice(first, count),
+                              .weights = weights.slice(first, count),
                               .losses = batch.losses.slice(first, count),
                               .loss_scale = d_normed ? batch.loss_scale : ConstTensor(),
                               .first_id = ids.first,

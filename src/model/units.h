@@ -88,6 +88,8 @@ class LmHead final : public Unit {
   Tensor normalise(const Pass& pass, ConstTensor x, Tensor stats) const;
   void project(const Pass& pass, ConstTensor normed, Tensor logits) const;
   void score(const Pass& pass, ConstTensor normed, Tensor d_normed) const;
+  void cross_entropy(const Pass& pass, ConstTensor normed, ConstTensor weights,
+                     Tensor d_normed) const;
 
   float scale_, cap_;  // Of the logits.
   Norm norm_;

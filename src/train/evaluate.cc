@@ -21,6 +21,7 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
                                    int64_t count) {
   Progress progress("evaluating samples", count);
   double sum = 0, tokens = 0;
+  Rewards rewards;
   for (int64_t done = 0; done < count; done += runner.shape().global_batch) {
     runner.load_batch(data, first + done, std::min(runner.shape().global_batch, count - done));
     runner.queue_loss();
@@ -28,9 +29,15 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
     if (runner.consensus().signal()) return std::nullopt;
     sum += result.loss * result.tokens;
     tokens += result.tokens;
+    for (double Rewards::*mean : {&Rewards::chosen, &Rewards::rejected, &Rewards::accuracy}) {
+      if (result.rewards)
+        rewards.*mean += (*result.rewards.*mean - rewards.*mean) * result.tokens / tokens;
+    }
     progress.update(std::min(count, done + runner.shape().global_batch));
   }
-  return Evaluation{sum / tokens, std::llround(tokens)};
+  return Evaluation{.loss = sum / tokens,
+                    .tokens = std::llround(tokens),
+                    .rewards = runner.shape().dpo_beta ? std::optional(rewards) : std::nullopt};
 }
 
 namespace {
@@ -48,6 +55,8 @@ class SplitRows final : public Dataset {
       if (t > 2 * start + index) start = t;
       sample.first_key[t] = start;
     }
+    // Short answers, whose difference leaves DPO's sigmoid far from 0 and 1.
+    if (sample.pairs) sample.pairs->push_back({.chosen = 1, .rejected = 3, .end = 5});
   }
 
  private:
@@ -64,7 +73,10 @@ StepRunner make_self_check_runner(const Model& model, const StepShape& job) {
   const Corpus mock({.mock = true}, {.sequence_length = length, .vocab_size = model.spec().vocab});
   std::unique_ptr<Dataset> rows = mock.shuffled(Split::kTrain, kSamples);
   if (job.packed) rows = std::make_unique<SplitRows>(std::move(rows));
-  StepRunner runner(model, {length, kSamples, kSamples});
+  StepRunner runner(model, {.sequence_length = length,
+                            .micro_batch = kSamples,
+                            .global_batch = kSamples,
+                            .dpo_beta = job.dpo_beta});
   // The scale keeps fp16 gradients clear of the subnormals.
   runner.load_batch(*rows, 0, kSamples, /*loss_scale=*/256);
   return runner;

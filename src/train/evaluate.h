@@ -13,6 +13,7 @@ struct Evaluation {
   int64_t tokens = 0;
   std::vector<double> compression_by_layer;  // With DMC.
   double compression = 1;
+  std::optional<Rewards> rewards;  // With DPO, where `tokens` counts pairs.
 
   double perplexity() const { return std::exp(loss); }
 };

@@ -27,6 +27,9 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
              column(kF32), column(kI32), column(kI32)};
   host_ = scalars(workspace_.host);
   device_ = scalars(workspace_.state);
+  if (shape_.dpo_beta)
+    pairs_.emplace(workspace_, *shape_.dpo_beta, shape_.sequence_length, shape_.micro_batch,
+                   own_samples(shape_.global_batch));
 }
 
 int64_t StepRunner::own_samples(int64_t global_batch) const {
@@ -50,6 +53,7 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
        {staged_.tokens, staged_.labels, staged_.positions, staged_.first_key, staged_.weights}) {
     std::ranges::fill(all.slice(real * length, (samples_ - real) * length).host<char>(), 0);
   }
+  if (pairs_) pairs_->clear();
   consensus_.attempt([&] {
     const Timeline::Mark mark("Wait for data");
     for (int64_t i = 0; i < real; ++i) {
@@ -59,18 +63,29 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
                  .labels = ids(staged_.labels),
                  .positions = ids(staged_.positions),
                  .first_key = ids(staged_.first_key),
-                 .weights = staged_.weights.slice(i * length, length).host<float>()});
+                 .weights = staged_.weights.slice(i * length, length).host<float>(),
+                 .pairs = pairs_ ? pairs_->row(i) : nullptr});
     }
   });
 
   // Dividing here makes the loss a mean over the global batch, however that is divided.
   const std::span<float> weights = staged_.weights.slice(0, samples_ * length).host<float>();
   const bool counts = place.tensor.index == 0 && place.stage.index == 0;
-  counted_ = consensus_.vote(counts ? std::accumulate(weights.begin(), weights.end(), 0.0) : 0);
-  for (float& weight : weights) weight = counted_ > 0 ? float(weight / counted_) : 0;
+  const double own =
+      pairs_ ? double(pairs_->count()) : std::accumulate(weights.begin(), weights.end(), 0.0);
+  counted_ = consensus_.vote(counts ? own : 0);
+  if (!pairs_) {
+    for (float& weight : weights) weight = counted_ > 0 ? float(weight / counted_) : 0;
+  }
 
   scored_.resize(ceil_div(samples_, shape_.micro_batch));
-  for (int i = 0; i < std::ssize(scored_); ++i) scored_[i] = keep_counted_tokens(i);
+  for (int i = 0; i < std::ssize(scored_); ++i) {
+    scored_[i] = keep_counted_tokens(i);
+    if (!pairs_) continue;
+    const std::span<const int32_t> tokens =
+        staged_.scored_tokens.host<int32_t>().subspan(i * shape_.micro_batch * length);
+    pairs_->stage(i, tokens.first(scored_[i] < tokens_in(i) ? scored_[i] : 0), counted_);
+  }
 
   packed_ = shape_.packed ||
             std::ranges::any_of(staged_.first_key.slice(0, samples_ * length).host<int32_t>(),
@@ -145,6 +160,8 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .labels = take(staged_.labels, scored),
           .weights = take(staged_.weights, scored),
           .losses = arena.take(DType::kF32, count).slice(0, scored),
+          .pairs = pairs_ ? pairs_->take(micro_batch, arena, upload ? &workspace_.queue() : nullptr)
+                          : Pairs(),
           .loss_scale = device_.loss_scale,
           .dropout = drawn.dropout,
           .training = dropout != nullptr,
@@ -163,6 +180,7 @@ bool StepRunner::run(const StepDropout* dropout) {
   }
   queue.run(op::Fill{device_.loss});
   queue.run(op::Fill{device_.norm});
+  if (pairs_) pairs_->begin(queue);
 
   const bool backward = dropout != nullptr;
   PipelineExecutor::Work work{.schedule = schedule(samples_, backward),
@@ -203,10 +221,12 @@ StepResult StepRunner::finish() {
   model_.mesh().all().run(collective::AllReduce{device_.loss}, queue);
   queue.run(op::Copy{device_.loss, host_.loss});
   queue.run(op::Copy{device_.norm, host_.norm});
+  if (pairs_) pairs_->end(model_.mesh(), queue);
   queue.wait();
-  return {.loss = host_.loss.host<float>()[0],
+  return {.loss = pairs_ ? pairs_->loss() : host_.loss.host<float>()[0],
           .tokens = counted_,
-          .grad_norm = host_.norm.host<float>()[0]};
+          .grad_norm = host_.norm.host<float>()[0],
+          .rewards = pairs_ ? std::optional(pairs_->rewards()) : std::nullopt};
 }
 
 void StepRunner::wait_for_transfers() {

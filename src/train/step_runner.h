@@ -7,6 +7,7 @@
 #include "comm/consensus.h"
 #include "data/dataset.h"
 #include "train/amax_history.h"
+#include "train/dpo/step_pairs.h"
 #include "train/pipeline/executor.h"
 
 namespace megalith {
@@ -19,6 +20,7 @@ struct StepShape {
   std::vector<int64_t> smaller_batches;  // The earlier global batch sizes of a ramp-up.
   // Whether rows may hold several documents. All rows then use packed kernels.
   bool packed = false;
+  std::optional<float> dpo_beta;  // If it is set, the data has pairs and the loss is DPO's.
 };
 
 // The dropout probabilities of a training step, and the seed and step that key its masks.
@@ -29,8 +31,9 @@ struct StepDropout {
 
 struct StepResult {
   double loss = 0;       // The mean over the counted tokens.
-  double tokens = 0;     // How many tokens the loss counted.
+  double tokens = 0;     // How many tokens the loss counted. With DPO, how many pairs.
   double grad_norm = 0;  // Before clipping; not finite if the update was skipped.
+  std::optional<Rewards> rewards;
 };
 
 // For each step, call load_batch(), then either queue_loss() or queue_gradients() and
@@ -42,6 +45,7 @@ class StepRunner {
 
   const StepShape& shape() const { return shape_; }
   Consensus& consensus() { return consensus_; }  // load_batch() calls its vote().
+  const StepPairs& pairs() const { return pairs_.value(); }
   AmaxHistory& amax_history() { return amax_history_; }
 
   // Call this before the first step, when the weights have been loaded or initialised.
@@ -90,6 +94,7 @@ class StepRunner {
 
   Inputs staged_;  // This data rank's samples, on the host.
   Scalars host_, device_;
+  std::optional<StepPairs> pairs_;
   // The number of loaded samples, and the index of the first in the global batch.
   int64_t samples_, first_sample_ = 0;
   double counted_ = 0;

@@ -6,6 +6,7 @@
 #include "base/os/job_clock.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
+#include "train/dpo/reference.h"
 #include "train/job/stored_paths.h"
 #include "train/metrics/mlperf_log.h"
 #include "train/metrics/profiler.h"
@@ -39,6 +40,7 @@ class Trainer {
     }
     consensus_.together([&] {
       resume_fp8(job, runner_.amax_history());
+      if (recipe_.dpo_beta) attach_reference();
       if (job.world.rank() > 0) return;
       if (!config_.mlperf_log.empty()) mlperf_.emplace(job, backend.describe());
       const double flops = training_flops_per_token(model_.spec(), recipe_.sequence_length);
@@ -56,8 +58,10 @@ class Trainer {
     if (config_.exit_minutes) note_time_limit(60 * *config_.exit_minutes);
     try {
       runner_.queue_first_weights();
+      const bool is_ready = !reference_ || reference_->compute(runner_, model_.mesh());
       if (state_.owes_validation) validate();
-      if (state_.iteration == 0 && config_.save_iterations.contains(0) && !job_.earlier_state()) {
+      if (is_ready && state_.iteration == 0 && config_.save_iterations.contains(0) &&
+          !job_.earlier_state()) {
         saved_at_ = -1;
         save();
       }
@@ -73,7 +77,7 @@ class Trainer {
       keep_best();
       require_an_update();
       if (outcome_.loss && finished()) {
-        outcome_.test = evaluate_on(Split::kTest, job_.test.get(), 0, job_.test_samples);
+        outcome_.test = evaluate_on(Split::kTest, data_[2], 0, job_.test_samples);
       }
       runner_.wait_for_transfers();
       consensus_.vote();
@@ -92,6 +96,15 @@ class Trainer {
   }
 
  private:
+  void attach_reference() {
+    reference_.emplace(job_);
+    for (size_t split = 0; split < 3; ++split) {
+      if (!data_[split]) continue;
+      with_reference_[split] = reference_->attach(Split(split), *data_[split]);
+      data_[split] = with_reference_[split].get();
+    }
+  }
+
   bool finished() const {
     return state_.iteration >= recipe_.iterations || outcome_.reached_target;
   }
@@ -125,7 +138,7 @@ class Trainer {
     bool whole = false;
     profiler_.watch(state_.iteration, [&] {
       const Stopwatch clock;
-      runner_.load_batch(*job_.train, state_.consumed_samples, record.samples, record.loss_scale);
+      runner_.load_batch(*data_[0], state_.consumed_samples, record.samples, record.loss_scale);
       whole = !consensus_.signal() &&
               runner_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
       if (whole) {
@@ -214,9 +227,8 @@ class Trainer {
     if (!job_.validation) return;
     const int64_t round = config_.keep_best ? 0 : (state_.iteration - 1) / config_.eval_interval;
     note(&MlperfLog::before_evaluation);
-    const auto result = outcome_.validation =
-        evaluate_on(Split::kValid, job_.validation.get(), round * job_.validation_samples,
-                    job_.validation_samples);
+    const auto result = outcome_.validation = evaluate_on(
+        Split::kValid, data_[1], round * job_.validation_samples, job_.validation_samples);
     note([&](MlperfLog& log, int64_t at) { log.after_evaluation(at, result); });
     state_.owes_validation = !result;
     if (!result) return;
@@ -252,7 +264,7 @@ class Trainer {
   // Broken weights must not become the latest checkpoint, or cause the last good one to be pruned.
   void check_weights() {
     try {
-      runner_.load_batch(*job_.train, last_batch_, 1);
+      runner_.load_batch(*data_[0], last_batch_, 1);
     } catch (const SharedError&) {
       return;  // The data has changed, which is a reason to save.
     }
@@ -279,8 +291,10 @@ class Trainer {
                             .data = job_.train_size,
                             .data_digest = job_.data_digest,
                             .base_digest = job_.base_digest};
+    std::map<std::string, std::string> side_files = job_.side_files;
+    if (reference_) side_files[std::string(kReferenceName)] = reference_->file();
     outcome_.checkpoint =
-        job_.destination->save({model_, job_.model, job_.side_files, manifest,
+        job_.destination->save({model_, job_.model, side_files, manifest,
                                 !config_.skip_saving_optimizer, runner_.amax_history().save(),
                                 job_.other_towers ? &job_.other_towers->tensors() : nullptr},
                                consensus_);
@@ -313,6 +327,9 @@ class Trainer {
   const Job& job_;
   const RunConfig& config_;
   const Recipe& recipe_;
+  std::array<const Dataset*, 3> data_{job_.train.get(), job_.validation.get(), job_.test.get()};
+  std::optional<ReferenceLogProbs> reference_;  // For DPO, with the data sets that carry it.
+  std::array<std::unique_ptr<Dataset>, 3> with_reference_;
   Outcome outcome_;
   Model model_;
   StepRunner runner_;

@@ -254,6 +254,41 @@ TEST_P(Conformance, CrossEntropyOfCappedLogits) {
   }
 }
 
+TEST_P(Conformance, Dpo) {
+  constexpr double kBeta = 0.3, kShare = 0.25;
+  // An empty pair, a gap between two, and margins that would overflow a plain formula.
+  const std::vector<int32_t> bounds{0, 1, 2, 2, 40, 90, 90, 90, 90, 95, 120, 130, 130, 131, 140};
+  Matrix losses = random(150, 1, kF32), mask(150), before = random({5, 2}, 1, kF32);
+  for (int64_t t = 0; t < 150; ++t) losses(t) = std::abs(losses(t)) * (mask(t) = t % 7 != 3);
+  before(3, 0) = -2000, before(4, 1) = -2000;
+  const Operand old_weights = random(150, 1, kF32);
+  Matrix weights = old_weights, log_probs(before.shape), metrics(Shape(5, op::Dpo::kMetrics));
+  for (int64_t pair = 0; pair < 5; ++pair) {
+    const int32_t first = bounds[3 * pair], middle = bounds[3 * pair + 1],
+                  end = bounds[3 * pair + 2];
+    for (int32_t t = first; t < end; ++t) log_probs(pair, t >= middle) -= losses(t);
+    const double good = kBeta * (log_probs(pair, 0) - before(pair, 0)),
+                 bad = kBeta * (log_probs(pair, 1) - before(pair, 1));
+    const double values[] = {std::log1p(std::exp(bad - good)), good, bad, double(good > bad)};
+    for (int j = 0; j < 4 && first < end; ++j) metrics(pair, j) = kShare * values[j];
+    for (int32_t t = first; t < end; ++t)
+      weights(t) = mask(t) * (t < middle ? 1 : -1) * kShare * kBeta / (1 + std::exp(good - bad));
+  }
+  const op::Dpo dpo{kBeta,
+                    put(losses, kF32).tensor,
+                    put(mask, kF32).tensor,
+                    put_ids(bounds).as(kI32, {5, 3}),
+                    put(before, kF32).tensor,
+                    put(Matrix(1, kShare), kF32).tensor,
+                    blank(before.shape, kF32),
+                    blank(metrics.shape, kF32),
+                    old_weights.tensor};
+  run(dpo);
+  EXPECT_TRUE(near(dpo.log_probs, log_probs));
+  EXPECT_TRUE(near(dpo.metrics, metrics));
+  EXPECT_TRUE(near(dpo.weights, weights));
+}
+
 TEST_P(Conformance, ABadLogitIsNeverHiddenFromTheLoss) {
   for (const double bad : {NAN, INFINITY}) {
     Matrix logits(Shape(1, 40));

@@ -99,6 +99,18 @@ void soft_cap_on(const op::SoftCap& op, KernelContext& context) {
 }
 MEGALITH_CHOOSE_ROWS(op::SoftCap, soft_cap, x)
 
+void dpo(const op::Dpo& op, KernelContext&) {
+  const float *losses = op.losses.data<float>(), *mask = op.mask.data<float>();
+  for (int64_t pair = 0; pair < op.bounds.rows(); ++pair) {
+    const int32_t* at = op.bounds.data<int32_t>() + 3 * pair;
+    double sums[2] = {};
+    for (int32_t t = at[0]; t < at[2]; ++t) sums[t >= at[1]] += losses[t];
+    const float weight = op.finish_pair(pair, sums[0], sums[1], at[0] == at[2]);
+    for (int32_t t = at[0]; t < at[2]; ++t)
+      op.weights.data<float>()[t] = mask[t] * (t < at[1] ? weight : -weight);
+  }
+}
+
 void logit_summary(const op::LogitSummary& op, KernelContext& context) {
   const int64_t stride = round_up(op.logits.columns(), 16);
   float* scratch = context.scratch(context.size() * stride);
@@ -119,6 +131,7 @@ HWY_AFTER_NAMESPACE();
 namespace megalith::cpu {
 MEGALITH_DISPATCH(op::SoftCap, soft_cap)
 MEGALITH_DISPATCH(op::CrossEntropy, cross_entropy)
+MEGALITH_DISPATCH(op::Dpo, dpo)
 MEGALITH_DISPATCH(op::LogitSummary, logit_summary)
 }  // namespace megalith::cpu
 #endif

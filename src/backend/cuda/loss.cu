@@ -90,6 +90,21 @@ __global__ void soft_cap(const op::SoftCap op) {
   Row(op.x).set(*mine, eight([&](int i) { return soft_capped(x[i], op.cap); }));
 }
 
+// A thread for each pair. A reward is a small difference of long sums, so those are in double
+// precision.
+__global__ void dpo(const op::Dpo op) {
+  const int64_t pair = global_thread();
+  if (pair >= op.bounds.rows()) return;
+  const int64_t first = id_at(op.bounds, 3 * pair), middle = id_at(op.bounds, 3 * pair + 1),
+                end = id_at(op.bounds, 3 * pair + 2);
+  double chosen = 0, rejected = 0;
+  for (int64_t t = first; t < middle; ++t) chosen += float_at(op.losses, t);
+  for (int64_t t = middle; t < end; ++t) rejected += float_at(op.losses, t);
+  const float weight = op.finish_pair(pair, chosen, rejected, first == end);
+  for (int64_t t = first; t < end; ++t)
+    float_at(op.weights, t) = float_at(op.mask, t) * (t < middle ? weight : -weight);
+}
+
 Grid grid_for_rows(ConstTensor logits) {
   const int64_t threads = round_up(ceil_div(logits.columns(), 8), kWarp);
   return {logits.rows(), int(std::min<int64_t>(kLossBlock, threads))};
@@ -107,6 +122,10 @@ void execute(const op::CrossEntropy& op, Stream& stream) {
   with_rows(op.logits.type(), aligned({op.logits.columns()}, {op.logits}), [&]<typename Row>() {
     launch(stream, cross_entropy<Row>, grid_for_rows(op.logits), op);
   });
+}
+
+void execute(const op::Dpo& op, Stream& stream) {
+  launch(stream, dpo, {ceil_div(op.bounds.rows(), kBlock)}, op);
 }
 
 void execute(const op::LogitSummary& op, Stream& stream) {

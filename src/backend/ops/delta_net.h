@@ -9,12 +9,6 @@
 #include "backend/ops/heads.h"
 #include "backend/ops/kv_cache.h"
 
-#ifdef __CUDACC__
-#define MEGALITH_HOST_DEVICE __host__ __device__
-#else
-#define MEGALITH_HOST_DEVICE
-#endif
-
 namespace megalith {
 
 // Where documents begin among the rows of a training batch, as in AttentionMask.

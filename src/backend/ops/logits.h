@@ -1,6 +1,8 @@
 // Operations on logits: the loss, and the choice of the next token.
 #pragma once
 
+#include <cmath>
+
 #include "backend/ops/operand.h"
 
 namespace megalith::op {
@@ -66,6 +68,58 @@ struct LogitSummary {
     MEGALITH_CHECK(is_matrix(logits) && vocab >= 0 && vocab <= logits.columns());
     MEGALITH_CHECK(has_form(labels, DType::kI32, logits.rows()) &&
                    has_form(out, DType::kF32, {logits.rows(), 2}));
+  }
+};
+
+// Direct Preference Optimization (Rafailov et al., 2023). An answer's reward is beta · (its
+// log-probability - the reference model's), and a pair's loss is -log sigmoid(the chosen answer's
+// reward - the rejected one's).
+struct Dpo {
+  enum Metric { kLoss, kChosenReward, kRejectedReward, kIsRight, kMetrics };
+
+  float beta = 0;
+  ConstTensor losses;  // [tokens] fp32: each token's -log p, times `mask`.
+  ConstTensor mask;    // [tokens] fp32: 1 for a token of an answer, and otherwise 0.
+  // [pairs, 3] int32: the chosen answer's first token, the rejected one's, and the end of that.
+  ConstTensor bounds;
+  ConstTensor reference;  // [pairs, 2] fp32: the two log-probabilities under the reference model.
+  ConstTensor share;      // [1] fp32: what a pair counts for in the step's mean.
+  Tensor log_probs;       // [pairs, 2] fp32
+  Tensor metrics;         // [pairs, kMetrics] fp32, times `share`. A pair of no tokens gets zeros.
+  // [tokens] fp32. With these weights, CrossEntropy's gradient is that of the mean loss. Tokens
+  // that are in no pair keep their values.
+  Tensor weights;
+
+  // Writes one pair's results, given its two sums of `losses`, and returns the chosen tokens'
+  // weight.
+  MEGALITH_HOST_DEVICE float finish_pair(int64_t pair, double chosen, double rejected,
+                                         bool is_empty) const {
+    const auto* before = reinterpret_cast<const float*>(reference.address()) + 2 * pair;
+    auto* now = reinterpret_cast<float*>(log_probs.address()) + 2 * pair;
+    auto* out = reinterpret_cast<float*>(metrics.address()) + kMetrics * pair;
+    now[0] = -float(chosen), now[1] = -float(rejected);
+    const float good = beta * (now[0] - before[0]), bad = beta * (now[1] - before[1]),
+                margin = good - bad;
+    const float part = is_empty ? 0 : *reinterpret_cast<const float*>(share.address());
+    out[kLoss] = part * ((margin < 0 ? -margin : 0) + log1pf(expf(-fabsf(margin))));
+    out[kChosenReward] = part * good;
+    out[kRejectedReward] = part * bad;
+    out[kIsRight] = margin > 0 ? part : 0;
+    return part * beta / (1 + expf(margin));
+  }
+
+  static constexpr std::string_view kName = "Dpo";
+  Operands operands() const {
+    return {input(losses), input(mask),       input(bounds),   input(reference),
+            input(share),  output(log_probs), output(metrics), in_place(weights)};
+  }
+  void check() const {
+    MEGALITH_CHECK(has_form(losses, DType::kF32, losses.size()) && is_like(mask, losses) &&
+                   is_like(weights, losses));
+    MEGALITH_CHECK(has_form(bounds, DType::kI32, {bounds.rows(), 3}) && is_scalar(share));
+    MEGALITH_CHECK(has_form(reference, DType::kF32, {bounds.rows(), 2}) &&
+                   is_like(log_probs, reference));
+    MEGALITH_CHECK(has_form(metrics, DType::kF32, {bounds.rows(), kMetrics}));
   }
 };
 

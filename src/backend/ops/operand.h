@@ -7,6 +7,12 @@
 #include "backend/ops/settings.h"
 #include "tensor/tensor.h"
 
+#ifdef __CUDACC__
+#define MEGALITH_HOST_DEVICE __host__ __device__
+#else
+#define MEGALITH_HOST_DEVICE
+#endif
+
 namespace megalith::op {
 
 // A tensor of an operation. It may be absent. Profiles and the GPU's start-up check work from

@@ -25,16 +25,16 @@ std::string digest_of(std::string_view bytes) { return FileDigest::of(bytes).xxh
 // change ids.
 std::string settings_of(const TokenizeJob& job) {
   const ExampleRules& rules = job.config.examples;
-  std::vector<std::string> parts = {
-      version(),
-      job.encoder.identity(),
-      fmt::format("{} {} {}", job.vocab_size, rules.version, rules.train_on_prompt),
-      job.config.json_key,
-      rules.prompt_key,
-      rules.completion_key,
-      rules.messages_key,
-      rules.template_variables,
-      rules.template_date};
+  std::vector<std::string> parts = {version(),
+                                    job.encoder.identity(),
+                                    fmt::format("{} {} {} {}", job.vocab_size, rules.version,
+                                                rules.train_on_prompt, rules.has_preferences()),
+                                    job.config.json_key,
+                                    rules.prompt_key,
+                                    rules.completion_key,
+                                    rules.messages_key,
+                                    rules.template_variables,
+                                    rules.template_date};
   parts.insert(parts.end(), rules.ignored_fields.begin(), rules.ignored_fields.end());
   for (const fs::path& file : job.files)
     parts.push_back(partition_columns(file, job.path) + file.filename().string());

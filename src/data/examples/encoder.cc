@@ -197,7 +197,7 @@ std::vector<WeightedIds> ExampleEncoder::encode_words(const WrittenExample& exam
   const std::vector<ChatMessage>& messages = example.chat.messages;
   WeightedIds sequence;
   if (example.form == Form::kText) {
-    if (!example.text.empty()) append(example.text, 0, 1, end_, sequence);
+    if (!example.text.empty()) append(example.text, example.uncounted_bytes, 1, end_, sequence);
   } else if (const ChatMessage* prompt = rendered_prompt(example)) {
     require_all_rendered(example.chat, *prompt);
     const auto answer_end = chat_->chat_template().traits().answer_end;
@@ -227,7 +227,7 @@ std::vector<Example> ExampleEncoder::encode(WrittenExample example) const {
     }
   }
   // Text with special tokens inside is a rendered chat, or the like.
-  if (example.form == Form::kText) {
+  if (example.form == Form::kText && example.uncounted_bytes == 0) {
     const std::vector<int32_t>& ids = examples[0].ids;
     examples[0].divisible = !verbatim_->has_special(example.text) || ids.size() < 3 ||
                             std::none_of(ids.begin() + 1, ids.end() - 1, [&](int32_t id) {

@@ -86,19 +86,25 @@ class Rows final : public Dataset {
     const std::vector<int32_t> members = row_at(index);
     int32_t at = 0;
     for (const int32_t member : members) {
-      const Example example = state_->examples.read(state_->examples.refs[member]);
-      for (int32_t i = 0; i < example.input_length(); ++i, ++at) {
-        const float weight = example.weights[i + 1];
-        sample.tokens[at] = example.ids[i];
-        sample.labels[at] = weight > 0 ? example.label(i + 1) : 0;
-        sample.positions[at] = i;
-        sample.first_key[at] = at - i;
-        sample.weights[at] = weight;
+      const ExampleRef& ref = state_->examples.refs[member];
+      const std::vector<Example> examples = state_->examples.read_all(ref);
+      if (examples.size() == 2 && sample.pairs)
+        sample.pairs->push_back(
+            {member, at, at + int32_t(examples[0].input_length()), at + ref.input_length});
+      for (const Example& example : examples) {
+        for (int32_t i = 0; i < example.input_length(); ++i, ++at) {
+          const float weight = example.weights[i + 1];
+          sample.tokens[at] = example.ids[i];
+          sample.labels[at] = weight > 0 ? example.label(i + 1) : 0;
+          sample.positions[at] = i;
+          sample.first_key[at] = at - i;
+          sample.weights[at] = weight;
+        }
       }
     }
     // Padding is masked off, unless there is too little of it to be worth a mask.
-    const bool plain =
-        members.size() <= 1 && ((options_.on_gpu && !state_->packs) || length - at <= length / 16);
+    const bool plain = members.size() <= 1 && !state_->examples.has_pairs &&
+                       ((options_.on_gpu && !state_->packs) || length - at <= length / 16);
     for (const int32_t padding = at; at < length; ++at) {
       sample.tokens[at] = sample.labels[at] = sample.positions[at] = 0;
       sample.first_key[at] = plain ? 0 : options_.on_gpu ? padding : at;
@@ -157,7 +163,9 @@ int64_t length_for(const ExampleSplits& splits, const LengthRules& rules) {
 }
 
 PackedExamples::PackedExamples(ExampleList examples, int64_t length, const ExampleRules& rules) {
-  State state{.length = length, .packs = !rules.no_packing, .examples = {examples.files}};
+  State state{.length = length,
+              .packs = !rules.no_packing,
+              .examples = {examples.files, {}, examples.has_pairs}};
   state.examples.refs.reserve(examples.refs.size());
   for (const ExampleRef& ref : examples.refs) fit(ref, rules.long_examples, state);
   examples = {};
@@ -192,7 +200,8 @@ std::string PackedExamples::describe() const {
     input_tokens += ref.input_length, counted += ref.counted;
   return fmt::format(
       "{}, {} tokens, {} counted, in {} of {} (packing efficiency {:.1f}%)",
-      count_of(count, "example"), human_count(input_tokens + count), human_count(counted),
+      count_of(count, examples().has_pairs ? "pair" : "example"),
+      human_count(input_tokens + (examples().has_pairs ? 2 : 1) * count), human_count(counted),
       count_of(rows(), "row"), state_->length,
       100.0 * double(input_tokens) / double(std::max<int64_t>(1, rows()) * state_->length));
 }

@@ -65,7 +65,10 @@ class Gatherer {
   }
 
   ExampleSplits finish() {
-    for (ExampleList& list : splits_.lists) list.files = files_;
+    for (ExampleList& list : splits_.lists) {
+      list.files = files_;
+      list.has_pairs = config_.examples.has_preferences();
+    }
     return std::move(splits_);
   }
 
@@ -115,6 +118,12 @@ class Gatherer {
       row += starts_row(entries[i]);
       parts[split_of[row]]->push_back(
           {file, i, 0, int32_t(entries[i].tokens - 1), int32_t(entries[i].counted)});
+      if (!config_.examples.has_preferences()) continue;
+      ++i;
+      MEGALITH_CHECK(i < entries.size());
+      ExampleRef& pair = parts[split_of[row]]->back();
+      pair.input_length += int32_t(entries[i].tokens - 1);
+      pair.counted += int32_t(entries[i].counted);
     }
   }
 
@@ -156,6 +165,7 @@ class Gatherer {
 
 Example ExampleList::read(const ExampleRef& ref) const {
   Example example = files[ref.file]->read(ref.index);
+  if (has_pairs) return example;
   const auto keep_piece = [&](auto& values) {
     if (values.empty()) return;
     values.erase(values.begin(), values.begin() + ref.first);
@@ -165,6 +175,13 @@ Example ExampleList::read(const ExampleRef& ref) const {
   keep_piece(example.weights);
   keep_piece(example.labels);
   return example;
+}
+
+std::vector<Example> ExampleList::read_all(const ExampleRef& ref) const {
+  std::vector<Example> all;
+  all.push_back(read(ref));
+  if (has_pairs) all.push_back(files[ref.file]->read(ref.index + 1));
+  return all;
 }
 
 void within_memory(const DataConfig& config, const std::function<void()>& work) try {

@@ -7,7 +7,8 @@
 
 namespace megalith {
 
-// An example of a file, or a piece of one.
+// An example of a file, or a piece of one. In a list of pairs it is a chosen example together with
+// the rejected one after it.
 struct ExampleRef {
   uint32_t file = 0, index = 0;
   int32_t first = 0, input_length = 0, counted = 0;
@@ -16,11 +17,13 @@ struct ExampleRef {
 struct ExampleList {
   std::vector<std::shared_ptr<const ExampleFile>> files;
   std::vector<ExampleRef> refs;
+  bool has_pairs = false;
 
   bool is_divisible(const ExampleRef& ref) const {
     return files[ref.file]->entries()[ref.index].flags & ExampleEntry::kDivisible;
   }
-  Example read(const ExampleRef& ref) const;
+  Example read(const ExampleRef& ref) const;  // Of a pair, the chosen one.
+  std::vector<Example> read_all(const ExampleRef& ref) const;
   std::string place(const ExampleRef& ref) const { return files[ref.file]->place(ref.index); }
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/progress.h"
 #include "base/strings.h"
+#include "data/examples/forms/preferences.h"
 #include "data/examples/forms/version1.h"
 #include "data/examples/row_source.h"
 
@@ -118,20 +119,43 @@ class Tokenization {
     if ((uses_[id].load(std::memory_order_relaxed) & use) != use) uses_[id] |= use;
   }
 
-  WrittenExample read(const RawRow& row, ExampleNotes& notes) const {
+  // A row of preferences gives two, and any other row one.
+  std::vector<WrittenExample> read(const RawRow& row, ExampleNotes& notes) const {
     const DataConfig& config = job_.config;
-    if (config.examples.version == 1) return read_version1_example(row, config, job_.vocab_size);
+    if (config.examples.version == 1) return {read_version1_example(row, config, job_.vocab_size)};
     Fields fields = Fields::of_row(row, config.examples.ignored_fields);
-    WrittenExample written = read_example(fields, config, job_.vocab_size);
+    std::vector<WrittenExample> written;
+    if (config.examples.has_preferences()) {
+      std::ranges::move(read_preference(fields, config.examples), std::back_inserter(written));
+    } else {
+      written.push_back(read_example(fields, config, job_.vocab_size));
+    }
     add_names(fields.taken(), notes.read_fields);
     add_names(fields.untaken(), notes.unread_fields);
-    add_names(job_.encoder.unused_fields(written.chat), notes.unread_fields);
+    add_names(job_.encoder.unused_fields(written[0].chat), notes.unread_fields);
     return written;
+  }
+
+  // Returns the examples that have something to learn. A pair gives both of its own, or none.
+  std::vector<Example> encode(std::vector<WrittenExample> written) const {
+    std::vector<Example> all;
+    for (WrittenExample& each : written) {
+      std::vector<Example> examples = job_.encoder.encode(std::move(each));
+      std::erase_if(examples, [](const Example& example) { return example.counted() == 0; });
+      if (examples.empty() || written.size() == 1) return examples;
+      if (examples.size() > 1)
+        refuse(
+            "an answer has several turns, and the chat template rewrites the earlier ones; let the "
+            "two answers differ only in their last turn");
+      all.push_back(std::move(examples[0]));
+    }
+    return all;
   }
 
   void encode(const RawRow& row, const RowBatch& batch, Result& result) try {
     ExampleNotes& notes = result.notes;
-    WrittenExample written = read(row, notes);
+    std::vector<WrittenExample> all = read(row, notes);
+    const WrittenExample& written = all[0];
     const std::vector<ChatMessage>& messages = written.chat.messages;
     std::array<bool, OddRows::kKinds> odd{};
     odd[OddRows::kBlank] = std::ranges::any_of(messages, is_blank);
@@ -148,8 +172,7 @@ class Tokenization {
     const std::string prompt = notes.sample_prompt.empty() ? job_.encoder.prompt_of(written) : "";
 
     int64_t kept = 0;
-    for (const Example& example : job_.encoder.encode(std::move(written))) {
-      if (example.counted() == 0) continue;
+    for (const Example& example : encode(std::move(all))) {
       for (size_t i = 0; i < example.ids.size(); ++i) {
         note_use(example.ids[i], kUsed);
         if (i > 0 && example.weights[i] > 0) note_use(example.label(i), kUsed | kCounted);
@@ -158,7 +181,8 @@ class Tokenization {
     }
     if (kept == 0) odd = {};
     odd[OddRows::kNothingCounts] = kept == 0;
-    odd[OddRows::kSeveralExamples] = kept > 1 && has_messages;
+    odd[OddRows::kSeveralExamples] =
+        kept > 1 && has_messages && !job_.config.examples.has_preferences();
     for (size_t kind = 0; kind < odd.size(); ++kind) {
       if (odd[kind] && notes.odd[kind].count++ == 0) result.first_lines[kind] = row.line;
     }

@@ -115,7 +115,10 @@ std::string dry_run_report(const Job& job, bool as_json) {
     }
     const ExampleList& list = job.examples[0]->examples();
     const ExampleRef& ref = list.refs[i * all / count];
-    report.show(list.read(ref), list.place(ref), job.tokenizer.get());
+    for (size_t k = 0; const Example& example : list.read_all(ref)) {
+      const char* side = !list.has_pairs ? "" : k++ == 0 ? ", chosen" : ", rejected";
+      report.show(example, list.place(ref) + side, job.tokenizer.get());
+    }
   }
   return as_json ? dump_json(report.json) + "\n" : report.text;
 }

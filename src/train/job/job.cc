@@ -10,6 +10,7 @@
 #include "checkpoint/peft/adapter_base.h"
 #include "data/data_kind.h"
 #include "io/whole_file.h"
+#include "train/dpo/reference.h"
 #include "train/job/disk_forecast.h"
 #include "train/job/fingerprint.h"
 #include "train/job/foreign_run.h"
@@ -114,6 +115,7 @@ void Job::prepare() {
   }
   if (!resumes() && earlier_state() && !config.skip_loading_optimizer) require_adam(*source);
   if (!config.save.empty() && world.rank() == 0) require_disk_space_for_checkpoints(*this);
+  if (purpose == Purpose::kCheck && recipe.dpo_beta) const ReferenceLogProbs readable(*this);
   if (purpose == Purpose::kCheck) save_by_default();
   if (plans()) return;
   corpus.reset();
@@ -178,6 +180,14 @@ void Job::open_source() {
   }
   // New adapters start a new run.
   if (config.lora.rank && source && !source->config().spec.lora) takes_only_weights_ = true;
+  // So does DPO on a run that had another objective.
+  if (config.data.examples.has_preferences() && source && source->manifest()) {
+    const Settings& stored = source->manifest()->settings;
+    takes_only_weights_ |=
+        !stored.contains("--objective") || stored.at("--objective") != Values{"dpo"};
+  } else if (config.data.examples.has_preferences() && source) {
+    takes_only_weights_ = true;
+  }
   if (config.lora.rank && !source && opens_data())
     refuse("--lora-rank adapts a trained model; add --load MODEL");
   if (!source) return;

@@ -66,7 +66,7 @@ struct Job {
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
   std::string sample_prompt;  // The prompt of one example, if the data has prompts.
   bool chats = false;         // Whether the data is rendered with a chat template.
-  // The source of the data sets: either examples or a corpus. They are kept only for a dry run.
+  // The source of the data sets: either examples or a corpus. A corpus is kept only for a dry run.
   std::array<std::shared_ptr<const PackedExamples>, 3> examples;
   std::unique_ptr<const Corpus> corpus;
   std::set<std::string> unread_fields;

@@ -41,6 +41,7 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
     if (!config.data.paths.empty()) assume("--split", {"95,5,0"});
     if (!config.length.tokens) assume("--epochs", {"1"});
   }
+  if (config.data.examples.has_preferences()) set_up_dpo();
   for (const std::string& flag : unused_data_flags(config.data)) {
     config.without_effect.push_back(flag);
   }
@@ -57,6 +58,25 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
       chosen.starts_with('/') && !job.given.settings.contains("--chat-template")) {
     chosen.clear();
   }
+}
+
+void TuningSetup::set_up_dpo() {
+  const RunConfig& config = job_.config;
+  const ExampleRules& rules = config.data.examples;
+  if (!job_.source && job_.opens_data())
+    refuse("--objective dpo tunes a trained model; add --load MODEL");
+  for (const auto& [flag, is_given] :
+       {std::pair("--data-kind documents", !has_examples()),
+        {"--train-on-prompt", rules.train_on_prompt},
+        {"--examples-version 1", rules.version == 1},
+        {"--completion-key", !rules.completion_key.empty()},
+        {"--long-examples truncate", rules.long_examples == LongExamples::kTruncate}}) {
+    if (is_given)
+      refuse("{} does not go with --objective dpo, which compares two whole answers; leave it out",
+             flag);
+  }
+  assume("--dpo-beta", {"0.1"});
+  if (job_.source && job_.source->config().spec.lora.dropout > 0) assume("--lora-dropout", {"0"});
 }
 
 void TuningSetup::assume(const std::string& flag, const Values& values) {

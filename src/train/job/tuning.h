@@ -40,6 +40,7 @@ class TuningSetup {
  private:
   bool plans() const { return !job_.opens_data(); }
   void assume(const std::string& flag, const Values& values);
+  void set_up_dpo();
   void open_encoder(std::span<const int32_t> end_tokens);
   void open_cache();
   void pack(ExampleSplits splits, int64_t context);

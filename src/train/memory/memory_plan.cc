@@ -19,6 +19,7 @@ StepShape MemoryPlanInput::step_shape() const {
   const BatchRamp& batch = recipe.batch;
   StepShape shape{recipe.sequence_length, recipe.micro_batch, batch.full, recipe.recomputed_blocks};
   shape.packed = packed;
+  shape.dpo_beta = recipe.dpo_beta;
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;
        size += batch.increment) {
     shape.smaller_batches.push_back(size);

@@ -20,6 +20,21 @@ std::tm local_time() {
   return parts;
 }
 
+// Under TRL's names.
+std::vector<std::pair<std::string, double>> named(const std::optional<Rewards>& rewards) {
+  if (!rewards) return {};
+  return {{"rewards/chosen", rewards->chosen},
+          {"rewards/rejected", rewards->rejected},
+          {"rewards/margins", rewards->margin()},
+          {"rewards/accuracies", rewards->accuracy}};
+}
+
+std::string in_log(const std::optional<Rewards>& rewards) {
+  return rewards ? fmt::format(" reward margin: {:.4f} | reward accuracy: {:.3f} |",
+                               rewards->margin(), rewards->accuracy)
+                 : "";
+}
+
 }  // namespace
 
 Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start,
@@ -38,15 +53,16 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
   const StepResult& result = record.result;
   const double speed = double(record.samples * recipe_.sequence_length) / record.seconds;
   if (metrics_) {
-    const Row row = {{"iteration", state.iteration},
-                     {"loss", result.loss},
-                     {"grad_norm", result.grad_norm},  // null if the step was skipped
-                     {"learning_rate", record.learning_rate},
-                     {"seconds", record.seconds},
-                     {"tokens_per_second", speed},
-                     {"consumed_samples", state.consumed_samples},
-                     {"loss_scale", record.loss_scale},
-                     {"skipped", record.skipped()}};
+    Row row = {{"iteration", state.iteration},
+               {"loss", result.loss},
+               {"grad_norm", result.grad_norm},  // null if the step was skipped
+               {"learning_rate", record.learning_rate},
+               {"seconds", record.seconds},
+               {"tokens_per_second", speed},
+               {"consumed_samples", state.consumed_samples},
+               {"loss_scale", record.loss_scale},
+               {"skipped", record.skipped()}};
+    for (const auto& [name, value] : named(result.rewards)) row[name] = value;
     metrics_->write(row.dump());
   }
   if (events_) {  // Megatron's tags.
@@ -57,6 +73,8 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
     events_->add("iteration-time", state.iteration, record.seconds);
     events_->add("tokens-per-second", state.iteration, speed);
     if (!record.skipped()) events_->add("grad-norm", state.iteration, result.grad_norm);
+    for (const auto& [name, value] : named(result.rewards))
+      events_->add(name, state.iteration, value);
   }
 
   interval_ = {interval_.steps + 1, interval_.skipped + record.skipped(),
@@ -83,7 +101,7 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
       " [{:%F %T}] iteration {:8}/{:8} | consumed samples: {:12} | elapsed time per iteration "
       "(ms): {:.1f} | learning rate: {:.6E} | global batch size: {:5} | lm loss: {:.6E} | loss "
       "scale: {:.1f} |{} number of skipped iterations: {:3} | number of nan iterations:   0 | "
-      "tokens per second: {:.0f} | TFLOP/s: {:.3f} |{} time left: {} |",
+      "tokens per second: {:.0f} | TFLOP/s: {:.3f} |{} time left: {} |{}",
       local_time(), state.iteration, recipe_.iterations, state.consumed_samples,
       1000 * done.seconds / double(done.steps), recipe_.lr.at(state.updated_samples), last.samples,
       done.loss / double(done.steps), state.loss_scale.value,
@@ -91,17 +109,23 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
       done.skipped, speed, flops / 1e12,
       flops_.peak > 0 ? fmt::format(" MFU: {:.1f}% |", 100 * flops / (flops_.peak * flops_.ranks))
                       : "",
-      human_seconds(left / samples_per_second));
+      human_seconds(left / samples_per_second), in_log(last.result.rewards));
 }
 
 void Reporter::evaluation(Split split, const RunState& state, const Evaluation& result) {
   const std::string name = split == Split::kTest ? "test" : "validation";
-  info(" {} loss at iteration {} | lm loss value: {:.6E} | lm loss PPL: {:.6E} | ", name,
-       state.iteration, result.loss, result.perplexity());
+  info(" {} loss at iteration {} | lm loss value: {:.6E} | {} ", name, state.iteration, result.loss,
+       result.rewards ? in_log(result.rewards).substr(1)
+                      : fmt::format("lm loss PPL: {:.6E} |", result.perplexity()));
   if (metrics_ && split == Split::kValid) {
-    metrics_->write(Row{{"iteration", state.iteration}, {"validation_loss", result.loss}}.dump());
+    Row row{{"iteration", state.iteration}, {"validation_loss", result.loss}};
+    for (const auto& [metric, value] : named(result.rewards)) row["validation_" + metric] = value;
+    metrics_->write(row.dump());
   }
-  if (events_) events_->add("lm loss " + name, state.iteration, result.loss);
+  if (!events_) return;
+  events_->add("lm loss " + name, state.iteration, result.loss);
+  for (const auto& [metric, value] : named(result.rewards))
+    events_->add(fmt::format("{} {}", metric, name), state.iteration, value);
 }
 
 }  // namespace megalith

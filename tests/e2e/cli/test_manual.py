@@ -47,6 +47,7 @@ def stand_ins(tmp_path_factory):
         "text.txt book.txt held-out.txt corpus data/a.txt": TEXT,
         "corpus.jsonl books.jsonl books.jsonl.zst": documents,
         "examples.jsonl test.jsonl questions.jsonl": "".join(pairs),
+        "preferences.jsonl": '{"prompt": "Who?", "chosen": "I.", "rejected": "No."}\n' * 40,
         "gsm8k/train.jsonl": '{"question": "Who?", "answer": "I."}\n' * 40,
         "govreport/train.jsonl govreport/validation.jsonl": '{"input_ids": [1, 2, 3]}\n' * 8,
         "test.csv": "question,answer\nWho?,I.\n",

@@ -197,6 +197,18 @@ WrittenExample read_example(Fields& row, const DataConfig& config, int64_t vocab
   refuse_size();
 }
 
+std::string prompt_key_of(const Fields& row, const ExampleRules& rules) {
+  const std::string& named = rules.prompt_key.empty() ? rules.messages_key : rules.prompt_key;
+  if (!named.empty() && !row.has_value(named)) refuse_half(row, named);
+  if (!named.empty()) return named;
+  Names keys = prompt_keys(row.names(/*with_empty=*/false));
+  if (keys.empty())
+    keys = those_among(row.names(/*with_empty=*/false), Names{"messages", "conversations"});
+  if (keys.size() > 1 && keys[0] != "prompt")
+    refuse("each of [{}] may be the prompt; choose one with --prompt-key", join(keys, ", "));
+  return keys.empty() ? "" : keys[0];
+}
+
 bool has_prompt(const Names& names, const std::string& key) {
   return !prompt_field(names, key, /*chats=*/false).empty();
 }

@@ -23,6 +23,7 @@ std::unique_ptr<RowReader> open_rows(const fs::path& path, const DataConfig& con
 struct WrittenExample {
   Form form = Form::kUnknown;
   std::string text;
+  size_t uncounted_bytes = 0;  // At the start of `text`.
   std::vector<Example> ready;
   Chat chat;
   float weight = 1;
@@ -35,6 +36,9 @@ struct WrittenExample {
 };
 
 WrittenExample read_example(Fields& row, const DataConfig& config, int64_t vocab_size);
+
+// The field that holds a pair's prompt, as text or as messages. Empty if the row has none.
+std::string prompt_key_of(const Fields& row, const ExampleRules& rules);
 
 // A row's prompt without its answer, as a text or a chat. `key` may name the field. If `chats` is
 // set, a chat is preferred.

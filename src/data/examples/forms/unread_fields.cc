@@ -12,8 +12,9 @@ using jinja::Value;
 
 [[noreturn]] void refuse_preference(const std::string& key, std::string_view way_out) {
   refuse(
-      "\"{}\" makes this a row of preferences, which Megalith does not train on yet; to train on "
-      "good answers alone, {}",
+      "\"{}\" makes this a row of preferences; to train on chosen and rejected answers, run "
+      "`megalith train --objective dpo` with the same --load and --data-path. To train on good "
+      "answers alone, {}",
       key, way_out);
 }
 
