@@ -36,7 +36,7 @@ def test_ten_steps_match(megalith, lora):
     model = open_model(base)
     if lora:  # One that has been trained, so that the reference is not the base.
         torch.manual_seed(0)
-        config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+        config = LoraConfig(r=3, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
         get_peft_model(model, config).save_pretrained(start := megalith.folder / "adapter")
         model = PeftModel.from_pretrained(open_model(base), start, is_trainable=True)
 
