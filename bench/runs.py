@@ -29,10 +29,18 @@ KEEP_MEMORY = ["env", "GLIBC_TUNABLES=" + ":".join(f"glibc.malloc.{each}" for ea
 
 @dataclass(frozen=True)
 class Run:
-    seconds: float  # The median step, after the warm-up.
     peak_bytes: int  # Resident.
-    losses: list[float]
+    rows: list[dict[str, float]]  # Of its metrics file.
     log: str
+
+    @property
+    def seconds(self) -> float:
+        """The median step, after the warm-up."""
+        return median([row["seconds"] for row in self.rows if "loss" in row][WARM_UP_STEPS:])
+
+    @property
+    def losses(self) -> list[float]:
+        return [row["loss"] for row in self.rows if "loss" in row]
 
     @property
     def steps(self) -> int:
@@ -77,6 +85,4 @@ def measure(command: list[str], may_be_cut: bool = False) -> Run:
             raise OutOfTime
     elif status != 0:
         raise RunFailed(f"{' '.join(command)} failed:\n{text[-3000:]}")
-    rows = [json.loads(line) for line in lines]
-    seconds = median(row["seconds"] for row in rows[WARM_UP_STEPS:])
-    return Run(seconds, usage.ru_maxrss * 1024, [row["loss"] for row in rows], text)
+    return Run(usage.ru_maxrss * 1024, [json.loads(line) for line in lines], text)

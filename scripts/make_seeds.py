@@ -12,6 +12,7 @@ import struct
 import tempfile
 from pathlib import Path
 
+import bitsandbytes.functional
 import numpy
 import pyarrow
 import pyarrow.parquet
@@ -94,6 +95,19 @@ def tensor_files() -> None:
     index = {"weight_map": dict.fromkeys(tensors, "model.safetensors")}
     files = [json.dumps(value).encode() for value in (config, index)]
     write("safetensors/llama", safetensors.torch.save(tensors), *files)
+
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors[name], state = bitsandbytes.functional.quantize_4bit(
+        tensors[name], blocksize=64, compress_statistics=True, quant_type="nf4"
+    )
+    tensors |= {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
+    four_bit = {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+    }
+    config["quantization_config"] = four_bit | {"llm_int8_skip_modules": ["self_attn"]}
+    write("safetensors/4-bit", safetensors.torch.save(tensors), json.dumps(config).encode())
 
 
 def distributed_metadata() -> None:

@@ -3,11 +3,15 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.modules["kernels"] = (
+    None  # With this package, importing bitsandbytes asks the Hub for a kernel.
+)
 
 
 class Megalith:

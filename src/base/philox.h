@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 namespace megalith {
 
@@ -33,5 +35,13 @@ constexpr std::array<uint32_t, 4> draw(RandomKey key, uint32_t block, uint32_t r
 
 // Strictly between 0 and 1, and exact in fp32.
 constexpr float uniform(uint32_t word) { return (float(word >> 9) + 0.5F) * 0x1p-23F; }
+
+// Fisher-Yates. Each `group` of a key gives another order.
+inline void shuffle(std::span<int32_t> values, RandomKey key, uint32_t group) {
+  for (size_t i = values.size(); i-- > 1;) {
+    const auto words = draw(key, uint32_t(i), group, 0);
+    std::swap(values[i], values[(uint64_t{words[0]} << 32 | words[1]) % (i + 1)]);
+  }
+}
 
 }  // namespace megalith

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "checkpoint/hf/bitsandbytes.h"
 #include "checkpoint/hf/matcher.h"
 #include "checkpoint/peft/adapter_base.h"
 #include "checkpoint/peft/trainable_tokens.h"
@@ -49,10 +50,14 @@ Source read_hugging_face(const Location& location, const std::string& name, HubF
       return split_off_other_towers(all, config, file);
     };
   }
+  if (source.config.spec.four_bit && needs == HubFiles::kModel)
+    find_skipped_matrices(TensorFiles(location.file).tensors(), source.config);
   source.weights = [file = location.file, config = source.config](const ParamTable& table) {
     StoredTensors tensors = TensorFiles(file).tensors();
     if (config.is_tower) split_off_other_towers(tensors, config, file);
-    return match_weights(weights_among(tensors, file), file, config, table);
+    NamedLazyTensors named = take_four_bit_tensors(tensors, config, file);
+    named.merge(weights_among(tensors, file));
+    return match_weights(std::move(named), file, config, table);
   };
   return source;
 }
@@ -119,7 +124,8 @@ Source read_base(const AdapterConfig& adapter, HubFiles needs) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::string& base) {
+Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const BaseModel& base_model) {
+  const std::string& base = base_model.name;
   const Location location = locate_checkpoint(locate_model(name, needs));
   if (location.format == Location::Format::kAdapter) {
     std::optional<Manifest> own = read_manifest(location.folder);
@@ -134,7 +140,14 @@ Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::strin
       adapter.base = find_moved_base(adapter.base, location.folder, own->base_digest);
     }
     info("{} is a LoRA adapter on {}", location.folder.string(), adapter.base);
-    source_ = read_adapter(adapter, read_base(adapter, needs));
+    const Source read = read_base(adapter, needs);
+    source_ = read_adapter(adapter,
+                           base_model.in_4bit || adapter.load_in_4bit ? in_four_bits(read) : read);
+    if (own && base_model.in_4bit && !adapter.load_in_4bit && !read.config.spec.four_bit)
+      warn_of(
+          "odd-checkpoint",
+          "{} was trained on a base that was not quantised, so --load-in-4bit changes its results",
+          location.folder.string());
     source_.manifest = std::move(own);
     const std::string stored = manifest() ? manifest()->base_digest : "";
     const bool differs = !stored.empty() && needs == HubFiles::kModel && base_digest() != stored;
@@ -162,6 +175,11 @@ Checkpoint::Checkpoint(const std::string& name, HubFiles needs, const std::strin
   } else {
     if (!base.empty()) info("no effect here: --lora-base ({} is no adapter)", name);
     source_ = read_model(location, name, needs);
+    if (base_model.in_4bit) source_ = in_four_bits(std::move(source_));
+  }
+  if (const auto& four_bit = config().spec.four_bit) {
+    info("the linear layers are in 4 bits: {}, {}", describe(four_bit->format),
+         config().is_quantized_on_load ? "quantised as they load" : "as bitsandbytes saved them");
   }
   if (const auto& own = manifest(); own && own->context && !config().spec.learned_positions) {
     source_.config.spec.max_positions = *own->context;

@@ -3,6 +3,7 @@
 
 #include "checkpoint/native/run_folder.h"
 #include "checkpoint/source.h"
+#include "config/flags/lora.h"
 #include "hub/models.h"
 #include "model/model.h"
 
@@ -11,11 +12,9 @@ namespace megalith {
 // An open checkpoint of a model or a run. Its metadata is read at once, and its tensors on demand.
 class Checkpoint {
  public:
-  // `name` is a checkpoint's folder or file, a folder of checkpoints, or a hub name. `base`
-  // overrides an adapter's base model, and need not be the same files that the adapter was trained
-  // on.
+  // `name` is a checkpoint's folder or file, a folder of checkpoints, or a hub name.
   explicit Checkpoint(const std::string& name, HubFiles needs = HubFiles::kModel,
-                      const std::string& base = "");
+                      const BaseModel& base_model = {});
 
   const std::string& format() const { return source_.format; }
   const fs::path& folder() const { return source_.folder; }

@@ -1,7 +1,5 @@
 #include "checkpoint/loaded_model.h"
 
-#include <numeric>
-
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoint/reshard/shard_loader.h"
@@ -20,24 +18,6 @@ void dry_run(const ModelSpec& spec, const ModelOptions& options, const CacheOpti
   const Model model(spec, options, dry);
   Decoder(model, cache).dry_run();
   const TensorShardLoader room_to_load(model.params());
-}
-
-// Prefills a prompt, and then decodes a token together with a second prompt. Both passes sample
-// with every option turned on.
-void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
-  if (dmc) dmc->offset = 0;  // So that random weights merge.
-  Decoder decoder(model, {.slots = 2, .positions = kMiniatureLength, .dmc = dmc});
-  std::vector<int32_t> ids(kMiniatureLength - 1);
-  std::iota(ids.begin(), ids.end(), 0);
-  const std::span<const int32_t> tokens = ids;
-  for (const auto& feeds : {std::vector<DecodeInput>{{0, tokens}},
-                            std::vector<DecodeInput>{{0, tokens.first(1)}, {1, tokens.last(9)}}}) {
-    for (const DecodeInput& feed : feeds)
-      decoder.cache().reserve(feed.slot, std::ssize(feed.tokens));
-    // Few tokens are left to sample from, so that rounding is very unlikely to change the choice.
-    decoder.run(feeds, {.repetition_penalty = 1.2, .top_k = 5, .top_p = 0.7},
-                std::vector(feeds.size(), SamplingInput{tokens, 0.6F}));
-  }
 }
 
 }  // namespace
@@ -88,8 +68,8 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
   mapped_weights_.load();
   decoder_ = std::make_unique<Decoder>(*model_, cache);
   if (backend.is_gpu()) decoder_->cache().check_last_pages(*model_);
-  info("weights: {} in {}, of which {} mapped from the files; computing in {}",
-       human_bytes(mapped + model_->params().bytes().weights),
+  info("weights: {} in {}{}, of which {} mapped from the files; computing in {}",
+       human_bytes(mapped + model_->params().bytes().weights), spec.four_bit ? "4 bits and " : "",
        name_of(mapped > 0 ? stored_type(weights_) : type_),
        human_bytes(mapped_weights_.mapped_bytes()), name_of(type_));
 }

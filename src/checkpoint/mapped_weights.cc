@@ -23,7 +23,9 @@ MappedWeights::MappedWeights(const Weights& weights, const ParamTable& table, DT
     mapped_bytes_ = 0;
     for (const Param param : table.all()) {
       const LazyTensor& values = weights[param.index];
-      if (values.shape().rank() != 2 || (type != DType::kF32 && type != values.type())) continue;
+      if (values.shape().rank() != 2 || values.is_quantized() ||
+          (type != DType::kF32 && type != values.type()))
+        continue;
       const std::string_view stored = values.as_stored();
       const Tensor copy = stored.empty() ? copies.take(values.type(), values.shape()) : Tensor();
       const std::string& name = table[param].name;

@@ -6,6 +6,7 @@
 #include "base/os/interrupt.h"
 #include "base/strings.h"
 #include "checkpoint/dmc.h"
+#include "checkpoint/hf/bitsandbytes.h"
 #include "checkpoint/load.h"
 #include "checkpoint/peft/adapter.h"
 #include "checkpoint/peft/merge_rounding.h"
@@ -41,7 +42,7 @@ class ConvertCommand final : public Command {
     using enum Conversion::Target;
     table.begin_group("Conversion");
     table.add("--load", "MODEL", load_, "A checkpoint in any format, or a Hugging Face name");
-    add_lora_base_flag(table, lora_base_);
+    add_base_model_flags(table, base_model_);
     table.add("--save", "DIR", save_, "A new folder for the result");
     table.add_choice<Conversion::Target, Conversion::Target>(
         "--to", target_, {{"hf", kHuggingFace}, {"megatron", kMegatron}}, "(default hf)");
@@ -60,13 +61,14 @@ class ConvertCommand final : public Command {
     if (save_.empty()) refuse("there is nowhere to write; add --save DIR");
     const DType type = precision_.type();
     require_new_folder(save_);
-    const Checkpoint checkpoint(load_, HubFiles::kModel, lora_base_);
+    const Checkpoint checkpoint(load_, HubFiles::kModel, base_model_);
     ModelConfig config = checkpoint.config();
     info("model: {}: {}", checkpoint.folder().string(), describe(config.spec));
     warn_of_dmc(checkpoint, "which only Megalith will apply to the copy");
     if (merge_ && !config.spec.lora) refuse("{} is no adapter; leave --merge-lora out", load_);
     if (!merge_ && config.spec.lora)
       refuse("{} is a LoRA adapter; add --merge-lora to make a whole model of it", load_);
+    check_four_bits(checkpoint);
     ParamTable table = table_of(config.spec);
     Weights weights = checkpoint.weights(table);
     const DType stored = weights[table.find("final_norm.weight").index].type();
@@ -82,6 +84,9 @@ class ConvertCommand final : public Command {
       written = choose_merged_type(written, stored, error);
       result["type"] = name_of(*written);
       result["rounding_error"] = written == DType::kF32 ? 0 : error;
+    } else if (config.spec.four_bit) {
+      config.spec = config.spec.base();
+      written = written.value_or(stored);
     }
 
     const Conversion conversion{config,
@@ -105,6 +110,21 @@ class ConvertCommand final : public Command {
   }
 
  private:
+  void check_four_bits(const Checkpoint& checkpoint) const {
+    if (!checkpoint.config().spec.four_bit) return;
+    if (!merge_ && checkpoint.config().is_quantized_on_load)
+      refuse(
+          "convert writes no 4-bit weights; leave --load-in-4bit out, and give it to the command "
+          "that runs the model");
+    for (const auto& [name, tensor] : checkpoint.other_towers()) {
+      if (!is_quant_state(name)) continue;
+      refuse(
+          "{} is in 4 bits, and only the text model can be dequantised; name the original model{}",
+          name, merge_ ? " with --lora-base, and add --load-in-4bit" : "");
+    }
+    info("the result holds the 4-bit model's weights, dequantised");
+  }
+
   // A config that was made from stored args learns its end token here.
   std::map<std::string, std::string> side_files(const Checkpoint& checkpoint,
                                                 ModelConfig& config) const {
@@ -130,7 +150,8 @@ class ConvertCommand final : public Command {
     return files;
   }
 
-  std::string load_, lora_base_, save_;
+  std::string load_, save_;
+  BaseModel base_model_;
   Conversion::Target target_ = Conversion::Target::kHuggingFace;
   Precision precision_;
   TokenizerConfig tokenizer_;

@@ -15,7 +15,7 @@ class EvalCommand final : public Command {
   void declare(FlagTable& table) override {
     table.begin_group("Evaluation");
     table.add("--load", "MODEL", config_.load, "A checkpoint, or a Hugging Face folder or name");
-    add_lora_base_flag(table, config_.lora_base);
+    add_base_model_flags(table, config_.base_model);
     table.add("--seq-length", config_.sequence_length, kSize,
               "Tokens in a window (default the model's context, up to 1024; from the examples)");
     table.add("--micro-batch-size", config_.micro_batch, kSize,

@@ -110,7 +110,7 @@ class GenerateCommand final : public Command {
                                 },
                             .read_user_turn = read_turn};
     const auto backend = config_.common.open();
-    const Checkpoint checkpoint(config_.load, HubFiles::kModel, config_.lora_base);
+    const Checkpoint checkpoint(config_.load, HubFiles::kModel, config_.base_model);
     if (!ignores_file_)
       follow_generation_config(checkpoint.side_file("generation_config.json"), typed, config_);
     generate(config_, checkpoint, *backend, listener);
@@ -122,7 +122,7 @@ class GenerateCommand final : public Command {
     PromptFlags& prompt = config_.prompt;
     table.begin_group("Model and prompts");
     table.add("--load", "MODEL", config_.load, "A checkpoint, or a Hugging Face folder or name");
-    add_lora_base_flag(table, config_.lora_base);
+    add_base_model_flags(table, config_.base_model);
     table.add_custom("--prompt", Flag::Arity::kOne, "TEXT", "The text to continue",
                      [&](const Values& values) { prompt.text = values[0]; });
     table.add_custom("--prompt-tokens", Flag::Arity::kOne, "1,2,3", "Or its ids",

@@ -1,4 +1,5 @@
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "base/log.h"
 #include "base/strings.h"
@@ -49,9 +50,11 @@ class PlanCommand final : public Command {
       fit = {*device_bytes_};
       // A batch size that every layout can divide. Fine-tuning chooses its own.
       if (!config_.global_batch && !job.resumes() && !given.contains("--neox-config")) {
-        recipe.batch.full = job.settings.contains("--global-batch-size")
-                                ? round_up(recipe.batch.full, ranks)
-                                : recipe.micro_batch * ranks;
+        recipe.batch.full =
+            job.settings.contains("--global-batch-size")
+                ? round_up(recipe.batch.full,
+                           std::lcm(int64_t{ranks}, recipe.rollouts ? recipe.rollouts->group : 1))
+                : recipe.micro_batch * ranks;
       }
       Search search{.ranks = ranks,
                     .target = target,

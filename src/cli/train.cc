@@ -121,6 +121,8 @@ class TrainCommand final : public Command {
     if (outcome.loss) add_loss("loss", "loss", *outcome.loss);
     if (outcome.validation)
       add_loss("validation_loss", "validation loss", outcome.validation->loss);
+    if (outcome.validation && job.recipe.rollouts)
+      add_loss("validation_reward", "validation reward", 0 - outcome.validation->loss);
     if (outcome.test) add_loss("test_loss", "test loss", outcome.test->loss);
     if (!outcome.checkpoint.empty()) {
       result["checkpoint"] = outcome.checkpoint.string();
@@ -198,8 +200,13 @@ class TrainCommand final : public Command {
     for (const Flag& flag : table.flags()) {
       const bool repeats = flag.group == "Parallelism" || flag.name == "--fp8-param-gather" ||
                            (flag.group == "Launch" && !flag.help.empty()) ||
-                           flag.name == "--metrics-file" || flag.name == "--tensorboard-dir";
+                           flag.name == "--metrics-file" || flag.name == "--tensorboard-dir" ||
+                           flag.name == "--log-completions";
       if (repeats && given.contains(flag.name)) line += " " + spelt(flag.name, given.at(flag.name));
+    }
+    const std::vector<RewardSpec> rewards = job.config.grpo.reward_specs();
+    if (std::ranges::count(rewards, RewardSpec::kProgram, &RewardSpec::kind) > 0) {
+      for (const RewardSpec& reward : rewards) line += " " + reward.flag();
     }
     return line;
   }

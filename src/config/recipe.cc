@@ -198,6 +198,39 @@ int64_t recomputed_blocks(RunConfig& c, int64_t layers) {
   return c.recompute ? layers : 0;
 }
 
+// Generation has no tensor or pipeline parallelism, and too few tokens in a pass for FP8.
+RolloutRecipe rollout_recipe(const RunConfig& c, const Recipe& recipe) {
+  for (const auto& [flag, is_given] :
+       {std::pair("--tensor-model-parallel-size", recipe.layout.tensor > 1),
+        {"--pipeline-model-parallel-size", recipe.layout.pipeline > 1},
+        {"--fp8-format", recipe.fp8.has_value()},
+        {"--rampup-batch-size", !c.batch_ramp.empty()}}) {
+    if (is_given)
+      refuse(
+          "{} does not go with --objective grpo; leave it out. ZeRO, --lora-rank and "
+          "--load-in-4bit save memory too",
+          flag);
+  }
+  const int64_t group = c.grpo.num_generations;
+  if (recipe.batch.full % group != 0) {
+    refuse(
+        "--global-batch-size {} counts completions, and must hold whole groups of "
+        "--num-generations {}; use {}",
+        recipe.batch.full, group, round_up(recipe.batch.full, std::lcm(group, recipe.layout.data)));
+  }
+  return {group, c.grpo.max_completion_length.value(), c.grpo.sampling_batch, c.grpo.sampling};
+}
+
+void check_four_bits(const RunConfig& c, const ModelSpec& spec) {
+  if (!spec.four_bit) return;
+  if (!spec.lora) {
+    refuse("4-bit weights cannot be trained; add --lora-rank 16 to train adapters on them, or {}",
+           c.lora.base.in_4bit ? "leave --load-in-4bit out"
+                               : "dequantise the model with `megalith convert`");
+  }
+  if (c.fp8.gradient_type) refuse("FP8 does not go with a 4-bit model; add --fp8-format none");
+}
+
 }  // namespace
 
 int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given) {
@@ -223,10 +256,12 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
                 .adam = c.adam};
   c.sequence_length = recipe.sequence_length;
   recipe.layout = make_layout(c.layout, spec, recipe.sequence_length, ranks, c.without_effect);
+  check_four_bits(c, spec);
   recipe.fp8 = choose_fp8(c.fp8, recipe.type, spec, recipe.layout, recipe.sequence_length);
   choose_batches(c, recipe);
 
   if (c.data.examples.has_preferences()) recipe.dpo_beta = float(c.dpo_beta.value_or(0.1));
+  if (c.data.examples.has_prompts()) recipe.rollouts = rollout_recipe(c, recipe);
   // Dropout's noise would drown the small differences that DPO learns from.
   const DropoutProbabilities usual = recipe.dpo_beta ? DropoutProbabilities()
                                      : loaded        ? *loaded
@@ -237,7 +272,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
   // Not every config.json has a key for hidden dropout, so a new model stores it as a flag.
   if (!loaded) c.hidden_dropout = recipe.dropout.hidden;
 
-  if (recipe.dpo_beta) c.lr = c.lr.value_or(spec.lora ? 1e-5 : 1e-6);
+  if (recipe.dpo_beta || recipe.rollouts) c.lr = c.lr.value_or(spec.lora ? 1e-5 : 1e-6);
   c.lr = c.lr.value_or(spec.lora ? 2e-4 : loaded ? 2e-5 : 6e-4);
   recipe.lr = rate_schedule(c, recipe);
   recipe.weight_decay = weight_decay_schedule(c, recipe);

@@ -6,6 +6,13 @@
 
 namespace megalith {
 
+// How GRPO samples its completions.
+struct RolloutRecipe {
+  int64_t group = 0;  // Completions of one prompt.
+  int64_t max_tokens = 0, batch = 0;
+  Sampling sampling;
+};
+
 struct Recipe {
   Layout layout;
   DType type = DType::kF32;
@@ -15,7 +22,8 @@ struct Recipe {
   int64_t iterations = 0, samples = 0;
   int64_t recomputed_blocks = 0;
   uint32_t seed = 0;
-  std::optional<float> dpo_beta;  // Set if the objective is DPO.
+  std::optional<float> dpo_beta;          // Set if the objective is DPO.
+  std::optional<RolloutRecipe> rollouts;  // Set if it is GRPO.
   double init_std = 0, output_init_std = 0;
   DropoutProbabilities dropout;
   AdamSettings adam;

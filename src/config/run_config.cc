@@ -148,6 +148,13 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
     unused("without --save",
            {"--save-interval", "--save-iters", "--keep-last", "--keep-best", "--no-save-optim"});
   if (!c.data.examples.has_preferences()) unused("without --objective dpo", {"--dpo-beta"});
+  if (!c.data.examples.has_prompts()) {
+    if (given.contains("--reward"))
+      refuse("only GRPO takes a --reward; add --objective grpo, or leave the flag out");
+    unused("without --objective grpo",
+           {"--reward-weights", "--reward-timeout", "--num-generations", "--max-completion-length",
+            "--temperature", "--top-k", "--top-p", "--sampling-batch-size", "--log-completions"});
+  }
   if (!c.dry_run) unused("without --dry-run", {"--show-examples"});
   if (c.mlperf_log.empty()) unused("without --mlperf-log", {"--mlperf-submission"});
   if (c.profile.file.empty())
@@ -174,12 +181,14 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
       "Add these to the tokenizer, and grow the embedding and the head to hold them");
   add_model_flags(table, config.model);
   table.begin_group("Objective");
-  table.stored.add_choice<std::optional<Objective>, Objective>(
+  table.stored.add_choice<std::optional<ObjectiveKind>, ObjectiveKind>(
       "--objective", config.data.examples.objective,
-      {{"sft", Objective::kSft}, {"dpo", Objective::kDpo}},
-      "Learn the examples' answers, or to prefer chosen answers to rejected ones (default sft)");
+      {{"sft", ObjectiveKind::kSft}, {"dpo", ObjectiveKind::kDpo}, {"grpo", ObjectiveKind::kGrpo}},
+      "Learn the examples' answers, to prefer chosen answers to rejected ones, or to earn rewards "
+      "(default sft)");
   table.stored.add("--dpo-beta", config.dpo_beta, {1e-6, 1e6},
                    "How closely DPO keeps to the model that it began from (default 0.1)");
+  add_grpo_flags(table, config.grpo);
   add_lora_flags(table, config.lora);
   add_recipe_flags(table, config);
   add_fp8_flags(table, config.fp8);

@@ -5,6 +5,7 @@
 
 #include "config/flags/common.h"
 #include "config/flags/fp8.h"
+#include "config/flags/grpo.h"
 #include "config/flags/launch.h"
 #include "config/flags/layout.h"
 #include "config/flags/lora.h"
@@ -78,6 +79,7 @@ struct RunConfig {
   std::optional<int64_t> recompute_layers;
 
   std::optional<double> dpo_beta;
+  GrpoFlags grpo;
 
   std::string load, pretrained, model_config, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;

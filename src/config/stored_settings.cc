@@ -48,7 +48,9 @@ Settings settings_to_store(const Settings& given, RunConfig resolved) {
   add_train_flags(table, resolved);
   Settings stored;
   for (const Flag& flag : table.flags()) {
-    if (flag.stored != true || (flag.group == "FP8" && !resolved.fp8.gradient_type)) continue;
+    if (flag.stored != true || (flag.group == "FP8" && !resolved.fp8.gradient_type) ||
+        (flag.group == kGrpoGroup && !resolved.data.examples.has_prompts()))
+      continue;
     if (given.contains(flag.name)) {
       stored[flag.name] = anchored(flag, given.at(flag.name));
     } else if (flag.current && !flag.current().empty()) {

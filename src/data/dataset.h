@@ -25,6 +25,20 @@ struct Sample {
   std::vector<SamplePair>* pairs = nullptr;  // Optional. Preference data appends to it.
 };
 
+// What padding attends to. A CPU does the least work for single tokens, and a GPU for few
+// documents.
+enum class Padding { kUnmasked, kOneDocument, kEachAlone };
+
+inline void pad_row(const Sample& sample, int32_t first, Padding padding) {
+  for (int32_t at = first; at < std::ssize(sample.tokens); ++at) {
+    sample.tokens[at] = sample.labels[at] = sample.positions[at] = 0;
+    sample.first_key[at] = padding == Padding::kUnmasked      ? 0
+                           : padding == Padding::kOneDocument ? first
+                                                              : at;
+    sample.weights[at] = 0;
+  }
+}
+
 // Samples in the order that they are served. read() depends on nothing but its index, so any
 // rank, and a resumed run, can ask for any of them.
 class Dataset {

@@ -27,9 +27,9 @@ enum class DataKind { kDocuments, kExamples };
 enum class Holdout { kSpread, kTail };
 enum class LongExamples { kSkip, kTruncate };
 
-// The flags that only examples have.
-enum class Objective { kSft, kDpo };
+enum class ObjectiveKind { kSft, kDpo, kGrpo };
 
+// The flags that only examples have.
 struct ExampleRules {
   static constexpr int64_t kVersion = 2;
 
@@ -44,10 +44,12 @@ struct ExampleRules {
   int64_t version = kVersion;
   bool train_on_prompt = false, no_packing = false;
 
-  std::optional<Objective> objective;
+  std::optional<ObjectiveKind> objective;
 
   // Whether each row gives two examples: its chosen answer, and then its rejected one.
-  bool has_preferences() const { return objective == Objective::kDpo; }
+  bool has_preferences() const { return objective == ObjectiveKind::kDpo; }
+  // Whether the rows are only prompts, which the model answers by itself.
+  bool has_prompts() const { return objective == ObjectiveKind::kGrpo; }
   bool operator==(const ExampleRules&) const = default;
 };
 

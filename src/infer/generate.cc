@@ -32,14 +32,13 @@ class Generator {
         prompt_encoder_(prompt_encoder),
         context_(context),
         cache_(decoder.cache()),
-        batcher_(decoder, config.sampling),
+        engine_(decoder),
         listener_(listener) {}
 
   // Returns the text generated for the last prompt.
   std::string answer(std::span<const Prompt> prompts) {
-    std::vector<Sequence*> sequences;
-    for (const Prompt& prompt : prompts) sequences.push_back(&add(prompt).sequence);
-    batcher_.run(sequences);
+    for (const Prompt& prompt : prompts) engine_.submit(add(prompt).request);
+    while (!engine_.is_idle()) engine_.step();
     std::string text = std::move(answers_.back().result.text);
     answers_.clear();
     delivered_ = 0;
@@ -47,7 +46,7 @@ class Generator {
   }
 
   void report() const {
-    const auto& [prompt, decoding] = batcher_.throughput();
+    const auto& [prompt, decoding] = engine_.throughput();
     info("prompt: {} tokens at {:.1f} a second; decoding: {} tokens at {:.1f} a second; cache: {}",
          human_count(prompt.tokens), prompt.per_second(), human_count(decoding.tokens),
          decoding.per_second(), human_bytes(cache_.peak_bytes()));
@@ -58,7 +57,7 @@ class Generator {
   struct Answer {
     const Prompt& prompt;
     IncrementalDetokenizer detokenizer;
-    Sequence sequence;
+    Request request;
     Generation result;
     Stopwatch clock;  // From its first token.
     std::optional<size_t> shown;
@@ -75,12 +74,12 @@ class Generator {
         Answer{.prompt = prompt,
                .detokenizer = {prompt_encoder_.tokenizer(), before, config_.stops},
                .result = {.prompt_tokens = std::ssize(prompt.ids)}});
-    answer.sequence = {prompt.ids,
-                       {.seed = uint32_t(config_.seed), .site = started_++},
-                       [&](int32_t drawn, ConstTensor) { return step(answer, drawn); },
-                       [&](const Compression& compression, bool cut_short) {
-                         end(answer, compression, cut_short);
-                       }};
+    answer.request = {
+        prompt.ids,
+        config_.sampling,
+        {.seed = uint32_t(config_.seed), .site = started_++},
+        [&](int32_t drawn, ConstTensor) { return step(answer, drawn); },
+        [&](Ending ending, const Compression& compression) { end(answer, ending, compression); }};
     return answer;
   }
 
@@ -96,13 +95,13 @@ class Generator {
         std::ranges::count(prompt_encoder_.end_tokens(answer.prompt), id) > 0) {
       return Finish::kEndToken;
     }
-    answer.sequence.ids.push_back(id);
+    answer.request.ids.push_back(id);
     if (!answer.detokenizer.add(id)) return Finish::kStopString;
     if (std::ssize(answer.result.tokens) == max_new_tokens(config_, answer.prompt)) {
       return Finish::kLength;
     }
     // The last new token is never fed back, so it needs no position.
-    if (std::ssize(answer.sequence.ids) > context_) return Finish::kContext;
+    if (std::ssize(answer.request.ids) > context_) return Finish::kContext;
     return std::nullopt;
   }
 
@@ -120,10 +119,11 @@ class Generator {
     answer.shown = answer.detokenizer.text().size();
   }
 
-  void end(Answer& answer, const Compression& compression, bool cut_short) {
+  void end(Answer& answer, Ending ending, const Compression& compression) {
     Generation& result = answer.result;
+    if (ending == Ending::kNotFinite) fail_on_logits();
     if (result.tokens.empty()) refuse_too_long(answer.prompt);
-    if (cut_short) result.finish = Finish::kCache;
+    if (ending == Ending::kCacheFull) result.finish = Finish::kCache;
     answer.detokenizer.finish();
     answer.ended = true;
     result.text = answer.detokenizer.text();
@@ -132,7 +132,7 @@ class Generator {
     const auto decoded = double(result.tokens.size() - 1);
     result.tokens_per_second =
         decoded > 0 ? decoded / answer.clock.seconds()
-                    : batcher_.throughput().prompt.per_second() / double(result.prompt_tokens);
+                    : engine_.throughput().prompt.per_second() / double(result.prompt_tokens);
     compression_ += compression;
     while (delivered_ < answers_.size() && answers_[delivered_].ended)
       deliver(answers_[delivered_++]);
@@ -140,7 +140,7 @@ class Generator {
 
   void deliver(Answer& answer) {
     Generation& result = answer.result;
-    result.throughput = batcher_.throughput();
+    result.throughput = engine_.throughput();
     result.cache_bytes = cache_.peak_bytes();
     show(answer);
     listener_.done(result);
@@ -162,7 +162,7 @@ class Generator {
   const PromptEncoder& prompt_encoder_;
   int64_t context_;
   KvCache& cache_;
-  Batcher batcher_;
+  Engine engine_;
   const Listener& listener_;
   std::deque<Answer> answers_;
   size_t delivered_ = 0;  // The answer at this index is the one being streamed.
@@ -203,7 +203,7 @@ void converse(Generator& generator, PromptEncoder& prompt_encoder, const Generat
 }  // namespace
 
 void generate(const GenerateConfig& config, Backend& backend, const Listener& listener) {
-  generate(config, Checkpoint(config.load, HubFiles::kModel, config.lora_base), backend, listener);
+  generate(config, Checkpoint(config.load, HubFiles::kModel, config.base_model), backend, listener);
 }
 
 void generate(const GenerateConfig& config, const Checkpoint& checkpoint, Backend& backend,

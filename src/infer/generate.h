@@ -3,13 +3,14 @@
 
 #include "config/flags/common.h"
 #include "config/flags/dmc.h"
-#include "infer/batcher.h"
+#include "infer/engine.h"
 #include "infer/prompts.h"
 
 namespace megalith {
 
 struct GenerateConfig {
-  std::string load, lora_base;
+  std::string load;
+  BaseModel base_model;
   CommonConfig common;
   TokenizerConfig tokenizer;
   Precision precision;

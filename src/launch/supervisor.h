@@ -1,7 +1,7 @@
 // Starts Megalith's own ranks, and watches them until none is left.
 #pragma once
 
-#include "launch/process.h"
+#include "base/os/process.h"
 #include "launch/worker_group.h"
 
 namespace megalith {

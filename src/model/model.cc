@@ -55,6 +55,14 @@ void Model::reach(int64_t positions) const {
   }
 }
 
+// A quantised matrix that fails this is held dequantised, which takes more memory for the same
+// maths.
+bool Model::suits_four_bits(const ParamSpec& param) const {
+  return spec_.four_bit && param.is_linear &&
+         !spec_.four_bit->skipped.contains(param.name.substr(0, param.name.rfind('.'))) &&
+         param.stored_shape(mesh_.layout().tensor).columns() % FourBitRow::kGroup == 0;
+}
+
 const ParamTable& Model::build_units(const ModelOptions& options) {
   const auto begin_unit = [&](const std::string& prefix) {
     table_.begin_unit();
@@ -74,6 +82,10 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
     param.optimizer = frozen ? Optimizer::kFrozen : Optimizer::kAdamW;
     param.type =
         frozen && param.shape.rank() == 2 ? options.frozen_matrix_type.value_or(type_) : type_;
+    if (frozen && suits_four_bits(param)) {
+      param.type = DType::k4Bit;
+      param.four_bit = spec_.four_bit->format;
+    }
     const int layer = param.unit - 1;  // The embedding is the first unit.
     if (!fp8_ || !param.is_linear || !fp8_->covers(layer, spec_.layers())) return;
     param.fp8_scaling = fp8_->weight_scaling();
@@ -83,11 +95,12 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
   return table_;
 }
 
-ConstTensor Model::infer(Batch batch, Arena& slot) const {
+ConstTensor Model::infer(Batch batch, Arena& slot, const std::function<void(int)>& acquire) const {
   batch.shared = take_shared(batch.size(), slot);
   Tensor x = take_hidden_states(batch.size(), slot), y = slot.take_like(x);
   for (int index = 0; index < head_index(); ++index) {
     const Arena::Scope scope(slot);
+    if (acquire) acquire(index);
     call(index, batch, slot, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, x, y); });
     std::swap(x, y);
   }

@@ -67,8 +67,9 @@ class Model {
   }
 
   // Runs all units before the head and returns the hidden states, [tokens, hidden size] in `slot`.
-  // Nothing is saved for a backward pass.
-  ConstTensor infer(Batch batch, Arena& slot) const;
+  // Nothing is saved for a backward pass. Under ZeRO, `acquire` fetches each unit's weights.
+  ConstTensor infer(Batch batch, Arena& slot,
+                    const std::function<void(int unit)>& acquire = {}) const;
 
  private:
   struct RotaryTable {
@@ -78,6 +79,7 @@ class Model {
   };
 
   void fill(const RotaryTable& table, Span rows) const;
+  bool suits_four_bits(const ParamSpec& param) const;
   const ParamTable& build_units(const ModelOptions& options);
   Partition local_tokens() const {
     return mesh_.layout().sequence_parallel ? mesh_.place().tensor : Partition();

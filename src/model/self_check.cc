@@ -1,8 +1,11 @@
 #include "model/self_check.h"
 
+#include <numeric>
+
 #include "backend/cross_check.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "model/cache/decoder.h"
 #include "params/initializer.h"
 
 namespace megalith {
@@ -31,6 +34,7 @@ ModelSpec miniature(const ModelSpec& whole, int64_t multiple, bool twice) {
   spec.hidden_size = round_up(64, multiple) + spec.hidden_size % 8;
   spec.blocks.clear();
   spec.lora.sites.clear();
+  if (spec.four_bit) spec.four_bit = FourBitSpec();
   std::vector<int64_t> kind_of;
   for (const LayerSpec& original : whole.blocks) {
     LayerSpec layer = shrunk(original, multiple);
@@ -58,11 +62,31 @@ ModelSpec miniature(const ModelSpec& whole, int64_t multiple, bool twice) {
 
 }  // namespace
 
+void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
+  if (dmc) dmc->offset = 0;  // So that random weights merge.
+  Decoder decoder(model, {.slots = 2, .positions = kMiniatureLength, .dmc = dmc});
+  std::vector<int32_t> ids(kMiniatureLength - 1);
+  std::iota(ids.begin(), ids.end(), 0);
+  const std::span<const int32_t> tokens = ids;
+  for (const auto& feeds : {std::vector<DecodeInput>{{0, tokens}},
+                            std::vector<DecodeInput>{{0, tokens.first(1)}, {1, tokens.last(9)}}}) {
+    for (const DecodeInput& feed : feeds)
+      decoder.cache().reserve(feed.slot, std::ssize(feed.tokens));
+    // Few tokens are left to sample from, so that rounding is very unlikely to change the choice.
+    const Sampling sampling{.repetition_penalty = 1.2, .top_k = 5, .top_p = 0.7};
+    decoder.run(feeds, std::vector(feeds.size(), SamplingInput{sampling, tokens, 0.6F}));
+  }
+}
+
 void check_device(Backend& backend, const ModelSpec& spec, DType type,
                   const std::function<void(const Model&)>& use, std::optional<Fp8Settings> fp8) {
   if (!backend.is_gpu()) return;
   const bool is_mixed = fp8 && fp8->first_bf16_layers + fp8->last_bf16_layers > 0;
-  const ModelSpec small = miniature(spec, fp8 ? fp8->multiple() : 1, is_mixed);
+  const ModelSpec small = miniature(spec,
+                                    fp8             ? fp8->multiple()
+                                    : spec.four_bit ? FourBitRow::kGroup
+                                                    : 1,
+                                    is_mixed);
   if (fp8) {
     fp8->first_bf16_layers = is_mixed ? small.layers() / 2 : 0;
     fp8->last_bf16_layers = 0;

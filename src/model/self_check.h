@@ -14,4 +14,8 @@ void check_device(Backend& backend, const ModelSpec& spec, DType type,
                   const std::function<void(const Model&)>& use,
                   std::optional<Fp8Settings> fp8 = {});
 
+// A `use` for generation. It prefills a prompt, and then decodes a token together with a second
+// prompt. Both passes sample with every option turned on.
+void decode_miniature(const Model& model, std::optional<Dmc> dmc = {});
+
 }  // namespace megalith

@@ -152,6 +152,7 @@ int64_t ModelSpec::count_delta_nets() const {
 ModelSpec ModelSpec::base() const {
   ModelSpec plain = *this;
   plain.lora = {};
+  plain.four_bit.reset();
   return plain;
 }
 

@@ -46,6 +46,15 @@ struct LoraSpec {
   bool operator==(const LoraSpec&) const = default;
 };
 
+// The frozen weights of a model's linear layers, other than its head, are quantised to 4 bits.
+struct FourBitSpec {
+  FourBitFormat format;
+  // The matrices that the model's files hold in more bits, wholly or in part: "blocks.0.mlp.up".
+  std::set<std::string> skipped;
+
+  bool operator==(const FourBitSpec&) const = default;
+};
+
 struct NormSpec {
   NormKind kind = NormKind::kLayer;  // LayerNorm has a bias and RMSNorm none.
   double epsilon = 1e-5;
@@ -127,6 +136,7 @@ struct ModelSpec {
   // If not 0, a second embedding gives each layer an input of this size, as in Gemma 4.
   int64_t per_layer_size = 0;
   LoraSpec lora;
+  std::optional<FourBitSpec> four_bit;
 
   // Gives the model `count` copies of `layer`, and a final norm like that layer's. If that is too
   // many layers, the error names `origin`.
@@ -138,7 +148,7 @@ struct ModelSpec {
   Positions positions() const;                     // kRotary if any layer is.
   int64_t widest_window() const;                   // 0 if no layer has one.
   int64_t count_delta_nets() const;
-  ModelSpec base() const;  // Without adapters.
+  ModelSpec base() const;  // Without adapters, and not quantised.
   bool operator==(const ModelSpec&) const = default;
 };
 

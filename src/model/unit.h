@@ -36,15 +36,7 @@ struct DelayedAmax {
   Tensor seen;       // The largest magnitudes so far in this step.
 };
 
-// A micro-batch's pairs of answers, for op::Dpo. The first three tensors are as it takes them.
-struct Pairs {
-  ConstTensor bounds, reference, share;
-  float beta = 0;
-  Tensor log_probs;  // The head writes these,
-  Tensor totals;     // and adds the pairs' metrics to these.
-
-  explicit operator bool() const { return bool(bounds); }
-};
+struct Pass;
 
 // A micro-batch: token ids, attention boundaries, labels and loss weights. Tensors are [tokens] and
 // on the device unless noted.
@@ -61,7 +53,11 @@ struct Batch {
   ConstTensor labels;         // [scored], as are the next two.
   ConstTensor weights;        // Already divided by the counted tokens of the global batch.
   Tensor losses;              // The head writes each token's weighted loss here.
-  Pairs pairs;                // If there are any, the loss is DPO's, and `weights` are 1 or 0.
+  Tensor correct;             // And its weight here, if its label was the likeliest. Optional.
+  float temperature = 1;      // Divides the logits.
+  // For a loss that is a function of the tokens' log-probabilities. It is called when `losses` has
+  // been written, and returns the weights with which a cross-entropy has that loss's gradient.
+  std::function<ConstTensor(const Pass&)> reweigh;
 
   // [tokens, SharedColumns::width]: activations that a unit leaves for later ones, beside the
   // residual stream, and their gradient. Most models have none.

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kEmbeddingSite = 0;
 constexpr int64_t block_site(int64_t layer, int index) { return 1 + 3 * layer + index; }
 
-// Vocabulary-parallel cross-entropy: the ranks exchange two numbers for each token in place of
+// Vocabulary-parallel cross-entropy: the ranks exchange three numbers for each token in place of
 // their logits.
 ConstTensor summarise(const Pass& pass, ConstTensor logits, ConstTensor labels, Span ids,
                       Tensor buffer) {
@@ -190,17 +190,18 @@ LmHead::LmHead(const LayerContext& context, const TokenMatrix& embedding)
                                           : TokenMatrix(context, "head", context.model.hidden_size,
                                                         context.model.lora.tokens.head)) {}
 
-// The logits' scale is applied here, where there are far fewer numbers.
+// The logits' scale and temperature are applied here, where there are far fewer numbers. The
+// temperature then divides their cap too.
 Tensor LmHead::normalise(const Pass& pass, ConstTensor x, Tensor stats) const {
   const Tensor normed = pass.scratch.take_like(x);
   norm_.forward(pass, x, stats, normed);
-  if (scale_ != 1) pass.run(op::Scale{normed, normed, scale_});
+  if (scale(pass) != 1) pass.run(op::Scale{normed, normed, scale(pass)});
   return normed;
 }
 
 void LmHead::project(const Pass& pass, ConstTensor normed, Tensor logits) const {
   vocabulary_.project(pass, normed, logits);
-  if (cap_ > 0) pass.run(op::SoftCap{logits, cap_});
+  if (cap_ > 0) pass.run(op::SoftCap{logits, cap(pass)});
 }
 
 void LmHead::logits(const Pass& pass, ConstTensor x, Tensor out) const {
@@ -217,25 +218,17 @@ void LmHead::backward(const Pass& pass, ConstTensor x, ConstTensor, Tensor dx) c
   Pass at_once = pass;  // The ranks must score the same tokens together.
   at_once.overlap = false;
   reduce_rows(at_once, d_normed, [&](Partition, Tensor rows) { score(pass, all, rows); });
-  if (scale_ != 1) pass.run(op::Scale{d_normed, d_normed, scale_});
+  if (scale(pass) != 1) pass.run(op::Scale{d_normed, d_normed, scale(pass)});
   norm_.backward(pass, x, stats, d_normed, {}, dx);
 }
 
-// DPO's gradient is a cross-entropy's, with weights that depend on whole answers. So the logits are
-// made twice: first for those weights, and then for the gradient.
+// If the weights depend on the log-probabilities, the logits are made twice: first for those
+// weights, and then for the gradient.
 void LmHead::score(const Pass& pass, ConstTensor normed, Tensor d_normed) const {
   const Batch& batch = pass.batch;
-  const Pairs& pairs = batch.pairs;
-  if (!pairs) return cross_entropy(pass, normed, batch.weights, d_normed);
-  const Tensor weights =
-      pass.scratch.take(DType::kF32, batch.size()).slice(0, batch.weights.size());
-  const Tensor metrics = pass.scratch.take(DType::kF32, {batch.size(), op::Dpo::kMetrics})
-                             .slice(0, pairs.bounds.rows());
+  if (!batch.reweigh) return cross_entropy(pass, normed, batch.weights, d_normed);
   cross_entropy(pass, normed, batch.weights, {});
-  pass.run(op::Fill{weights});
-  pass.run(op::Dpo{pairs.beta, batch.losses, batch.weights, pairs.bounds, pairs.reference,
-                   pairs.share, pairs.log_probs, metrics, weights});
-  pass.run(op::ColumnSum{metrics, pairs.totals});
+  const ConstTensor weights = batch.reweigh(pass);
   if (d_normed) cross_entropy(pass, normed, weights, d_normed);
 }
 
@@ -250,7 +243,8 @@ void LmHead::cross_entropy(const Pass& pass, ConstTensor normed, ConstTensor wei
   const int64_t most =
       std::min(batch.size(), std::clamp<int64_t>(round_up(batch.size() / 4, 64), 512, 8192));
   const Tensor all_logits = pass.scratch.take(pass.type, {most, columns()});
-  const Tensor all_summaries = pass.scratch.take(DType::kF32, {pass.tensor.size() * most, 2});
+  const Tensor all_summaries =
+      pass.scratch.take(DType::kF32, {pass.tensor.size() * most, op::kSummaryWidth});
   const int64_t scored = batch.labels.size(), chunk = std::min(most, even_piece(scored, most, 32));
 
   // A chunk's gradient overwrites its input rows.
@@ -272,7 +266,8 @@ void LmHead::cross_entropy(const Pass& pass, ConstTensor normed, ConstTensor wei
                               .loss_scale = d_normed ? batch.loss_scale : ConstTensor(),
                               .first_id = ids.first,
                               .summaries = summarise(pass, logits, labels, ids, all_summaries),
-                              .soft_cap = cap_});
+                              .soft_cap = cap(pass),
+                              .correct = batch.correct.slice(first, count)});
     if (!d_normed) continue;
     vocabulary_.project_backward(pass, x.slice(first, count), logits, dx.slice(first, count));
   }

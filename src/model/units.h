@@ -85,6 +85,8 @@ class LmHead final : public Unit {
   }  // This rank's vocabulary, then alignment.
 
  private:
+  float scale(const Pass& pass) const { return scale_ / pass.batch.temperature; }
+  float cap(const Pass& pass) const { return cap_ / pass.batch.temperature; }
   Tensor normalise(const Pass& pass, ConstTensor x, Tensor stats) const;
   void project(const Pass& pass, ConstTensor normed, Tensor logits) const;
   void score(const Pass& pass, ConstTensor normed, Tensor d_normed) const;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "params/four_bit_tensor.h"
+
 namespace megalith {
 namespace {
 
@@ -100,7 +102,8 @@ void ParamInitializer::fill(Param param, const std::vector<LocalShard>& targets,
   const Span kept = targets.back().span();
   const ParamTable& table = params_.table();
   for (const Tile& tile : table[param].tiles(table.place().tensor)) {
-    const int64_t width = tile.columns.size(), most = kPiece / width;
+    const int64_t width = table.shape_in_memory(param).columns(),
+                  most = kPiece / tile.columns.size();
     const int64_t origin =
         table.position(param).span.first + (tile.stored_row - tile.rows.first) * width;
     const Span wanted = rows.within(tile.rows);
@@ -120,10 +123,31 @@ void ParamInitializer::fill(Param param, const std::vector<LocalShard>& targets,
   }
 }
 
+// Only the start-up check's miniature model has 4-bit weights that are not loaded.
+void ParamInitializer::initialise_four_bit(Param param, RandomKey key) const {
+  ParamSpec spec = params_.table()[param];
+  spec.bound = std::sqrt(3.0F) * spec.init_std;
+  const FourBitTensor tensor = quantize_to_nf4(
+      spec.shape,
+      [&](Span rows, float* to) {
+        std::ranges::copy(draw_uniform(key, spec, rows, {0, spec.shape.columns()}), to);
+      },
+      spec.name);
+  const int64_t width = params_.table().shape_in_memory(param).columns();
+  std::string bytes;
+  fill(param, Role::kWeight, {0, spec.shape.rows()}, [&](Span rows, Span columns) {
+    bytes.resize(rows.size() * width);
+    for (int64_t i = 0; i < rows.size(); ++i)
+      tensor.write_row(rows.first + i, columns, &bytes[i * width]);
+    return Tensor::on_host(bytes.data(), DType::k4Bit, {rows.size(), width});
+  });
+}
+
 void ParamInitializer::initialise(Param param, uint32_t seed) const {
   constexpr uint32_t kBeforeAllSteps = 0xFFFFFFFF;  // Keeps these draws apart from dropout's.
   const ParamSpec& spec = params_.table()[param];
   const RandomKey key{seed, kBeforeAllSteps, site_of(spec.name)};
+  if (spec.type == DType::k4Bit) return initialise_four_bit(param, key);
   std::vector<float> drawn;  // Only small parameters, such as adapters, are uniform.
   fill(param, params_.source_role(param), {0, spec.shape.rows()}, [&](Span rows, Span columns) {
     const Tensor values = landed_.as(DType::kF32, {rows.size(), columns.size()});

@@ -12,7 +12,7 @@ class ParamInitializer {
   static constexpr int64_t kPiece = 1 << 20;  // Elements. No valid spec has a longer row.
 
   // Returns a rectangle of the unsharded parameter, of at most kPiece elements, on the host or
-  // device.
+  // device. For a 4-bit parameter, each of its rows is a FourBitRow.
   using Source = std::function<ConstTensor(Span rows, Span columns)>;
 
   explicit ParamInitializer(const ParamStore& params);
@@ -32,6 +32,7 @@ class ParamInitializer {
   void fill(Param param, const std::vector<LocalShard>& targets, Span rows,
             const Source& source) const;
   void fill_fp8(Param param, const LocalShard& target, const Source& source) const;
+  void initialise_four_bit(Param param, RandomKey key) const;
 
   const ParamStore& params_;
   Queue& queue_;

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "params/four_bit_tensor.h"
+
 namespace megalith {
 
 ParamStore::ParamStore(const ParamTable& table, Workspace& workspace)
@@ -22,6 +24,17 @@ ParamStore::ParamStore(const ParamTable& table, Workspace& workspace)
         layout.frozen() ? Tensor() : gradients[window].slice(earlier_gradients, layout.size)));
   }
   take_scales();
+  take_codebook();
+}
+
+// A model has one 4-bit format.
+void ParamStore::take_codebook() {
+  const auto bucket = std::ranges::find(table_.buckets(), DType::k4Bit, &BucketLayout::type);
+  if (bucket == table_.buckets().end()) return;
+  const float* values = codebook_of(table_[bucket->params[0]].four_bit).data();
+  codebook_ = zeros(DType::kF32, kCodebookSize, /*on_host=*/false, bytes_.weights);
+  workspace_.queue().run(
+      op::Copy{ConstTensor::on_host(values, DType::kF32, kCodebookSize), codebook_});
 }
 
 void ParamStore::take_scales() {
@@ -160,7 +173,7 @@ Tensor ParamStore::whole(Param param, Tensor Bucket::*buffer) const {
   const Bucket* bucket = bucket_of(param);
   MEGALITH_CHECK(bucket != nullptr);
   const Tensor flat = LocalShard{bucket->*buffer}.at(table_.position(param).span);
-  return flat ? flat.as(flat.type(), table_.stored_shape(param)) : flat;
+  return flat ? flat.as(flat.type(), table_.shape_in_memory(param)) : flat;
 }
 
 }  // namespace megalith

@@ -44,6 +44,9 @@ class ParamStore {
   ConstTensor weight(Param param) const;
   Tensor gradient(Param param) const { return whole(param, &Bucket::gradients); }
   ConstScaled scaled_weight(Param param) const;  // With its scales, if it is stored in FP8.
+  FourBitMatrix four_bit_weight(Param param) const {
+    return {weight(param), codebook_, table_.four_bit_row(param)};
+  }
 
   // The scales of all the weights that this stage stores in FP8, and one weight's range of them.
   // ZeRO does not shard them.
@@ -77,13 +80,14 @@ class ParamStore {
   Tensor zeros(DType type, int64_t size, bool on_host, int64_t& tally);
   Windows take_windows(Role role);
   void take_scales();
+  void take_codebook();
   Bucket take_bucket(const BucketLayout& layout, Tensor weights, Tensor gradients);
 
   const ParamTable& table_;
   Workspace& workspace_;
   StateBytes bytes_;
   std::vector<Bucket> buckets_;
-  Tensor scales_;
+  Tensor scales_, codebook_;
   std::vector<Span> scale_spans_;
 };
 

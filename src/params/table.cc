@@ -62,7 +62,7 @@ void ParamTable::pack() {
     for (const Param param : units_[unit].own)
       policies.emplace((*this)[param].optimizer, (*this)[param].type);
     for (const auto& [optimizer, type] : policies) {
-      const int64_t aligned = is_fp8(type) ? kAlignment : kAlignment / 2;  // In elements.
+      const int64_t aligned = size_of(type) == 1 ? kAlignment : kAlignment / 2;  // In elements.
       BucketLayout bucket{.unit = unit, .optimizer = optimizer, .type = type};
       for (const bool decays : {true, false}) {
         for (const Param param : units_[unit].own) {
@@ -71,7 +71,7 @@ void ParamTable::pack() {
               spec.decays() != decays)
             continue;
           const int64_t first = bucket.size;
-          bucket.size += round_up(stored_shape(param).size(), aligned);
+          bucket.size += round_up(shape_in_memory(param).size(), aligned);
           bucket.params.push_back(param);
           positions_[param.index] = {int(buckets_.size()), {first, bucket.size}};
         }
@@ -86,6 +86,12 @@ void ParamTable::pack() {
     positions_[param.index].fp8_index = int(fp8_params_.size());
     fp8_params_.push_back(param);
   }
+}
+
+Shape ParamTable::shape_in_memory(Param param) const {
+  const Shape shape = stored_shape(param);
+  return (*this)[param].type == DType::k4Bit ? Shape(shape.rows(), four_bit_row(param).bytes())
+                                             : shape;
 }
 
 Param ParamTable::find(std::string_view name) const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/ops/four_bit.h"
 #include "backend/ops/fp8.h"
 #include "comm/layout.h"
 #include "params/policy.h"
@@ -64,6 +65,7 @@ struct ParamSpec {
   DType type = DType::kF32;            // Of the stored weight.
   DType wide_type = DType::kBF16;      // What a weight that is stored in FP8 is cast from.
   std::optional<Scaling> fp8_scaling;  // Set if its matmuls are in FP8, whatever it is stored in.
+  FourBitFormat four_bit;              // If its type is k4Bit.
   Optimizer optimizer = Optimizer::kAdamW;
   ConstTensor mapped;  // Its values, if they lie outside the buckets.
 
@@ -123,6 +125,11 @@ class ParamTable {
 
   const ParamSpec& operator[](Param param) const { return specs_[param.index]; }
   Shape stored_shape(Param param) const { return (*this)[param].stored_shape(layout_.tensor); }
+  // The same in elements of its type, which differs only for a 4-bit matrix.
+  Shape shape_in_memory(Param param) const;
+  FourBitRow four_bit_row(Param param) const {
+    return {stored_shape(param).columns(), (*this)[param].four_bit.double_quant};
+  }
   Param find(std::string_view name) const;
   std::vector<Param> all() const;
   const std::vector<Param>& fp8_params() const { return fp8_params_; }  // With an `fp8_scaling`.

@@ -228,10 +228,11 @@ std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const S
     const Recipe& own = plan_input.recipe;
     Layout appended = own.layout;  // The job's own switches stay on its command line.
     appended.tensor = tensor;
+    if (own.rollouts && tensor > 1) break;
     if (own.fp8 && !why_not_fp8(*own.fp8, plan_input.spec, appended, own.sequence_length).empty())
       continue;
     for (int pipeline = 1; pipeline <= plan_input.spec.layers(); ++pipeline) {
-      if (ranks / tensor % pipeline != 0) continue;
+      if (ranks / tensor % pipeline != 0 || (own.rollouts && pipeline > 1)) continue;
       const int64_t data = ranks / tensor / pipeline;
       Recipe recipe = plan_input.recipe;
       while (search.may_lower_micro_batch && recipe.micro_batch > 1 &&

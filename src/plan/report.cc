@@ -116,7 +116,8 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
   std::string text = fmt::format(
       "model: {} parameters in {}; {}\nlayout: {}\nstep: {} x {} tokens, as {} micro-batch{} of {} "
       "on each rank{}\n\n{}",
-      human_count(plan.stages[0].parameters), recipe.precision(), describe(spec),
+      human_count(plan.stages[0].parameters),
+      recipe.precision() + (spec.four_bit ? " and 4 bits" : ""), describe(spec),
       describe(recipe.layout, spec.layers()), recipe.batch.full, recipe.sequence_length,
       recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
       recipe.recomputed_blocks > 0 ? ", with recomputation" : "", memory_table(plan));
@@ -125,6 +126,10 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
   text += fmt::format(
       "\nA rank runs up to {} operations a step, which take {:.4g} TFLOP and move {} or more.\n",
       human_count(work.calls), work.flops / 1e12, human_bytes(int64_t(work.bytes)));
+  if (recipe.rollouts)
+    text +=
+        "Sampling comes on top of that. Its KV cache shares the activations' memory, and is "
+        "counted there.\n";
   if (recipe.layout.ranks() > 1) {
     text += fmt::format(
         "A rank sends up to {} a step: {} to tensor ranks, {} to stages, {} to data ranks.\n",

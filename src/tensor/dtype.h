@@ -7,13 +7,14 @@
 
 namespace megalith {
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kU8, kE4M3, kE5M2 };
+// An element of k4Bit is one byte of a quantised row; see backend/ops/four_bit.h.
+enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kU8, kE4M3, kE5M2, k4Bit };
 
 constexpr bool is_fp8(DType type) { return type == DType::kE4M3 || type == DType::kE5M2; }
 constexpr float largest_of(DType fp8) { return fp8 == DType::kE4M3 ? 448 : 57344; }
 
 constexpr int64_t size_of(DType type) {
-  if (type == DType::kU8 || is_fp8(type)) return 1;
+  if (type == DType::kU8 || type == DType::k4Bit || is_fp8(type)) return 1;
   return type == DType::kBF16 || type == DType::kF16 ? 2 : 4;
 }
 
@@ -23,7 +24,8 @@ constexpr bool is_float(DType type) {
 }
 
 constexpr std::string_view name_of(DType type) {
-  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32", "uint8", "e4m3", "e5m2"};
+  constexpr std::string_view kNames[] = {"fp32",  "bf16", "fp16", "int32",
+                                         "uint8", "e4m3", "e5m2", "4-bit"};
   return kNames[static_cast<int>(type)];
 }
 

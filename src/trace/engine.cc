@@ -55,7 +55,7 @@ void load_and_generate(const EngineConfig& config) {
   // Memory that becomes executable is a finding, and only the sample should raise one.
   Pattern::never_compile();
   GenerateConfig run = config.generation;
-  const Checkpoint checkpoint(run.load, HubFiles::kModel, config.base);
+  const Checkpoint checkpoint(run.load, HubFiles::kModel, {config.base});
   const ModelSpec& spec = checkpoint.config().spec;
   const int64_t parameters = table_of(spec).count();
   require_size(config.size, parameters);

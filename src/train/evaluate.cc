@@ -21,7 +21,7 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
                                    int64_t count) {
   Progress progress("evaluating samples", count);
   double sum = 0, tokens = 0;
-  Rewards rewards;
+  Evaluation all;
   for (int64_t done = 0; done < count; done += runner.shape().global_batch) {
     runner.load_batch(data, first + done, std::min(runner.shape().global_batch, count - done));
     runner.queue_loss();
@@ -29,15 +29,18 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
     if (runner.consensus().signal()) return std::nullopt;
     sum += result.loss * result.tokens;
     tokens += result.tokens;
-    for (double Rewards::*mean : {&Rewards::chosen, &Rewards::rejected, &Rewards::accuracy}) {
-      if (result.rewards)
-        rewards.*mean += (*result.rewards.*mean - rewards.*mean) * result.tokens / tokens;
-    }
+    const auto add = [&](double& mean, double value) {
+      if (result.tokens > 0) mean += (value - mean) * result.tokens / tokens;
+    };
+    if (done == 0) all = {.accuracy = result.accuracy, .metrics = result.metrics};
+    if (all.accuracy) add(*all.accuracy, result.accuracy.value());
+    for (size_t i = 0; i < all.metrics.size(); ++i)
+      add(all.metrics[i].value, result.metrics[i].value);
     progress.update(std::min(count, done + runner.shape().global_batch));
   }
-  return Evaluation{.loss = sum / tokens,
-                    .tokens = std::llround(tokens),
-                    .rewards = runner.shape().dpo_beta ? std::optional(rewards) : std::nullopt};
+  all.loss = sum / tokens;
+  all.tokens = std::llround(tokens);
+  return all;
 }
 
 namespace {
@@ -76,7 +79,8 @@ StepRunner make_self_check_runner(const Model& model, const StepShape& job) {
   StepRunner runner(model, {.sequence_length = length,
                             .micro_batch = kSamples,
                             .global_batch = kSamples,
-                            .dpo_beta = job.dpo_beta});
+                            .dpo_beta = job.dpo_beta,
+                            .temperature = job.temperature});
   // The scale keeps fp16 gradients clear of the subnormals.
   runner.load_batch(*rows, 0, kSamples, /*loss_scale=*/256);
   return runner;
@@ -252,7 +256,7 @@ Evaluation score_through_cache(Decoder& decoder, const EvalData& data, int64_t s
 }  // namespace
 
 Evaluation evaluate_model(EvalConfig config, Backend& backend) {
-  const Checkpoint checkpoint(config.load, HubFiles::kModel, config.lora_base);
+  const Checkpoint checkpoint(config.load, HubFiles::kModel, config.base_model);
   info("model: {}: {}", checkpoint.folder().string(), describe(checkpoint.config().spec));
   const std::optional<Dmc> dmc = choose_dmc(config.dmc, checkpoint, config.load);
   const EvalData data = open_data(config, checkpoint, backend.is_gpu());

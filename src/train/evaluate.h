@@ -13,7 +13,8 @@ struct Evaluation {
   int64_t tokens = 0;
   std::vector<double> compression_by_layer;  // With DMC.
   double compression = 1;
-  std::optional<Rewards> rewards;  // With DPO, where `tokens` counts pairs.
+  std::optional<double> accuracy;  // These two are as in StepResult.
+  Metrics metrics;
 
   double perplexity() const { return std::exp(loss); }
 };
@@ -28,7 +29,8 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
 StepRunner make_self_check_runner(const Model& model, const StepShape& job);
 
 struct EvalConfig {
-  std::string load, lora_base;
+  std::string load;
+  BaseModel base_model;
   CommonConfig common;
   TokenizerConfig tokenizer;
   DataConfig data;

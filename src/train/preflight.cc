@@ -35,6 +35,12 @@ void announce_layout(const Job& job, const MemoryPlan& plan) {
        layout.ranks() > 1 ? " on rank 0" : "", human_bytes(plan.device()), human_bytes(plan.state),
        human_bytes(plan.activations + plan.scratch),
        offloads(layout) ? fmt::format(", and {} on the host", human_bytes(plan.host)) : "");
+  if (job.recipe.rollouts &&
+      (layout.offload_weights || (layout.zero_stage == 3 && layout.data > 1))) {
+    warn_of("slow",
+            "sampling fetches all the weights again for each token; if they fit, use --zero-stage "
+            "2 and no --offload-param");
+  }
   constexpr double kWasteful = 0.4;
   if (const double bubble = pipeline_bubble(job.plan_input()); bubble > kWasteful) {
     warn_of(
@@ -85,6 +91,7 @@ void check_training(const Job& job, Backend& backend) {
       runner.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
       runner.finish();
     }
+    if (recipe.rollouts) decode_miniature(model);
   };
   check_device(backend, job.model.spec, recipe.type, train, recipe.fp8);
   if (backend.is_gpu()) warn_if_unrepeatable(job.world, backend);

@@ -18,6 +18,16 @@ void announce(const Job& job, const Model& model) {
          100 * double(table.trained_count()) / double(table.count()),
          model.spec().lora.trains_vocabulary ? ", the embedding and the head included" : "");
   }
+  const auto is_dequantized = [&](Param param) {
+    return table[param].is_linear && table[param].type != DType::k4Bit;
+  };
+  if (const int64_t count = std::ranges::count_if(table.all(), is_dequantized);
+      model.spec().four_bit && count > 0) {
+    info(
+        "{} of the linear layers are held in {}, since their files have them so or a rank's inputs "
+        "are no multiple of {}",
+        count, name_of(recipe.type), FourBitRow::kGroup);
+  }
   info(
       "recipe: {} steps of {} x {} tokens, {} samples at a time; learning rate {}, weight decay "
       "{}, dropout {} (attention {})",

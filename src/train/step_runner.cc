@@ -20,7 +20,7 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
   };
   const auto scalars = [](Arena& arena) {
     return Scalars{arena.take(DType::kF32, 1), arena.take(DType::kI32, 1),
-                   arena.take(DType::kF32, 1), arena.take(DType::kF32, 1)};
+                   arena.take(DType::kF32, 1), arena.take(DType::kF32, 2)};
   };
   using enum DType;
   staged_ = {column(kI32), column(kI32), column(kI32), column(kI32),
@@ -36,8 +36,8 @@ int64_t StepRunner::own_samples(int64_t global_batch) const {
   return ceil_div(global_batch, model_.mesh().layout().data);
 }
 
-void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
-                            double loss_scale) {
+void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples, double loss_scale,
+                            std::optional<double> divisor) {
   const int64_t length = shape_.sequence_length;
   const MeshCoordinate& place = model_.mesh().place();
   // All ranks must run the same number of micro-batches, and a pipeline needs a number that it was
@@ -73,7 +73,7 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
   const bool counts = place.tensor.index == 0 && place.stage.index == 0;
   const double own =
       pairs_ ? double(pairs_->count()) : std::accumulate(weights.begin(), weights.end(), 0.0);
-  counted_ = consensus_.vote(counts ? own : 0);
+  counted_ = divisor.value_or(consensus_.vote(counts ? own : 0));
   if (!pairs_) {
     for (float& weight : weights) weight = counted_ > 0 ? float(weight / counted_) : 0;
   }
@@ -160,8 +160,11 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .labels = take(staged_.labels, scored),
           .weights = take(staged_.weights, scored),
           .losses = arena.take(DType::kF32, count).slice(0, scored),
-          .pairs = pairs_ ? pairs_->take(micro_batch, arena, upload ? &workspace_.queue() : nullptr)
-                          : Pairs(),
+          .correct = pairs_ ? Tensor() : arena.take(DType::kF32, count).slice(0, scored),
+          .temperature = shape_.temperature,
+          .reweigh = pairs_
+                         ? pairs_->take(micro_batch, arena, upload ? &workspace_.queue() : nullptr)
+                         : nullptr,
           .loss_scale = device_.loss_scale,
           .dropout = drawn.dropout,
           .training = dropout != nullptr,
@@ -178,7 +181,7 @@ bool StepRunner::run(const StepDropout* dropout) {
     if (!workspace_.is_dry()) host_.step.host<uint32_t>()[0] = dropout->step;
     queue.run(op::Copy{host_.step, device_.step});
   }
-  queue.run(op::Fill{device_.loss});
+  queue.run(op::Fill{device_.sums});
   queue.run(op::Fill{device_.norm});
   if (pairs_) pairs_->begin(queue);
 
@@ -189,7 +192,8 @@ bool StepRunner::run(const StepDropout* dropout) {
                               .recomputed = shape_.recomputed,
                               .tokens = [this](int index) { return tokens_in(index); },
                               .batch = std::bind_front(&StepRunner::take_batch, this, dropout),
-                              .loss = device_.loss};
+                              .loss = device_.sums.slice(0, 1),
+                              .accuracy = device_.sums.slice(1, 1)};
   // Every step allocates for the most demanding schedule, so that any step shows the peak memory.
   const auto leave_room = [&](const Schedule& other) {
     work.slots = std::max(work.slots, other.slots);
@@ -217,16 +221,15 @@ void StepRunner::queue_update(const Update& update) {
 StepResult StepRunner::finish() {
   Queue& queue = workspace_.queue();
   // The tensor ranks all found the same losses.
-  if (model_.mesh().place().tensor.index > 0) queue.run(op::Fill{device_.loss});
-  model_.mesh().all().run(collective::AllReduce{device_.loss}, queue);
-  queue.run(op::Copy{device_.loss, host_.loss});
+  if (model_.mesh().place().tensor.index > 0) queue.run(op::Fill{device_.sums});
+  model_.mesh().all().run(collective::AllReduce{device_.sums}, queue);
+  queue.run(op::Copy{device_.sums, host_.sums});
   queue.run(op::Copy{device_.norm, host_.norm});
   if (pairs_) pairs_->end(model_.mesh(), queue);
   queue.wait();
-  return {.loss = pairs_ ? pairs_->loss() : host_.loss.host<float>()[0],
-          .tokens = counted_,
-          .grad_norm = host_.norm.host<float>()[0],
-          .rewards = pairs_ ? std::optional(pairs_->rewards()) : std::nullopt};
+  const double norm = host_.norm.host<float>()[0];
+  if (pairs_) return {pairs_->loss(), counted_, norm, std::nullopt, pairs_->metrics()};
+  return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1]};
 }
 
 void StepRunner::wait_for_transfers() {

@@ -7,7 +7,7 @@
 #include "comm/consensus.h"
 #include "data/dataset.h"
 #include "train/amax_history.h"
-#include "train/dpo/step_pairs.h"
+#include "train/objective/step_pairs.h"
 #include "train/pipeline/executor.h"
 
 namespace megalith {
@@ -21,6 +21,7 @@ struct StepShape {
   // Whether rows may hold several documents. All rows then use packed kernels.
   bool packed = false;
   std::optional<float> dpo_beta;  // If it is set, the data has pairs and the loss is DPO's.
+  float temperature = 1;          // Divides the logits.
 };
 
 // The dropout probabilities of a training step, and the seed and step that key its masks.
@@ -33,7 +34,9 @@ struct StepResult {
   double loss = 0;       // The mean over the counted tokens.
   double tokens = 0;     // How many tokens the loss counted. With DPO, how many pairs.
   double grad_norm = 0;  // Before clipping; not finite if the update was skipped.
-  std::optional<Rewards> rewards;
+  // The share of the counted tokens whose label was the likeliest, if the loss is a cross-entropy.
+  std::optional<double> accuracy;
+  Metrics metrics;
 };
 
 // For each step, call load_batch(), then either queue_loss() or queue_gradients() and
@@ -46,13 +49,16 @@ class StepRunner {
   const StepShape& shape() const { return shape_; }
   Consensus& consensus() { return consensus_; }  // load_batch() calls its vote().
   const StepPairs& pairs() const { return pairs_.value(); }
+  WeightGatherer& weights() { return shards_.weights; }
   AmaxHistory& amax_history() { return amax_history_; }
 
   // Call this before the first step, when the weights have been loaded or initialised.
   void queue_first_weights() { shards_.queue_first_weights(); }
 
-  // Reads this data rank's part of the samples.
-  void load_batch(const Dataset& data, int64_t first, int64_t samples, double loss_scale = 1);
+  // Reads this data rank's part of the samples. The loss is divided by `divisor`, or else by the
+  // sum of all ranks' weights.
+  void load_batch(const Dataset& data, int64_t first, int64_t samples, double loss_scale = 1,
+                  std::optional<double> divisor = {});
   // For a dry run, which otherwise has one micro-batch.
   void set_dry_run_micro_batches(int micro_batches) {
     samples_ = micro_batches * shape_.micro_batch;
@@ -73,7 +79,8 @@ class StepRunner {
     Tensor scored_tokens, scored_rows;  // As in Batch.
   };
   struct Scalars {
-    Tensor loss_scale, step, loss, norm;
+    Tensor loss_scale, step, norm;
+    Tensor sums;  // The loss, and the token accuracy.
   };
 
   int64_t own_samples(int64_t global_batch) const;

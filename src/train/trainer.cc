@@ -6,11 +6,11 @@
 #include "base/os/job_clock.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
-#include "train/dpo/reference.h"
 #include "train/job/stored_paths.h"
 #include "train/metrics/mlperf_log.h"
 #include "train/metrics/profiler.h"
 #include "train/metrics/reporter.h"
+#include "train/objective/objective.h"
 #include "train/preflight.h"
 #include "train/start.h"
 
@@ -40,12 +40,14 @@ class Trainer {
     }
     consensus_.together([&] {
       resume_fp8(job, runner_.amax_history());
-      if (recipe_.dpo_beta) attach_reference();
+      objective_ = make_objective(job, model_, runner_);
       if (job.world.rank() > 0) return;
       if (!config_.mlperf_log.empty()) mlperf_.emplace(job, backend.describe());
       const double flops = training_flops_per_token(model_.spec(), recipe_.sequence_length);
-      reporter_.emplace(config_, recipe_, state_,
-                        Flops{flops, backend.peak_flops(recipe_.type), job.world.size()});
+      reporter_.emplace(
+          config_, recipe_, state_,
+          Flops{flops, backend.peak_flops(recipe_.type), job.world.size()},
+          job.is_fine_tuning() ? std::optional(job.train->samples_per_epoch()) : std::nullopt);
       if (!job.destination) return;
       job.destination->set_aside_after(state_.iteration);
       job.destination->begin(job.key);
@@ -58,13 +60,18 @@ class Trainer {
     if (config_.exit_minutes) note_time_limit(60 * *config_.exit_minutes);
     try {
       runner_.queue_first_weights();
-      const bool is_ready = !reference_ || reference_->compute(runner_, model_.mesh());
+      const bool is_ready = objective_->prepare();
       if (state_.owes_validation) validate();
       if (is_ready && state_.iteration == 0 && config_.save_iterations.contains(0) &&
           !job_.earlier_state()) {
         saved_at_ = -1;
         save();
       }
+      // The starting weights' loss is only for comparison: it is never the best, and meets no
+      // target.
+      if (is_ready && state_.iteration == 0 && job_.is_fine_tuning() && validation_is_due() &&
+          config_.mlperf_log.empty())
+        evaluate_on(Split::kValid, 0, job_.validation_samples);
       while (!finished() && !consensus_.signal() && step()) {
         profiler_.after_step(state_.iteration);
         if (finished() || validation_is_due()) validate();
@@ -77,7 +84,7 @@ class Trainer {
       keep_best();
       require_an_update();
       if (outcome_.loss && finished()) {
-        outcome_.test = evaluate_on(Split::kTest, data_[2], 0, job_.test_samples);
+        outcome_.test = evaluate_on(Split::kTest, 0, job_.test_samples);
       }
       runner_.wait_for_transfers();
       consensus_.vote();
@@ -96,15 +103,6 @@ class Trainer {
   }
 
  private:
-  void attach_reference() {
-    reference_.emplace(job_);
-    for (size_t split = 0; split < 3; ++split) {
-      if (!data_[split]) continue;
-      with_reference_[split] = reference_->attach(Split(split), *data_[split]);
-      data_[split] = with_reference_[split].get();
-    }
-  }
-
   bool finished() const {
     return state_.iteration >= recipe_.iterations || outcome_.reached_target;
   }
@@ -135,11 +133,11 @@ class Trainer {
     StepRecord record{.samples = recipe_.batch.at(state_.consumed_samples),
                       .learning_rate = recipe_.lr.at(state_.updated_samples),
                       .loss_scale = state_.loss_scale.value};
+    record.tokens = record.samples * recipe_.sequence_length;
     bool whole = false;
     profiler_.watch(state_.iteration, [&] {
       const Stopwatch clock;
-      runner_.load_batch(*data_[0], state_.consumed_samples, record.samples, record.loss_scale);
-      whole = !consensus_.signal() &&
+      whole = objective_->load_step(state_, record.samples) &&
               runner_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
       if (whole) {
         runner_.queue_update({recipe_.adam, record.learning_rate,
@@ -150,6 +148,7 @@ class Trainer {
       return whole;
     });
     if (!whole) return false;
+    objective_->finish_step(record);
     check_finite(record);
 
     state_.iteration += 1;
@@ -213,9 +212,9 @@ class Trainer {
                                                   : "")));
   }
 
-  std::optional<Evaluation> evaluate_on(Split split, const Dataset* data, int64_t first,
-                                        int64_t count) {
-    auto result = data ? evaluate(runner_, *data, first, count) : std::nullopt;
+  std::optional<Evaluation> evaluate_on(Split split, int64_t first, int64_t count) {
+    auto result =
+        objective_->data(split) ? objective_->evaluate(split, first, count) : std::nullopt;
     if (result && reporter_)
       consensus_.attempt([&] { reporter_->evaluation(split, state_, *result); });
     return result;
@@ -227,8 +226,8 @@ class Trainer {
     if (!job_.validation) return;
     const int64_t round = config_.keep_best ? 0 : (state_.iteration - 1) / config_.eval_interval;
     note(&MlperfLog::before_evaluation);
-    const auto result = outcome_.validation = evaluate_on(
-        Split::kValid, data_[1], round * job_.validation_samples, job_.validation_samples);
+    const auto result = outcome_.validation =
+        evaluate_on(Split::kValid, round * job_.validation_samples, job_.validation_samples);
     note([&](MlperfLog& log, int64_t at) { log.after_evaluation(at, result); });
     state_.owes_validation = !result;
     if (!result) return;
@@ -264,7 +263,7 @@ class Trainer {
   // Broken weights must not become the latest checkpoint, or cause the last good one to be pruned.
   void check_weights() {
     try {
-      runner_.load_batch(*data_[0], last_batch_, 1);
+      runner_.load_batch(*objective_->data(Split::kTrain), last_batch_, 1);
     } catch (const SharedError&) {
       return;  // The data has changed, which is a reason to save.
     }
@@ -292,7 +291,7 @@ class Trainer {
                             .data_digest = job_.data_digest,
                             .base_digest = job_.base_digest};
     std::map<std::string, std::string> side_files = job_.side_files;
-    if (reference_) side_files[std::string(kReferenceName)] = reference_->file();
+    side_files.merge(objective_->files());
     outcome_.checkpoint =
         job_.destination->save({model_, job_.model, side_files, manifest,
                                 !config_.skip_saving_optimizer, runner_.amax_history().save(),
@@ -327,9 +326,6 @@ class Trainer {
   const Job& job_;
   const RunConfig& config_;
   const Recipe& recipe_;
-  std::array<const Dataset*, 3> data_{job_.train.get(), job_.validation.get(), job_.test.get()};
-  std::optional<ReferenceLogProbs> reference_;  // For DPO, with the data sets that carry it.
-  std::array<std::unique_ptr<Dataset>, 3> with_reference_;
   Outcome outcome_;
   Model model_;
   StepRunner runner_;
@@ -338,6 +334,7 @@ class Trainer {
   int64_t saved_at_;
   const StoredPaths stored_paths_;
   Profiler profiler_;
+  std::unique_ptr<Objective> objective_;
   bool has_saved_best_ = false;
   int64_t last_batch_ = 0, skips_in_a_row_ = 0;
   std::optional<Reporter> reporter_;  // This and the next exist only on rank 0.

@@ -45,6 +45,7 @@ class Conformance : public testing::TestWithParam<std::tuple<Subject, DType>> {
   Operand put(const Matrix& values, DType type = Conformance::type());
   Operand random(Shape shape, double std_dev = 1, DType type = Conformance::type());
   Tensor blank(Shape shape, DType type = Conformance::type());  // Full of NaNs.
+  Tensor upload(const void* data, DType type, Shape shape);
   Tensor put_ids(const std::vector<int32_t>& ids);
   std::vector<int32_t> random_ids(int64_t count, int32_t limit);
   Matrix get(ConstTensor tensor);
@@ -60,8 +61,6 @@ class Conformance : public testing::TestWithParam<std::tuple<Subject, DType>> {
   std::unique_ptr<Queue> queue_;
 
  private:
-  Tensor upload(const void* data, DType type, Shape shape);
-
   std::mt19937 generator_{1};
 };
 

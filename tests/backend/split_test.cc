@@ -54,7 +54,7 @@ TEST_P(Conformance, PartsOfAVocabularyGiveTheWholeLoss) {
     std::ranges::copy(std::array{0, width - 1, width, vocab - 1}, labels.begin());
     const LossResult want = cross_entropy(logits, vocab, labels, weights, 8);
 
-    const Tensor summaries = blank({kParts * kTokens, 2}, kF32);
+    const Tensor summaries = blank({kParts * kTokens, op::kSummaryWidth}, kF32);
     std::vector<op::CrossEntropy> parts;
     for (int index = 0; index < kParts; ++index) {
       const int first = index * width;
@@ -80,12 +80,37 @@ TEST_P(Conformance, PartsOfAVocabularyGiveTheWholeLoss) {
   }
 }
 
+TEST_P(Conformance, ATokenIsCorrectIfNoLogitOfAnyPartIsAboveItsLabels) {
+  constexpr int kTokens = 4, kWidth = 40, kVocab = 70;
+  Matrix values(Shape(kTokens, 3 * kWidth), -3);
+  const int largest[kTokens] = {5, 5, 60, 60};
+  for (int t = 0; t < kTokens; ++t) values(t, largest[t]) = -1, values(t, kVocab + 1) = 9;
+  const Tensor labels = put_ids({5, 60, 60, 61}), weights = put(Matrix(kTokens, 0.25), kF32).tensor;
+  const auto correct_of = [&](Tensor logits, int vocab, int first, ConstTensor summaries) {
+    const Tensor correct = blank(kTokens, kF32);
+    run(op::CrossEntropy{
+        logits, vocab, labels, weights, blank(kTokens, kF32), {}, first, summaries, 0, correct});
+    return get(correct).values;
+  };
+  const std::vector<double> expected{0.25, 0, 0.25, 0};
+  EXPECT_EQ(correct_of(put(values).tensor, kVocab, 0, {}), expected);
+
+  const Tensor summaries = blank({3 * kTokens, op::kSummaryWidth}, kF32);
+  for (int index = 0; index < 3; ++index) {
+    const int first = index * kWidth;
+    run(op::LogitSummary{put(columns_of(values, first, kWidth)).tensor,
+                         std::clamp(kVocab - first, 0, kWidth), labels, first,
+                         summaries.part({index, 3})});
+  }
+  EXPECT_EQ(correct_of(put(columns_of(values, 0, kWidth)).tensor, kWidth, 0, summaries), expected);
+}
+
 TEST_P(Conformance, ABadLogitInOnePartReachesEveryLoss) {
   for (const double bad : {NAN, INFINITY}) {
     Matrix spoilt(Shape(1, 40));
     spoilt(0, 17) = bad;
     const Tensor sound = random({1, 40}).tensor, label = put_ids({3}), losses = blank(1, kF32);
-    const Tensor summaries = blank({2, 2}, kF32);
+    const Tensor summaries = blank({2, op::kSummaryWidth}, kF32);
     run(op::LogitSummary{sound, 40, label, 0, summaries.slice(0, 1)});
     run(op::LogitSummary{put(spoilt).tensor, 40, label, 40, summaries.slice(1, 1)});
     run(op::Fill{losses});

@@ -23,6 +23,7 @@ void cached_examples(std::string_view input);
 void columns(std::string_view input);
 void python_literal(std::string_view input);
 void data_layout(std::string_view input);
+void rewards(std::string_view input);
 void logs(std::string_view input);
 void rendezvous(std::string_view input);
 void tracer(std::string_view input);
@@ -39,7 +40,8 @@ inline constexpr Target kTargets[] = {
     {"examples", examples},       {"cached", cached_examples},  {"logs", logs},
     {"rendezvous", rendezvous},   {"tracer", tracer},           {"trace", saved_trace},
     {"sides", side_files},        {"folders", model_folder},    {"columns", columns},
-    {"literals", python_literal}, {"layouts", data_layout},     {"configs", model_config}};
+    {"literals", python_literal}, {"layouts", data_layout},     {"configs", model_config},
+    {"rewards", rewards}};
 
 // False if the input was refused.
 bool accepts(const Target& target, std::string_view input);

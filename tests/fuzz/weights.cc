@@ -27,7 +27,7 @@ void check_bounds(const StoredTensors& tensors) {
 }
 
 void read_weights(const fs::path& path) {
-  const Checkpoint checkpoint(path, HubFiles::kModel, /*base=*/path / "base");
+  const Checkpoint checkpoint(path, HubFiles::kModel, {.name = path / "base"});
   for (const LazyTensor& values : checkpoint.weights(table_of(checkpoint.config().spec)))
     values.stream(DType::kF32, [](std::string_view) {});
 }

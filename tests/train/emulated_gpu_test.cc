@@ -1,6 +1,7 @@
 // Whole runs on the CUDA back end, with the emulation as its GPU.
 #include "backend/emulation/controls.h"
 #include "infer/generate.h"
+#include "io/whole_file.h"
 #include "params/initializer.h"
 #include "support/models.h"
 #include "train/trainer.h"
@@ -85,6 +86,64 @@ TEST_F(EmulatedGpu, TrainsAdaptersAsTheCpuDoes) {
   EXPECT_NEAR(loss(flags), cpu_loss(flags), 1e-5);
   EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), cpu_loss(flags), 1e-5);
   EXPECT_NEAR(loss(flags + " --bf16"), cpu_loss(flags), 2e-2);
+}
+
+TEST_F(EmulatedGpu, TrainsAndDecodesAFourBitModelAsTheCpuDoes) {
+  const TempFolder base, adapter;
+  const std::string shape = "--hidden-size 32 --ffn-hidden-size 96 --num-query-groups 1 ";
+  cpu_loss(kWindowedQwen + shape + "--save " + base.path().string());
+  const std::string plain = shape + "--lora-rank 4 --load " + base.path().string(),
+                    flags = "--load-in-4bit " + plain;
+  const double expected = cpu_loss(flags + " --save " + adapter.path().string());
+  EXPECT_GT(std::abs(expected - cpu_loss(plain)), 1e-3);
+  EXPECT_NEAR(loss(flags), expected, 1e-5);
+  EXPECT_NEAR(run(*make_test_backend("strict"), flags + " --zero-stage 3 --offload-param")
+                  .loss.value_or(NAN),
+              expected, 1e-5);
+  EXPECT_NEAR(loss(flags + " --bf16"), expected, 2e-2);
+
+  const auto tokens_from = [&](Backend& backend) {
+    std::vector<int32_t> tokens;
+    generate({.load = adapter.path(),
+              .prompt = {.tokens = {1, 2, 3}},
+              .max_new_tokens = 5,
+              .sampling = {.temperature = 0}},
+             backend, {.done = [&](const Generation& result) { tokens = result.tokens; }});
+    return tokens;
+  };
+  EXPECT_THAT(tokens_from(*cuda::make_backend({})),
+              AllOf(testing::SizeIs(5), tokens_from(*make_cpu_backend({}))));
+}
+
+TEST_F(EmulatedGpu, LearnsFromRewardsAsTheCpuDoes) {
+  const TempFolder base, data;
+  cpu_loss(
+      "--tokenizer-type bytes --vocab-size 257 --position-embedding-type rope "
+      "--max-position-embeddings 64 --hidden-dropout 0 --save " +
+      base.path().string());
+  data.write("rows.jsonl", R"({"prompt": "A prompt that fills one page of the cache"})");
+  const auto tune = [&](Backend& backend, const std::string& more) {
+    return train(
+        Job(settings_of(fmt::format("--load {} --train-data-path {} --objective grpo --reward "
+                                    "pattern:[a-z] --num-generations 4 --global-batch-size 4 "
+                                    "--max-completion-length 5 --train-iters 2 --lr 0.01 "
+                                    "--metrics-file {} --no-save {}",
+                                    base.path().string(), (data / "rows.jsonl").string(),
+                                    (data / "m").string(), more)),
+            alone(), Job::Purpose::kTrain, &backend),
+        backend);
+  };
+  const auto last_norm = [&](Backend& backend, const std::string& more = "--fp32") {
+    const Outcome outcome = tune(backend, more);
+    EXPECT_LE(outcome.used.total(), outcome.planned.total());
+    const std::string rows = read_bytes(data / "m");
+    return std::stod(rows.substr(rows.rfind("grad_norm\":") + std::strlen("grad_norm\":")));
+  };
+  const double expected = last_norm(*make_cpu_backend({}));
+  EXPECT_GT(expected, 0.1);
+  EXPECT_NEAR(last_norm(*cuda::make_backend({})), expected, 1e-4);
+  EXPECT_NEAR(last_norm(*make_test_backend("strict")), expected, 1e-4);
+  EXPECT_TRUE(std::isfinite(last_norm(*cuda::make_backend({}), "--bf16")));
 }
 
 TEST_F(EmulatedGpu, TrainsTokensRowsAsTheCpuDoes) {

@@ -40,6 +40,7 @@ struct Softmax {
   float shift = -kInfinity;
   double total = 0;
   float chosen = 0;  // The label's logit.
+  float largest = -kInfinity;
 };
 
 // Leaves the row's exponentials in `odds`. A label of -1 belongs to another vocabulary shard.
@@ -47,17 +48,18 @@ template <typename Values>
 Softmax softmax_of_row(Values logits, int64_t vocab, int32_t label, float* odds) {
   const float shift = largest_of(logits, vocab);
   return {shift, exponentiate(logits, vocab, shift, odds),
-          label < 0 ? 0 : hn::GetLane(logits[{label, 1}])};
+          label < 0 ? 0 : hn::GetLane(logits[{label, 1}]), shift};
 }
 
 Softmax softmax_of_parts(ConstTensor summaries, int64_t tokens, int64_t row) {
-  const float* pairs = summaries.data<float>();
+  const auto of = [&](int64_t i) { return summaries.data<float>() + i * op::kSummaryWidth; };
   Softmax all;
   for (int64_t i = row; i < summaries.rows(); i += tokens)
-    all.shift = std::max(all.shift, pairs[2 * i]);
+    all.shift = std::max(all.shift, of(i)[op::kLogSumExp]);
   for (int64_t i = row; i < summaries.rows(); i += tokens) {
-    all.total += std::exp(double(pairs[2 * i]) - all.shift);
-    all.chosen += pairs[2 * i + 1];
+    all.total += std::exp(double(of(i)[op::kLogSumExp]) - all.shift);
+    all.chosen += of(i)[op::kLabelLogit];
+    all.largest = std::max(all.largest, of(i)[op::kLargestLogit]);
   }
   return all;
 }
@@ -71,10 +73,11 @@ void cross_entropy_on(const op::CrossEntropy& op, KernelContext& context) {
     float* odds = scratch + thread * stride;
     const int32_t label = local_id(op.labels.data<int32_t>()[row], op.first_id, vocab);
     const float weight = op.weights.data<float>()[row];
-    const auto [shift, total, chosen] = op.summaries
-                                            ? softmax_of_parts(op.summaries, op.logits.rows(), row)
-                                            : softmax_of_row(logits, vocab, label, odds);
+    const auto [shift, total, chosen, largest] =
+        op.summaries ? softmax_of_parts(op.summaries, op.logits.rows(), row)
+                     : softmax_of_row(logits, vocab, label, odds);
     op.losses.data<float>()[row] = weight * float(std::log(total) + shift - chosen);
+    if (op.correct) op.correct.data<float>()[row] = chosen >= largest ? weight : 0;
     if (!op.loss_scale) return;
 
     if (op.summaries) exponentiate(logits, vocab, shift, odds);
@@ -118,8 +121,10 @@ void logit_summary(const op::LogitSummary& op, KernelContext& context) {
     const int32_t label = local_id(op.labels.data<int32_t>()[row], op.first_id, op.vocab);
     const Softmax part =
         softmax_of_row(Row(op.logits, row), op.vocab, label, scratch + thread * stride);
-    op.out.data<float>()[2 * row] = float(std::log(part.total) + part.shift);
-    op.out.data<float>()[2 * row + 1] = part.chosen;
+    float* out = op.out.data<float>() + row * op::kSummaryWidth;
+    out[op::kLogSumExp] = float(std::log(part.total) + part.shift);
+    out[op::kLabelLogit] = part.chosen;
+    out[op::kLargestLogit] = part.largest;
   });
 }
 

@@ -11,6 +11,7 @@ constexpr int kLossBlock = 1024;
 struct Softmax {
   float shift, total;
   float chosen;  // The label's logit.
+  float largest;
 };
 
 template <typename Row>
@@ -34,16 +35,18 @@ __device__ Softmax softmax_of_row(Row logits, int64_t vocab, int32_t label, Part
             sum_of(eight([&](int i) { return __expf(x[i] - largest); }));
   }
   const float shift = block_max(largest);
-  return {shift, block_sum(total * __expf(largest - shift)), chosen};
+  return {shift, block_sum(total * __expf(largest - shift)), chosen, shift};
 }
 
 __device__ Softmax softmax_of_parts(ConstTensor summaries, int64_t tokens, int64_t row) {
-  Softmax all{-INFINITY, 0, 0};
+  const auto of = [&](int64_t i) { return &float_at(summaries, i * op::kSummaryWidth); };
+  Softmax all{-INFINITY, 0, 0, -INFINITY};
   for (int64_t i = row; i < summaries.rows(); i += tokens)
-    all.shift = fmaxf(all.shift, float_at(summaries, 2 * i));
+    all.shift = fmaxf(all.shift, of(i)[op::kLogSumExp]);
   for (int64_t i = row; i < summaries.rows(); i += tokens) {
-    all.total += __expf(float_at(summaries, 2 * i) - all.shift);
-    all.chosen += float_at(summaries, 2 * i + 1);
+    all.total += __expf(of(i)[op::kLogSumExp] - all.shift);
+    all.chosen += of(i)[op::kLabelLogit];
+    all.largest = fmaxf(all.largest, of(i)[op::kLargestLogit]);
   }
   return all;
 }
@@ -57,8 +60,10 @@ __global__ void __launch_bounds__(kLossBlock) cross_entropy(const op::CrossEntro
   const float weight = float_at(op.weights, row);
   const Softmax all = op.summaries ? softmax_of_parts(op.summaries, op.logits.rows(), row)
                                    : softmax_of_row(logits, op.vocab, label, mine);
-  if (threadIdx.x == 0)
+  if (threadIdx.x == 0) {
     float_at(op.losses, row) = weight * (logf(all.total) + (all.shift - all.chosen));
+    if (op.correct) float_at(op.correct, row) = all.chosen >= all.largest ? weight : 0;
+  }
   if (!op.loss_scale) return;
 
   const float scale = weight * float_at(op.loss_scale), inverse = 1 / all.total;
@@ -78,8 +83,10 @@ __global__ void __launch_bounds__(kLossBlock) logit_summary(const op::LogitSumma
   const Softmax part = softmax_of_row(Row(op.logits, row), op.vocab, label,
                                       {op.logits.columns(), threadIdx.x, blockDim.x});
   if (threadIdx.x != 0) return;
-  float_at(op.out, 2 * row) = logf(part.total) + part.shift;
-  float_at(op.out, 2 * row + 1) = part.chosen;
+  float* out = &float_at(op.out, row * op::kSummaryWidth);
+  out[op::kLogSumExp] = logf(part.total) + part.shift;
+  out[op::kLabelLogit] = part.chosen;
+  out[op::kLargestLogit] = op.vocab > 0 ? part.largest : -INFINITY;
 }
 
 template <typename Row>

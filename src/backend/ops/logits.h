@@ -17,6 +17,10 @@ struct SoftCap {
   void check() const { MEGALITH_CHECK(is_matrix(x) && cap > 0); }
 };
 
+// The columns of a LogitSummary. The first and the last are -inf for a shard of no columns, and the
+// label's logit is 0 if another shard has it.
+enum SummaryColumn { kLogSumExp, kLabelLogit, kLargestLogit, kSummaryWidth };
+
 // losses[t] = weights[t] · -log softmax(logits[t])[labels[t]]
 struct CrossEntropy {
   Tensor logits;        // [tokens, columns]
@@ -29,8 +33,10 @@ struct CrossEntropy {
   // For one shard of a vocabulary-parallel loss: the id of column 0, and the LogitSummary of every
   // shard in turn. Labels are global ids, every shard writes the same losses, and `vocab` may be 0.
   int64_t first_id = 0;
-  ConstTensor summaries;  // [parts · tokens, 2] fp32. Optional.
+  ConstTensor summaries;  // [parts · tokens, kSummaryWidth] fp32. Optional.
   float soft_cap = 0;  // If the logits came from a SoftCap, the gradient goes back through it too.
+  // [tokens] fp32: the token's weight if no logit is above its label's, and otherwise 0. Optional.
+  Tensor correct;
 
   static constexpr std::string_view kName = "CrossEntropy";
   Operands operands() const {
@@ -39,16 +45,19 @@ struct CrossEntropy {
             input(weights),
             input(loss_scale),
             input(summaries),
-            output(losses)};
+            output(losses),
+            output(correct)};
   }
   void check() const {
     MEGALITH_CHECK(is_matrix(logits) && vocab >= 0 && vocab <= logits.columns());
     MEGALITH_CHECK(has_form(labels, DType::kI32, logits.rows()) &&
                    has_form(weights, DType::kF32, logits.rows()));
     MEGALITH_CHECK(is_like(losses, weights) && (!loss_scale || is_scalar(loss_scale)));
+    MEGALITH_CHECK(!correct || is_like(correct, weights));
     if (!summaries) return MEGALITH_CHECK(vocab > 0 && first_id == 0);
     const int64_t parts = summaries.rows() / logits.rows();
-    MEGALITH_CHECK(parts > 0 && has_form(summaries, DType::kF32, {parts * logits.rows(), 2}));
+    MEGALITH_CHECK(parts > 0 &&
+                   has_form(summaries, DType::kF32, {parts * logits.rows(), kSummaryWidth}));
   }
 };
 
@@ -58,16 +67,14 @@ struct LogitSummary {
   int64_t vocab = 0;   // As in CrossEntropy: how many of these columns take part.
   ConstTensor labels;
   int64_t first_id = 0;
-  // [tokens, 2] fp32: the log-sum-exp (-inf of no columns), and the label's logit if it is here,
-  // else 0.
-  Tensor out;
+  Tensor out;  // [tokens, kSummaryWidth] fp32
 
   static constexpr std::string_view kName = "LogitSummary";
   Operands operands() const { return {input(logits), input(labels), output(out)}; }
   void check() const {
     MEGALITH_CHECK(is_matrix(logits) && vocab >= 0 && vocab <= logits.columns());
     MEGALITH_CHECK(has_form(labels, DType::kI32, logits.rows()) &&
-                   has_form(out, DType::kF32, {logits.rows(), 2}));
+                   has_form(out, DType::kF32, {logits.rows(), kSummaryWidth}));
   }
 };
 

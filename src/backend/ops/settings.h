@@ -39,6 +39,14 @@ struct Dmc {
   constexpr int64_t ring_rows() const { return window > 0 ? window : 1; }
 };
 
+// One of bitsandbytes' 4-bit formats. We quantise only to the default one, which is QLoRA's.
+struct FourBitFormat {
+  bool is_fp4 = false;       // Otherwise it is NF4.
+  bool double_quant = true;  // Whether the blocks' scales are quantised in their turn.
+
+  bool operator==(const FourBitFormat&) const = default;
+};
+
 // How the next token is chosen. These apply in this order, and mean what they do in transformers.
 struct Sampling {
   double repetition_penalty = 1;
@@ -50,6 +58,7 @@ struct Sampling {
   constexpr float penalised(float logit) const {
     return float(logit < 0 ? logit * repetition_penalty : logit / repetition_penalty);
   }
+  bool operator==(const Sampling&) const = default;
 };
 
 }  // namespace megalith

@@ -1,6 +1,7 @@
 #include "checkpoint/hf/config_json.h"
 
 #include "base/strings.h"
+#include "checkpoint/hf/bitsandbytes.h"
 #include "hub/symlinks.h"
 #include "io/whole_file.h"
 #include "model/config/family.h"
@@ -9,7 +10,13 @@
 namespace megalith {
 namespace {
 
-const std::string kText = "text_config", kTied = "tie_word_embeddings";
+const std::string kText = "text_config", kTied = "tie_word_embeddings",
+                  kQuantization = "quantization_config";
+
+bool is_four_bit(const Json& quantization) {
+  return quantization.is_object() && quantization.value("load_in_4bit", Json()) == true &&
+         quantization.value("quant_method", Json("bitsandbytes")) == "bitsandbytes";
+}
 
 // Finds unsupported values of the keys that transformers obeys in many families.
 void find_other_maths(ConfigReader& keys) {
@@ -27,7 +34,9 @@ void find_other_maths(ConfigReader& keys) {
     }
   };
   forbid({"attention_chunk_size"}, "use a model without it");
-  forbid({"quantization_config", "pruned_heads"}, "load the original model");
+  if (keys.holds(kQuantization) && !is_four_bit(keys.use(kQuantization).at(kQuantization)))
+    keys.unsupported(kQuantization, "load the original model, with --load-in-4bit if you like");
+  forbid({"pruned_heads"}, "load the original model");
   if (keys.flag("enable_moe_block", true))
     forbid({"num_experts", "num_local_experts", "n_routed_experts"},
            "use a dense model, with no mixture of experts");
@@ -115,6 +124,9 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
   config.family = family->model_type;
   if (tower) config.file_prefix = config.module_prefix = tower->module_prefix;
   if (tower) config.second_prefix = tower->second_prefix;
+  if (is_four_bit(json.value(kQuantization, Json())))
+    config.spec.four_bit =
+        read_four_bit_config(JsonObject(json, origin).object(kQuantization), config);
   config.end_tokens = end_tokens_of(json);
   if (config.end_tokens.empty()) config.end_tokens = end_tokens_of(settings);
   const Json& given = tower && json.contains(kText) ? json[kText] : json;
@@ -189,6 +201,7 @@ std::string saved_config_text(const ModelConfig& config, DType type) {
                                                   : type == DType::kBF16 ? "bfloat16"
                                                                          : "float16";
     (*level)[kTied] = spec.tied_head;
+    level->erase(kQuantization);  // We write no quantised weights.
   }
   if (!spec.learned_positions) {
     const int64_t positions =

@@ -15,6 +15,7 @@ struct AdapterConfig {
   std::string base;
   LoraSpec lora;  // Without its sites, which are found from the tensors.
   bool ties_saved_modules = false;
+  bool load_in_4bit = false;  // Our own key. PEFT does not record that the base was quantised.
   TokensByModule tokens;
 };
 

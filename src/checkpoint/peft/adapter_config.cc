@@ -18,6 +18,7 @@ const std::set<std::string> kUnderstood{"auto_mapping",
                                         "inference_mode",
                                         "layers_pattern",
                                         "layers_to_transform",
+                                        "load_in_4bit",
                                         "lora_alpha",
                                         "lora_dropout",
                                         "megatron_config",
@@ -110,7 +111,8 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
                                  .alpha = config.get("lora_alpha", 8.0),
                                  .use_rslora = config.get("use_rslora", false),
                                  .dropout = config.get("lora_dropout", 0.0)},
-                        .ties_saved_modules = config.get("ensure_weight_tying", false)};
+                        .ties_saved_modules = config.get("ensure_weight_tying", false),
+                        .load_in_4bit = config.get("load_in_4bit", false)};
   if (config.has("trainable_token_indices"))
     adapter.tokens = read_token_indices(config.at("trainable_token_indices"), path);
   const LoraSpec& lora = adapter.lora;
@@ -150,6 +152,7 @@ std::string adapter_config_text(const ModelConfig& config) {
   if (std::abs(lora.alpha) < 0x1p53 && lora.alpha == std::floor(lora.alpha))
     json["lora_alpha"] = int64_t(lora.alpha);
   if (at != std::string::npos) json["revision"] = config.base.substr(at + 1);
+  if (config.is_quantized_on_load) json["load_in_4bit"] = true;
   if (lora.tokens) json["trainable_token_indices"] = token_indices_of(config);
   if (lora.trains_vocabulary) {
     json["modules_to_save"] = {last_word(vocabulary_module(config.in_adapters(), "tokens")),

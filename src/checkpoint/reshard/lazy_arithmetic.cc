@@ -6,6 +6,52 @@
 
 namespace megalith {
 
+void LazyTensor::Region::shift(int64_t down, int64_t across) {
+  rows = {rows.first + down, rows.end + down};
+  columns = {columns.first + across, columns.end + across};
+  row_origin += down;
+  column_origin += across;
+}
+
+void LazyTensor::Region::transpose() {
+  std::swap(rows, columns);
+  std::swap(row_origin, column_origin);
+}
+
+LazyTensor::LazyTensor(Shape shape, OpenFourBit open) : shape_(shape) {
+  quantized_.push_back({{{0, shape.rows()}, {0, shape.columns()}},
+                        std::make_shared<const OpenFourBit>(std::move(open))});
+}
+
+// `to` is the dense rectangle of those rows and columns.
+void LazyTensor::Quantized::write_to(float* to, Span some_rows, Span some_columns) const {
+  Region own{rows.within(some_rows), columns.within(some_columns)};
+  if (own.rows.empty() || own.columns.empty()) return;
+  int64_t down = some_columns.size(), across = 1;
+  to += (own.rows.first - some_rows.first) * down + own.columns.first - some_columns.first;
+  own.shift(-row_origin, -column_origin);
+  if (is_transposed) {
+    own.transpose();
+    std::swap(down, across);
+  }
+  const FourBitTensor tensor = (*open)();
+  for (int64_t i = 0; i < own.rows.size(); ++i)
+    tensor.dequantize(own.rows.first + i, own.columns, to + i * down, across);
+}
+
+void LazyTensor::read_four_bit(Span rows, Span columns, char* to) const {
+  MEGALITH_CHECK(patches_.empty() && products_.empty());
+  for (const Quantized& part : quantized_) {
+    MEGALITH_CHECK(!part.is_transposed && part.column_origin == 0);
+    const Span own = part.rows.within(rows);
+    if (own.empty()) continue;
+    const FourBitTensor tensor = (*part.open)();
+    const int64_t bytes = FourBitRow{columns.size(), tensor.format.double_quant}.bytes();
+    for (int64_t row = own.first; row < own.end; ++row)
+      tensor.write_row(row - part.row_origin, columns, to + (row - rows.first) * bytes);
+  }
+}
+
 std::vector<float> LazyTensor::floats() const {
   std::vector<float> values(shape_.size());
   char* next = reinterpret_cast<char*>(values.data());
@@ -41,14 +87,10 @@ void LazyTensor::add_product(int64_t row, const LazyTensor& left, const LazyTens
                  right.shape_.columns() == shape_.columns());
   std::vector<float> by_row = left.floats();
   for (float& value : by_row) value *= scale;
-  products_.push_back(
-      {.rows = {row, row + left.shape_.rows()},
-       .columns = {0, shape_.columns()},
-       .row_origin = row,
-       .column_origin = 0,
-       .depth = left.shape_.columns(),
-       .by_row = std::make_shared<const std::vector<float>>(std::move(by_row)),
-       .by_column = std::make_shared<const std::vector<float>>(right.transposed().floats())});
+  products_.push_back({{{row, row + left.shape_.rows()}, {0, shape_.columns()}, row},
+                       left.shape_.columns(),
+                       std::make_shared<const std::vector<float>>(std::move(by_row)),
+                       std::make_shared<const std::vector<float>>(right.transposed().floats())});
 }
 
 // `to` is the dense rectangle of those rows and columns.

@@ -149,7 +149,8 @@ DType LazyTensor::type() const {
   const auto plain = [&](const Patch& patch) {
     return patch.type == patches_[0].type && !patch.adds;
   };
-  return !patches_.empty() && products_.empty() && std::ranges::all_of(patches_, plain)
+  return !patches_.empty() && products_.empty() && quantized_.empty() &&
+                 std::ranges::all_of(patches_, plain)
              ? patches_[0].type
              : DType::kF32;
 }
@@ -162,13 +163,8 @@ void LazyTensor::place(const LazyTensor& part, int64_t row, int64_t column) {
     patch.columns = shifted(patch.columns, column);
     patches_.push_back(std::move(patch));
   }
-  for (Product product : part.products_) {
-    product.rows = shifted(product.rows, row);
-    product.columns = shifted(product.columns, column);
-    product.row_origin += row;
-    product.column_origin += column;
-    products_.push_back(std::move(product));
-  }
+  for (const Quantized& each : part.quantized_) quantized_.emplace_back(each).shift(row, column);
+  for (const Product& each : part.products_) products_.emplace_back(each).shift(row, column);
 }
 
 void LazyTensor::add(const LazyTensor& term) {
@@ -199,11 +195,14 @@ LazyTensor LazyTensor::rows(Span rows) const {
       some.patches_.push_back(std::move(*part));
     }
   }
-  for (Product product : products_) {
-    product.rows = shifted(product.rows.within(rows), -rows.first);
-    product.row_origin -= rows.first;
-    if (!product.rows.empty()) some.products_.push_back(std::move(product));
-  }
+  const auto keep = [&](const auto& regions, auto& kept) {
+    for (auto region : regions) {
+      region.rows = region.rows.within(rows);
+      if (!region.rows.empty()) kept.emplace_back(region).shift(-rows.first, 0);
+    }
+  };
+  keep(quantized_, some.quantized_);
+  keep(products_, some.products_);
   return some;
 }
 
@@ -214,9 +213,12 @@ LazyTensor LazyTensor::transposed() const {
     std::swap(patch.rows, patch.columns);
     std::swap(patch.row_stride, patch.column_stride);
   }
+  for (Quantized& part : other.quantized_) {
+    part.transpose();
+    part.is_transposed = !part.is_transposed;
+  }
   for (Product& product : other.products_) {
-    std::swap(product.rows, product.columns);
-    std::swap(product.row_origin, product.column_origin);
+    product.transpose();
     std::swap(product.by_row, product.by_column);
   }
   return other;
@@ -243,7 +245,7 @@ LazyTensor LazyTensor::folded(Shape shape) const {
 }
 
 std::string_view LazyTensor::as_stored() const {
-  if (patches_.empty() || !products_.empty()) return {};
+  if (patches_.empty() || !products_.empty() || !quantized_.empty()) return {};
   const Patch& first = patches_[0];
   const int64_t size = size_of(first.type), width = shape_.columns();
   const auto origin = [&](const Patch& patch) {
@@ -274,6 +276,8 @@ void LazyTensor::read(Span rows, Span columns, char* to) const {
       part->evict();
     }
   }
+  for (const Quantized& part : quantized_)
+    part.write_to(reinterpret_cast<float*>(to), rows, columns);
   for (const Product& product : products_)
     product.add_to(reinterpret_cast<float*>(to), rows, columns);
 }
@@ -293,6 +297,17 @@ void LazyTensor::stream(DType to_type, const ByteSink& sink) const {
     }
     sink(converted);
   });
+}
+
+void LazyTensor::read_floats(Span rows, float* to) const {
+  const DType own = type();
+  const std::string bytes = read_rows(*this, rows);
+  const int64_t count = rows.size() * shape_.columns();
+  // Nearly all weights are bf16, and this loop is vectorised.
+  for (int64_t i = 0; own == DType::kBF16 && i < count; ++i)
+    to[i] = load(&bytes[2 * i], DType::kBF16);
+  for (int64_t i = 0; own != DType::kBF16 && i < count; ++i)
+    to[i] = load(&bytes[i * size_of(own)], own);
 }
 
 double distance(const LazyTensor& a, const LazyTensor& b) {

@@ -5,6 +5,7 @@
 
 #include "checkpoint/hf/names.h"
 #include "formats/stored_tensor.h"
+#include "params/four_bit_tensor.h"
 
 namespace megalith {
 
@@ -20,13 +21,17 @@ class LazyTensor {
   explicit LazyTensor(Shape shape) : shape_(shape) {}  // With no patches yet.
   // Refuses a tensor that cannot be a weight. `label` names it in the message.
   LazyTensor(const StoredTensor& stored, const std::string& label);
+  // A 4-bit matrix, which reads as its dequantised values. Each read calls `open`.
+  using OpenFourBit = std::function<FourBitTensor()>;
+  LazyTensor(Shape shape, OpenFourBit open);
   static LazyTensor ones(Shape shape);
   // Returns `count` rows that each hold the mean of this tensor's rows.
   LazyTensor mean_rows(int64_t count) const;
   static LazyTensor stacked(std::span<const LazyTensor> parts);  // Concatenates the rows.
 
   const Shape& shape() const { return shape_; }
-  DType type() const;  // That of the patches, or fp32 if they differ or are summed.
+  DType type() const;  // That of the patches, or fp32 if they differ, are summed or are quantised.
+  bool is_quantized() const { return !quantized_.empty(); }  // In any part.
 
   void place(const LazyTensor& part, int64_t row, int64_t column = 0);
   void add(const LazyTensor& term);
@@ -50,6 +55,9 @@ class LazyTensor {
   // These two leave none of the files' pages in the resident set.
   void read(Span rows, Span columns, char* to) const;   // Writes them densely, in type().
   void stream(DType type, const ByteSink& sink) const;  // Sends all of it, in bounded pieces.
+  void read_floats(Span rows, float* to) const;
+  // Writes each row as a FourBitRow. All of the tensor must be quantised.
+  void read_four_bit(Span rows, Span columns, char* to) const;
 
  private:
   using Floats = std::shared_ptr<const std::vector<float>>;
@@ -69,20 +77,35 @@ class LazyTensor {
     void evict() const;
   };
 
-  // A low-rank term. Its factors hold `depth` numbers for each row and for each column, starting at
-  // the origins.
-  struct Product {
+  // A rectangle of a matrix that is computed, whose own first element lies at the origins.
+  struct Region {
     Span rows, columns;
-    int64_t row_origin, column_origin, depth;
+    int64_t row_origin = 0, column_origin = 0;
+
+    void shift(int64_t down, int64_t across);
+    void transpose();
+  };
+
+  // A low-rank term. Its factors hold `depth` numbers for each row and for each column.
+  struct Product : Region {
+    int64_t depth;
     Floats by_row, by_column;
 
     void add_to(float* to, Span some_rows, Span some_columns) const;
+  };
+
+  struct Quantized : Region {
+    std::shared_ptr<const OpenFourBit> open;
+    bool is_transposed = false;
+
+    void write_to(float* to, Span some_rows, Span some_columns) const;
   };
 
   std::vector<float> floats() const;
 
   Shape shape_;
   std::vector<Patch> patches_;
+  std::vector<Quantized> quantized_;
   std::vector<Product> products_;
 };
 

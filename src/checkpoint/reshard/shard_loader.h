@@ -16,6 +16,7 @@ class TensorShardLoader {
   void operator()(const LazyTensor& values, Param param, Role role) const;
 
  private:
+  const ParamTable& table_;
   ParamInitializer initializer_;
   Arena::Scope scope_;
   Tensor staging_;

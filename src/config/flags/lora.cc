@@ -21,12 +21,14 @@ void add_lora_flags(FlagTable& table, LoraFlags& flags) {
   table.unstored.add("--lora-trainable-tokens", "TOKEN", flags.tokens,
                      "Also train these tokens' rows of the embedding and the head: spellings, ids, "
                      "none, all, or auto for the marks that the base never trained (default auto)");
-  add_lora_base_flag(table, flags.base);
+  add_base_model_flags(table, flags.base);
 }
 
-void add_lora_base_flag(FlagTable& table, std::string& base) {
-  table.unstored.add("--lora-base", "MODEL", base,
+void add_base_model_flags(FlagTable& table, BaseModel& base) {
+  table.unstored.add("--lora-base", "MODEL", base.name,
                      "The base of the adapter in --load, if it has moved or been converted");
+  table.unstored.add("--load-in-4bit", base.in_4bit,
+                     "Quantise the frozen linear layers to NF4 as they load, as in QLoRA");
 }
 
 }  // namespace megalith

@@ -240,6 +240,21 @@ std::vector<Example> ExampleEncoder::encode(WrittenExample example) const {
   return examples;
 }
 
+std::vector<int32_t> ExampleEncoder::encode_prompt(const WrittenExample& asked) const {
+  const std::vector<ChatMessage>& messages = asked.chat.messages;
+  if (asked.form == Form::kText) {
+    std::vector<int32_t> ids = verbatim_->encode_prompt(asked.text);
+    if (ids.size() > 1 && ids.back() == end_ && !verbatim_->ends_with_special(asked.text))
+      ids.pop_back();
+    return ids;
+  }
+  if (!chat_)
+    refuse("the prompt is a chat, and there is no chat template; name one with --chat-template");
+  const bool is_rendered = messages.size() == 1 && asked.chat.variables.keys.empty() &&
+                           chat_->is_rendered(messages[0].content, "");
+  return is_rendered ? verbatim_->encode_prompt(messages[0].content) : chat_->prompt(asked.chat);
+}
+
 std::string ExampleEncoder::prompt_of(const WrittenExample& example) const {
   std::string prompt;
   if (!tokenizer_ || rendered_prompt(example)) return prompt;

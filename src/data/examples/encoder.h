@@ -17,6 +17,9 @@ class ExampleEncoder {
   // One row may yield several examples. Errors do not name the file or the line.
   std::vector<Example> encode(WrittenExample example) const;
 
+  // The ids of a result of read_prompt(). Those of a chat end by asking for an answer.
+  std::vector<int32_t> encode_prompt(const WrittenExample& asked) const;
+
   // The prompt that precedes the example's answer. It is empty for plain text and for ids.
   std::string prompt_of(const WrittenExample& example) const;
   // The message fields and template variables that the chat template never reads.

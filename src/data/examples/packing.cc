@@ -42,13 +42,6 @@ std::vector<int32_t> longest_first(const std::vector<ExampleRef>& refs) {
   return {keys.begin(), keys.end()};  // Their low halves.
 }
 
-void shuffle(std::span<int32_t> values, RandomKey key, uint32_t group) {
-  for (size_t i = values.size(); i-- > 1;) {
-    const auto words = draw(key, uint32_t(i), group, 0);
-    std::swap(values[i], values[(uint64_t{words[0]} << 32 | words[1]) % (i + 1)]);
-  }
-}
-
 void fit(ExampleRef ref, LongExamples policy, State& state) {
   ExampleList& examples = state.examples;
   if (ref.input_length > state.longest.input_length) state.longest = ref;
@@ -105,11 +98,10 @@ class Rows final : public Dataset {
     // Padding is masked off, unless there is too little of it to be worth a mask.
     const bool plain = members.size() <= 1 && !state_->examples.has_pairs &&
                        ((options_.on_gpu && !state_->packs) || length - at <= length / 16);
-    for (const int32_t padding = at; at < length; ++at) {
-      sample.tokens[at] = sample.labels[at] = sample.positions[at] = 0;
-      sample.first_key[at] = plain ? 0 : options_.on_gpu ? padding : at;
-      sample.weights[at] = 0;
-    }
+    pad_row(sample, at,
+            plain             ? Padding::kUnmasked
+            : options_.on_gpu ? Padding::kOneDocument
+                              : Padding::kEachAlone);
   }
 
  private:

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/os/process.h"
 #include "diagnose/logs/diagnosis.h"
-#include "launch/process.h"
 
 namespace megalith {
 

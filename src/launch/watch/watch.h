@@ -2,7 +2,7 @@
 // status and what its processes wait on.
 #pragma once
 
-#include "launch/process.h"
+#include "base/os/process.h"
 #include "launch/worker_group.h"
 
 namespace megalith {

@@ -11,16 +11,18 @@ constexpr int64_t kPassTokens = 512;
 
 }  // namespace
 
-Decoder::Decoder(const Model& model, const CacheOptions& options)
+Decoder::Decoder(const Model& model, const CacheOptions& options, std::function<void(int)> acquire)
     : model_(model),
       queue_(model.workspace().queue()),
       slot_(model.workspace().activations),
+      acquire_(std::move(acquire)),
       cache_(model, options) {
   const int64_t tokens = std::clamp(kPassTokens, options.slots, options.slots * options.positions);
   staged_ = model.workspace().host.take(DType::kI32, {kFields, tokens});
   seen_ =
       model.workspace().host.take(DType::kI32, {options.slots, ceil_div(model.spec().vocab, 32)});
-  logits_ = model.workspace().state.take(DType::kF32, {options.slots, model.head().columns()});
+  logits_ = options.arena_in(model.workspace())
+                .take(DType::kF32, {options.slots, model.head().columns()});
 }
 
 Tensor Decoder::staged(Field field, int64_t count) const {
@@ -53,11 +55,10 @@ int64_t Decoder::fill_host_inputs(std::span<const DecodeInput> feeds) const {
   return row;
 }
 
-void Decoder::fill_host_inputs(const Sampling& sampling,
-                               std::span<const SamplingInput> draws) const {
+void Decoder::fill_host_inputs(std::span<const SamplingInput> draws) const {
   for (int64_t row = 0; row < std::ssize(draws); ++row) {
     staged(kUniforms, row + 1).host<float>()[row] = draws[row].uniform;
-    if (sampling.repetition_penalty == 1) continue;
+    if (draws[row].sampling.repetition_penalty == 1) continue;
     const std::span<uint32_t> words = seen_.slice(row, 1).host<uint32_t>();
     std::ranges::fill(words, 0);
     for (const int32_t id : draws[row].history) words[id / 32] |= 1U << id % 32;
@@ -71,8 +72,9 @@ ConstTensor Decoder::queue_layers(int64_t count) {
                                       .tokens = upload(kTokens, count),
                                       .positions = upload(kPositions, count),
                                       .cache = &view},
-                                     slot_);
+                                     slot_, acquire_);
   cache_.end();
+  if (acquire_) acquire_(model_.head_index());
   return x;
 }
 
@@ -87,21 +89,28 @@ void Decoder::queue_logits(int64_t count, int64_t wanted) {
               [&](const Unit&, const Pass& pass) { model_.head().logits(pass, last, logits); });
 }
 
-void Decoder::queue_draws(const Sampling& sampling, int64_t count) {
+// Neighbours with equal settings share an operation.
+void Decoder::queue_draws(std::span<const SamplingInput> draws) {
+  const int64_t count = std::ssize(draws);
   if (count == 0) return;
   const Arena::Scope scope(slot_);
-  const Tensor ids = slot_.take(DType::kI32, count);
-  Tensor seen;
-  if (sampling.repetition_penalty != 1) {
-    seen = slot_.take_like(seen_.slice(0, count));
-    queue_.run(op::Copy{seen_.slice(0, count), seen});
+  const Tensor ids = slot_.take(DType::kI32, count), uniforms = upload(kUniforms, count);
+  for (int64_t first = 0, rows = 0; first < count; first += rows) {
+    const Sampling& sampling = draws[first].sampling;
+    for (rows = 1; first + rows < count && draws[first + rows].sampling == sampling;) ++rows;
+    const Arena::Scope of_rows(slot_);
+    Tensor seen;
+    if (sampling.repetition_penalty != 1) {
+      seen = slot_.take_like(seen_.slice(first, rows));
+      queue_.run(op::Copy{seen_.slice(first, rows), seen});
+    }
+    queue_.run(op::Sample{.sampling = sampling,
+                          .logits = logits_.slice(first, rows),
+                          .seen = seen,
+                          .uniforms = uniforms.slice(first, rows),
+                          .odds = slot_.take(DType::kF32, {rows, model_.spec().vocab}),
+                          .ids = ids.slice(first, rows)});
   }
-  queue_.run(op::Sample{.sampling = sampling,
-                        .logits = logits_.slice(0, count),
-                        .seen = seen,
-                        .uniforms = upload(kUniforms, count),
-                        .odds = slot_.take(DType::kF32, {count, model_.spec().vocab}),
-                        .ids = ids});
   queue_.run(op::Copy{ids, staged(kDrawn, count)});
 }
 
@@ -118,8 +127,7 @@ void Decoder::queue_losses(int64_t count) {
   queue_.run(op::Copy{batch.losses, staged(kLosses, count)});
 }
 
-void Decoder::run(std::span<const DecodeInput> feeds, const Sampling& sampling,
-                  std::span<const SamplingInput> draws) {
+void Decoder::run(std::span<const DecodeInput> feeds, std::span<const SamplingInput> draws) {
   const std::span<int32_t> last_rows = staged(kLastRows, cache_.slots()).host<int32_t>();
   int64_t wanted = 0;
   for (int64_t end = 0; const DecodeInput& feed : feeds) {
@@ -127,20 +135,14 @@ void Decoder::run(std::span<const DecodeInput> feeds, const Sampling& sampling,
     if (feed.wants_logits) last_rows[wanted++] = int32_t(end - 1);
   }
   MEGALITH_CHECK(draws.empty() || std::ssize(draws) == wanted);
-  fill_host_inputs(sampling, draws);
+  fill_host_inputs(draws);
   queue_logits(fill_host_inputs(feeds), wanted);
-  queue_draws(sampling, std::ssize(draws));
+  queue_draws(draws);
   queue_.wait();
   cache_.advance(feeds);
 }
 
-int32_t Decoder::token(int64_t nth) const {
-  const int32_t id = staged(kDrawn, nth + 1).host<int32_t>()[nth];
-  if (id != op::Sample::kNotFinite) return id;
-  throw Error(
-      Status::kFailed, cause::kNonFiniteLoss,
-      "the model's logits are not finite; its weights are damaged, or too large for --fp16");
-}
+int32_t Decoder::token(int64_t nth) const { return staged(kDrawn, nth + 1).host<int32_t>()[nth]; }
 
 ConstTensor Decoder::logits(int64_t nth) const {
   return logits_.slice(nth, 1).as(DType::kF32, model_.spec().vocab);
@@ -160,7 +162,7 @@ double Decoder::score(const DecodeInput& feed, std::span<const int32_t> labels,
 
 void Decoder::dry_run() {
   queue_logits(max_tokens(), cache_.slots());
-  queue_draws({.repetition_penalty = 2}, cache_.slots());
+  queue_draws(std::vector(cache_.slots(), SamplingInput{{.repetition_penalty = 2}}));
   queue_losses(max_tokens());
 }
 

@@ -8,6 +8,7 @@ namespace megalith {
 
 // What sampling needs for one sequence, besides its logits.
 struct SamplingInput {
+  Sampling sampling;
   std::span<const int32_t> history;  // All tokens so far, for the repetition penalty.
   float uniform = 0;
 };
@@ -15,17 +16,18 @@ struct SamplingInput {
 // Owns a KV cache, and runs a model's prefill, decoding and scoring passes through it.
 class Decoder {
  public:
-  Decoder(const Model& model, const CacheOptions& options);
+  // Under ZeRO, `acquire` fetches a unit's weights. Every pass calls it for each unit in turn.
+  Decoder(const Model& model, const CacheOptions& options,
+          std::function<void(int unit)> acquire = {});
 
   KvCache& cache() { return cache_; }
   int64_t max_tokens() const { return staged_.columns(); }  // The limit for one pass.
 
   // Runs one pass. The feeds must have different slots, with their pages reserved. `draws` is
   // either empty or has one entry for each feed that wants logits, in the same order.
-  void run(std::span<const DecodeInput> feeds, const Sampling& sampling = {},
-           std::span<const SamplingInput> draws = {});
+  void run(std::span<const DecodeInput> feeds, std::span<const SamplingInput> draws = {});
   // The results for the nth feed that wanted logits, valid until the next pass. Only the token is
-  // copied to the host.
+  // copied to the host, and it may be op::Sample::kNotFinite.
   int32_t token(int64_t nth) const;
   ConstTensor logits(int64_t nth) const;  // [vocab] fp32
 
@@ -55,15 +57,16 @@ class Decoder {
   Tensor staged(Field field, int64_t count) const;
   Tensor upload(Field field, int64_t count) const;
   int64_t fill_host_inputs(std::span<const DecodeInput> feeds) const;
-  void fill_host_inputs(const Sampling& sampling, std::span<const SamplingInput> draws) const;
+  void fill_host_inputs(std::span<const SamplingInput> draws) const;
   ConstTensor queue_layers(int64_t count);
   void queue_logits(int64_t count, int64_t wanted);
-  void queue_draws(const Sampling& sampling, int64_t count);
+  void queue_draws(std::span<const SamplingInput> draws);
   void queue_losses(int64_t count);
 
   const Model& model_;
   Queue& queue_;
   Arena& slot_;
+  std::function<void(int)> acquire_;
   KvCache cache_;
   Tensor staged_, seen_;  // Host buffers. `seen_` has op::Sample's token bitmap for each slot.
   Tensor logits_;

@@ -29,6 +29,7 @@ Compression& Compression::operator+=(const Compression& other) {
 KvCache::KvCache(const Model& model, const CacheOptions& options)
     : queue_(model.workspace().queue()),
       layout_(model.spec()),
+      most_tokens_(options.positions),
       max_pages_(ceil_div(options.positions, PagedCache::kPage)),
       positions_(model.positions()),
       is_recurrent_(model.spec().count_delta_nets() > 0),
@@ -37,6 +38,7 @@ KvCache::KvCache(const Model& model, const CacheOptions& options)
       first_rotary_row_(options.slots),
       changed_(options.slots) {
   Workspace& workspace = model.workspace();
+  Arena& state = options.arena_in(workspace);
   const int64_t block_bytes = layout_.block_size() * size_of(model.type());
   const int64_t most_pages =
       std::ranges::max(layout_.groups, {}, &PageLayout::Group::per_block).per_block;
@@ -46,25 +48,24 @@ KvCache::KvCache(const Model& model, const CacheOptions& options)
     refuse("a cache of {} holds no token of this model; raise --cache-size to {} or more",
            human_bytes(blocks_ * block_bytes), human_bytes(groups() * block_bytes));
   }
-  table_ = workspace.state.take(DType::kI32, {options.slots * max_pages_, layout_.heads});
+  table_ = state.take(DType::kI32, {options.slots * max_pages_, layout_.heads});
   host_table_ = workspace.host.take_like(table_);
   view_.dmc = options.dmc;
   if (options.dmc) {
-    view_.counts = workspace.state.take(DType::kI32, {options.slots * layout_.heads, 2});
-    view_.rings = workspace.state.take(
-        DType::kF32,
-        {options.slots * layout_.heads * options.dmc->ring_rows(), 2 * layout_.width + 1});
+    view_.counts = state.take(DType::kI32, {options.slots * layout_.heads, 2});
+    view_.rings = state.take(DType::kF32, {options.slots * layout_.heads * options.dmc->ring_rows(),
+                                           2 * layout_.width + 1});
     host_counts_ = workspace.host.take_like(view_.counts);
     state_bytes_ = view_.rings.bytes();
   }
-  pool_ = workspace.state.take(model.type(), blocks_ * layout_.block_size());
-  take_layers(model);
-  if (const std::optional<RotarySpec> rotary = model.spec().first_rotary())
+  pool_ = state.take(model.type(), blocks_ * layout_.block_size());
+  take_layers(model, state);
+  if (const std::optional<RotarySpec> rotary = model.spec().first_rotary();
+      rotary && !options.in_training)
     short_positions_ = rotary_rows(*rotary, positions_) - positions_;
 }
 
-void KvCache::take_layers(const Model& model) {
-  Arena& state = model.workspace().state;
+void KvCache::take_layers(const Model& model, Arena& state) {
   for (const LayerSpec& layer : model.spec().blocks) {
     LayerCache cache;
     if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
@@ -100,11 +101,20 @@ int32_t& KvCache::cell(int slot, int64_t head, int64_t page) const {
 }
 
 int32_t KvCache::take_block() {
-  if (returned_.empty()) return int32_t(used_++);
+  if (returned_.empty()) {
+    returned_.push(int32_t(holders_.size()));
+    holders_.push_back(0);
+  }
   const int32_t block = returned_.top();
   returned_.pop();
+  holders_[block] = 1;
   ++used_;
   return block;
+}
+
+int32_t KvCache::block_at(int slot, int64_t group, int64_t page) const {
+  const auto& [heads, per_block] = layout_.groups[group];
+  return int32_t(cell(slot, heads[0], page) / per_block);
 }
 
 bool KvCache::reserve(int slot, int64_t count) {
@@ -132,7 +142,7 @@ bool KvCache::reserve(int slot, int64_t count) {
 }
 
 void KvCache::set_length(int slot, int64_t length) {
-  const int64_t first_row = length <= short_positions_ ? positions_ : 0;
+  const int64_t first_row = rotary_row_for(length);
   if (std::exchange(first_rotary_row_[slot], first_row) != first_row) rewind(slot, 0);
 }
 
@@ -155,10 +165,12 @@ void KvCache::end() const {
 
 void KvCache::trim(int slot) {
   for (int64_t group = 0; group < groups(); ++group) {
-    const auto& [heads, per_block] = layout_.groups[group];
     const int64_t needed = ceil_div(entries(slot, group), PagedCache::kPage);
-    for (int64_t& held = held_[slot][group]; held > needed; --used_) {
-      returned_.push(int32_t(cell(slot, heads[0], --held) / per_block));
+    for (int64_t& held = held_[slot][group]; held > needed;) {
+      const int32_t block = block_at(slot, group, --held);
+      if (--holders_[block] > 0) continue;
+      returned_.push(block);
+      --used_;
     }
   }
 }
@@ -220,8 +232,29 @@ void KvCache::check_last_pages(const Model& model) const {
 
 void KvCache::rewind(int slot, int64_t count) {
   if (count >= tokens_[slot]) return;
-  tokens_[slot] = merges() || is_recurrent_ ? 0 : count;
+  if (merges() || is_recurrent_) count = 0;
+  const int64_t page = count / PagedCache::kPage;
+  tokens_[slot] =
+      count > 0 && holders_[block_at(slot, 0, page)] > 1 ? page * PagedCache::kPage : count;
   trim(slot);
+}
+
+int64_t KvCache::shareable(int from, int64_t length, int64_t count) const {
+  if (merges() || is_recurrent_ || first_rotary_row_[from] != rotary_row_for(length)) return 0;
+  return count / PagedCache::kPage * PagedCache::kPage;
+}
+
+void KvCache::share(int from, int to, int64_t count) {
+  MEGALITH_CHECK(tokens_[to] == 0 && count <= tokens_[from] && count % PagedCache::kPage == 0);
+  const int64_t pages = count / PagedCache::kPage;
+  for (int64_t page = 0; page < pages; ++page) {
+    std::copy_n(&cell(from, 0, page), layout_.heads, &cell(to, 0, page));
+    for (int64_t group = 0; group < groups(); ++group) ++holders_[block_at(to, group, page)];
+  }
+  std::ranges::fill(held_[to], pages);
+  tokens_[to] = count;
+  first_rotary_row_[to] = first_rotary_row_[from];
+  changed_[to] = {0, pages};
 }
 
 }  // namespace megalith

@@ -18,6 +18,13 @@ struct CacheOptions {
   // The size of the page pool. It defaults to, and is capped at, what full slots would need.
   std::optional<int64_t> bytes;
   std::optional<Dmc> dmc;
+  // For generating between the steps of a training run. The cache then lies where the steps keep
+  // their activations, and LongRoPE rotates every sequence as those steps do.
+  bool in_training = false;
+
+  Arena& arena_in(Workspace& workspace) const {
+    return in_training ? workspace.activations : workspace.state;
+  }
 };
 
 // DMC's compression ratio: tokens seen against cache entries kept, both counted for each key head.
@@ -45,6 +52,7 @@ class KvCache {
   KvCache(const Model& model, const CacheOptions& options);
 
   int slots() const { return int(tokens_.size()); }
+  int64_t most_tokens() const { return most_tokens_; }  // In one slot.
   int64_t tokens(int slot) const { return tokens_[slot]; }
   Compression compression(int slot) const;
   bool merges() const { return view_.dmc.has_value(); }
@@ -79,8 +87,14 @@ class KvCache {
   void check_last_pages(const Model& model) const;
 
   // Keeps at most the first `count` tokens. Merged entries cannot be separated again, nor can a
-  // recurrent state, so with those it keeps all or none.
+  // recurrent state, so with those it keeps all or none. A shared page is kept whole or not at all.
   void rewind(int slot, int64_t count);
+
+  // How many of the first `count` tokens of the sequence in `from` a sequence of this length could
+  // share. Only full pages are shared, so neither sequence ever writes to one.
+  int64_t shareable(int from, int64_t length, int64_t count) const;
+  // Starts the sequence of an empty slot with that many of another's tokens.
+  void share(int from, int to, int64_t count);
 
  private:
   int64_t groups() const { return std::ssize(layout_.groups); }
@@ -88,12 +102,16 @@ class KvCache {
   int64_t entries(int slot, int64_t group) const;
   int32_t& cell(int slot, int64_t head, int64_t page) const;
   int32_t take_block();
-  void take_layers(const Model& model);
+  int32_t block_at(int slot, int64_t group, int64_t page) const;
+  int64_t rotary_row_for(int64_t length) const {
+    return length <= short_positions_ ? positions_ : 0;
+  }
+  void take_layers(const Model& model, Arena& state);
   void trim(int slot);
 
   Queue& queue_;
   PageLayout layout_;
-  int64_t max_pages_, short_positions_ = 0, positions_;
+  int64_t most_tokens_, max_pages_, short_positions_ = 0, positions_;
   bool is_recurrent_;
   std::vector<LayerCache> layers_;
   CacheView view_;
@@ -106,6 +124,7 @@ class KvCache {
 
   // The lowest free block is reused first, since the system gives no memory to untouched pages.
   std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> returned_;
+  std::vector<int32_t> holders_;  // By block: how many slots hold it.
   int64_t blocks_ = 0, used_ = 0, peak_ = 0, state_bytes_ = 0;
 };
 

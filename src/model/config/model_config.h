@@ -19,6 +19,7 @@ struct ModelConfig {
   std::vector<std::string> without_effect;  // The keys that have no effect in Megalith.
   std::string text;                         // The file itself.
   std::string base;  // The base model that adapters go on: an absolute path or a hub name.
+  bool is_quantized_on_load = false;  // Whether `spec` is in 4 bits, although the files are not.
 
   bool is_tower = false;  // Whether it is a TextTower. `family` is then that of its text model.
   std::string file_prefix = "model.", module_prefix = "model.", second_prefix;

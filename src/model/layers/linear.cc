@@ -82,16 +82,35 @@ Quantizer Linear::gradient_quantizer(const Pass& pass) const {
           pass.fp8 ? pass.scratch.take(DType::kF32, 1) : Tensor()};
 }
 
+// A 4-bit weight is dequantised into the scratch arena for each use.
+ConstScaled Linear::dense_weight(const Pass& pass) const {
+  if (!is_four_bit(pass)) return pass.params.scaled_weight(weight_);
+  const FourBitMatrix weight = pass.params.four_bit_weight(weight_);
+  const Tensor dense = pass.scratch.take(pass.type, weight.shape());
+  pass.run(op::Dequantize{weight, dense});
+  return dense;
+}
+
+void Linear::run_forward(const Pass& pass, const op::MatMul& matmul) const {
+  if (matmul.b.type() != DType::k4Bit) return pass.run(matmul);
+  const Tensor y = matmul.c.whole();
+  pass.run(op::FourBitMatMul{matmul.a.whole(), pass.params.four_bit_weight(weight_), matmul.bias,
+                             matmul.accumulate ? ConstTensor(y) : matmul.residual, y});
+  if (matmul.activation) pass.run(*matmul.activation);
+}
+
 ConstScaled Linear::forward_weight(const Pass& pass, const Saved& s) const {
+  if (is_four_bit(pass) && pass.batch.cache && pass.batch.size() <= op::FourBitMatMul::kMostRows)
+    return pass.params.weight(weight_);
   const Quantizer quantizer(pass, weight_, Quantizer::Operand::kWeight, s.weight_amax);
-  const ConstScaled weight = pass.params.scaled_weight(weight_);
+  const ConstScaled weight = dense_weight(pass);
   quantizer.measure(weight.values);
   return quantizer.rows(weight);
 }
 
 ConstScaled Linear::backward_weight(const Pass& pass, const Saved& s) const {
   return Quantizer(pass, weight_, Quantizer::Operand::kWeight, s.weight_amax)
-      .columns(pass.params.scaled_weight(weight_));
+      .columns(dense_weight(pass));
 }
 
 void Linear::add_gradients(const Pass& pass, const ConstScaled& x, const ConstScaled& dy,
@@ -118,7 +137,7 @@ void ColumnLinear::forward(const Pass& pass, ConstTensor x, const Saved& s, Tens
     matmul.bias = pass.params.weight(bias_);
     matmul.accumulate = adapters_.project_up(pass, tokens, s.low, y.part(tokens));
     fuse(next, tokens, matmul.activation);
-    pass.run(matmul);
+    run_forward(pass, matmul);
   });
   if (next) pass.run(*next);
 }
@@ -179,7 +198,7 @@ void RowLinear::forward(const Pass& pass, const ConstScaled& x, const Saved& s, 
     if (pass.tensor.rank() == 0) matmul.bias = pass.params.weight(bias_);
     if (fuses) matmul.residual = residual.stream;
     matmul.accumulate = adapters_.project_up(pass, tokens, s.low, rows);
-    pass.run(matmul);
+    run_forward(pass, matmul);
   });
   if (residual.stream && !fuses) pass.run(op::DropoutAdd{y, residual.dropout, residual.stream, y});
 }

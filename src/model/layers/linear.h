@@ -25,7 +25,9 @@ class Linear {
   bool is_trained(const Pass& pass) const { return !pass.params.table()[weight_].frozen(); }
   Quantizer input_quantizer(const Pass& pass, const Saved& s) const;
   Quantizer gradient_quantizer(const Pass& pass) const;
+  // In a decoding pass this may return a 4-bit weight as it is, which only run_forward() takes.
   ConstScaled forward_weight(const Pass& pass, const Saved& s) const;
+  void run_forward(const Pass& pass, const op::MatMul& matmul) const;
   ConstScaled backward_weight(const Pass& pass, const Saved& s) const;
   // x and dy come from Quantizer::columns(). The bias's gradient is the sum of `bias_dy`'s rows.
   void add_gradients(const Pass& pass, const ConstScaled& x, const ConstScaled& dy,
@@ -33,6 +35,12 @@ class Linear {
 
   Param weight_, bias_;
   Adapters adapters_;
+
+ private:
+  bool is_four_bit(const Pass& pass) const {
+    return pass.params.table()[weight_].type == DType::k4Bit;
+  }
+  ConstScaled dense_weight(const Pass& pass) const;
 };
 
 // The residual stream that a layer's output is added to, after dropout.

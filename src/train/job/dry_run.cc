@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "data/examples/packing.h"
 #include "data/examples/show.h"
+#include "data/prompt_set.h"
 #include "io/json.h"
 
 namespace megalith {
@@ -88,9 +89,36 @@ void add_counts(const Job& job, Split split, Report& report) {
                              count_of(rows, "sample"), job.recipe.sequence_length);
 }
 
+// GRPO counts no token of a prompt.
+std::string prompts_report(const Job& job, bool as_json) {
+  Report report;
+  for (size_t k = 0;
+       const Dataset* data : {job.train.get(), job.validation.get(), job.test.get()}) {
+    const char* split = kSplitNames[k++];
+    if (!data) continue;
+    const auto& prompts = static_cast<const PromptSet&>(*data);
+    report.json["splits"][split] = {{"examples", prompts.rows().size()}};
+    report.text += fmt::format("{}: {}\n", split, prompts.describe());
+  }
+  report.json.update(
+      {{"seq_length", job.recipe.sequence_length}, {"iterations", job.recipe.iterations}});
+  report.text += fmt::format("the run would take {}\n", count_of(job.recipe.iterations, "step"));
+  const std::vector<PromptRow>& rows = static_cast<const PromptSet&>(*job.train).rows();
+  const int64_t count = std::min(std::ssize(rows), job.config.examples_to_show);
+  for (int64_t i = 0; i < count; ++i) {
+    const PromptRow& row = rows[i * std::ssize(rows) / count];
+    report.show({{row.ids, std::vector<float>(row.ids.size())}}, row.place, job.tokenizer.get());
+    report.json["examples"].back()["answer"] = row.answer;
+    if (!row.answer.empty())
+      report.text += fmt::format("its answer: {}\n", on_one_line(row.answer));
+  }
+  return as_json ? dump_json(report.json) + "\n" : report.text;
+}
+
 }  // namespace
 
 std::string dry_run_report(const Job& job, bool as_json) {
+  if (job.recipe.rollouts) return prompts_report(job, as_json);
   Report report;
   for (size_t k = 0; k < 3; ++k) {
     if (job.examples[k]) add_counts(*job.examples[k], kSplitNames[k], report);

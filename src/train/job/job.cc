@@ -10,7 +10,6 @@
 #include "checkpoint/peft/adapter_base.h"
 #include "data/data_kind.h"
 #include "io/whole_file.h"
-#include "train/dpo/reference.h"
 #include "train/job/disk_forecast.h"
 #include "train/job/fingerprint.h"
 #include "train/job/foreign_run.h"
@@ -18,6 +17,7 @@
 #include "train/job/stored_paths.h"
 #include "train/job/tuning.h"
 #include "train/job/untrained_tokens.h"
+#include "train/objective/dpo.h"
 
 namespace megalith {
 namespace {
@@ -115,7 +115,7 @@ void Job::prepare() {
   }
   if (!resumes() && earlier_state() && !config.skip_loading_optimizer) require_adam(*source);
   if (!config.save.empty() && world.rank() == 0) require_disk_space_for_checkpoints(*this);
-  if (purpose == Purpose::kCheck && recipe.dpo_beta) const ReferenceLogProbs readable(*this);
+  if (purpose == Purpose::kCheck && recipe.dpo_beta) check_dpo_reference(*this);
   if (purpose == Purpose::kCheck) save_by_default();
   if (plans()) return;
   corpus.reset();
@@ -180,13 +180,15 @@ void Job::open_source() {
   }
   // New adapters start a new run.
   if (config.lora.rank && source && !source->config().spec.lora) takes_only_weights_ = true;
-  // So does DPO on a run that had another objective.
-  if (config.data.examples.has_preferences() && source && source->manifest()) {
-    const Settings& stored = source->manifest()->settings;
-    takes_only_weights_ |=
-        !stored.contains("--objective") || stored.at("--objective") != Values{"dpo"};
-  } else if (config.data.examples.has_preferences() && source) {
-    takes_only_weights_ = true;
+  // So does an objective that the loaded run did not have.
+  if (const auto objective = config.data.examples.objective; objective && source) {
+    const bool is_ours = source->manifest() && source->manifest()->settings.contains("--objective");
+    const auto earlier =
+        is_ours
+            ? parse_run_config({{"--objective", source->manifest()->settings.at("--objective")}})
+                  .data.examples.objective
+            : ObjectiveKind::kSft;
+    takes_only_weights_ |= objective != earlier;
   }
   if (config.lora.rank && !source && opens_data())
     refuse("--lora-rank adapts a trained model; add --load MODEL");
@@ -214,7 +216,7 @@ void Job::open_model_config() {
     // A run may have lengthened the context, or added tokens.
     loaded.max_positions = given_model.spec.max_positions;
     if (resumes()) loaded.vocab = std::min(loaded.vocab, given_model.spec.vocab);
-    if (loaded == given_model.spec) return;
+    if (loaded == given_model.spec.base()) return;
     refuse("--model-config {} contradicts the loaded model ({}); leave the flag out", name,
            describe(source->config().spec));
   }
@@ -276,13 +278,19 @@ void Job::save_by_default() {
   if (config.save.empty() && keeps_its_weights(config) && !is_finished) default_save.emplace(*this);
 }
 
+// A loaded model is in 4 bits already if it is to be. One that a plan describes is not.
+void Job::choose_adapters(ModelSpec& spec, const ModelConfig& base) const {
+  spec.lora = choose_lora(config.lora, base);
+  if (config.lora.base.in_4bit && !spec.four_bit) spec.four_bit = FourBitSpec();
+}
+
 void Job::choose_model(TuningSetup& tuning) {
   const int64_t new_tokens = tuning.add_special_tokens();
   if (opens_data()) require_same_tokenizer(*this);
   if (source) {
     model = source->config();
     model.spec = confirmed_spec(flags_to_confirm(*source, given), model.spec);
-    model.spec.lora = choose_lora(config.lora, model);
+    choose_adapters(model.spec, model);
     if (new_tokens > 0) {
       const int64_t vocab = model.spec.vocab;
       model.spec.vocab = tokenizer ? std::max(vocab, tokenizer->vocab_size()) : vocab + new_tokens;
@@ -323,7 +331,7 @@ void Job::choose_model(TuningSetup& tuning) {
   tuning.read(config.model.vocab.value_or(vocab),
               config.model.max_positions.value_or(int64_t(kSize.most)), {});
   ModelSpec spec = new_spec(config.model, vocab, config.sequence_length.value_or(256));
-  spec.lora = choose_lora(config.lora, make_model_config(spec, {}, {}));
+  choose_adapters(spec, make_model_config(spec, {}, {}));
   choose_recipe(spec, tuning);
   model = make_model_config(spec.base(), recipe.dropout,
                             tokenizer ? tokenizer->end_of_document() : std::nullopt);
@@ -349,7 +357,7 @@ void Job::choose_fresh_model(TuningSetup& tuning) {
         "model's own tokenizer with --tokenizer-model",
         config.model_config, model.spec.vocab, tokenizer->vocab_size());
   }
-  model.spec.lora = choose_lora(config.lora, model);
+  choose_adapters(model.spec, model);
   tuning.read(model.spec.vocab, model.spec.max_positions, model.end_tokens);
   if (model.spec.lora) choose_trainable_tokens(*this, 0, {});
   choose_recipe(model.spec, tuning);

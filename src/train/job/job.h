@@ -32,6 +32,10 @@ struct Job {
   // The state of the run that this one continues, which may have been another trainer's.
   std::optional<RunState> earlier_state() const;
 
+  // Whether it trains a loaded model on examples, or trains adapters.
+  bool is_fine_tuning() const {
+    return source && (config.data.kind == DataKind::kExamples || model.spec.lora);
+  }
   bool on_gpu() const;
   // Sets a flag as if the user had given it, so that checkpoints store it. Returns false if another
   // flag already decides the same setting.
@@ -70,6 +74,7 @@ struct Job {
   std::array<std::shared_ptr<const PackedExamples>, 3> examples;
   std::unique_ptr<const Corpus> corpus;
   std::set<std::string> unread_fields;
+  std::vector<int32_t> stop_tokens;  // For GRPO, whose data sets are PromptSets.
 
   bool needs_weights() const { return purpose == Purpose::kTrain || purpose == Purpose::kCheck; }
   bool opens_data() const { return needs_weights() || purpose == Purpose::kDryRun; }
@@ -83,6 +88,7 @@ struct Job {
   void open_its_tokenizer(bool needs_none);
   void open_destination();
   void save_by_default();
+  void choose_adapters(ModelSpec& spec, const ModelConfig& base) const;
   void choose_model(TuningSetup& tuning);
   void choose_recipe(const ModelSpec& spec, const TuningSetup& tuning);
   // These two depend on the device; see device_defaults.cc.

@@ -27,7 +27,9 @@ void precheck_start(const Job& job) {
   Profiler::precheck(config, job.earlier_state().value_or(RunState()).iteration,
                      job.recipe.iterations);
   if (!config.mlperf_log.empty()) MlperfLog::precheck(config.mlperf_log);
-  if (!config.metrics_file.empty()) MetricsFile::precheck(config.metrics_file);
+  if (!config.metrics_file.empty()) MetricsFile::precheck("--metrics-file", config.metrics_file);
+  if (job.recipe.rollouts && !config.grpo.completions_file.empty())
+    MetricsFile::precheck("--log-completions", config.grpo.completions_file);
   // A path that exists already must be a folder.
   if (fs::exists(fs::symlink_status(config.tensorboard_folder)))
     make_folders(config.tensorboard_folder);

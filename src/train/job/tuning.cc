@@ -42,6 +42,8 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
     if (!config.length.tokens) assume("--epochs", {"1"});
   }
   if (config.data.examples.has_preferences()) set_up_dpo();
+  if (config.data.examples.has_prompts())
+    grpo_.emplace(job, std::bind_front(&TuningSetup::assume, this));
   for (const std::string& flag : unused_data_flags(config.data)) {
     config.without_effect.push_back(flag);
   }
@@ -134,6 +136,9 @@ void TuningSetup::read(int64_t vocab_size, int64_t context, std::span<const int3
   try {
     if (plans() && !look_.seen) refuse("they are not here");
     open_encoder(end_tokens);
+    if (grpo_)
+      return within_memory(config.data,
+                           [&] { notes_ = grpo_->read(*encoder_, vocab_size, context); });
     open_cache();
     within_memory(config.data, [&] {
       const int threads = choose_threads(config.common.threads).count;
@@ -141,6 +146,7 @@ void TuningSetup::read(int64_t vocab_size, int64_t context, std::span<const int3
     });
   } catch (const Error& error) {
     if (!plans()) throw;
+    if (grpo_) grpo_->choose_lengths({}, context);
     if (config.sequence_length && (config.global_batch || config.micro_batch)) return;
     info("the plan could not read the examples ({}), so a run may choose another length and batch",
          error.what());
@@ -199,13 +205,14 @@ void TuningSetup::finish_defaults() {
   if (has_examples()) {
     assume("--lr", {fmt::format("{}", job_.recipe.lr.peak)});
     const int64_t interval = ceil_div(job_.recipe.iterations, kValidations);
-    if (job_.examples[1])
+    if (job_.examples[1] || (grpo_ && grpo_->has_validation()))
       assume("--eval-interval", {std::to_string(std::clamp<int64_t>(interval, 10, 1000))});
   }
   if (!assumed_.empty()) info("defaults for tuning: {}", join(assumed_, " "));
 }
 
 std::string TuningSetup::validation_digest() const {
+  if (grpo_ && job_.validation) return static_cast<const PromptSet&>(*job_.validation).digest();
   if (!job_.examples[1]) return {};
   const ExampleList& list = job_.examples[1]->examples();
   std::set<std::string> files;
@@ -213,7 +220,7 @@ std::string TuningSetup::validation_digest() const {
   return FileDigest::of(join(Values(files.begin(), files.end()), " ")).xxh3;
 }
 
-void TuningSetup::serve() {
+void TuningSetup::serve_examples() {
   const RunConfig& config = job_.config;
   const Recipe& recipe = job_.recipe;
   const PackedExamples& train = *job_.examples[0];
@@ -235,6 +242,17 @@ void TuningSetup::serve() {
   job_.test = hold_out(job_.examples[2], job_.test_samples);
   if (!job_.examples[1]) info("validation data: none");
 
+  if (config.data.examples.version == 1) {
+    info("this run reads its rows as release 0.1.0 did, so that it keeps its samples");
+  }
+  info("an example, with [[ ]] around what counts: {}",
+       marked_text(train.examples().read(train.examples().refs[0]), job_.tokenizer.get(),
+                   Detail::kBrief));
+}
+
+void TuningSetup::serve() {
+  const RunConfig& config = job_.config;
+  const Recipe& recipe = job_.recipe;
   if (job_.chats && !job_.resumes() && !encoder_->chat()->chat_template().traits().answer_end) {
     refuse(
         "the chat template ends an answer with no special token, so the model could not learn to "
@@ -242,12 +260,7 @@ void TuningSetup::serve() {
         "give another --chat-template");
   }
   if (notes_.has_messages) info("format: {}", encoder_->describe());
-  if (config.data.examples.version == 1) {
-    info("this run reads its rows as release 0.1.0 did, so that it keeps its samples");
-  }
-  info("an example, with [[ ]] around what counts: {}",
-       marked_text(train.examples().read(train.examples().refs[0]), job_.tokenizer.get(),
-                   Detail::kBrief));
+  grpo_ ? grpo_->serve(*encoder_) : serve_examples();
   const double epochs = double(recipe.iterations) * double(recipe.batch.full) /
                         double(job_.train->samples_per_epoch());
   if (!config.epochs) info("the run makes {:.3g} passes over the examples", epochs);

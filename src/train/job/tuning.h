@@ -4,7 +4,7 @@
 
 #include "data/data_kind.h"
 #include "data/examples/packing.h"
-#include "train/job/job.h"
+#include "train/job/grpo_setup.h"
 
 namespace megalith {
 
@@ -43,6 +43,7 @@ class TuningSetup {
   void set_up_dpo();
   void open_encoder(std::span<const int32_t> end_tokens);
   void open_cache();
+  void serve_examples();
   void pack(ExampleSplits splits, int64_t context);
   void end_generation_at(int32_t token);
 
@@ -52,6 +53,7 @@ class TuningSetup {
   std::optional<ExampleEncoder> encoder_;
   std::optional<ExampleCache> cache_;
   ExampleNotes notes_;
+  std::optional<GrpoSetup> grpo_;
 };
 
 }  // namespace megalith

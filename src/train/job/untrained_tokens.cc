@@ -11,7 +11,7 @@ using Ids = std::vector<int32_t>;
 
 const std::string kFlag = "--lora-trainable-tokens";
 
-struct Request {
+struct TokenRequest {
   bool automatic = false, none = false, all = false;
   std::set<int32_t> named;
 };
@@ -30,9 +30,9 @@ int32_t id_named(const Job& job, const std::string& word) {
   return *id;
 }
 
-Request read_request(const Job& job, bool loaded) {
+TokenRequest read_request(const Job& job, bool loaded) {
   const Values& words = job.config.lora.tokens;
-  Request request{.automatic = words.empty() && !loaded};
+  TokenRequest request{.automatic = words.empty() && !loaded};
   for (const std::string& word : words) {
     if (word == "auto") {
       request.automatic = !job.resumes();
@@ -162,7 +162,7 @@ void choose_trainable_tokens(Job& job, int64_t new_tokens, const TokenUse& use) 
   ModelSpec& spec = job.model.spec;
   LoraSpec& lora = spec.lora;
   const LoraSpec before = lora;
-  const Request request = read_request(job, job.source && job.source->config().spec.lora);
+  const TokenRequest request = read_request(job, job.source && job.source->config().spec.lora);
   const Span added = new_ids(job, new_tokens);
   if (request.none && !added.empty()) {
     refuse("{} none would leave the tokens of --add-special-tokens untrained; leave out one flag",

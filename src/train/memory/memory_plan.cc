@@ -20,11 +20,19 @@ StepShape MemoryPlanInput::step_shape() const {
   StepShape shape{recipe.sequence_length, recipe.micro_batch, batch.full, recipe.recomputed_blocks};
   shape.packed = packed;
   shape.dpo_beta = recipe.dpo_beta;
+  if (recipe.rollouts) shape.temperature = float(recipe.rollouts->sampling.temperature);
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;
        size += batch.increment) {
     shape.smaller_batches.push_back(size);
   }
   return shape;
+}
+
+// The cache holds every sequence at its greatest length, so no rollout is ever cut or preempted.
+CacheOptions MemoryPlanInput::cache_options() const {
+  return {.slots = std::min(recipe.rollouts.value().batch, recipe.batch.full / recipe.layout.data),
+          .positions = recipe.sequence_length,
+          .in_training = true};
 }
 
 RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
@@ -40,6 +48,10 @@ RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
     runner.queue_update({.adam = recipe.adam});
   }
   runner.queue_loss();
+  if (recipe.rollouts) {
+    const Arena::Scope scope(dry.activations), host_scope(dry.host);
+    Decoder(model, plan_input.cache_options()).dry_run();
+  }
   return {model.params().table().count(), model.params().bytes(), dry.peaks(),
           dry.attention_memory()};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/recipe.h"
+#include "model/cache/decoder.h"
 #include "train/step_runner.h"
 
 namespace megalith {
@@ -16,6 +17,7 @@ struct MemoryPlanInput {
   MemoryPlanInput with(const Recipe& other) const { return {spec, other, loads, saves, packed}; }
   ModelOptions model_options() const;
   StepShape step_shape() const;
+  CacheOptions cache_options() const;  // For GRPO's rollouts.
 };
 
 struct RankPlan {

@@ -1,4 +1,4 @@
-// --metrics-file: a line of JSON for each step.
+// --metrics-file and --log-completions: lines of JSON, each of which begins with its iteration.
 #pragma once
 
 #include "checkpoint/native/manifest.h"
@@ -9,9 +9,9 @@ namespace megalith {
 class MetricsFile {
  public:
   // Rows up to `start` stay. The rest, which the run would write again, move to PATH.replaced-N.
-  MetricsFile(const fs::path& path, const RunState& start);
+  MetricsFile(std::string_view flag, const fs::path& path, const RunState& start);
   // Makes the constructor's checks without changing anything.
-  static void precheck(const fs::path& path);
+  static void precheck(std::string_view flag, const fs::path& path);
 
   void write(const std::string& row);
 

@@ -20,38 +20,56 @@ std::tm local_time() {
   return parts;
 }
 
-// Under TRL's names.
-std::vector<std::pair<std::string, double>> named(const std::optional<Rewards>& rewards) {
-  if (!rewards) return {};
-  return {{"rewards/chosen", rewards->chosen},
-          {"rewards/rejected", rewards->rejected},
-          {"rewards/margins", rewards->margin()},
-          {"rewards/accuracies", rewards->accuracy}};
+constexpr std::string_view kAccuracy = "mean_token_accuracy";
+
+// Fields to follow Megatron's. Supervised fine-tuning adds none.
+std::string in_megatrons_line(const Metrics& metrics) {
+  std::string fields;
+  for (const Metric& metric : metrics) {
+    if (!metric.label.empty() && metric.name != kAccuracy)
+      fields += fmt::format(" {}: {:.4f} |", metric.label, metric.value);
+  }
+  return fields;
 }
 
-std::string in_log(const std::optional<Rewards>& rewards) {
-  return rewards ? fmt::format(" reward margin: {:.4f} | reward accuracy: {:.3f} |",
-                               rewards->margin(), rewards->accuracy)
-                 : "";
+std::string in_brief_line(const Metrics& metrics) {
+  std::string fields;
+  for (const Metric& metric : metrics) {
+    if (metric.label.empty()) continue;
+    fields += metric.label.ends_with("accuracy")
+                  ? fmt::format(" | {} {:.1f}%", metric.label, 100 * metric.value)
+                  : fmt::format(" | {} {:.4g}", metric.label, metric.value);
+  }
+  return fields;
 }
 
 }  // namespace
 
 Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start,
-                   Flops flops)
+                   Flops flops, std::optional<int64_t> epoch_samples)
     : recipe_(recipe),
       flops_(flops),
       log_interval_(config.log_interval),
+      epoch_samples_(epoch_samples),
       first_iteration_(start.iteration + 1),
       progress_("training", recipe.iterations, {.terminal_only = true, .start = start.iteration}) {
-  if (!config.metrics_file.empty()) metrics_.emplace(config.metrics_file, start);
+  if (!config.metrics_file.empty()) metrics_.emplace("--metrics-file", config.metrics_file, start);
   if (!config.tensorboard_folder.empty())
     events_.emplace(config.tensorboard_folder, first_iteration_);
 }
 
+Metrics Reporter::metrics_of(std::optional<double> accuracy, Metrics own) const {
+  if (accuracy && epoch_samples_)
+    own.push_back({std::string(kAccuracy), *accuracy, "token accuracy"});
+  return own;
+}
+
 void Reporter::step(const RunState& state, const StepRecord& record) {
   const StepResult& result = record.result;
-  const double speed = double(record.samples * recipe_.sequence_length) / record.seconds;
+  const double speed = double(record.tokens) / record.seconds;
+  Metrics metrics = metrics_of(result.accuracy, result.metrics);
+  if (epoch_samples_)
+    metrics.push_back({"epoch", double(state.consumed_samples) / double(*epoch_samples_)});
   if (metrics_) {
     Row row = {{"iteration", state.iteration},
                {"loss", result.loss},
@@ -62,7 +80,7 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
                {"consumed_samples", state.consumed_samples},
                {"loss_scale", record.loss_scale},
                {"skipped", record.skipped()}};
-    for (const auto& [name, value] : named(result.rewards)) row[name] = value;
+    for (const Metric& metric : metrics) row[metric.name] = metric.value;
     metrics_->write(row.dump());
   }
   if (events_) {  // Megatron's tags.
@@ -73,30 +91,46 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
     events_->add("iteration-time", state.iteration, record.seconds);
     events_->add("tokens-per-second", state.iteration, speed);
     if (!record.skipped()) events_->add("grad-norm", state.iteration, result.grad_norm);
-    for (const auto& [name, value] : named(result.rewards))
-      events_->add(name, state.iteration, value);
+    for (const Metric& metric : metrics) events_->add(metric.name, state.iteration, metric.value);
   }
 
-  interval_ = {interval_.steps + 1, interval_.skipped + record.skipped(),
-               interval_.samples + record.samples, interval_.loss + result.loss,
-               interval_.seconds + record.seconds};
+  for (size_t i = 0; i < interval_.sums.size(); ++i) metrics[i].value += interval_.sums[i].value;
+  interval_ = {interval_.steps + 1,
+               interval_.skipped + record.skipped(),
+               interval_.samples + record.samples,
+               interval_.tokens + record.tokens,
+               interval_.loss + result.loss,
+               interval_.seconds + record.seconds,
+               metrics};
   constexpr double kQuietSeconds = 10;
   const bool due = log_interval_
                        ? state.iteration % *log_interval_ == 0
                        : state.iteration == first_iteration_ || interval_.seconds >= kQuietSeconds;
   if (due || state.iteration == recipe_.iterations) log_interval(state, record);
-  progress_.update(state.iteration, fmt::format("loss {:.4f}", result.loss));
+  progress_.update(state.iteration, recipe_.rollouts
+                                        ? fmt::format("reward {:.4g}", result.metrics[0].value)
+                                        : fmt::format("loss {:.4f}", result.loss));
 }
 
 // Megatron's log line, which shows the next step's learning rate and loss scale, followed by our
 // own fields.
 void Reporter::log_interval(const RunState& state, const StepRecord& last) {
-  const Interval done = std::exchange(interval_, {});
+  Interval done = std::exchange(interval_, {});
+  for (Metric& metric : done.sums) metric.value /= double(done.steps);
   const double samples_per_second = double(done.samples) / done.seconds;
-  const double speed = samples_per_second * double(recipe_.sequence_length);
+  const double speed = double(done.tokens) / done.seconds;
   const double flops = speed * flops_.per_token;
   const double left =
       state.iteration < recipe_.iterations ? double(recipe_.samples - state.consumed_samples) : 0;
+  if (is_brief()) {  // GRPO's loss is near 0 whatever it learns.
+    return info(
+        "step {}/{} | epoch {:.2f}{}{}{} | {} left", state.iteration, recipe_.iterations,
+        double(state.consumed_samples) / double(*epoch_samples_),
+        recipe_.rollouts ? "" : fmt::format(" | loss {:.4f}", done.loss / double(done.steps)),
+        in_brief_line(done.sums),
+        done.skipped > 0 ? fmt::format(" | {} skipped", done.skipped) : "",
+        human_seconds(left / samples_per_second));
+  }
   info(
       " [{:%F %T}] iteration {:8}/{:8} | consumed samples: {:12} | elapsed time per iteration "
       "(ms): {:.1f} | learning rate: {:.6E} | global batch size: {:5} | lm loss: {:.6E} | loss "
@@ -109,23 +143,31 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
       done.skipped, speed, flops / 1e12,
       flops_.peak > 0 ? fmt::format(" MFU: {:.1f}% |", 100 * flops / (flops_.peak * flops_.ranks))
                       : "",
-      human_seconds(left / samples_per_second), in_log(last.result.rewards));
+      human_seconds(left / samples_per_second), in_megatrons_line(done.sums));
 }
 
 void Reporter::evaluation(Split split, const RunState& state, const Evaluation& result) {
   const std::string name = split == Split::kTest ? "test" : "validation";
-  info(" {} loss at iteration {} | lm loss value: {:.6E} | {} ", name, state.iteration, result.loss,
-       result.rewards ? in_log(result.rewards).substr(1)
-                      : fmt::format("lm loss PPL: {:.6E} |", result.perplexity()));
+  const Metrics metrics = metrics_of(result.accuracy, result.metrics);
+  if (is_brief()) {
+    info("{} at step {}{}{}", name, state.iteration,
+         recipe_.rollouts ? "" : fmt::format(" | loss {:.4f}", result.loss),
+         in_brief_line(metrics));
+  } else {
+    info(" {} loss at iteration {} | lm loss value: {:.6E} |{} ", name, state.iteration,
+         result.loss,
+         result.accuracy ? fmt::format(" lm loss PPL: {:.6E} |", result.perplexity())
+                         : in_megatrons_line(metrics));
+  }
   if (metrics_ && split == Split::kValid) {
     Row row{{"iteration", state.iteration}, {"validation_loss", result.loss}};
-    for (const auto& [metric, value] : named(result.rewards)) row["validation_" + metric] = value;
+    for (const Metric& metric : metrics) row["validation_" + metric.name] = metric.value;
     metrics_->write(row.dump());
   }
   if (!events_) return;
   events_->add("lm loss " + name, state.iteration, result.loss);
-  for (const auto& [metric, value] : named(result.rewards))
-    events_->add(fmt::format("{} {}", metric, name), state.iteration, value);
+  for (const Metric& metric : metrics)
+    events_->add(fmt::format("{} {}", metric.name, name), state.iteration, metric.value);
 }
 
 }  // namespace megalith

@@ -1,6 +1,7 @@
 // What a run tells its user: log lines, a progress bar, --metrics-file and TensorBoard.
 #pragma once
 
+#include "base/log.h"
 #include "base/progress.h"
 #include "checkpoint/native/manifest.h"
 #include "config/recipe.h"
@@ -15,6 +16,7 @@ struct StepRecord {
   int64_t samples = 0;
   double learning_rate = 0, loss_scale = 1;  // The values that this step used.
   double seconds = 0;
+  int64_t tokens = 0;  // In its samples.
 
   bool skipped() const { return !std::isfinite(result.grad_norm); }
 };
@@ -28,7 +30,10 @@ struct Flops {
 // Writes each step's and each evaluation's metrics to all of those outputs.
 class Reporter {
  public:
-  Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start, Flops flops);
+  // `epoch_samples` is given for fine-tuning, whose terminal gets a short line in place of
+  // Megatron's.
+  Reporter(const RunConfig& config, const Recipe& recipe, const RunState& start, Flops flops,
+           std::optional<int64_t> epoch_samples = {});
 
   // `state` is the one after the step.
   void step(const RunState& state, const StepRecord& record);
@@ -36,14 +41,17 @@ class Reporter {
 
  private:
   struct Interval {
-    int64_t steps = 0, skipped = 0, samples = 0;
+    int64_t steps = 0, skipped = 0, samples = 0, tokens = 0;
     double loss = 0, seconds = 0;
+    Metrics sums;
   };
+  bool is_brief() const { return epoch_samples_ && log_is_terminal(); }
+  Metrics metrics_of(std::optional<double> accuracy, Metrics own) const;
   void log_interval(const RunState& state, const StepRecord& last);
 
   const Recipe& recipe_;
   Flops flops_;
-  std::optional<int64_t> log_interval_;
+  std::optional<int64_t> log_interval_, epoch_samples_;
   int64_t first_iteration_;
   std::optional<MetricsFile> metrics_;
   std::optional<EventWriter> events_;

@@ -111,6 +111,11 @@ void PipelineExecutor::call(const Slot& slot, const Call& call, const Body& body
   model_.call(call.unit, slot.batch, arena_, body);
 }
 
+void PipelineExecutor::add_results(const Batch& batch) const {
+  queue_.run(op::Sum{batch.losses, work_.loss});
+  if (batch.correct) queue_.run(op::Sum{batch.correct, work_.accuracy});
+}
+
 void PipelineExecutor::forward(const Action& action) {
   Port& port = ports_[action.port];
   arena_.rewind(first_slot_ + action.slot * slot_bytes_);
@@ -130,7 +135,7 @@ void PipelineExecutor::forward(const Action& action) {
     shards_.weights.acquire(c.unit);
     if (c.unit < last) shards_.weights.prefetch(c.unit + 1);
     call(slot, c, [&](const Unit& unit, const Pass& pass) { unit.forward(pass, c.x, c.y); });
-    if (c.unit == head) queue_.run(op::Sum{slot.batch.losses, work_.loss});
+    if (c.unit == head) add_results(slot.batch);
   }
   port.leaving = fitted(port.out, action);
   if (shared && last < head) queue_.run(op::Copy{shared, fitted(port.shared_out, action)});
@@ -159,7 +164,7 @@ void PipelineExecutor::backward(const Action& action) {
     if (c->unit > first) shards_.gradients.prefetch(c->unit - 1);
     call(slot, *c, [&](const Unit& unit, const Pass& pass) { unit.backward(pass, c->x, dy, dx); });
     shards_.gradients.end(c->unit, action.micro_batch == work_.micro_batches - 1);
-    if (c->unit == head) queue_.run(op::Sum{slot.batch.losses, work_.loss});
+    if (c->unit == head) add_results(slot.batch);
     std::swap(dy, dx);
   }
   port.leaving = dy;

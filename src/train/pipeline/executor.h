@@ -25,7 +25,7 @@ class PipelineExecutor {
     // Returns a micro-batch in tensors taken from the arena. They are filled only if `upload` is
     // set.
     std::function<Batch(int micro_batch, Arena&, bool upload)> batch;
-    Tensor loss;  // [1] fp32. The last stage adds to it.
+    Tensor loss, accuracy;  // [1] fp32. The last stage adds to them.
   };
 
   PipelineExecutor(const Model& model, ShardedState& shards, const Work& work);
@@ -57,6 +57,7 @@ class PipelineExecutor {
 
   Tensor fitted(Tensor stream, const Action& action) const;
   Slot lay_out(const Action& action, const Port& port, bool upload) const;
+  void add_results(const Batch& batch) const;
   void forward(const Action& action);
   void backward(const Action& action);
   void exchange(const Action& action);

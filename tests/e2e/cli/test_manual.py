@@ -48,6 +48,7 @@ def stand_ins(tmp_path_factory):
         "corpus.jsonl books.jsonl books.jsonl.zst": documents,
         "examples.jsonl test.jsonl questions.jsonl": "".join(pairs),
         "preferences.jsonl": '{"prompt": "Who?", "chosen": "I.", "rejected": "No."}\n' * 40,
+        "sums.jsonl": '{"prompt": "2 + 2?", "answer": "4"}\n' * 40,
         "gsm8k/train.jsonl": '{"question": "Who?", "answer": "I."}\n' * 40,
         "govreport/train.jsonl govreport/validation.jsonl": '{"input_ids": [1, 2, 3]}\n' * 8,
         "test.csv": "question,answer\nWho?,I.\n",

@@ -112,7 +112,8 @@ def test_it_starts_at_ln_2_and_learns_held_out_pairs(megalith, lora):
     (megalith.folder / "held.jsonl").write_text(json_lines(pairs(60)[40:]))
     flags = ["--train-iters", 20, "--valid-data-path", "held.jsonl", "--metrics-file", "m"]
     megalith(*run(megalith, *flags, *lora))
-    first, *_, last = rows(megalith.folder / "m")
+    start, first, *_, last = rows(megalith.folder / "m")
+    assert start["validation_loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert first["rewards/chosen"] == first["rewards/rejected"] == first["rewards/accuracies"] == 0
     assert last["validation_rewards/accuracies"] > 0.9 and last["validation_loss"] < first["loss"]

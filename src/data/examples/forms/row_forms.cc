@@ -225,7 +225,10 @@ WrittenExample read_prompt(Fields& row, const std::string& key, bool chats) try 
   std::vector<ChatMessage>& messages = asked.chat.messages;
   if (name == "messages" || name == "conversations" || holds_messages(row.peek(name))) {
     add_messages(row, name, Turns::kPrompt, asked.chat);
-    if (!messages.empty() && messages.back().is_answer()) messages.pop_back();
+    if (!messages.empty() && messages.back().is_answer()) {
+      asked.answer = std::move(messages.back().content);
+      messages.pop_back();
+    }
     chats = true;
   } else if (!row.peek(name).as_text()) {
     refuse_field(name, row.peek(name), "text");

@@ -33,6 +33,7 @@ struct WrittenExample {
   std::string missing_half;  // For text that has one field of a pair: the missing field.
   // The leading messages that never count in the loss; see version1.h.
   int64_t version1_prompt = 0;
+  std::string answer;  // For a prompt: the assistant's last message, which was taken off its chat.
 };
 
 WrittenExample read_example(Fields& row, const DataConfig& config, int64_t vocab_size);

@@ -1,4 +1,4 @@
-#include "train/dpo/reference.h"
+#include "train/objective/dpo.h"
 
 #include <cstring>
 
@@ -10,6 +10,9 @@
 
 namespace megalith {
 namespace {
+
+// A line that identifies the pairs, and then their log-probabilities as little-endian fp32.
+constexpr std::string_view kReferenceName = "dpo_reference.bin";
 
 class WithReference final : public Dataset {
  public:
@@ -29,20 +32,31 @@ class WithReference final : public Dataset {
   std::span<const float> values_;
 };
 
-}  // namespace
+struct ReferenceLogProbs {
+  // A resumed run reads them from its checkpoint. Otherwise they start as zeros.
+  explicit ReferenceLogProbs(const Job& job);
 
-ReferenceLogProbs::ReferenceLogProbs(const Job& job) : job_(job) {
+  std::span<float> of(size_t split) {
+    return std::span(values).subspan(starts[split], starts[split + 1] - starts[split]);
+  }
+
+  std::string identity;
+  std::array<size_t, 4> starts{};  // Of each split's values.
+  std::vector<float> values;       // [pairs, 2]
+};
+
+ReferenceLogProbs::ReferenceLogProbs(const Job& job) {
   Hasher hasher;
   for (size_t split = 0; split < 3; ++split) {
-    starts_[split + 1] = starts_[split];
+    starts[split + 1] = starts[split];
     if (!job.examples[split]) continue;
     const ExampleList& list = job.examples[split]->examples();
     for (const ExampleRef& ref : list.refs)
       hasher.add(fmt::format("{} {} {} ", split, list.files[ref.file]->notes().digest, ref.index));
-    starts_[split + 1] += 2 * list.refs.size();
+    starts[split + 1] += 2 * list.refs.size();
   }
-  identity_ = hasher.digest().xxh3 + "\n";
-  values_.resize(starts_[3]);
+  identity = hasher.digest().xxh3 + "\n";
+  values.resize(starts[3]);
   if (!job.resumes()) return;
 
   const auto refuse_resume = [&](std::string_view why) {
@@ -58,17 +72,38 @@ ReferenceLogProbs::ReferenceLogProbs(const Job& job) : job_(job) {
   if (saved == files.end() || !fs::exists(path)) refuse_resume("is missing");
   const MappedFile file = map_untrusted(path);
   if (FileDigest::of(file.bytes()) != saved->second) refuse_resume("does not match its checksum");
-  if (!file.bytes().starts_with(identity_) ||
-      file.bytes().size() != identity_.size() + values_.size() * sizeof(float))
+  if (!file.bytes().starts_with(identity) ||
+      file.bytes().size() != identity.size() + values.size() * sizeof(float))
     refuse_resume("is for other training, validation or test pairs");
-  std::memcpy(values_.data(), file.bytes().data() + identity_.size(),
-              values_.size() * sizeof(float));
+  std::memcpy(values.data(), file.bytes().data() + identity.size(), values.size() * sizeof(float));
 }
 
-bool ReferenceLogProbs::compute(StepRunner& runner, const Mesh& mesh) {
+class Dpo final : public Objective {
+ public:
+  Dpo(const Job& job, const Model& model, StepRunner& runner)
+      : Objective(job, runner), mesh_(model.mesh()), reference_(job) {
+    for (size_t split = 0; split < 3; ++split) {
+      if (data_[split])
+        data_[split] = &with_reference_[split].emplace(*data_[split], reference_.of(split));
+    }
+  }
+
+  bool prepare() override;
+  std::map<std::string, std::string> files() const override {
+    return {{std::string(kReferenceName),
+             reference_.identity + std::string(as_chars(std::span(reference_.values)))}};
+  }
+
+ private:
+  const Mesh& mesh_;
+  ReferenceLogProbs reference_;
+  std::array<std::optional<WithReference>, 3> with_reference_;
+};
+
+bool Dpo::prepare() {
   if (job_.resumes()) return true;
   const Stopwatch clock;
-  const int64_t batch = runner.shape().global_batch;
+  const int64_t batch = runner_.shape().global_batch;
   for (size_t split = 0; split < 3; ++split) {
     if (!job_.examples[split]) continue;
     // Each pair is in one of the first rows, which are the first epoch's.
@@ -78,28 +113,28 @@ bool ReferenceLogProbs::compute(StepRunner& runner, const Mesh& mesh) {
     Progress progress(fmt::format("scoring the {} pairs for the reference", kSplitNames[split]),
                       rows);
     for (int64_t done = 0; done < rows; done += batch) {
-      runner.load_batch(*data, done, std::min(batch, rows - done));
-      runner.queue_loss();
-      runner.finish();
-      if (runner.consensus().signal()) return false;
-      if (mesh.place().tensor.index == 0) runner.pairs().copy_log_probs(of(split));
+      runner_.load_batch(*data, done, std::min(batch, rows - done));
+      runner_.queue_loss();
+      runner_.finish();
+      if (runner_.consensus().signal()) return false;
+      if (mesh_.place().tensor.index == 0) runner_.pairs().copy_log_probs(reference_.of(split));
       progress.update(std::min(rows, done + batch));
     }
   }
   // One rank has each value, and the others have zeros.
-  mesh.world().host().run(
-      collective::AllReduce{Tensor::on_host(values_.data(), DType::kF32, std::ssize(values_))});
+  mesh_.world().host().run(collective::AllReduce{
+      Tensor::on_host(reference_.values.data(), DType::kF32, std::ssize(reference_.values))});
   info("the reference: the starting weights scored {} in {:.1f} s",
-       count_of(std::ssize(values_) / 2, "pair"), clock.seconds());
+       count_of(std::ssize(reference_.values) / 2, "pair"), clock.seconds());
   return true;
 }
 
-std::unique_ptr<Dataset> ReferenceLogProbs::attach(Split split, const Dataset& data) const {
-  return std::make_unique<WithReference>(data, std::span(values_).subspan(starts_[size_t(split)]));
+}  // namespace
+
+std::unique_ptr<Objective> make_dpo(const Job& job, const Model& model, StepRunner& runner) {
+  return std::make_unique<Dpo>(job, model, runner);
 }
 
-std::string ReferenceLogProbs::file() const {
-  return identity_ + std::string(as_chars(std::span(values_)));
-}
+void check_dpo_reference(const Job& job) { const ReferenceLogProbs readable(job); }
 
 }  // namespace megalith

@@ -4,16 +4,9 @@
 #include "comm/mesh.h"
 #include "data/dataset.h"
 #include "model/unit.h"
+#include "train/metrics/metric.h"
 
 namespace megalith {
-
-// Means over pairs.
-struct Rewards {
-  double chosen = 0, rejected = 0;
-  double accuracy = 0;  // The share of pairs whose chosen answer has the higher reward.
-
-  double margin() const { return chosen - rejected; }
-};
 
 class StepPairs {
  public:
@@ -30,13 +23,14 @@ class StepPairs {
   void stage(int micro_batch, std::span<const int32_t> scored_tokens, double all_pairs);
 
   void begin(Queue& queue) const;
-  Pairs take(int micro_batch, Arena& arena, Queue* upload) const;
+  // Returns a Batch::reweigh. The batch's own weights must be 1 or 0.
+  std::function<ConstTensor(const Pass&)> take(int micro_batch, Arena& arena, Queue* upload) const;
   // Queues the sum of the metrics over the ranks, and their copy to the host.
   void end(const Mesh& mesh, Queue& queue) const;
 
   // These three are valid once the queue has finished.
   double loss() const { return host_totals_.host<float>()[op::Dpo::kLoss]; }
-  Rewards rewards() const;
+  Metrics metrics() const;  // Means over the pairs.
   // Writes the log-probabilities of this rank's pairs to [pair ids, 2]. Only the last stage has
   // them.
   void copy_log_probs(std::span<float> by_id) const;

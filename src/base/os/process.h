@@ -7,17 +7,19 @@
 
 namespace megalith {
 
-// The descriptors that a child gets as its standard output and error (-1 to share ours), and one
-// more that it may inherit.
+// The descriptors that a child gets as its standard output, error and input (-1 to share ours), and
+// one more that it may inherit.
 struct Streams {
-  int output = -1, error = -1, inherited = -1;
+  int output = -1, error = -1, input = -1, inherited = -1;
 };
 
 // Starts a child, tracks its state, and kills it on destruction.
 class Process {
  public:
-  // The child starts with the signal dispositions that a shell would give it.
-  Process(const Program& program, const Environment& environment, Streams streams);
+  // The child starts with the signal dispositions that a shell would give it. In a process group of
+  // its own, it gets no Ctrl-C from the terminal, and its descendants are killed with it.
+  Process(const Program& program, const Environment& environment, Streams streams,
+          bool own_group = false);
   Process(const Process&) = delete;
   ~Process();  // Kills the child, even if it is stopped.
 
@@ -34,6 +36,7 @@ class Process {
 
  private:
   pid_t id_;
+  bool own_group_;
   std::optional<int> exit_status_;
   int fatal_signal_ = 0, stop_signal_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "train/dpo/step_pairs.h"
+#include "train/objective/step_pairs.h"
 
 namespace megalith {
 
@@ -62,7 +62,8 @@ void StepPairs::begin(Queue& queue) const {
 }
 
 // It takes room for the most pairs, so that the memory plan holds for any data.
-Pairs StepPairs::take(int micro_batch, Arena& arena, Queue* upload) const {
+std::function<ConstTensor(const Pass&)> StepPairs::take(int micro_batch, Arena& arena,
+                                                        Queue* upload) const {
   // A dry run may have more micro-batches than a step.
   micro_batch = std::min(micro_batch, int(ids_.size()) - 1);
   const int64_t count = std::max<int64_t>(1, std::ssize(ids_[micro_batch]));
@@ -71,12 +72,19 @@ Pairs StepPairs::take(int micro_batch, Arena& arena, Queue* upload) const {
     if (upload) upload->run(op::Copy{staged.slice(first_of(micro_batch), count), tensor});
     return tensor;
   };
-  return {on_device(bounds_),
-          on_device(reference_),
-          share_,
-          beta_,
-          log_probs_.slice(first_of(micro_batch), count),
-          totals_};
+  const Tensor bounds = on_device(bounds_), reference = on_device(reference_);
+  return [=, this](const Pass& pass) {
+    const Batch& batch = pass.batch;
+    const Tensor weights =
+        pass.scratch.take(DType::kF32, batch.size()).slice(0, batch.weights.size());
+    const Tensor metrics =
+        pass.scratch.take(DType::kF32, {batch.size(), op::Dpo::kMetrics}).slice(0, count);
+    pass.run(op::Fill{weights});
+    pass.run(op::Dpo{beta_, batch.losses, batch.weights, bounds, reference, share_,
+                     log_probs_.slice(first_of(micro_batch), count), metrics, weights});
+    pass.run(op::ColumnSum{metrics, totals_});
+    return weights;
+  };
 }
 
 void StepPairs::end(const Mesh& mesh, Queue& queue) const {
@@ -87,10 +95,13 @@ void StepPairs::end(const Mesh& mesh, Queue& queue) const {
   queue.run(op::Copy{log_probs_, host_log_probs_});
 }
 
-Rewards StepPairs::rewards() const {
+Metrics StepPairs::metrics() const {
   const std::span<const float> totals = host_totals_.host<float>();
-  return {totals[op::Dpo::kChosenReward], totals[op::Dpo::kRejectedReward],
-          totals[op::Dpo::kIsRight]};
+  const double chosen = totals[op::Dpo::kChosenReward], rejected = totals[op::Dpo::kRejectedReward];
+  return {{"rewards/chosen", chosen},
+          {"rewards/rejected", rejected},
+          {"rewards/margins", chosen - rejected, "reward margin"},
+          {"rewards/accuracies", totals[op::Dpo::kIsRight], "reward accuracy"}};
 }
 
 void StepPairs::copy_log_probs(std::span<float> by_id) const {
