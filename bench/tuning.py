@@ -43,15 +43,17 @@ def problems(path: Path, count: int) -> Rows:
     return [{"prompt": turn("user", row["question"]), "answer": row["answer"]} for row in rows]
 
 
-def preferences(path: Path) -> Rows:
-    """The pairs of one turn and under 2,400 characters, which neither trainer has to cut."""
+def preferences(path: Path, most: int, answer_length: int | None = None) -> Rows:
+    """The pairs of one turn that have under `most` characters, with their answers cut if asked."""
     rows = []
     for row in json.loads(path.read_text()):
         *system, asked = row["conversations"]
-        answers = {side: turn("assistant", row[side]["value"]) for side in ("chosen", "rejected")}
+        sides = {side: row[side]["value"][:answer_length] for side in ("chosen", "rejected")}
         prompt = [each for old in system for each in turn("system", old["value"])]
-        pair = {"prompt": prompt + turn("user", asked["value"])} | answers
-        if len(system) < 2 and len(json.dumps([pair, pair["prompt"]])) < 2400:
+        pair = {"prompt": prompt + turn("user", asked["value"])}
+        pair |= {side: turn("assistant", text) for side, text in sides.items()}
+        differs = sides["chosen"] != sides["rejected"]
+        if len(system) < 2 and differs and len(json.dumps([pair, pair["prompt"]])) < most:
             rows.append(pair)
     return rows
 
@@ -82,13 +84,16 @@ def make_task(name: str, args: argparse.Namespace) -> Task:
         flags += " --global-batch-size 32 --eval-interval 5"
         rows = sums(280)
         return Task(rows[:80], flags, "", ["--micro-batch-size 8"], rows[80:])
-    rows = preferences(args.preferences)
-    ours = "--seq-length 1024 --global-batch-size 4 --micro-batch-size 1"
     if name == "dpo":
-        return Task(rows[:24], "--objective dpo --lr 1e-4", ours, batches(12, [1, 2]))
+        ours = "--seq-length 1024 --global-batch-size 4 --micro-batch-size 1"
+        rows = preferences(args.preferences, 2400)[:24]
+        return Task(rows, "--objective dpo --lr 1e-4", ours, batches(12, [1, 2]))
+    rows = preferences(args.preferences, 1400, answer_length=150)
     trained = [row for i, row in enumerate(rows) if i % 3]
-    flags = "--objective dpo --lr 2e-4 --eval-interval 3"
-    return Task(trained, flags, ours, batches(12, [1])[:1], rows[::3])
+    ours = "--seq-length 512 --global-batch-size 4"
+    return Task(
+        trained, "--objective dpo --lr 2e-4 --eval-interval 5", ours, batches(9, [1])[:1], rows[::3]
+    )
 
 
 def commands_for(task: Task, args: argparse.Namespace, folder: Path) -> dict[str, list[str]]:

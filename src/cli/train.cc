@@ -142,7 +142,8 @@ class TrainCommand final : public Command {
     }
 
     if (outcome.signal) say_who_was_stopped(world, outcome.signal);
-    if (finished && job.source && !outcome.checkpoint.empty()) {
+    const bool is_kept = !outcome.checkpoint.empty() && (job.destination || !outcome.loss);
+    if (finished && job.source && is_kept) {
       say_how_to_use(job, outcome);
     } else if (!finished && job.destination && latest_checkpoint(job.config.save)) {
       const bool spread =

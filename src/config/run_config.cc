@@ -74,7 +74,7 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
   table.stored.add("--keep-last", c.keep_last, kPositive, "Delete all but this many checkpoints");
   table.stored.add("--keep-best", c.keep_best,
                    "Keep the checkpoint with the lowest validation loss, as DIR/best");
-  table.stored.add("--target-validation-loss", c.target_loss, kAny,
+  table.stored.add("--target-validation-loss", c.target_loss, {.least = -kAny.most},
                    "Save and stop on reaching this");
   table.stored.add("--start-eval-at-iter", c.first_evaluation, kCount,
                    "No validation before this step");
@@ -151,6 +151,8 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (!c.data.examples.has_prompts()) {
     if (given.contains("--reward"))
       refuse("only GRPO takes a --reward; add --objective grpo, or leave the flag out");
+    if (c.target_loss.value_or(0) < 0)
+      refuse("only GRPO's loss can be below 0; raise --target-validation-loss");
     unused("without --objective grpo",
            {"--reward-weights", "--reward-timeout", "--num-generations", "--max-completion-length",
             "--temperature", "--top-k", "--top-p", "--sampling-batch-size", "--log-completions"});

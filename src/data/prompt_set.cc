@@ -77,6 +77,10 @@ class PromptReader {
     };
     if (is_chat ? std::ranges::all_of(asked.chat.messages, is_blank) : trimmed(asked.text).empty())
       refuse("the prompt is empty; fill it in, or remove the row");
+    if (!asked.answer.empty() && fields.is_taken("prompt"))
+      refuse(
+          "the prompt ends with an assistant's message, and a completion cannot continue one; "
+          "remove that message");
     splits.has_chats |= is_chat;
     if (splits.sample_prompt.empty())
       splits.sample_prompt = is_chat ? encoder_.prompt_of(asked) : asked.text;
@@ -98,14 +102,25 @@ class PromptReader {
 
   // A short answer comes before a worked solution. A list or an object is only for a program.
   std::optional<std::string> answer_in(const Fields& fields) const {
-    static const std::vector<std::string> kUsual =
-        words_of("answer ground_truth solution target completion output response");
-    for (const std::string& key :
-         rules_.completion_key.empty() ? kUsual : std::vector{rules_.completion_key}) {
-      if (!fields.has_value(key)) continue;
-      return fields.peek(key).as_collection() ? "" : text_in(key, fields.peek(key));
+    static const std::vector<std::string> kUsual = words_of(
+        "answer ground_truth reward_model.ground_truth solution target completion output response");
+    const std::string& named = rules_.completion_key;
+    for (const std::string& key : named.empty() ? kUsual : std::vector{named}) {
+      if (const std::optional<jinja::Value> value = value_at(fields, key))
+        return value->as_collection() ? "" : text_in(key, *value);
     }
-    return rules_.completion_key.empty() ? std::nullopt : std::optional<std::string>("");
+    if (named.empty()) return std::nullopt;
+    refuse("there is no value for --completion-key {} among [{:.300}]; mend the flag or the row",
+           shell_quoted(named), join(fields.names(), ", "));
+  }
+
+  // "a.b" is the field b of the object a, unless a field has that very name.
+  static std::optional<jinja::Value> value_at(const Fields& fields, const std::string& key) {
+    if (fields.has_value(key)) return fields.peek(key);
+    const size_t dot = key.find('.');
+    const jinja::Value outer =
+        dot == key.npos ? jinja::Value() : decoded_cell(fields.peek(key.substr(0, dot)));
+    return outer.as_dict() ? value_at(Fields(outer, {}), key.substr(dot + 1)) : std::nullopt;
   }
 
   const ExampleRules& rules_;

@@ -17,14 +17,15 @@ class Check final : public Reward {
  public:
   explicit Check(std::function<bool(const Completion&)> passes) : passes_(std::move(passes)) {}
 
-  std::vector<float> score(std::span<const Completion> completions) override {
-    std::vector<float> scores(completions.size());
-    std::ranges::transform(completions, scores.begin(), passes_);
-    return scores;
+  void submit(std::span<const Completion> completions) override {
+    scores_.resize(completions.size());
+    std::ranges::transform(completions, scores_.begin(), passes_);
   }
+  std::optional<std::vector<float>> scores() override { return scores_; }
 
  private:
   std::function<bool(const Completion&)> passes_;
+  std::vector<float> scores_;
 };
 
 std::string_view after_reasoning(std::string_view text) {
@@ -32,33 +33,50 @@ std::string_view after_reasoning(std::string_view text) {
   return trimmed(end == text.npos ? text : text.substr(end + kThinkClose.size()));
 }
 
-std::string_view last_boxed(std::string_view text) {
+std::optional<std::string_view> last_boxed(std::string_view text) {
   constexpr std::string_view kBoxed = "\\boxed{";
   const size_t at = text.rfind(kBoxed);
-  if (at == text.npos) return text;
+  if (at == text.npos) return std::nullopt;
   text.remove_prefix(at + kBoxed.size());
   size_t end = 0;
   for (int64_t depth = 1; end < text.size(); ++end) {
-    if ((depth += (text[end] == '{') - (text[end] == '}')) == 0) break;
+    depth += (text[end] == '{') - (text[end] == '}');
+    if (depth == 0) break;
   }
   return text.substr(0, end);
 }
 
-// Its groups are a minus sign, and then the two parts of a LaTeX fraction or of a plain number.
-const RE2& number_pattern() {
-  const auto pattern = [] {
-    const std::string digits = R"(((?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+\b|\d+)(?:\.\d+)?|\B\.\d+))";
-    return fmt::format(
-        R"((-|\xE2\x88\x92)?(?:\\?\$)?(?:\\[dt]?frac\{{{0}\}}\{{{0}\}}|{0}(?:/{0})?))", digits);
-  };
-  static const RE2 kNumber(pattern(), RE2::Latin1);
-  return kNumber;
+// Spells LaTeX's fractions and commas, and Unicode's minus sign, as plain text does.
+std::string plainly(std::string_view written) {
+  static const RE2 kFraction(R"(\\[dt]?frac(?:\{(-?[\d.]+)\}|(\d))(?:\{([\d.]+)\}|(\d)))",
+                             RE2::Latin1);
+  static const RE2 kComma(R"(\{,\}|,\\!)", RE2::Latin1), kMinus(R"(\xE2\x88\x92)", RE2::Latin1);
+  std::string text(written);
+  RE2::GlobalReplace(&text, kMinus, "-");
+  RE2::GlobalReplace(&text, kComma, ",");
+  RE2::GlobalReplace(&text, kFraction,
+                     R"($\1\2/\3\4)");  // The $ keeps it apart from a digit before it.
+  return text;
+}
+
+// The groups are a sign before any dollar sign, one after it, a numerator and a denominator.
+std::string number_syntax() {
+  return fmt::format(R"((-)?(?:\\?\$)*(-)?{0}(?:/{0})?)",
+                     R"(((?:\d{1,3}(?:,\d{3})+\b|\d+)(?:\.\d+)?(?:[eE][-+]?\d+\b)?|\B\.\d+))");
+}
+
+// Whether it is one number, perhaps after "x =" or before a unit.
+bool is_one_number(std::string_view text) {
+  static const RE2 kAlone(
+      R"([\s$]*(?:\w\s*=\s*)?)" + number_syntax() +
+          R"((?:[\s$.]|\\?%|\\[ ,!]|\^\{?\\circ\}?|\\(?:text|mbox)\{[^{}\d]*\}|\s[a-zA-Z]{2,})*)",
+      RE2::Latin1);
+  return RE2::FullMatch(plainly(text), kAlone);
 }
 
 double value_of(re2::StringPiece written) {
-  std::string digits = "0";
-  std::ranges::copy_if(written, std::back_inserter(digits),
-                       [](char c) { return c == '.' || (c >= '0' && c <= '9'); });
+  std::string digits = "0" + std::string(written);
+  std::erase(digits, ',');
   return parse_real(digits).value_or(NAN);
 }
 
@@ -82,20 +100,23 @@ std::shared_ptr<const RE2> compile(const RewardSpec& spec) {
 
 }  // namespace
 
-std::optional<double> final_number(std::string_view text) {
-  text = last_boxed(text);
+std::optional<double> final_number(std::string_view written) {
+  static const RE2 kNumber(number_syntax(), RE2::Latin1);
+  const std::optional<std::string_view> boxed = last_boxed(written);
+  if (boxed && !is_one_number(*boxed)) return std::nullopt;
+  const std::string text = plainly(boxed.value_or(written));
   std::optional<double> last;
-  std::array<re2::StringPiece, 6> found;
-  for (size_t at = 0; number_pattern().Match({text.data(), text.size()}, at, text.size(),
-                                             RE2::UNANCHORED, found.data(), found.size());) {
+  std::array<re2::StringPiece, 5> found;
+  for (size_t at = 0;
+       kNumber.Match(text, at, text.size(), RE2::UNANCHORED, found.data(), found.size());) {
     const size_t start = found[0].data() - text.data();
     at = start + found[0].size();
     // In "10-3" the sign is a subtraction or a dash.
     const bool follows_term =
         start > 0 && (std::isalnum(uint8_t(text[start - 1])) || text[start - 1] == ')');
-    const size_t first = found[2].empty() ? 4 : 2;
-    last = value_of(found[first]) / (found[first + 1].empty() ? 1 : value_of(found[first + 1])) *
-           (found[1].empty() || follows_term ? 1 : -1);
+    const bool is_negative = (!found[1].empty() && !follows_term) != !found[2].empty();
+    last =
+        (is_negative ? -1 : 1) * value_of(found[3]) / (found[4].empty() ? 1 : value_of(found[4]));
   }
   return last && std::isfinite(*last) ? last : std::nullopt;
 }
@@ -104,15 +125,18 @@ void check_answer(const RewardSpec& spec, std::string_view answer) {
   if (!spec.needs_answer()) return;
   answer = after_reasoning(answer);
   if (answer.empty())
-    refuse("{} needs an answer, and the row has none; name its field with --completion-key",
-           spec.flag());
+    refuse(
+        "{} needs an answer, and the row has no text or number under a usual name; name its field "
+        "with --completion-key",
+        spec.flag());
   if (spec.kind != RewardSpec::kFinalNumber) return;
-  // The last number of "2\sqrt{3}" or "x^2" is not the answer. That of a sentence is.
-  const std::string_view part = trimmed(last_boxed(answer));
-  const bool is_formula =
-      (part != answer || words_of(part).size() == 1) &&
-      RE2::PartialMatch(std::string(part), R"(sqrt|\\pi|\^[^\\]|\d\s*[-+:;]\s*\d|,\s|\de[-+]?\d)");
-  if (final_number(answer) && !is_formula) return;
+  // The last number of a worked solution is its answer. That of "2x+1" or of "2 or 3" is not.
+  static const RE2 kWorked(R"(####|\b[a-zA-Z]{2,} [a-zA-Z]{2,}\b)", RE2::Latin1);
+  const std::optional<std::string_view> boxed = last_boxed(answer);
+  const std::string_view part = boxed.value_or(answer);
+  if (final_number(answer) &&
+      (boxed || is_one_number(answer) || RE2::PartialMatch(std::string(answer), kWorked)))
+    return;
   refuse(
       "{} needs an answer that ends in a plain number, and it is \"{:.80}\"; remove such rows, or "
       "use --reward exact-match or a program of your own",

@@ -20,9 +20,11 @@ class Reward {
  public:
   virtual ~Reward() = default;
 
-  // One score for each completion, or NaN where the reward does not apply. After a stop signal it
-  // may return at once, with any values.
-  virtual std::vector<float> score(std::span<const Completion> completions) = 0;
+  // The completions must live until their scores have been returned.
+  virtual void submit(std::span<const Completion> completions) = 0;
+  // Waits a moment at most. Once all are scored, it returns a score for each, or NaN where the
+  // reward does not apply.
+  virtual std::optional<std::vector<float>> scores() = 0;
 };
 
 // Starts the reward's program, if it has one. That may take `timeout` seconds over each reply.
@@ -32,8 +34,8 @@ void check_reward(const RewardSpec& spec);
 // Refuses a row's answer that the reward could not compare anything with.
 void check_answer(const RewardSpec& spec, std::string_view answer);
 
-// The last number in a text, or in its last \boxed{} if it has one. It may be negative, have
-// commas between its thousands, or be a fraction.
+// The last number in a text. It may be negative, have commas between its thousands, or be a
+// fraction. If the text has a \boxed{}, the last box must hold just a number, with any unit.
 std::optional<double> final_number(std::string_view text);
 
 }  // namespace megalith

@@ -21,6 +21,7 @@ namespace {
 
 constexpr size_t kLongestReply = 1 << 20;
 constexpr int kPollMilliseconds = 50;
+constexpr double kMoment = 0.2;  // In seconds.
 
 struct Pipe {
   Pipe() {
@@ -70,33 +71,33 @@ class RewardProgram final : public Reward {
     wait_for_exit();
   }
 
-  std::vector<float> score(std::span<const Completion> completions) override {
-    const int64_t first = next_id_;
-    std::set<int64_t> owed;
-    std::string lines;
-    for (const Completion& completion : completions) {
-      owed.insert(next_id_);
-      lines += request_line(next_id_++, completion);
+  void submit(std::span<const Completion> completions) override {
+    first_id_ += std::ssize(scores_);
+    scores_.resize(completions.size());
+    lines_.clear();
+    for (int64_t id = first_id_; const Completion& completion : completions) {
+      owed_.insert(id);
+      lines_ += request_line(id++, completion);
     }
-    std::vector<float> scores(completions.size());
-    std::string_view unsent = lines;
-    for (Stopwatch silence; !owed.empty() && !interrupt_signal();) {
-      if (const std::optional<std::string> line = take_line()) {
-        if (trimmed(*line).empty()) continue;
-        const std::optional<RewardReply> reply = parse_reward_reply(*line);
-        if (!reply || owed.erase(reply->id) == 0) fail_on_reply(*line, reply.has_value());
-        scores[reply->id - first] = reply->reward;
-        silence = {};
-      } else if (silence.seconds() > timeout_) {
+    unsent_ = lines_;
+    silence_ = {};
+  }
+
+  std::optional<std::vector<float>> scores() override {
+    for (const Stopwatch clock; !owed_.empty();) {
+      if (clock.seconds() > kMoment) return std::nullopt;
+      transfer();
+      while (const std::optional<std::string> line = take_line()) {
+        if (!trimmed(*line).empty()) take_reply(*line);
+      }
+      if (silence_.seconds() > timeout_) {
         fail(
             "{} has given no reply for {} s; let it write and flush one line for each line that it "
             "reads, or raise --reward-timeout",
             flag_, timeout_);
-      } else {
-        transfer(unsent);
       }
     }
-    return scores;
+    return scores_;
   }
 
  private:
@@ -109,14 +110,22 @@ class RewardProgram final : public Reward {
     return line;
   }
 
+  void take_reply(const std::string& line) {
+    const std::optional<RewardReply> reply = parse_reward_reply(line);
+    if (!reply || owed_.erase(reply->id) == 0) fail_on_reply(line, reply.has_value());
+    scores_[reply->id - first_id_] = reply->reward;
+    silence_ = {};
+  }
+
   // Writing and reading take turns, so that neither side waits on a full pipe.
-  void transfer(std::string_view& unsent) {
+  void transfer() {
     pollfd ends[] = {{replies_.out.get(), POLLIN},
-                     {unsent.empty() ? -1 : requests_.in.get(), POLLOUT}};
+                     {unsent_.empty() ? -1 : requests_.in.get(), POLLOUT}};
     poll(ends, 2, kPollMilliseconds);
     if (ends[1].revents != 0) {
-      const ssize_t sent = write(ends[1].fd, unsent.data(), unsent.size());
-      unsent.remove_prefix(sent < 0 && errno == EPIPE ? unsent.size() : std::max<ssize_t>(sent, 0));
+      const ssize_t sent = write(ends[1].fd, unsent_.data(), unsent_.size());
+      unsent_.remove_prefix(sent < 0 && errno == EPIPE ? unsent_.size()
+                                                       : std::max<ssize_t>(sent, 0));
     }
     if (ends[0].revents != 0) {
       char piece[4096];
@@ -139,8 +148,7 @@ class RewardProgram final : public Reward {
     wait_for_exit();
     if (interrupt_signal()) return;  // A scheduler signals all of a job's processes.
     fail(
-        "{} {} before it had scored every completion; see its own messages above, and let it read "
-        "until its input ends",
+        R"({} {} before it had scored every completion; see any messages of its own above, and let it answer each line of its input with {{"id": ID, "reward": NUMBER}})",
         flag_,
         process_.ended() ? fmt::format("ended with status {}", process_.status())
                          : "closed its output");
@@ -148,7 +156,7 @@ class RewardProgram final : public Reward {
 
   [[noreturn]] void fail_on_reply(const std::string& line, bool is_well_formed) const {
     fail(
-        R"({} wrote {:.200}, {}; let it write {{"id": ID, "reward": NUMBER or null}} once for each request, and all else to its standard error)",
+        R"({} wrote {:.200}, {}; let it write {{"id": ID, "reward": a finite number or null}} once for each request, and all else to its standard error)",
         flag_, shell_quoted(line.substr(0, 200)),
         is_well_formed ? "whose id awaits no reply" : "which is no reply");
   }
@@ -157,8 +165,12 @@ class RewardProgram final : public Reward {
   double timeout_;
   Pipe requests_, replies_;
   Process process_;
-  std::string received_;
-  int64_t next_id_ = 0;
+  std::string lines_, received_;
+  std::string_view unsent_;  // The end of `lines_`.
+  int64_t first_id_ = 0;     // Of the completions that were last submitted.
+  std::vector<float> scores_;
+  std::set<int64_t> owed_;
+  Stopwatch silence_;
 };
 
 }  // namespace

@@ -13,7 +13,9 @@ void rewards(std::string_view input) {
   const RewardSpec spec{.kind = RewardSpec::kFinalNumber};
   check_answer(spec, input);
   const Completion itself{.text = std::string(input), .answer = input};
-  MEGALITH_CHECK(open_reward(spec, 1)->score({&itself, 1})[0] == 1);
+  const auto reward = open_reward(spec, 1);
+  reward->submit({&itself, 1});
+  MEGALITH_CHECK(reward->scores().value()[0] == 1);
 }
 
 }  // namespace megalith::fuzz

@@ -24,10 +24,15 @@ TEST(Reward, TheFinalNumberIsReadAsPeopleWriteIt) {
                                                   {"3/4 of it", 0.75},
                                                   {R"(\boxed{-\frac{3}{4}} after 2 tries)", -0.75},
                                                   {R"(\boxed{1} no, \boxed{12{,}000})", 12000},
+                                                  {R"(\boxed{\frac{-1}{2}})", -0.5},
+                                                  {R"(\frac12)", 0.5},
+                                                  {R"(\boxed{x = 90^\circ})", 90},
+                                                  {R"(\boxed{\$18 \text{ a day}})", 18},
                                                   {"007", 7},
+                                                  {"1e-05", 1e-5},
                                                   {"\xFF 9 \xFE", 9}};
   for (const auto& [text, number] : cases) EXPECT_EQ(final_number(text), number) << text;
-  for (const char* text : {"", "none", "1/0", R"(3, so \boxed{x})"})
+  for (const char* text : {"", "none", "1/0", R"(3, so \boxed{x})", R"(\boxed{2x+1})"})
     EXPECT_EQ(final_number(text), std::nullopt) << text;
 }
 
@@ -43,8 +48,9 @@ TEST(Reward, AnyIntegerIsFoundWithOrWithoutCommas) {
 
 float score_of(const std::string& reward, const std::string& text, std::string_view answer) {
   const Completion completion{.text = text, .answer = answer};
-  return open_reward(GrpoFlags{.rewards = {reward}}.reward_specs()[0], 1)
-      ->score({&completion, 1})[0];
+  const auto check = open_reward(GrpoFlags{.rewards = {reward}}.reward_specs()[0], 1);
+  check->submit({&completion, 1});
+  return check->scores().value()[0];
 }
 
 TEST(Reward, BuiltInChecksGiveOneOrZero) {
@@ -59,9 +65,12 @@ TEST(Reward, BuiltInChecksGiveOneOrZero) {
 
 TEST(Reward, AnAnswerWhoseLastNumberIsNotItsValueIsRefused) {
   const RewardSpec spec = GrpoFlags{.rewards = {"final-number"}}.reward_specs()[0];
-  for (const char* answer : {"72", "-3.5", "$1,000", R"(\frac{1}{2})", "2+2 = 4, so 4 apples"})
+  for (const char* answer :
+       {"72", "-3.5", "$1,000", R"(\frac{1}{2})", "2+2 = 4, so she has 4 apples"})
     check_answer(spec, answer);
-  for (const char* answer : {"blue", R"(2\sqrt{3})", "x^2", R"(so \boxed{(1, 2)})", "3:45"})
+  for (const char* answer :
+       {"blue", R"(2\sqrt{3})", "x^2", R"(so \boxed{(1, 2)})", "3:45", R"(\frac{x}{2})",
+        R"(1 \frac{1}{2})", "2x+1", "[0,1]", "1 000", "2,5", "x = 2 or x = 3"})
     EXPECT_THAT(error_of([&] { check_answer(spec, answer); }), HasSubstr("a plain number"))
         << answer;
 }

@@ -152,7 +152,7 @@ std::string adapter_config_text(const ModelConfig& config) {
   if (std::abs(lora.alpha) < 0x1p53 && lora.alpha == std::floor(lora.alpha))
     json["lora_alpha"] = int64_t(lora.alpha);
   if (at != std::string::npos) json["revision"] = config.base.substr(at + 1);
-  if (config.is_quantized_on_load) json["load_in_4bit"] = true;
+  if (config.spec.four_bit) json["load_in_4bit"] = true;
   if (lora.tokens) json["trainable_token_indices"] = token_indices_of(config);
   if (lora.trains_vocabulary) {
     json["modules_to_save"] = {last_word(vocabulary_module(config.in_adapters(), "tokens")),
@@ -179,7 +179,7 @@ LoraSpec choose_lora(const LoraFlags& flags, const ModelConfig& model) {
     if (same) return;
     refuse(
         "{} differs from the loaded adapter's (rank {}, alpha {}); leave the flag out, or start a "
-        "new adapter with --load {}",
+        "new adapter, on its `convert --merge-lora` or with --load {}",
         flag, lora.rank, lora.alpha, shell_quoted(model.base));
   };
   require(flags.rank.value_or(lora.rank) == lora.rank, "--lora-rank");

@@ -54,6 +54,8 @@ void require_one_job(const Job& job) {
       {"--load", earlier ? fmt::format("at iteration {}", earlier->iteration)
                          : either(job.source.has_value())},
       {"--exit-duration-in-mins", either(job.config.exit_minutes.has_value())},
+      {"--log-completions", either(!job.config.grpo.completions_file.empty())},
+      {"--load-in-4bit", either(job.model.spec.four_bit.has_value())},
       {"--no-save-optim", either(job.config.skip_saving_optimizer)},
       {"--no-load-optim", either(job.config.skip_loading_optimizer)},
       {"--exit-interval", std::to_string(job.config.exit_interval.value_or(0))}};

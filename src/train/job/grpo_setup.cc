@@ -24,7 +24,15 @@ GrpoSetup::GrpoSetup(Job& job, Assume assume)
         {"--long-examples truncate", rules.long_examples == LongExamples::kTruncate}}) {
     if (is_given) refuse("{} does not go with --objective grpo; leave it out", flag);
   }
-  if (job.needs_weights()) check_rewards();
+  if (const auto earlier = job.earlier_settings.find("--num-generations");
+      earlier != job.earlier_settings.end() &&
+      !same_values(earlier->second, {std::to_string(config.grpo.num_generations)})) {
+    refuse(
+        "{} has {}, and another would repeat some prompts and skip others; leave the flag out, or "
+        "add --finetune to start a new run",
+        job.source->folder().string(), spelt(earlier->first, earlier->second));
+  }
+  if (job.opens_data()) check_rewards();
   if (!config.grpo.completions_file.empty() && config.grpo.completions_file == config.metrics_file)
     refuse("--log-completions and --metrics-file name one file; give each its own");
 
@@ -132,6 +140,8 @@ void GrpoSetup::serve(const ExampleEncoder& encoder) {
   info("a prompt: {:.600}", job_.tokenizer->decode(row.ids));
   if (std::ranges::any_of(rewards_, &RewardSpec::needs_answer))
     info("its answer: {:.600}", row.answer);
+  if (std::ranges::count(rewards_, RewardSpec::kFinalNumber, &RewardSpec::kind) > 0)
+    info("its final number: {}", final_number(row.answer).value_or(NAN));
   job_.train = std::move(train);
 
   // --eval-iters takes prompts from all over the file, which may be sorted.

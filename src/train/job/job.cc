@@ -44,6 +44,12 @@ bool holds_no_model(const fs::path& folder) {
   return true;
 }
 
+Settings objective_flag_of(const Checkpoint& checkpoint) {
+  Settings stored = checkpoint.manifest() ? checkpoint.manifest()->settings : Settings();
+  std::erase_if(stored, [](const auto& entry) { return entry.first != "--objective"; });
+  return stored;
+}
+
 }  // namespace
 
 Job::Job(const Settings& typed, World& world, Purpose purpose, const Backend* device)
@@ -181,18 +187,27 @@ void Job::open_source() {
   // New adapters start a new run.
   if (config.lora.rank && source && !source->config().spec.lora) takes_only_weights_ = true;
   // So does an objective that the loaded run did not have.
-  if (const auto objective = config.data.examples.objective; objective && source) {
-    const bool is_ours = source->manifest() && source->manifest()->settings.contains("--objective");
-    const auto earlier =
-        is_ours
-            ? parse_run_config({{"--objective", source->manifest()->settings.at("--objective")}})
-                  .data.examples.objective
-            : ObjectiveKind::kSft;
-    takes_only_weights_ |= objective != earlier;
+  const std::optional<ObjectiveKind> objective = config.data.examples.objective;
+  const Settings earlier = source ? objective_flag_of(*source) : Settings();
+  const bool differs =
+      objective.value_or(ObjectiveKind::kSft) !=
+      parse_run_config(earlier).data.examples.objective.value_or(ObjectiveKind::kSft);
+  if (differs && !objective && takes_only_weights_) {
+    refuse(
+        "{} was tuned with {}, and a new run keeps none of its flags; give that again, or "
+        "--objective sft",
+        source->folder().string(), spelt("--objective", earlier.at("--objective")));
   }
+  takes_only_weights_ |= source && objective && differs;
   if (config.lora.rank && !source && opens_data())
     refuse("--lora-rank adapts a trained model; add --load MODEL");
   if (!source) return;
+  if (resumes() && source->config().spec.lora && source->config().is_quantized_on_load &&
+      !read_adapter_config(source->folder()).load_in_4bit) {
+    refuse(
+        "--load-in-4bit would change the base of a run that goes on; leave it out, or add "
+        "--finetune");
+  }
   if (!takes_only_weights_ && source->foreign_state() && opens_data() &&
       was_trained_for_dmc(*source)) {
     refuse(

@@ -44,7 +44,8 @@ void require_ours(std::string_view flag, const fs::path& path, bool is_taken) {
   std::string head(kRowStart.size(), '\0');
   head.resize(std::max<ssize_t>(0, read(file.get(), head.data(), head.size())));
   if (!kRowStart.starts_with(head))
-    refuse("{} {} holds something other than metrics; name a new file", flag, path.string());
+    refuse("{} {} holds something other than metrics or completions; name a new file", flag,
+           path.string());
 }
 
 }  // namespace

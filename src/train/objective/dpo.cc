@@ -12,7 +12,7 @@ namespace megalith {
 namespace {
 
 // A line that identifies the pairs, and then their log-probabilities as little-endian fp32.
-constexpr std::string_view kReferenceName = "dpo_reference.bin";
+constexpr std::string_view kReferenceName = "dpo_reference.dat";
 
 class WithReference final : public Dataset {
  public:

@@ -22,7 +22,7 @@ struct Moments {
     for (const float value : values) {
       if (!std::isnan(value)) sum += value, ++count;
     }
-    mean = sum / count;
+    mean = count > 0 ? sum / count : NAN;
     for (const float value : values)
       squares += std::isnan(value) ? 0 : (value - mean) * (value - mean);
     deviation = count > 1 ? std::sqrt(squares / (count - 1)) : 0;
@@ -140,31 +140,52 @@ class Grpo final : public Objective {
     for (int64_t sample = origin + own.first; sample < origin + own.end; ++sample)
       rollouts_.push_back({&prompts.row_of(sample), {.seed = seed, .site = uint32_t(sample)}});
     if (!sample_rollouts(job_, model_, runner_, rollouts_)) return false;
-    runner_.consensus().together([&] { score(scores, own.first); });
-    return !runner_.consensus().signal();
+    return score(scores, own.first);
+  }
+
+  Completion completion_of(const Rollout& rollout) const {
+    const Tokenizer& tokenizer = *job_.tokenizer;
+    const std::span<const int32_t> ids = rollout.completion();
+    std::vector<int32_t> words(ids.begin(), ids.end() - !rollout.is_truncated);
+    // Rewards must be able to tell reasoning from the answer, even where its marks are special.
+    std::erase_if(words, [&](int32_t id) {
+      return tokenizer.is_special(id) && tokenizer.decode({&id, 1}) != kThinkOpen &&
+             tokenizer.decode({&id, 1}) != kThinkClose;
+    });
+    return {tokenizer.decode(rollout.prompt->ids),
+            tokenizer.decode(words),
+            ids,
+            rollout.is_truncated,
+            rollout.prompt->answer,
+            rollout.prompt->json};
   }
 
   // A completion that no reward applies to has the reward NaN.
-  void score(Scores& scores, int64_t first) {
+  bool score(Scores& scores, int64_t first) {
     completions_.clear();
-    for (int64_t column = first; const Rollout& rollout : rollouts_) {
-      std::vector<int32_t> words(rollout.completion().begin(),
-                                 rollout.completion().end() - !rollout.is_truncated);
-      std::erase_if(words, [&](int32_t id) { return job_.tokenizer->is_special(id); });
-      completions_.push_back({job_.tokenizer->decode(rollout.prompt->ids),
-                              job_.tokenizer->decode(words), rollout.completion(),
-                              rollout.is_truncated, rollout.prompt->answer, rollout.prompt->json});
-      scores[Scores::kLength][column] = float(rollout.completion().size());
-      scores[Scores::kIsTruncated][column] = rollout.is_truncated ? 1 : 0;
-      scores[Scores::kReward][column++] = NAN;
-    }
-    for (size_t k = 0; k < rewards_.size(); ++k) {
-      for (int64_t column = first; const float value : rewards_[k]->score(completions_)) {
-        scores[Scores::kFirstReward + k][column] = value;
-        float& sum = scores[Scores::kReward][column++];
+    for (const Rollout& rollout : rollouts_) completions_.push_back(completion_of(rollout));
+    for (const std::unique_ptr<Reward>& reward : rewards_) reward->submit(completions_);
+    // The ranks keep voting, so that none times out while another's reward is slow.
+    Consensus& consensus = runner_.consensus();
+    std::vector<std::optional<std::vector<float>>> found(rewards_.size());
+    do {
+      consensus.attempt([&] {
+        for (size_t k = 0; k < found.size(); ++k) found[k] = rewards_[k]->scores();
+      });
+    } while (consensus.vote(double(std::count(found.begin(), found.end(), std::nullopt))) > 0 &&
+             !consensus.signal());
+    if (consensus.signal()) return false;
+
+    for (size_t i = 0; i < completions_.size(); ++i) {
+      scores[Scores::kLength][first + i] = float(completions_[i].ids.size());
+      scores[Scores::kIsTruncated][first + i] = completions_[i].is_truncated ? 1 : 0;
+      float& sum = scores[Scores::kReward][first + i] = NAN;
+      for (size_t k = 0; k < found.size(); ++k) {
+        const float value = scores[Scores::kFirstReward + k][first + i] = found[k].value()[i];
         if (!std::isnan(value)) sum = (std::isnan(sum) ? 0 : sum) + float(specs_[k].weight) * value;
       }
     }
+    return true;
   }
 
   std::vector<float> advantages_of(std::span<const float> rewards) {
@@ -187,7 +208,8 @@ class Grpo final : public Objective {
     constexpr int64_t kPatience = 20;
     if (flat_steps_ != std::min(kPatience, job_.recipe.iterations)) return;
     warn_of("nothing-learnt",
-            "in the {} up to iteration {}, all the completions of a prompt had the same reward, "
+            "in the {} up to iteration {}, all the completions of a prompt had the same reward or "
+            "none, "
             "and GRPO learns only from their "
             "differences; look at them with --log-completions, and raise --max-completion-length "
             "or choose other prompts or rewards",

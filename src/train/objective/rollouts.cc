@@ -1,6 +1,6 @@
 #include "train/objective/rollouts.h"
 
-#include "base/os/interrupt.h"
+#include "base/progress.h"
 #include "infer/engine.h"
 
 namespace megalith {
@@ -37,15 +37,16 @@ bool sample_rollouts(const Job& job, const Model& model, StepRunner& runner,
     engine.submit(request);
   }
 
-  // Where each pass gathers the weights, a rank that has finished must still lend its shards.
-  const bool in_step = model.params().windowed(Role::kWeight);
-  while (in_step ? consensus.vote(!engine.is_idle()) > 0 && !consensus.signal()
-                 : !engine.is_idle() && !interrupt_signal()) {
-    if (!engine.is_idle()) {
+  // The ranks vote now and then, so that none times out while another samples. Where each pass
+  // gathers the weights they vote before each, and a rank that has finished still lends its shards.
+  constexpr double kSecondsBetweenVotes = 2;
+  const bool gathers = model.params().windowed(Role::kWeight);
+  while (consensus.vote(!engine.is_idle()) > 0 && !consensus.signal()) {
+    for (int unit = 0; gathers && engine.is_idle() && unit < model.units(); ++unit) acquire(unit);
+    for (const Stopwatch clock; !engine.is_idle();) {
       engine.step();
-      continue;
+      if (gathers || clock.seconds() > kSecondsBetweenVotes) break;
     }
-    for (int unit = 0; unit < model.units(); ++unit) acquire(unit);
   }
   consensus.together([&] {
     if (!is_finite) fail_on_logits();

@@ -138,7 +138,9 @@ def test_layouts_match_one_process_and_their_plan(megalith, layout):
 def test_a_resume_keeps_the_first_reference_or_is_refused(megalith, lora):
     megalith(*run(megalith, *lora, "--save", "whole"))
     megalith(*run(megalith, *lora, "--save", "run", "--exit-interval", 2))
-    reference = latest(megalith.folder / "run") / "dpo_reference.bin"
+    reference = latest(megalith.folder / "run") / "dpo_reference.dat"
+    megalith("inspect", "run")
+    assert "give that again" in megalith.error(*resume(), "--finetune")
     megalith(*resume())
     assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
 
@@ -147,7 +149,7 @@ def test_a_resume_keeps_the_first_reference_or_is_refused(megalith, lora):
     other = ["--train-data-path", "rows.jsonl", "--valid-data-path", "held.jsonl"]
     assert "is for other training, validation or test pairs" in megalith.error(*again, *other)
     reference.write_bytes(reference.read_bytes()[:-1] + b"\1")
-    assert "dpo_reference.bin does not match its checksum" in megalith.error(*again)
+    assert "dpo_reference.dat does not match its checksum" in megalith.error(*again)
 
 
 def test_dpo_on_a_tuned_run_is_a_new_run(megalith):

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support.examples import make_chat_model, shown, turns
+from support.examples import make_chat_model, shown, tune, turns
 from support.runs import (
     contents,
     json_lines,
@@ -53,6 +53,7 @@ def run(*flags):
         {"prompt": "Q", "answer": "7"},
         {"question": "Q", "solution": "Think of 3.", "answer": 7},
         {"prompt": turns("Q"), "ground_truth": "7"},
+        {"prompt": turns("Q"), "reward_model": {"style": "rule", "ground_truth": "7"}},
         {"messages": turns("Q", "7")},
     ],
 )
@@ -70,7 +71,8 @@ def test_each_form_of_row_gives_the_same_prompt_and_answer(megalith, row):
     [
         ([], "needs a reward"),
         (["--reward", "exact_match"], "A reward is exact-match, final-number"),
-        (["--reward", "cat | cat"], "put a pipeline"),
+        (["--reward", "cat | cat", "--dry-run"], "put a pipeline"),
+        ([*LETTERS, "--completion-key", "anwser"], "among [prompt, n]"),
         (["--reward", "pattern:(a"], "is no regular expression"),
         (
             ["--reward", "final-number"],
@@ -85,6 +87,11 @@ def test_each_form_of_row_gives_the_same_prompt_and_answer(megalith, row):
 )
 def test_what_grpo_cannot_take_is_refused(megalith, flags, message):
     assert message in megalith.error(*run(*flags))
+
+
+def test_an_answer_that_the_prompt_begins_is_not_dropped_in_silence(megalith):
+    words = tune(megalith, [{"prompt": turns("Q", "Step 1:"), "answer": "7"}], *GRPO, *LETTERS)
+    assert "line 1: the prompt ends with an assistant's message" in megalith.error(*words)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +153,9 @@ def test_a_resume_reaches_the_same_bits_and_starts_no_program_unasked(megalith, 
     assert "--reward 'pattern:^[a-z]'" in log.split("to go on:")[1]
     assert "a checkpoint never starts one" in megalith.error(*resume())
     assert len((megalith.folder / "starts").read_text().split()) == 2
+    assert "would repeat some prompts" in megalith.error(
+        *resume(), *rewards, "--num-generations", 4
+    )
     megalith(*resume(), *rewards, "--log-completions", "c")
     assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
     assert rows(megalith.folder / "c") == rows(megalith.folder / "all")
@@ -186,6 +196,34 @@ def test_a_reward_that_fails_stops_the_run_with_its_work_saved(megalith, fault, 
     assert message in error and "run/iter_0000002" in error
     assert saved(megalith.folder / "run") == [2]
     assert not any(map(is_running, (megalith.folder / "starts").read_text().split()))
+
+
+def test_a_slow_reward_on_one_rank_does_not_time_the_other_out(megalith):
+    (megalith.folder / "fault").write_text("os.remove('fault') or time.sleep(5)")
+    (megalith.folder / "my reward.py").write_text(
+        PROGRAM.replace("17 and", "17 and first and").replace(
+            "for request", "first = open('starts').readline() == f'{os.getpid()}\\n'\nfor request"
+        )
+    )
+    flags = [
+        "--split",
+        1,
+        "--nproc-per-node",
+        2,
+        "--distributed-timeout-minutes",
+        0.05,
+        "--no-save",
+    ]
+    assert megalith.json(*run(*MINE, *flags))["finished"]
+    assert not (megalith.folder / "fault").exists()
+
+
+def test_rewards_see_the_end_of_reasoning_even_if_it_is_a_special_token(megalith):
+    flags = ["--add-special-tokens", "</think>", "--temperature", 100, "--global-batch-size", 128]
+    megalith(*run("--reward", "pattern:</think>", *flags, "--no-save", "--log-completions", "c"))
+    logged = rows(megalith.folder / "c")
+    assert any(row["reward"] for row in logged)
+    assert all(row["reward"] == (262 in row["completion_ids"]) for row in logged)
 
 
 def test_a_signal_ends_the_wait_for_a_reward(megalith):

@@ -75,6 +75,7 @@ def test_an_adapter_runs_and_merges_on_the_base_that_it_was_trained_on(megalith)
     edit_json(path, lambda config: config.pop("load_in_4bit"))
     assert abs(loss_of(megalith, "run") - trained) > 1e-3
     assert loss_of(megalith, "run", "--load-in-4bit") == trained
+    assert "would change the base" in megalith.error(*resume(), "--load-in-4bit")
 
 
 def test_what_four_bits_cannot_do_is_refused(megalith):
