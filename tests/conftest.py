@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.modules["kernels"] = (
-    None  # With this package, importing bitsandbytes asks the Hub for a kernel.
-)
+# With this package, transformers and bitsandbytes would ask the Hub for kernels.
+sys.modules["kernels"] = None
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 class Megalith:

@@ -209,7 +209,7 @@ def test_a_short_run_in_fp16_is_not_spent_on_finding_the_loss_scale(megalith, ba
     taken = [row for row in history(megalith, "--fp16", "--epochs", 4) if "skipped" in row]
     assert taken[0]["loss_scale"] == 65536
     assert sum(row["skipped"] for row in taken) < len(taken) / 2
-    assert history(megalith, "--fp16", "--initial-loss-scale", 8)[0]["loss_scale"] == 8
+    assert history(megalith, "--fp16", "--initial-loss-scale", 8)[1]["loss_scale"] == 8
 
 
 def test_validation_is_the_whole_held_out_set_each_time(megalith, base):
@@ -221,7 +221,7 @@ def test_validation_is_the_whole_held_out_set_each_time(megalith, base):
     megalith(*tune()[:-2], *each, *frozen, "--metrics-file", "each")
     for found in (rows(megalith.folder / "each"), history(megalith, *halves, *frozen)):
         losses = [row["validation_loss"] for row in found if "validation_loss" in row]
-        assert losses == pytest.approx([expected] * 3, rel=1e-5)
+        assert losses == pytest.approx([expected] * 4, rel=1e-5)
 
 
 @pytest.mark.parametrize("flags", [[], CHATML], ids=["plain", "chat"])
