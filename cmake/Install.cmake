@@ -1,11 +1,6 @@
 # The program finds its module in ../lib from wherever it lies, so an installation can be moved.
 install(TARGETS megalith DESTINATION bin)
 if(TARGET megalith_cuda)
-  # Keeps the way to the toolkit that it was built with. LD_LIBRARY_PATH goes before that.
-  # The build tree's copy gets the same path. CMake would otherwise pad it with an empty entry, which
-  # the loader takes for the current folder.
-  set_target_properties(megalith_cuda PROPERTIES
-    INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS megalith_cuda DESTINATION lib)
 endif()
 

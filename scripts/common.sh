@@ -14,7 +14,8 @@ build_packages=(
   bubblewrap ca-certificates ccache cmake g++ git ninja-build pkg-config python3-pip
   libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libhwy-dev libpcre2-dev libre2-dev
   libseccomp-dev libsentencepiece-dev libsimdjson-dev libutf8proc-dev libxxhash-dev libzstd-dev
-  libisal-dev libprotozero-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
+  libisal-dev libmicrohttpd-dev libprotozero-dev libssl-dev libyaml-cpp-dev nlohmann-json3-dev
+  zlib1g-dev
 )
 test_packages=(
   iproute2 libgmock-dev libgtest-dev librandom123-dev librapidcheck-dev openmpi-bin python3-venv
@@ -122,4 +123,18 @@ python_environment() {
   say "installing scripts/requirements/$1.txt into $folder"
   "$folder/bin/python" -m pip install --quiet --requirement "scripts/requirements/$1.txt"
   echo "$wanted" >"$folder/requirements.sha256"
+}
+
+# conda_program NAME VERSION VARIABLE: installs its build for CPUs from conda-forge, if there is
+# micromamba, and exports the folder of its programs.
+conda_program() {
+  local folder=$cache/$1-$2
+  command -v micromamba >/dev/null || return 0
+  if [[ ! -e $folder/complete ]]; then
+    say "installing $1 $2 into $folder"
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$1=$2=cpu*"
+    touch "$folder/complete"
+  fi
+  export "$3=$folder/bin"
 }

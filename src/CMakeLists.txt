@@ -7,7 +7,7 @@ target_link_libraries(megalith_core
   PRIVATE PkgConfig::libhwy PkgConfig::libxxhash PkgConfig::sentencepiece
           PkgConfig::libpcre2-8 PkgConfig::re2 PkgConfig::libutf8proc PkgConfig::simdjson PkgConfig::zlib
           PkgConfig::libzstd PkgConfig::libcurl PkgConfig::yaml-cpp PkgConfig::libseccomp gloo
-          PkgConfig::libcrypto PkgConfig::libisal ${CMAKE_DL_LIBS})
+          PkgConfig::libcrypto PkgConfig::libisal PkgConfig::libmicrohttpd ${CMAKE_DL_LIBS})
 target_include_directories(megalith_core SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 
 add_custom_target(commit

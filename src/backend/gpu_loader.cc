@@ -2,9 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "base/file.h"
+#include "base/strings.h"
 #include "base/version.h"
 
 namespace megalith {
@@ -21,6 +23,12 @@ Function* symbol(void* library, const char* name) {
   if (!address) refuse("{}", dlerror());
   return reinterpret_cast<Function*>(address);
 }
+
+#ifdef MEGALITH_NVIDIA_LIBRARIES
+constexpr std::string_view kNvidiaLibraries = MEGALITH_NVIDIA_LIBRARIES;
+#else
+constexpr std::string_view kNvidiaLibraries;
+#endif
 
 // Libraries are never closed: CUDA's cannot be unloaded safely.
 void* driver() { return dlopen("libcuda.so.1", RTLD_NOW); }
@@ -57,6 +65,25 @@ fs::path find_module() {
          kModuleName, folder.string());
 }
 
+// pip's copies come first, then those on the library path, and last those of the build.
+void open_nvidia_libraries() {
+  for (const fs::path built_with : split(kNvidiaLibraries, ':')) {
+    const std::string name = built_with.filename();
+    const fs::path from_pip =
+        nvidia_wheels() / (name.starts_with("libcudnn") ? "cudnn" : "cu13") / "lib" / name;
+    const auto opens = [](const fs::path& path) {
+      return dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL) != nullptr;
+    };
+    if (name.empty() ||
+        std::ranges::any_of(std::array<fs::path, 3>{from_pip, name, built_with}, opens))
+      continue;
+    refuse(
+        "{} does not load; install the wheel's [cuda] extra, or put cuBLAS 13, NVRTC 13 and cuDNN "
+        "9 on LD_LIBRARY_PATH",
+        name);
+  }
+}
+
 std::unique_ptr<Backend> load(const GpuOptions& options) {
   if (!driver())
     refuse(
@@ -84,6 +111,7 @@ std::unique_ptr<Backend> load(const GpuOptions& options) {
   }
 
   const fs::path path = find_module();
+  open_nvidia_libraries();
   void* module = dlopen(path.c_str(), RTLD_NOW);
   if (!module) {
     refuse("{} does not load ({}); put cuBLAS 13, NVRTC 13 and cuDNN 9 on LD_LIBRARY_PATH",
@@ -100,6 +128,11 @@ std::unique_ptr<Backend> load(const GpuOptions& options) {
 }
 
 }  // namespace
+
+fs::path nvidia_wheels() {
+  std::error_code no_proc;
+  return (fs::read_symlink("/proc/self/exe", no_proc) / "../../../nvidia").lexically_normal();
+}
 
 std::optional<std::string> gpu_absence() {
   const int status = driver() ? start_driver() : kStubLibrary;

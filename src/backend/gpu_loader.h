@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/gpu_options.h"
+#include "base/file.h"
 
 namespace megalith {
 
@@ -16,6 +17,9 @@ void require_gpu();
 
 // The number of visible GPUs; 0 if the driver is missing or does not start. It takes no GPU memory,
 // and a child process may use a GPU afterwards once it has called exec.
+// Where NVIDIA's wheels would be, if pip has installed this program.
+fs::path nvidia_wheels();
+
 int gpu_count();
 
 // Whether the driver refuses to start until the NVSwitches are set up.

@@ -39,7 +39,7 @@
   X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
   X(Amax) X(Quantize) X(Transpose) X(UpdateAmax) X(Dequantize) X(FourBitMatMul)        \
-  X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Dpo) X(Sample)                          \
+  X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Dpo) X(Sample) X(LogProbabilities)      \
   X(Sum) X(ClipFactor) X(AdamW)
 // clang-format on
 

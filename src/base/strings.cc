@@ -149,6 +149,16 @@ std::vector<std::string> words_of(std::string_view text) {
   return words;
 }
 
+int64_t count_characters(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+size_t overlap(std::string_view text, std::string_view word) {
+  size_t length = std::min(text.size(), word.size());
+  while (!text.ends_with(word.substr(0, length))) --length;
+  return length;
+}
+
 std::string lower_case(std::string text) {
   for (char& c : text) c = c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c;
   return text;

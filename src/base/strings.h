@@ -19,6 +19,8 @@ std::string on_one_line(const std::string& text);
 // The length of the longest prefix that does not end in the middle of a UTF-8 character.
 size_t whole_characters(std::string_view text);
 
+int64_t count_characters(std::string_view utf8);
+
 // `word` as any POSIX shell would read it back, in characters that `on_one_line` leaves alone.
 std::string shell_quoted(std::string_view word);
 
@@ -32,6 +34,9 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
 std::vector<std::string> split(std::string_view text, char separator);
 std::vector<std::string> words_of(std::string_view text);  // What lies between white space.
 std::string_view trimmed(std::string_view text);           // Of white space at both ends.
+
+// The length of the longest suffix of `text` that is a prefix of `word`.
+size_t overlap(std::string_view text, std::string_view word);
 
 inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;

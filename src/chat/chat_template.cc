@@ -132,7 +132,7 @@ Text ChatTemplate::render(std::span<const Value> messages, jinja::Variables vari
   size_t most_bytes = kMostOwnBytes;
   for (const auto& [name, value] : variables) most_bytes += kMostRepeats * value.weight();
 
-  Text text = program_.render(std::move(variables), options_.now);
+  Text text = program_.render(std::move(variables), options_.now.value_or(std::time(nullptr)));
   size_t turns = 0;
   for (size_t i = 1; i < text.spans.size(); ++i) {
     const Origin now = Origin::of(text.spans[i]);

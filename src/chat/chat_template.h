@@ -12,8 +12,8 @@
 namespace megalith {
 
 struct ChatOptions {
-  jinja::Value variables;  // A dict of defaults for variables that a chat does not set.
-  std::time_t now = std::time(nullptr);
+  jinja::Value variables;           // A dict of defaults for variables that a chat does not set.
+  std::optional<std::time_t> now;   // If not given, the time of each rendering.
   std::vector<int32_t> end_tokens;  // The model's.
 };
 

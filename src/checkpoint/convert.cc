@@ -8,6 +8,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "checkpoint/disk.h"
+#include "checkpoint/gguf/export.h"
 #include "checkpoint/megatron/args.h"
 #include "checkpoint/native/run_folder.h"
 #include "formats/safetensors.h"
@@ -20,8 +21,13 @@ struct Interrupted {};
 
 class Writer {
  public:
-  explicit Writer(const Conversion& conversion) : conversion_(conversion) {
+  Writer(const Conversion& conversion, std::string gguf_name)
+      : conversion_(conversion), gguf_name_(std::move(gguf_name)) {
     const ModelSpec& spec = conversion.config.spec;
+    if (conversion.target == Conversion::Target::kGguf) {
+      bytes_ = gguf_.emplace(conversion, gguf_name_).bytes();
+      return;
+    }
     if (conversion.target == Conversion::Target::kHuggingFace) {
       for (const NamedTensor& layout :
            name_tensors(conversion.config.in_weights(), spec, conversion.table)) {
@@ -48,6 +54,11 @@ class Writer {
 
   void write(const fs::path& folder) {
     progress_.emplace("converting", bytes_, Progress::Options{.bytes = true});
+    if (gguf_) {
+      write_file(folder / gguf_name_,
+                 [&](const ByteSink& sink) { gguf_->write(with_progress(sink)); });
+      return write_small_files(folder, {{"Modelfile", gguf_->modelfile()}});
+    }
     conversion_.target == Conversion::Target::kHuggingFace ? write_hugging_face(folder)
                                                            : write_megatron(folder);
   }
@@ -128,6 +139,8 @@ class Writer {
   }
 
   const Conversion& conversion_;
+  std::string gguf_name_;
+  std::optional<GgufExport> gguf_;
   std::vector<TensorHeading> headings_;
   std::vector<LazyTensor> values_;
   std::string args_;
@@ -135,16 +148,30 @@ class Writer {
   std::optional<Progress> progress_;
 };
 
+fs::path modelfile_beside(fs::path gguf) { return gguf.replace_extension(".Modelfile"); }
+
 }  // namespace
 
+bool names_gguf_file(const fs::path& path) { return lower_case(path.extension()) == ".gguf"; }
+
 void require_new_folder(const fs::path& folder) {
+  if (names_gguf_file(folder)) {
+    if (const std::string name = folder.filename();
+        name != on_one_line(name) || contains(name, "\""))
+      refuse("a Modelfile cannot name {}; choose a plainer name", name);
+    for (const fs::path& path : {folder, modelfile_beside(folder)}) {
+      if (fs::exists(path))
+        refuse("{} exists already, and nothing is overwritten; name a new file", path.string());
+    }
+  }
   if (!fs::exists(folder) || (fs::is_directory(folder) && fs::is_empty(folder))) return;
   refuse("--save {} exists already, and nothing is overwritten; name a new folder",
          folder.string());
 }
 
 std::optional<int64_t> write_converted(const Conversion& conversion, const fs::path& folder) {
-  Writer writer(conversion);
+  const bool is_file = names_gguf_file(folder);
+  Writer writer(conversion, is_file ? folder.filename() : "model.gguf");
   const fs::path target = (fs::weakly_canonical(fs::absolute(folder)) / "").parent_path();
   const fs::path staging = fmt::format("{}.{}.partial", target.string(), getpid());
   catch_interrupts();
@@ -162,7 +189,10 @@ std::optional<int64_t> write_converted(const Conversion& conversion, const fs::p
   std::error_code ignored;
   try {
     writer.write(staging);
-    if (rename(staging.c_str(), target.c_str()) != 0) fail_on_file("create", target, errno);
+    if (is_file) fs::rename(staging / "Modelfile", modelfile_beside(target));
+    const fs::path written = is_file ? staging / folder.filename() : staging;
+    if (rename(written.c_str(), target.c_str()) != 0) fail_on_file("create", target, errno);
+    if (is_file) fs::remove(staging);
   } catch (const Interrupted&) {
     fs::remove_all(staging, ignored);
     return std::nullopt;

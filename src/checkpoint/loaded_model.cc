@@ -39,7 +39,9 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
   // A dry run with a cache of one token shows how much memory everything else takes.
   Workspace least(Workspace::Notes::kNone);
   const int64_t one_token = PageLayout(spec).least_size() * size_of(type_);
-  dry_run(spec, options, {cache.slots, cache.positions, one_token, cache.dmc}, least);
+  CacheOptions smallest = cache;
+  smallest.bytes = one_token;
+  dry_run(spec, options, smallest, least);
   const int64_t free = backend.free_bytes(),
                 mapped = mapped_weights_.mapped_bytes() + mapped_weights_.copied_bytes();
   if (mapped_weights_.copied_bytes() > free) {

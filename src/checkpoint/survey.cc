@@ -6,14 +6,17 @@
 #include <cstring>
 
 #include "base/progress.h"
+#include "base/strings.h"
+#include "formats/gguf.h"
 #include "formats/safetensors.h"
 #include "formats/torch/torch_dist.h"
 
 namespace megalith {
 namespace {
 
-constexpr std::string_view kUsualEndings[] = {
-    ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib", ".metadata"};
+constexpr std::string_view kUsualEndings[] = {".safetensors", ".gguf",    ".pt",  ".pth",
+                                              ".bin",         ".ckpt",    ".pkl", ".pickle",
+                                              ".joblib",      ".metadata"};
 
 bool has_usual_ending(const fs::path& path) {
   const std::string name = path.filename();
@@ -96,6 +99,12 @@ FileSurvey survey_file(const fs::path& path, bool expects_tensors) {
       look_for_hidden_pickle(survey);
     } else if (path.filename() == ".metadata") {
       survey_chunks(survey);
+    } else if (map_untrusted(path).bytes().starts_with(kGgufMagic) || path.extension() == ".gguf") {
+      look_for_hidden_pickle(survey);
+      GgufContents contents = read_gguf(MappedFile(path).bytes(), on_one_line(path));
+      survey.gguf_metadata = std::move(contents.metadata);
+      for (const auto& [name, type, shape] : contents.tensors)
+        survey.tensors.push_back({name, std::string(name_of(type)), shape});
     } else if (is_safetensors(map_untrusted(path).bytes())) {
       look_for_hidden_pickle(survey);
       list(TensorFiles(path).tensors(), survey);

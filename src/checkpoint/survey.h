@@ -18,6 +18,7 @@ struct FileSurvey {
   std::vector<Tensor> tensors;
   PickleGlobals globals;         // Of a damaged file, those before the damage.
   std::string damage;            // Why it could not be read to its end, if so.
+  std::string gguf_metadata;     // JSON.
   bool is_other_format = false;  // The reason is not damage, but a format that we do not read.
 };
 

@@ -6,6 +6,8 @@
 #include "base/strings.h"
 #include "cli/command.h"
 #include "config/dialects/known.h"
+#include "config/dialects/trl.h"
+#include "config/job_file.h"
 
 namespace megalith {
 namespace {
@@ -137,11 +139,25 @@ Values values_of(const Flag& flag, const CLI::Option& option) {
     names.insert(names.end(), flag.aliases.begin(), flag.aliases.end());
   }
   const std::string name = split(word, '=')[0];
+  refuse_trl_name(table, name);
   if (table.on_unknown) table.on_unknown(name);
   if (const auto meant = closest(name, names)) {
     refuse("unknown flag {}; did you mean {}?", name, *meant);
   }
   refuse("unknown flag {}; `megalith {} --help` lists the flags", name, entry.name);
+}
+
+// `configs` are the files that no flag came before.
+void add_configs(const FlagTable& table, const Values& configs, Settings& settings) {
+  if (!configs.empty()) {
+    const bool are_neox = !table.takes_configs.empty() && (settings.contains("--conf_dir") ||
+                                                           settings.contains(table.takes_configs) ||
+                                                           !are_job_files(table, configs));
+    std::ranges::copy(configs,
+                      std::back_inserter(settings[are_neox ? table.takes_configs : kJobFileFlag]));
+  }
+  expand_job_files(table, settings);
+  if (settings.contains("--json")) set_log_json(true);
 }
 
 }  // namespace
@@ -193,13 +209,14 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
   }
   // The values are stored in their variables here, so that one message names every fault.
   Refusals refusals;
+  Values configs;
   for (const std::string& word : as_typed(app.remaining())) {
     const bool is_config =
         !word.starts_with('-') &&
         (is_yaml(word) || (settings.contains("--conf_dir") && !word.ends_with(".py")));
     const std::string name = word.substr(0, word.find('='));
-    if (is_config && !table.takes_configs.empty()) {
-      settings[table.takes_configs].push_back(word);
+    if (is_config && flag_spelt(table, kJobFileFlag)) {
+      configs.push_back(word);
     } else if (table.on_unknown && is_ignored_flag(name)) {
       settings[name] = name == word ? Values() : Values{word.substr(name.size() + 1)};
     } else {
@@ -210,6 +227,7 @@ std::optional<Settings> parse_arguments(const CommandEntry& entry, const FlagTab
     if (const auto given = settings.find(flag.name); given != settings.end())
       refusals.attempt([&] { table.apply({*given}); });
   }
+  refusals.attempt([&] { add_configs(table, configs, settings); });
   refusals.throw_any();
   return settings;
 }

@@ -9,7 +9,9 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/command.h"
+#include "cli/inference_flags.h"
 #include "config/flags/lora.h"
+#include "config/job_file.h"
 #include "infer/generation_config.h"
 #include "io/json.h"
 
@@ -18,18 +20,19 @@ namespace {
 
 constexpr int64_t kLongestTurn = 16 << 20;  // As for any other prompt.
 
-Json fields_of(const Generation& result) {
+std::string json_line(const Generation& result) {
   constexpr const char* kFinishes[] = {"end", "stop", "length", "context", "cache"};
-  return {{"text", result.text},
-          {"tokens", result.tokens},
-          {"finish_reason", kFinishes[int(result.finish)]},
-          {"prompt_tokens", result.prompt_tokens},
-          {"tokens_per_second", result.tokens_per_second},
-          {"cache_compression", result.compression.overall()},
-          {"cache_compression_by_layer", result.compression.by_layer()},
-          {"prompt_tokens_per_second", result.throughput.prompt.per_second()},
-          {"batch_tokens_per_second", result.throughput.decoding.per_second()},
-          {"cache_bytes", result.cache_bytes}};
+  const Json fields = {{"text", result.text},
+                       {"tokens", result.tokens},
+                       {"finish_reason", kFinishes[int(result.finish)]},
+                       {"prompt_tokens", result.prompt_tokens},
+                       {"tokens_per_second", result.tokens_per_second},
+                       {"cache_compression", result.compression.overall()},
+                       {"cache_compression_by_layer", result.compression.by_layer()},
+                       {"prompt_tokens_per_second", result.throughput.prompt.per_second()},
+                       {"batch_tokens_per_second", result.throughput.decoding.per_second()},
+                       {"cache_bytes", result.cache_bytes}};
+  return with_member(dump_json(fields), "row", result.row);
 }
 
 // False at the end of the input.
@@ -65,32 +68,11 @@ class GenerateCommand final : public Command {
     table.begin_group("Generation");
     table.add("--max-new-tokens", config_.max_new_tokens, kSize,
               "Stop after this many (default 128; in a chat, 1024)");
-    Sampling& sampling = config_.sampling;
-    table.add("--temperature", sampling.temperature, {}, "0 is greedy");
-    table.add("--top-k", sampling.top_k, {0, kSize.most}, "Draw from this many tokens; 0 is all")
-        .alias("--generate-top-k");
-    table.add("--top-p", sampling.top_p, kFraction, "Draw from the likeliest that hold this share");
-    table.add("--repetition-penalty", sampling.repetition_penalty, {0.01, 100},
-              "Above 1, makes the text's own tokens less likely");
+    add_sampling_flags(table, config_, ignores_file_);
     table.add("--seed", config_.seed, {0, 0xFFFFFFFF}, "Seeds the sampling");
-    table
-        .add_custom("--stop", Flag::Arity::kOne, "TEXT", "End before this text. May be repeated",
-                    [this](const Values& values) { config_.stops = values; })
-        .repeats = true;
     table.add("--ignore-eos", config_.ignore_end, "Go on past an end token");
-    table.add("--ignore-generation-config", ignores_file_,
-              "Take these defaults, and not those of the model's generation_config.json");
-    table.add("--batch-size", config_.batch_size, {1, 4096}, "Prompts decoded at once");
-    table.add_custom("--cache-size", Flag::Arity::kOne, "SIZE",
-                     "The most for the KV cache, such as 8GiB (default 80% of what is free)",
-                     [this](const Values& values) {
-                       config_.cache_bytes = byte_value("--cache-size", values[0]);
-                     });
-    add_dmc_flags(table, config_.dmc);
-    add_tokenizer_flags(table, config_.tokenizer);
-    add_precision_flags(table, config_.precision);
-    add_common_flags(table, config_.common);
-    add_gpu_flags(table, config_.common.gpu);
+    add_engine_flags(table, config_);
+    add_job_file_flag(table);
   }
 
   int run(const Settings& typed) override {
@@ -105,7 +87,7 @@ class GenerateCommand final : public Command {
                                 },
                             .done =
                                 [&](const Generation& result) {
-                                  print_result((json ? dump_json(fields_of(result)) : "") + "\n");
+                                  print_result((json ? json_line(result) : "") + "\n");
                                   parted = converses;
                                 },
                             .read_user_turn = read_turn};
@@ -136,11 +118,7 @@ class GenerateCommand final : public Command {
     table.add("--chat", prompt.chat, "Apply the chat format. With no prompt, hold a conversation");
     table.add_custom("--system", Flag::Arity::kOne, "TEXT", "The chat's system message",
                      [&](const Values& values) { prompt.system = values[0]; });
-    table.add("--chat-template", "NAME", prompt.chat_template,
-              "chatml, llama2, llama3, mistral, a Jinja file or a model's folder (default the "
-              "tokenizer's)");
-    table.add("--chat-template-kwargs", "JSON", prompt.template_variables,
-              "Variables for the template, such as tools, where a row does not set them");
+    add_chat_template_flags(table, prompt);
     table.add("--ignore-fields", "NAME", prompt.ignored_fields,
               "Read the rows of --prompt-file as if they lacked these");
   }
@@ -158,7 +136,6 @@ class GenerateCommand final : public Command {
     if (!prompt.key.empty() && prompt.file.empty()) {
       refuse("--prompt-key names a field of --prompt-file; add that, or leave it out");
     }
-    if (std::ranges::count(config_.stops, "") > 0) refuse("--stop is empty; give it some text");
   }
 
   void read_ids(std::string list) {

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "base/log.h"
 #include "base/strings.h"
@@ -148,6 +149,30 @@ fs::path describe_model(const fs::path& path, Json& report, std::string& damage)
   return folder;
 }
 
+// Of several GGUF files, the first is described.
+void describe_gguf(const FileSurvey& file, Json& report) {
+  const Json metadata = Json::parse(file.gguf_metadata);
+  double parameters = 0;
+  for (const FileSurvey::Tensor& tensor : file.tensors)
+    parameters += std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies());
+  const Json architecture = metadata.value("general.architecture", Json());
+  report.update({{"format", "GGUF"},
+                 {"architecture", architecture.is_string() ? architecture : Json("unknown")},
+                 {"parameters", int64_t(std::min(parameters, 0x1p62))},
+                 {"metadata", metadata}});
+}
+
+std::string metadata_text(const Json& metadata) {
+  std::string text = fmt::format("\n{} keys\n", metadata.size());
+  for (const auto& [key, value] : metadata.items()) {
+    text +=
+        fmt::format("  {:<44.100}  {:.50}\n", on_one_line(key),
+                    value.is_object() ? fmt::format("a list of {}", human_count(value["length"]))
+                                      : on_one_line(dump_json(value)));
+  }
+  return text;
+}
+
 Json inspect_files(fs::path path) {
   // These mean something only with the files beside them.
   if (!fs::is_directory(path) && (path.extension() == ".json" || path.extension() == ".distcp")) {
@@ -169,6 +194,7 @@ Json inspect_files(fs::path path) {
   }
   std::map<std::string, Json> globals;
   for (const FileSurvey& file : files) {
+    if (!file.gguf_metadata.empty() && !report.contains("format")) describe_gguf(file, report);
     for (const auto& [name, type, shape] : file.tensors) {
       report["tensors"].push_back(
           {{"file", file.path}, {"name", name}, {"type", type}, {"shape", shape}});
@@ -224,6 +250,7 @@ std::string files_text(const Json& report) {
         key, report[key].is_string() ? report[key].get<std::string>() : human_count(report[key]));
   }
   if (report.contains("not_loadable")) text += line("not loadable", report["not_loadable"]);
+  if (report.contains("metadata")) text += metadata_text(report["metadata"]);
   text += tensors_text(report["tensors"]);
   text += fmt::format("\n{} pickle globals\n", report["globals"].size());
   for (const Json& global : report["globals"]) {
@@ -245,7 +272,8 @@ class InspectCommand final : public Command {
  public:
   void declare(FlagTable& table) override {
     table.begin_group("Inspection");
-    table.add("PATH", "", path_, "A checkpoint, a pickle, a Hugging Face name or a data set");
+    table.add("PATH", "", path_,
+              "A checkpoint, a GGUF file, a pickle, a Hugging Face name or a data set");
     table.add("--json", json_, "Print the result as JSON");
     add_tokenizer_flags(table, tokenizer_);
   }

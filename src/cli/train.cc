@@ -86,7 +86,9 @@ class TrainCommand final : public Command {
     config.attention_dropout = job.recipe.dropout.attention;
     const auto flags =
         resolved_flags(job.given, job.settings, config, job.model.spec, job.source.has_value());
-    print_result(config_.common.json ? dump_json(config_json(flags)) + "\n" : config_text(flags));
+    print_result(config_.prints_yaml   ? config_yaml(flags, job.given)
+                 : config_.common.json ? dump_json(config_json(flags)) + "\n"
+                                       : config_text(flags));
     return 0;
   }
 
@@ -175,17 +177,7 @@ class TrainCommand final : public Command {
       info("to try it: megalith generate --load {}{} --prompt {}", model, chat,
            prompt_to_try(job.sample_prompt));
     }
-    if (job.model.family == "megalith") return;  // No server knows it.
-    std::string merge;
-    if (job.model.spec.lora) {
-      const std::string merged =
-          path_word(checkpoint.parent_path() / fmt::format("merged-{}", outcome.iteration));
-      merge = fmt::format("megalith convert --load {} --merge-lora --save {} && ", model, merged);
-      model = merged;
-    }
-    // Left to itself, vLLM rounds fp32 weights to 16 bits, and a small update away with them.
-    const bool exact = job.model.spec.lora || job.recipe.type == DType::kF32;
-    info("to serve it: {}vllm serve {}{}", merge, model, exact ? " --dtype float32" : "");
+    if (job.tokenizer) info("to serve it: megalith serve --load {}", model);
   }
 
   // A checkpoint never chooses which files a run writes or how it is laid out, so those flags are

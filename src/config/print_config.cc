@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/strings.h"
+#include "config/job_file.h"
 
 namespace megalith {
 
@@ -49,6 +50,29 @@ std::string config_text(const std::vector<ResolvedFlag>& flags) {
     text += fmt::format("{:<48} # {}\n", spelt(flag, values), on_one_line(origin));
   }
   return text;
+}
+
+std::string config_yaml(const std::vector<ResolvedFlag>& flags, const Resolution& given) {
+  RunConfig unused;
+  FlagTable table;
+  add_train_flags(table, unused);
+  std::string stated, others;
+  for (const Flag& flag : table.flags()) {
+    // The other trainers' files have been turned into flags.
+    if (flag.group == "Config files") continue;
+    if (const auto own = given.settings.find(flag.name); own != given.settings.end()) {
+      stated += job_file_line(flag, own->second) + "\n";
+    } else if (const auto row = std::ranges::find(flags, flag.name, &ResolvedFlag::flag);
+               row != flags.end()) {
+      others += fmt::format("# {:<46} # {}\n", job_file_line(flag, row->values), row->origin);
+    }
+  }
+  // A job file's own default would be bf16 on a GPU.
+  const auto is_given = [&](const char* flag) { return given.settings.contains(flag); };
+  if (given.fp32 != Fp32::kUnsaid &&
+      std::ranges::none_of(std::array{"--fp32", "--bf16", "--fp16"}, is_given))
+    stated += "fp32: true\n";
+  return stated + "\n" + others;
 }
 
 Json config_json(const std::vector<ResolvedFlag>& flags) {

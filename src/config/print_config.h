@@ -18,6 +18,8 @@ std::vector<ResolvedFlag> resolved_flags(const Resolution& given, const Settings
                                          RunConfig config, const ModelSpec& spec, bool loaded);
 
 std::string config_text(const std::vector<ResolvedFlag>& flags);
+// A job file that gives the same run. Defaults are only comments, since the data may change them.
+std::string config_yaml(const std::vector<ResolvedFlag>& flags, const Resolution& given);
 Json config_json(const std::vector<ResolvedFlag>& flags);
 
 }  // namespace megalith

@@ -1,6 +1,7 @@
 #include "config/run_config.h"
 
 #include "config/dialects/known.h"
+#include "config/job_file.h"
 
 namespace megalith {
 namespace {
@@ -90,6 +91,7 @@ void add_dialect_flags(FlagTable& table, RunConfig& c) {
   using enum Flag::Arity;
   const auto read_by_resolve = [](const Values&) {};
   table.begin_group("Config files");
+  add_job_file_flag(table);
   table.takes_configs = "--neox-config";
   table.unstored.add_custom(table.takes_configs, kList, "FILE",
                             "GPT-NeoX's YAML files. They need no flag before them",
@@ -105,6 +107,7 @@ void add_dialect_flags(FlagTable& table, RunConfig& c) {
       "Megatron-DeepSpeed's rules: the JSON's loss scale, clipping and ZeRO win", read_by_resolve);
   table.unstored.add("--print-config", c.print_config,
                      "Show each value and where it came from, and stop");
+  table.unstored.add("--yaml", c.prints_yaml, "Print that as a job file");
 }
 
 }  // namespace
@@ -157,6 +160,7 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
            {"--reward-weights", "--reward-timeout", "--num-generations", "--max-completion-length",
             "--temperature", "--top-k", "--top-p", "--sampling-batch-size", "--log-completions"});
   }
+  if (!c.print_config) unused("without --print-config", {"--yaml"});
   if (!c.dry_run) unused("without --dry-run", {"--show-examples"});
   if (c.mlperf_log.empty()) unused("without --mlperf-log", {"--mlperf-submission"});
   if (c.profile.file.empty())

@@ -98,7 +98,7 @@ struct RunConfig {
   std::map<std::string, std::string> mlperf_submission;
   ProfileConfig profile;
 
-  bool print_config = false, dry_run = false;
+  bool print_config = false, prints_yaml = false, dry_run = false;
   int64_t examples_to_show = 5;
   Values without_effect;  // Flags that were given and change nothing here.
 };

@@ -85,18 +85,14 @@ class PromptReader {
     if (splits.sample_prompt.empty())
       splits.sample_prompt = is_chat ? encoder_.prompt_of(asked) : asked.text;
 
-    std::string storage;
     PromptRow row{encoder_.encode_prompt(asked), answer_in(fields).value_or(asked.answer),
-                  std::string(raw.strict_json(storage))};
+                  raw.on_one_line()};
     if (row.ids.empty() || std::ranges::max(row.ids) >= vocab_size_)
       refuse(
           "the prompt has no ids, or one past the model's vocabulary of {}; use the model's own "
           "tokenizer",
           vocab_size_);
     check_answer_(row.answer);
-    // Outside its strings, JSON's line breaks are white space.
-    std::ranges::replace_if(
-        row.json, [](char c) { return c == '\n' || c == '\r'; }, ' ');
     return row;
   }
 

@@ -52,7 +52,7 @@ void refuse_among(std::span<const Format> formats, std::string_view way_out, con
   for (const Format& format : formats) {
     if (!format.fits(path, bytes)) continue;
     throw Error(Status::kRefused, cause::kCheckpointNotLoaded,
-                fmt::format("{} is {}, which Megalith does not read; {}", on_one_line(path),
+                fmt::format("{} is {}, which Megalith does not load; {}", on_one_line(path),
                             format.name, way_out));
   }
 }

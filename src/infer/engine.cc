@@ -7,10 +7,22 @@
 namespace megalith {
 namespace {
 
-// The last token is read again in any case, for its logits.
+// The index of the first token that still lacks its log-probability, or else of the next token.
+int64_t first_unscored(const Request& request) {
+  return request.top > 0 ? request.first_scored + std::ssize(request.log_probs)
+                         : std::ssize(request.ids);
+}
+
+// The token before that is read again in any case, for its logits.
 int64_t reusable(const Request& request, std::span<const int32_t> cached) {
-  const std::span<const int32_t> ids(request.ids.data(), request.ids.size() - 1);
+  const std::span<const int32_t> ids(request.ids.data(), first_unscored(request) - 1);
   return std::ranges::mismatch(ids, cached).in1 - ids.begin();
+}
+
+// False if the logits were not finite.
+bool add_log_probs(Request& request, LogProbs log_probs) {
+  log_probs.top.resize(std::min<size_t>(log_probs.top.size(), request.top));
+  return !std::isnan(request.log_probs.emplace_back(std::move(log_probs)).value);
 }
 
 }  // namespace
@@ -21,19 +33,28 @@ void fail_on_logits() {
       "the model's logits are not finite; its weights are damaged, or too large for --fp16");
 }
 
+Engine::Engine(Decoder& decoder) : decoder_(decoder), cache_(decoder.cache()) {
+  for (int slot = 0; slot < cache_.slots(); ++slot) free_.push_back({slot});
+}
+
+Engine::Running& Engine::running_in(int slot) {
+  return *std::ranges::find(running_, slot, &Running::slot);
+}
+
 int64_t Engine::unread(const Running& running) const {
   return std::ssize(running.request->ids) - cache_.tokens(running.slot);
 }
 
 Engine::Prefix Engine::longest_prefix(const Request& request) const {
   Prefix best;
-  for (const Running& other : running_) {
-    const int64_t tokens = cache_.shareable(other.slot, std::ssize(request.ids),
-                                            reusable(request, other.request->ids));
-    const Prefix prefix{other.slot, tokens, tokens <= cache_.tokens(other.slot)};
+  const auto consider = [&](int slot, std::span<const int32_t> ids) {
+    const int64_t tokens = cache_.shareable(slot, std::ssize(request.ids), reusable(request, ids));
+    const Prefix prefix{slot, tokens, tokens <= cache_.tokens(slot)};
     if (std::pair(prefix.tokens, prefix.is_cached) > std::pair(best.tokens, best.is_cached))
       best = prefix;
-  }
+  };
+  for (const Running& other : running_) consider(other.slot, other.request->ids);
+  for (const Free& other : free_) consider(other.slot, other.ids);
   return best;
 }
 
@@ -49,20 +70,44 @@ bool Engine::has_room(int64_t tokens) const {
   return wanted <= cache_.free_blocks();
 }
 
+// Frees the pages of the request that ended longest ago, if any still has some.
+bool Engine::evict() {
+  const auto oldest =
+      std::ranges::find_if(free_, [](const Free& each) { return !each.ids.empty(); });
+  if (oldest == free_.end()) return false;
+  cache_.rewind(oldest->slot, 0);
+  oldest->ids = {};
+  return true;
+}
+
+// A request that continues most of a slot's tokens takes that slot, as a chat's next turn does.
+int Engine::take_slot(const Request& request) {
+  const auto chosen = std::ranges::max_element(free_, {}, [&](const Free& each) {
+    const int64_t tokens = reusable(request, each.ids);
+    return 2 * tokens >= std::ssize(each.ids) ? tokens : 0;
+  });
+  const int slot = chosen->slot;
+  cache_.rewind(slot, reusable(request, chosen->ids));
+  free_.erase(chosen);
+  return slot;
+}
+
 // A request whose prefix another is still reading waits for that.
 void Engine::admit() {
-  while (!waiting_.empty() && std::ssize(running_) < cache_.slots()) {
+  while (!waiting_.empty() && !free_.empty()) {
     Request& request = *waiting_.front();
     const Prefix prefix = longest_prefix(request);
-    if (!prefix.is_cached ||
-        (!running_.empty() && !has_room(std::ssize(request.ids) - prefix.tokens)))
+    if (!prefix.is_cached) return;
+    if (!running_.empty() && !has_room(std::ssize(request.ids) - prefix.tokens)) {
+      if (evict()) continue;
       return;
+    }
     waiting_.pop_front();
-    int slot = left_slot_;
-    while (std::ranges::count(running_, slot, &Running::slot) > 0)
-      slot = (slot + 1) % cache_.slots();
-    cache_.rewind(slot, reusable(request, std::exchange(left_, {})));
-    if (prefix.tokens > 0) cache_.share(prefix.slot, slot, prefix.tokens);
+    const int slot = take_slot(request);
+    if (prefix.tokens > cache_.tokens(slot)) {
+      cache_.rewind(slot, 0);
+      cache_.share(prefix.slot, slot, prefix.tokens);
+    }
     cache_.set_length(slot, std::ssize(request.ids));
     running_.push_back({&request, slot});
   }
@@ -71,59 +116,91 @@ void Engine::admit() {
 // Returns how many of the `count` tokens have pages.
 int64_t Engine::reserve(size_t index, int64_t count) {
   while (count > 0 && !cache_.reserve(running_[index].slot, count)) {
+    if (evict()) continue;
     if (count > 1 || index + 1 == running_.size()) {
       count /= 2;
       continue;
     }
     cache_.rewind(running_.back().slot, 0);
+    free_.push_front({running_.back().slot});
     waiting_.push_front(running_.back().request);
     running_.pop_back();
   }
   return count;
 }
 
+// The next pass's tokens, with their pages reserved.
+std::vector<DecodeInput> Engine::schedule() {
+  std::vector<DecodeInput> feeds;
+  int64_t tokens_left = decoder_.max_tokens(), labels_left = decoder_.max_labels();
+  for (size_t i = 0; i < running_.size(); ++i) {
+    const int slot = running_[i].slot;
+    const std::span<const int32_t> ids = running_[i].request->ids;
+    cache_.set_length(slot, std::ssize(ids));
+    const int64_t first = cache_.tokens(slot), unscored = first_unscored(*running_[i].request);
+    int64_t end = std::min(std::ssize(ids), first + tokens_left);
+    if (unscored + labels_left < std::ssize(ids)) end = std::min(end, unscored + labels_left - 1);
+    end = first + reserve(i, end - first);
+    if (end == first) continue;
+    const int64_t labels = std::max<int64_t>(0, std::min(end + 1, std::ssize(ids)) - unscored);
+    feeds.push_back({.slot = slot,
+                     .tokens = ids.subspan(first, end - first),
+                     .wants_logits = end == std::ssize(ids),
+                     .labels = ids.subspan(unscored, labels)});
+    tokens_left -= end - first;
+    labels_left -= labels;
+  }
+  return feeds;
+}
+
+// Hands a pass's results to its requests, and returns the slots of those that have ended.
+std::vector<std::pair<int, Ending>> Engine::deliver(std::span<const DecodeInput> feeds) {
+  std::vector<std::pair<int, Ending>> ended;
+  int64_t drawn = 0, label = std::ranges::count(feeds, true, &DecodeInput::wants_logits);
+  for (const DecodeInput& feed : feeds) {
+    Request& request = *running_in(feed.slot).request;
+    bool is_finite = true;
+    for (size_t i = 0; i < feed.labels.size(); ++i)
+      is_finite &= add_log_probs(request, decoder_.log_probs(label++));
+    const int64_t nth = std::exchange(drawn, drawn + feed.wants_logits);
+    if (!is_finite || (feed.wants_logits && decoder_.token(nth) == op::Sample::kNotFinite)) {
+      ended.emplace_back(feed.slot, Ending::kNotFinite);
+    } else if (feed.wants_logits) {
+      if (request.top > 0) add_log_probs(request, decoder_.log_probs(nth));
+      if (!request.step(decoder_.token(nth), decoder_.logits(nth)))
+        ended.emplace_back(feed.slot, Ending::kDone);
+    }
+  }
+  return ended;
+}
+
 void Engine::step() {
   const Stopwatch clock;
   admit();
   if (running_.empty()) return;
-  std::vector<DecodeInput> feeds;
-  std::vector<size_t> answered;
-  int64_t tokens = 0, decoded = 0;
   for (const Running& running : running_) {
     if (std::ssize(running.request->ids) > cache_.most_tokens())
       return retire(running.slot, Ending::kCacheFull);
   }
-  for (size_t i = 0; i < running_.size(); ++i) {
-    cache_.set_length(running_[i].slot, std::ssize(running_[i].request->ids));
-    const int64_t left = unread(running_[i]);
-    const int64_t count = reserve(i, std::min(left, decoder_.max_tokens() - tokens));
-    if (count == 0) continue;
-    feeds.push_back({.slot = running_[i].slot,
-                     .tokens = std::span(running_[i].request->ids).last(left).first(count),
-                     .wants_logits = count == left});
-    if (count == left) answered.push_back(i);
-    tokens += count;
-    decoded += running_[i].decodes ? 1 : 0;
-  }
+  const std::vector<DecodeInput> feeds = schedule();
   if (feeds.empty()) return retire(running_[0].slot, Ending::kCacheFull);
 
   std::vector<SamplingInput> draws;
-  for (const size_t i : answered) {
-    Request& request = *running_[i].request;
-    draws.push_back({request.sampling, request.ids, uniform(draw(request.key, 0, 0, 0)[0])});
+  int64_t tokens = 0, decoded = 0, top = 0;
+  for (const DecodeInput& feed : feeds) {
+    Running& running = running_in(feed.slot);
+    Request& request = *running.request;
+    tokens += std::ssize(feed.tokens);
+    decoded += running.decodes ? 1 : 0;
+    top = std::max(top, request.top);
+    if (!feed.wants_logits) continue;
+    draws.push_back({request.sampling, request.ids, uniform(draw(request.key, 0, 0, 0)[0]),
+                     request.bias.empty() ? nullptr : &request.bias});
     ++request.key.step;
-    running_[i].decodes = true;
+    running.decodes = true;
   }
-  decoder_.run(feeds, draws);
-  std::vector<std::pair<int, Ending>> ended;
-  for (int64_t nth = 0; nth < std::ssize(answered); ++nth) {
-    const Running& running = running_[answered[nth]];
-    if (decoder_.token(nth) == op::Sample::kNotFinite) {
-      ended.emplace_back(running.slot, Ending::kNotFinite);
-    } else if (!running.request->step(decoder_.token(nth), decoder_.logits(nth))) {
-      ended.emplace_back(running.slot, Ending::kDone);
-    }
-  }
+  decoder_.run(feeds, draws, top);
+  const std::vector<std::pair<int, Ending>> ended = deliver(feeds);
   const double each = clock.seconds() / double(tokens);
   for (const auto& [phase, count] : {std::pair(&throughput_.decoding, decoded),
                                      std::pair(&throughput_.prompt, tokens - decoded)}) {
@@ -144,11 +221,11 @@ void Engine::retire(int slot, Ending ending) {
   Request& request = *running->request;
   running_.erase(running);
   const Compression compression = cache_.compression(slot);
-  if (is_idle() && ending != Ending::kNotFinite) {
-    left_.assign(request.ids.begin(), request.ids.begin() + cache_.tokens(slot));
-    left_slot_ = slot;
-  } else {
+  if (ending == Ending::kNotFinite) {
     cache_.rewind(slot, 0);
+    free_.push_front({slot});
+  } else {
+    free_.push_back({slot, {request.ids.begin(), request.ids.begin() + cache_.tokens(slot)}});
   }
   request.end(ending, compression);
 }

@@ -32,6 +32,12 @@ struct Request {
   // `ids` and returns true, or returns false to end the request.
   std::function<bool(int32_t drawn, ConstTensor logits)> step;
   std::function<void(Ending, const Compression&)> end;  // Is called once.
+  LogitBias bias;                                       // `step` may change it.
+
+  // If `top` is not 0, `log_probs` gains an entry with that many alternatives for each token from
+  // ids[first_scored] on. That of a sampled token is there before `step` is called.
+  int64_t top = 0, first_scored = 1;
+  std::vector<LogProbs> log_probs;
 };
 
 // Tokens and seconds of prefill and of decoding. A pass that mixes the two divides its time in
@@ -46,11 +52,12 @@ struct Throughput {
   Phase prompt, decoding;
 };
 
-// Schedules requests into a Decoder's passes. The last request to end stays in the cache, and the
-// next reuses the prefix that they share. So the weights must not change while an engine lives.
+// Schedules requests into a Decoder's passes. A request that has ended stays in the cache until its
+// slot or its pages are needed, and later ones reuse the prefix that they share with it. So the
+// weights must not change while an engine lives.
 class Engine {
  public:
-  explicit Engine(Decoder& decoder) : decoder_(decoder), cache_(decoder.cache()) {}
+  explicit Engine(Decoder& decoder);
 
   // The request must have a token, and must live until it has ended.
   void submit(Request& request) { waiting_.push_back(&request); }
@@ -68,7 +75,12 @@ class Engine {
     int slot;
     bool decodes = false;  // Whether its prefill is done.
   };
-  // The first tokens of a running request, which a new one could share.
+  // A slot that no request runs in, and the tokens that its last one left in the cache.
+  struct Free {
+    int slot;
+    std::vector<int32_t> ids;
+  };
+  // The first tokens of another request, which a new one could share.
   struct Prefix {
     int slot = 0;
     int64_t tokens = 0;
@@ -78,16 +90,20 @@ class Engine {
   int64_t unread(const Running& running) const;
   Prefix longest_prefix(const Request& request) const;
   bool has_room(int64_t tokens) const;
+  bool evict();
+  int take_slot(const Request& request);
   void admit();
   int64_t reserve(size_t index, int64_t count);
+  std::vector<DecodeInput> schedule();
+  std::vector<std::pair<int, Ending>> deliver(std::span<const DecodeInput> feeds);
+  Running& running_in(int slot);
   void retire(int slot, Ending ending);
 
   Decoder& decoder_;
   KvCache& cache_;
   std::deque<Request*> waiting_;
   std::vector<Running> running_;  // The oldest first.
-  std::vector<int32_t> left_;     // The tokens that the last request left in the cache.
-  int left_slot_ = 0;             // The slot that holds them.
+  std::deque<Free> free_;         // The empty ones first, and then the least recently used.
   Throughput throughput_;
 };
 

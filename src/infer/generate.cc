@@ -73,7 +73,7 @@ class Generator {
     Answer& answer = answers_.emplace_back(
         Answer{.prompt = prompt,
                .detokenizer = {prompt_encoder_.tokenizer(), before, config_.stops},
-               .result = {.prompt_tokens = std::ssize(prompt.ids)}});
+               .result = {.prompt_tokens = std::ssize(prompt.ids), .row = prompt.row}});
     answer.request = {
         prompt.ids,
         config_.sampling,

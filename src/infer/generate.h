@@ -35,6 +35,7 @@ struct Generation {
   Finish finish = Finish::kLength;
   double tokens_per_second = 0;  // Of this sequence alone.
   Compression compression;
+  std::string_view row;  // The prompt's.
 
   // Totals for the whole run, up to the end of this sequence.
   Throughput throughput;

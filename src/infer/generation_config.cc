@@ -57,16 +57,16 @@ class Reader {
   Reader(const Json& json, const fs::path& path, const Settings& typed)
       : file_(json, path), typed_(typed) {}
 
-  void read_sampling(Sampling& sampling) {
+  void read_sampling(Sampling& sampling, bool always_samples) {
     // Any sampling flag turns sampling on. The defaults are those of transformers.
-    const bool draws = file_.get(use("do_sample"), false) || typed_.contains("--top-k") ||
-                       typed_.contains("--top-p");
+    const bool draws = file_.get(use("do_sample"), false) || always_samples ||
+                       typed_.contains("--top-k") || typed_.contains("--top-p");
     take("--temperature", "temperature", kAny, 1.0, sampling.temperature);
     if (!draws && !typed_.contains("--temperature")) sampling.temperature = 0;
     use("top_k");
     use("top_p");
     if (sampling.temperature > 0) {
-      take("--top-k", "top_k", {0, kSize.most}, int64_t{50}, sampling.top_k);
+      take("--top-k", "top_k", {0, kSize.most}, int64_t{always_samples ? 0 : 50}, sampling.top_k);
       take("--top-p", "top_p", kFraction, 1.0, sampling.top_p);
     }
     take("--repetition-penalty", "repetition_penalty", {0.01, 100}, 1.0,
@@ -142,11 +142,12 @@ class Reader {
 
 }  // namespace
 
-void follow_generation_config(const fs::path& path, const Settings& typed, GenerateConfig& config) {
+void follow_generation_config(const fs::path& path, const Settings& typed, GenerateConfig& config,
+                              bool always_samples) {
   if (!fs::exists(path)) return;
   const Json json = read_json(path);
   Reader reader(json, path, typed);
-  reader.read_sampling(config.sampling);
+  reader.read_sampling(config.sampling, always_samples);
   reader.read_stopping(config);
   reader.refuse_unsupported(config);
   reader.list_the_rest();

@@ -13,13 +13,6 @@ namespace {
 // and the difference is taken.
 constexpr size_t kRecent = 8;
 
-// The length of the longest suffix of `text` that is a prefix of `stop`.
-size_t overlap(std::string_view text, std::string_view stop) {
-  size_t length = std::min(text.size(), stop.size());
-  while (!text.ends_with(stop.substr(0, length))) --length;
-  return length;
-}
-
 }  // namespace
 
 std::string detokenize(const Tokenizer* tokenizer, std::span<const int32_t> ids) {

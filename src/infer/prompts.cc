@@ -131,8 +131,10 @@ Prompt PromptEncoder::from_row(const jinja::Value& row, const std::string& name)
   } catch (const Error& error) {
     refuse("{}: {}", name, error.what());
   }
-  if (asked.form != Form::kText) return ask(std::move(asked.chat), name);
-  return from_text(asked.text, name);
+  Prompt prompt =
+      asked.form == Form::kText ? from_text(asked.text, name) : ask(std::move(asked.chat), name);
+  prompt.row = jinja::to_json(row, {.comma = ",", .colon = ":"}).bytes;
+  return prompt;
 }
 
 void PromptEncoder::add(Prompt prompt, std::vector<Prompt>& prompts) const {

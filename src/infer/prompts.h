@@ -32,6 +32,7 @@ struct Prompt {
   std::vector<int32_t> ids;
   std::string echo;   // What is shown before its continuation.
   bool asks = false;  // It ends with the header of an assistant's turn.
+  std::string row;    // The JSON object that it came from, if any.
 };
 
 // Tokenizes prompts, applying the chat template where one is called for.

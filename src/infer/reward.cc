@@ -48,7 +48,7 @@ std::optional<std::string_view> last_boxed(std::string_view text) {
 
 // Spells LaTeX's fractions and commas, and Unicode's minus sign, as plain text does.
 std::string plainly(std::string_view written) {
-  static const RE2 kFraction(R"(\\[dt]?frac(?:\{(-?[\d.]+)\}|(\d))(?:\{([\d.]+)\}|(\d)))",
+  static const RE2 kFraction(R"(\\[dt]?frac(?:\{(-?[\d.,]+)\}|(\d))(?:\{([\d.,]+)\}|(\d)))",
                              RE2::Latin1);
   static const RE2 kComma(R"(\{,\}|,\\!)", RE2::Latin1), kMinus(R"(\xE2\x88\x92)", RE2::Latin1);
   std::string text(written);
@@ -146,6 +146,22 @@ void check_answer(const RewardSpec& spec, std::string_view answer) {
 void check_reward(const RewardSpec& spec) {
   if (spec.kind == RewardSpec::kPattern) compile(spec);
   if (spec.kind == RewardSpec::kProgram) find_reward_program(spec);
+}
+
+Completion completion_of(const Tokenizer& tokenizer, const PromptRow& prompt,
+                         std::span<const int32_t> ids, bool is_truncated) {
+  std::vector<int32_t> words(ids.begin(), ids.end() - !is_truncated);
+  // Rewards must be able to tell reasoning from the answer, even where its marks are special.
+  std::erase_if(words, [&](int32_t id) {
+    return tokenizer.is_special(id) && tokenizer.decode({&id, 1}) != kThinkOpen &&
+           tokenizer.decode({&id, 1}) != kThinkClose;
+  });
+  return {tokenizer.decode(prompt.ids),
+          tokenizer.decode(words),
+          ids,
+          is_truncated,
+          prompt.answer,
+          prompt.json};
 }
 
 std::unique_ptr<Reward> open_reward(const RewardSpec& spec, double timeout) {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "config/flags/grpo.h"
+#include "data/prompt_set.h"
 
 namespace megalith {
 
@@ -15,6 +16,10 @@ struct Completion {
   std::string_view answer;  // The row's own.
   std::string_view row;     // A JSON object on one line.
 };
+
+// The arguments must outlive the result.
+Completion completion_of(const Tokenizer& tokenizer, const PromptRow& prompt,
+                         std::span<const int32_t> ids, bool is_truncated);
 
 class Reward {
  public:

@@ -47,8 +47,7 @@ std::string request_line(int64_t id, const Completion& completion) {
                                 {"completion", completion.text},
                                 {"completion_ids", completion.ids},
                                 {"finish_reason", completion.is_truncated ? "length" : "end"}});
-  line.pop_back();
-  return fmt::format("{},\"row\":{}}}\n", line, completion.row);
+  return with_member(std::move(line), "row", completion.row) + "\n";
 }
 
 // Each reply names its request. Otherwise one stray line would give every later completion the

@@ -58,6 +58,11 @@ std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+std::string with_member(std::string object, std::string_view key, std::string_view value) {
+  if (!value.empty()) object.insert(object.size() - 1, fmt::format(",\"{}\":{}", key, value));
+  return object;
+}
+
 JsonObject::JsonObject(const Json& object, std::string origin)
     : object_(&object), origin_(std::move(origin)) {
   if (!object.is_object()) refuse("{} is {:.60}; it must be an object", origin_, dump_json(object));

@@ -26,6 +26,10 @@ Json read_json(const fs::path& path);  // A file of at most kLargestSmallFile.
 // Replaces invalid UTF-8 where Json::dump would throw. A negative indent gives one line.
 std::string dump_json(const Json& value, int indent = -1);
 
+// Adds a member to the text of an object that has some. `value` is JSON, which keeps its key order
+// and its digits. If it is empty, nothing is added.
+std::string with_member(std::string object, std::string_view key, std::string_view value);
+
 // Typed access to an object that a user may have edited. The object must outlive this view.
 // T is bool, int64_t, double or std::string. A null value counts as absent.
 class JsonObject {

@@ -26,6 +26,14 @@ std::vector<float> frequencies_of(const RotarySpec& rotary, const std::vector<do
 
 }  // namespace
 
+std::vector<double> frequency_divisors(const RotarySpec& rotary) {
+  const std::vector<float> plain = frequencies_of({rotary.channels, rotary.base}, {}),
+                           scaled = frequencies_of(rotary, rotary.divisors);
+  std::vector<double> divisors(plain.size());
+  std::ranges::transform(plain, scaled, divisors.begin(), std::divides<double>());
+  return divisors;
+}
+
 int64_t rotary_rows(const RotarySpec& rotary, int64_t positions) {
   return positions + (positions > rotary.short_positions ? rotary.short_positions : 0);
 }

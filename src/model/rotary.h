@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace megalith {
@@ -21,6 +22,14 @@ struct RotarySpec {
   // LongRoPE takes these instead for a sequence of at most `short_positions` tokens.
   std::vector<double> short_divisors;
   int64_t short_positions = 0;
+  // What llama.cpp computes YaRN's divisors from. It is unset if their ramp is not the usual one.
+  struct Yarn {
+    double factor = 1;
+    int64_t original_positions = 0;
+
+    bool operator==(const Yarn&) const = default;
+  };
+  std::optional<Yarn> yarn;
   double magnitude = 1;  // Multiplies the cosines and the sines.
 
   bool operator==(const RotarySpec&) const = default;
@@ -33,6 +42,9 @@ struct QueryScale {
 
   bool operator==(const QueryScale&) const = default;
 };
+
+// For each pair of channels, what all of the scaling divides its frequency by.
+std::vector<double> frequency_divisors(const RotarySpec& rotary);
 
 // A table for sequences of up to `positions` tokens has a row for each position. If LongRoPE treats
 // those sequences as long, the rows for short ones follow.

@@ -64,7 +64,7 @@ ModelSpec miniature(const ModelSpec& whole, int64_t multiple, bool twice) {
 
 void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
   if (dmc) dmc->offset = 0;  // So that random weights merge.
-  Decoder decoder(model, {.slots = 2, .positions = kMiniatureLength, .dmc = dmc});
+  Decoder decoder(model, {.slots = 2, .positions = kMiniatureLength, .dmc = dmc, .max_labels = 1});
   std::vector<int32_t> ids(kMiniatureLength - 1);
   std::iota(ids.begin(), ids.end(), 0);
   const std::span<const int32_t> tokens = ids;
@@ -74,7 +74,7 @@ void decode_miniature(const Model& model, std::optional<Dmc> dmc) {
       decoder.cache().reserve(feed.slot, std::ssize(feed.tokens));
     // Few tokens are left to sample from, so that rounding is very unlikely to change the choice.
     const Sampling sampling{.repetition_penalty = 1.2, .top_k = 5, .top_p = 0.7};
-    decoder.run(feeds, std::vector(feeds.size(), SamplingInput{sampling, tokens, 0.6F}));
+    decoder.run(feeds, std::vector(feeds.size(), SamplingInput{sampling, tokens, 0.6F}), /*top=*/1);
   }
 }
 

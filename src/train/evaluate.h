@@ -1,9 +1,6 @@
 // Computes the loss on held-out data, during training and for the `eval` command.
 #pragma once
 
-#include "checkpoint/load.h"
-#include "config/flags/common.h"
-#include "config/flags/dmc.h"
 #include "train/step_runner.h"
 
 namespace megalith {
@@ -27,19 +24,5 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
 // Returns a StepRunner for the start-up check's miniature model, with a batch of made-up tokens
 // loaded in rows like the job's.
 StepRunner make_self_check_runner(const Model& model, const StepShape& job);
-
-struct EvalConfig {
-  std::string load;
-  BaseModel base_model;
-  CommonConfig common;
-  TokenizerConfig tokenizer;
-  DataConfig data;
-  Precision precision;
-  DmcFlags dmc;
-  std::optional<int64_t> sequence_length, micro_batch, iterations;
-};
-
-// The `eval` command: every token of the data once, in order.
-Evaluation evaluate_model(EvalConfig config, Backend& backend);
 
 }  // namespace megalith

@@ -298,6 +298,7 @@ class Trainer {
                                 job_.other_towers ? &job_.other_towers->tensors() : nullptr},
                                consensus_);
     consensus_.together([&] { prune(); });
+    if (reporter_) reporter_->draw();
     info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
   }
 

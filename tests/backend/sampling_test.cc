@@ -129,5 +129,58 @@ TEST_P(Conformance, SampleMarksRowsThatAreNotFiniteAndDrawsNoTokenThatIsRuledOut
   EXPECT_EQ(ids_in(sample.ids, *queue_), (std::vector<int32_t>{-1, -1, -1, 9, 30}));
 }
 
+TEST_P(Conformance, SampleAddsItsBiasAfterThePenalty) {
+  Matrix logits(Shape(2, 48), 0), bias(Shape(2, 40), 0);
+  logits(0, 3) = logits(1, 3) = 4;  // The penalty leaves 2.
+  logits(0, 20) = logits(1, 20) = 3.5;
+  bias(0, 3) = 2;
+  bias(1, 3) = 1;
+  const op::Sample sample{.sampling = {.repetition_penalty = 2, .temperature = 0},
+                          .logits = put(logits, kF32).tensor,
+                          .seen = put_ids({1 << 3, 0, 1 << 3, 0}).as(kI32, {2, 2}),
+                          .uniforms = put(Matrix(2, 0.5), kF32).tensor,
+                          .odds = blank(bias.shape, kF32),
+                          .ids = blank(2, kI32),
+                          .bias = put(bias, kF32).tensor};
+  run(sample);
+  EXPECT_EQ(ids_in(sample.ids, *queue_), (std::vector<int32_t>{3, 20}));
+}
+
+TEST_P(Conformance, LogProbabilities) {
+  for (const auto& [vocab, k] : {std::pair<int64_t, int64_t>(77, 1), {1500, 20}, {5, 5}}) {
+    Matrix logits = random({3, vocab + 3}, 3), values(Shape(3, 1 + k));
+    for (int64_t id = 0; id < vocab; ++id) logits(1, id) = std::round(logits(1, id));  // Ties.
+    std::vector<int32_t> ids, top_ids;
+    for (int64_t row = 0; row < 3; ++row) {
+      logits(row, vocab) = NAN;
+      double total = 0;
+      for (int64_t id = 0; id < vocab; ++id) total += std::exp(logits(row, id));
+      std::vector<int32_t> order(vocab);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, std::greater(), [&](int id) { return logits(row, id); });
+      top_ids.insert(top_ids.end(), order.begin(), order.begin() + k);
+      order.insert(order.begin(), ids.emplace_back(row * (vocab - 1) / 2));
+      for (int64_t i = 0; i <= k; ++i) values(row, i) = logits(row, order[i]) - std::log(total);
+    }
+    const op::LogProbabilities op{put(logits, kF32).tensor, vocab, put_ids(ids),
+                                  blank(values.shape, kF32), blank({3, k}, kI32)};
+    run(op);
+    EXPECT_TRUE(near(op.values, values));
+    EXPECT_EQ(ids_in(op.top_ids, *queue_), top_ids);
+  }
+}
+
+TEST_P(Conformance, LogProbabilitiesMarksRowsThatAreNotFinite) {
+  Matrix logits(Shape(4, 40), -1);
+  logits(0, 39) = NAN;
+  logits(1, 0) = INFINITY;
+  logits(2, 17) = -INFINITY;
+  const op::LogProbabilities op{put(logits, kF32).tensor, 40, put_ids({1, 1, 1, -1}),
+                                blank({4, 3}, kF32), blank({4, 2}, kI32)};
+  run(op);
+  EXPECT_THAT(get(op.values).values, testing::Each(testing::IsNan()));
+  EXPECT_THAT(ids_in(op.top_ids, *queue_), testing::Each(0));
+}
+
 }  // namespace
 }  // namespace megalith

@@ -23,5 +23,5 @@ target_link_options(no_driver PRIVATE ${aliases})
 add_executable(attention_routes attention_routes.cc)
 target_compile_options(attention_routes PRIVATE -O0)
 target_link_libraries(attention_routes PRIVATE
-  attention_plans megalith_core -Wl,--no-as-needed no_driver)
+  attention_plans megalith_core ${NVRTC} ${CUDNN} -Wl,--no-as-needed no_driver)
 add_dependencies(unit_tests attention_routes)

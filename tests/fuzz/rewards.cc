@@ -8,7 +8,8 @@ namespace megalith::fuzz {
 
 // The input serves as a program's reply, as a completion and as a row's answer.
 void rewards(std::string_view input) {
-  if (const auto reply = parse_reward_reply(input)) MEGALITH_CHECK(!std::isinf(reply->reward));
+  if (const auto reply = parse_reward_reply(input))
+    return MEGALITH_CHECK(!std::isinf(reply->reward));
   MEGALITH_CHECK(std::isfinite(final_number(input).value_or(0)));
   const RewardSpec spec{.kind = RewardSpec::kFinalNumber};
   check_answer(spec, input);

@@ -24,6 +24,12 @@ void columns(std::string_view input);
 void python_literal(std::string_view input);
 void data_layout(std::string_view input);
 void rewards(std::string_view input);
+void api_request(std::string_view input);
+void tool_calls(std::string_view input);
+void gguf(std::string_view input);
+void curves(std::string_view input);
+void job_file(std::string_view input);
+void questions(std::string_view input);
 void logs(std::string_view input);
 void rendezvous(std::string_view input);
 void tracer(std::string_view input);
@@ -34,14 +40,31 @@ struct Target {
   void (*read)(std::string_view input);
 };
 
-inline constexpr Target kTargets[] = {
-    {"pickle", pickle},           {"safetensors", safetensors}, {"idx", token_files},
-    {"tokenizer", tokenizer},     {"template", chat_template},  {"dialects", dialects},
-    {"examples", examples},       {"cached", cached_examples},  {"logs", logs},
-    {"rendezvous", rendezvous},   {"tracer", tracer},           {"trace", saved_trace},
-    {"sides", side_files},        {"folders", model_folder},    {"columns", columns},
-    {"literals", python_literal}, {"layouts", data_layout},     {"configs", model_config},
-    {"rewards", rewards}};
+inline constexpr Target kTargets[] = {{"pickle", pickle},
+                                      {"safetensors", safetensors},
+                                      {"idx", token_files},
+                                      {"tokenizer", tokenizer},
+                                      {"template", chat_template},
+                                      {"dialects", dialects},
+                                      {"examples", examples},
+                                      {"cached", cached_examples},
+                                      {"logs", logs},
+                                      {"rendezvous", rendezvous},
+                                      {"tracer", tracer},
+                                      {"trace", saved_trace},
+                                      {"sides", side_files},
+                                      {"folders", model_folder},
+                                      {"columns", columns},
+                                      {"literals", python_literal},
+                                      {"layouts", data_layout},
+                                      {"configs", model_config},
+                                      {"rewards", rewards},
+                                      {"requests", api_request},
+                                      {"calls", tool_calls},
+                                      {"gguf", gguf},
+                                      {"curves", curves},
+                                      {"jobs", job_file},
+                                      {"questions", questions}};
 
 // False if the input was refused.
 bool accepts(const Target& target, std::string_view input);

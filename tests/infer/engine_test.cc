@@ -22,6 +22,7 @@ struct Text {
   Compression compression;
   std::optional<Ending> ending;
   Sampling sampling = kSampling;
+  int64_t top = 0, first_scored = 1;
   Request request;
 };
 
@@ -36,12 +37,14 @@ class Batching : public testing::TestWithParam<std::tuple<std::string, bool>> {
   }
 
   Decoder make_decoder(int64_t slots, std::optional<int64_t> bytes = {}) const {
-    return {rig_.model, {slots, kPositions, bytes, dmc_}};
+    return {rig_.model, {slots, kPositions, bytes, dmc_, false, /*max_labels=*/7, true}};
   }
 
   void submit(Engine& engine, Text& text) const {
     Request& request =
         text.request = {{text.ids.begin(), text.ids.begin() + text.prompt}, text.sampling};
+    request.top = text.top;
+    request.first_scored = text.first_scored;
     request.step = [&](int32_t drawn, ConstTensor logits) {
       text.logits.push_back(rig_.read(logits));
       text.drawn.push_back(drawn);
@@ -61,6 +64,16 @@ class Batching : public testing::TestWithParam<std::tuple<std::string, bool>> {
     while (!engine.is_idle()) engine.step();
   }
 
+  void expect_log_probs(const LogProbs& found, int64_t top, int32_t id) {
+    std::vector<float> logits = rig_.read(reference_.logits(0));
+    double total = 0;
+    for (const float logit : logits) total += std::exp(double(logit));
+    EXPECT_NEAR(found.value, logits[id] - std::log(total), 4e-5);
+    std::ranges::sort(logits, std::greater());
+    ASSERT_EQ(std::ssize(found.top), top);
+    EXPECT_NEAR(found.top.back().second, logits[top - 1] - std::log(total), 4e-5);
+  }
+
   void expect_as_alone_and_token_by_token(const Text& text) {
     reference_.cache().rewind(0, 0);
     for (int64_t t = 0; t < text.prompt - 1 + std::ssize(text.logits); ++t) {
@@ -69,6 +82,10 @@ class Batching : public testing::TestWithParam<std::tuple<std::string, bool>> {
       const SamplingInput next{text.sampling, std::span(text.ids).first(t + 1),
                                uniform(draw({.step = uint32_t(nth)}, 0, 0, 0)[0])};
       reference_.run(std::array{DecodeInput{0, next.history.last(1)}}, {&next, 1});
+      if (text.top > 0 && t + 1 >= text.first_scored && !text.logits.empty()) {
+        expect_log_probs(text.request.log_probs.at(t + 1 - text.first_scored), text.top,
+                         nth < 0 ? text.ids[t + 1] : text.drawn[nth]);
+      }
       if (nth < 0) continue;
       ASSERT_LT(largest_difference(rig_.read(reference_.logits(0)), text.logits[nth]), 2e-5);
       ASSERT_EQ(reference_.token(0), text.drawn[nth]);
@@ -139,6 +156,29 @@ TEST_P(Batching, TheNextTurnReadsOnlyWhatIsNew) {
   EXPECT_EQ(engine.throughput().prompt.tokens, 35 + 10 + (dmc_ ? 50 : 16));
 }
 
+TEST_P(Batching, ConversationsThatTakeTurnsEachStayInTheCache) {
+  Decoder decoder = make_decoder(2);
+  Engine engine(decoder);
+  std::vector second{make_text(50, 50), make_text(50, 50)}, first = second;
+  for (Text& text : first) text.ids.resize(text.prompt = 40);
+  for (Text* text : {&first[0], &first[1], &second[1], &second[0]}) {
+    run(engine, {text, 1});
+    expect_as_alone_and_token_by_token(*text);
+  }
+  EXPECT_EQ(engine.throughput().prompt.tokens, 2 * 50);
+}
+
+TEST_P(Batching, ABiasMovesOnlyItsOwnRequestsDraws) {
+  Decoder decoder = make_decoder(2);
+  Engine engine(decoder);
+  std::vector texts{make_text(5, 9), make_text(5, 9)};
+  for (Text& text : texts) submit(engine, text);
+  texts[0].request.bias[11] = 100;
+  run(engine, {});
+  EXPECT_THAT(texts[0].drawn, testing::Each(11));
+  expect_as_alone_and_token_by_token(texts[1]);
+}
+
 TEST_P(Batching, AGroupReadsAndHoldsTheFullPagesOfItsPromptOnce) {
   Decoder decoder = make_decoder(4);
   Engine engine(decoder);
@@ -165,6 +205,8 @@ TEST_P(Batching, RequestsComeAndGoAtAnyStep) {
       Text& text = texts.emplace_back(make_text(prompt, prompt + int64_t(random_() % 20)));
       std::copy_n(stem.ids.begin(), prompt - random_() % 9, text.ids.begin());
       if (random_() % 2 == 0) text.sampling = {.temperature = 0};
+      text.top = int64_t(random_() % 3);
+      text.first_scored = 1 + int64_t(random_() % prompt);
       submit(engine, text);
     }
     if (!texts.empty() && random_() % 6 == 0)

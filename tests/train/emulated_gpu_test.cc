@@ -1,5 +1,6 @@
 // Whole runs on the CUDA back end, with the emulation as its GPU.
 #include "backend/emulation/controls.h"
+#include "eval/loss.h"
 #include "infer/generate.h"
 #include "io/whole_file.h"
 #include "params/initializer.h"
@@ -294,10 +295,10 @@ TEST_F(PackedOnEmulatedGpu, EvalAndGenerateGoThroughCudnn) {
   const std::string saved = (folder_ / "run").string();
   on_cpu("--train-iters 40 --save " + saved);
   const auto loss_on = [&](Backend& backend) {
-    return evaluate_model({.load = saved,
-                           .data = {.paths = {data_}, .kind = DataKind::kExamples},
-                           .precision = {.bf16 = true}},
-                          backend)
+    return evaluate_loss({.load = saved,
+                          .data = {.paths = {data_}, .split = "0,1,0", .kind = DataKind::kExamples},
+                          .precision = {.bf16 = true}},
+                         Checkpoint(saved), backend)
         .loss;
   };
   take_graphs();

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "eval/loss.h"
 #include "infer/generate.h"
 #include "io/json.h"
 #include "io/whole_file.h"
@@ -210,12 +211,12 @@ TEST_P(Training, EvalAndGenerateServeWhatWasLearnt) {
   const Outcome outcome = run("run", "--train-iters 150 --micro-batch-size 6 --hidden-dropout 0");
   const std::string load = outcome.checkpoint;
   for (const Precision precision : {Precision{.fp32 = true}, {.bf16 = true}, {.fp16 = true}}) {
-    const Evaluation result = evaluate_model({.load = load,
-                                              .data = {.mock = true},
-                                              .precision = precision,
-                                              .micro_batch = 5,
-                                              .iterations = 3},
-                                             *backend_);
+    const Evaluation result = evaluate_loss({.load = load,
+                                             .data = {.mock = true},
+                                             .precision = precision,
+                                             .micro_batch = 5,
+                                             .iterations = 3},
+                                            Checkpoint(load), *backend_);
     EXPECT_EQ(result.tokens, 3 * 5 * 13);
     EXPECT_LT(result.loss, 1);  // Guessing gives 3.6.
 

@@ -128,6 +128,40 @@ void logit_summary(const op::LogitSummary& op, KernelContext& context) {
   });
 }
 
+// Fills `top` with the ids of the largest logits, or returns false if a logit is not finite.
+bool find_top(std::span<const float> logits, std::span<int32_t> top) {
+  float least = -kInfinity;
+  for (size_t id = 0; id < logits.size(); ++id) {
+    if (!std::isfinite(logits[id])) return false;
+    if (logits[id] <= least) continue;
+    size_t at = std::min(id, top.size() - 1);
+    for (; at > 0 && logits[top[at - 1]] < logits[id]; --at) top[at] = top[at - 1];
+    top[at] = int32_t(id);
+    if (id + 1 >= top.size()) least = logits[top.back()];
+  }
+  return true;
+}
+
+void log_probabilities(const op::LogProbabilities& op, KernelContext& context) {
+  const int64_t stride = round_up(op.logits.columns(), 16), k = op.top_ids.columns();
+  float* scratch = context.scratch(context.size() * stride);
+  context.for_each(op.logits.rows(), [&](int64_t row, int thread) HWY_ATTR {
+    const std::span logits(op.logits.slice(row, 1).data<float>(), op.vocab);
+    const std::span top(op.top_ids.slice(row, 1).data<int32_t>(), k);
+    const std::span values(op.values.slice(row, 1).data<float>(), 1 + k);
+    const int32_t id = op.ids.data<int32_t>()[row];
+    if (id < 0 || !find_top(logits, top)) {
+      std::ranges::fill(top, 0);
+      std::ranges::fill(values, NAN);
+      return;
+    }
+    const Softmax all =
+        softmax_of_row(Row(op.logits, row), op.vocab, id, scratch + thread * stride);
+    const double log_sum = std::log(all.total) + all.shift;
+    for (int64_t i = 0; i <= k; ++i) values[i] = float(logits[i == 0 ? id : top[i - 1]] - log_sum);
+  });
+}
+
 }  // namespace
 }  // namespace megalith::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -138,5 +172,6 @@ MEGALITH_DISPATCH(op::SoftCap, soft_cap)
 MEGALITH_DISPATCH(op::CrossEntropy, cross_entropy)
 MEGALITH_DISPATCH(op::Dpo, dpo)
 MEGALITH_DISPATCH(op::LogitSummary, logit_summary)
+MEGALITH_DISPATCH(op::LogProbabilities, log_probabilities)
 }  // namespace megalith::cpu
 #endif

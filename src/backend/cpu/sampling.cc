@@ -67,10 +67,12 @@ int32_t sample_row(const op::Sample& op, int64_t row, std::span<double> buffer) 
   const size_t vocab = op.odds.columns();
   const float* logits = op.logits.slice(row, 1).data<float>();
   const uint32_t* seen = op.seen.slice(row, 1).data<uint32_t>();
+  const float* bias = op.bias.slice(row, 1).data<float>();
   const std::span<float> scores(op.odds.slice(row, 1).data<float>(), vocab);
   for (size_t id = 0; id < vocab; ++id) {
     const bool repeats = seen && (seen[id / 32] >> id % 32 & 1);
     scores[id] = repeats ? op.sampling.penalised(logits[id]) : logits[id];
+    if (bias) scores[id] += bias[id];
     if (!std::isfinite(scores[id])) return op::Sample::kNotFinite;
   }
 

@@ -70,13 +70,20 @@ target_include_directories(attention_plans SYSTEM
   PUBLIC ${CUDA_INCLUDE} ${CUDNN_INCLUDE} PRIVATE ${CUDNN_FRONTEND})
 target_compile_definitions(attention_plans PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 set_source_files_properties(nvidia/cudnn.cc PROPERTIES COMPILE_OPTIONS -O1)
-target_link_libraries(attention_plans PUBLIC
-  fmt::fmt ${CUDART} ${NVRTC} ${CUDNN} Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_link_libraries(attention_plans PUBLIC fmt::fmt ${CUDART} Threads::Threads ${CMAKE_DL_LIBS} rt)
 
 add_library(megalith_cuda MODULE ${sources} ${objects})
 set_target_properties(megalith_cuda PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_include_directories(megalith_cuda PRIVATE ${PROJECT_BINARY_DIR}/src)
-target_link_libraries(megalith_cuda PRIVATE attention_plans ${CUBLASLT})
+target_link_libraries(megalith_cuda PRIVATE attention_plans)
+# It is not linked to NVIDIA's libraries, so that a wheel may hold it. The program opens them first.
+set_source_files_properties(../gpu_loader.cc TARGET_DIRECTORY megalith_core PROPERTIES
+  COMPILE_DEFINITIONS "MEGALITH_NVIDIA_LIBRARIES=\"${NVRTC}:${CUBLASLT}:${CUDNN}\"")
+# For NCCL: pip's copy, and then the toolkit's. The build tree's module gets the same path, since
+# CMake would otherwise pad it with an empty entry, which the loader takes for the current folder.
+cmake_path(GET CUBLASLT PARENT_PATH toolkit_libraries)
+set_target_properties(megalith_cuda PROPERTIES
+  INSTALL_RPATH "$ORIGIN/../../nvidia/nccl/lib;${toolkit_libraries}" BUILD_WITH_INSTALL_RPATH ON)
 add_dependencies(megalith_cuda commit)
 add_dependencies(megalith megalith_cuda)

@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(kSamplingBlock, 1) sample(const op::Sample op)
   assign(odds, vocab, [&](int id) {
     const bool repeats =
         op.seen && (id_at(op.seen, row * op.seen.columns() + id / 32) >> id % 32 & 1);
-    const float score = repeats ? op.sampling.penalised(logits[id]) : logits[id];
+    const float score = (repeats ? op.sampling.penalised(logits[id]) : logits[id]) +
+                        (op.bias ? float_at(op.bias, row * vocab + id) : 0);
     best = fmaxf(best, fabsf(score) < INFINITY ? score : INFINITY);
     return score;
   });
@@ -112,11 +113,59 @@ __global__ void __launch_bounds__(kSamplingBlock, 1) sample(const op::Sample op)
   if (threadIdx.x == 0) reinterpret_cast<int32_t*>(op.ids.address())[row] = drawn;
 }
 
+// The largest of term(id). Every thread gets it.
+template <typename Term>
+__device__ float max_over(int count, const Term& term) {
+  float largest = -INFINITY;
+  for (int id = int(threadIdx.x); id < count; id += int(blockDim.x))
+    largest = fmaxf(largest, term(id));
+  return block_max(largest);
+}
+
+// Each of the few likeliest tokens takes two more reads of the row: one for its logit, and one for
+// its id, which a float holds exactly.
+__global__ void __launch_bounds__(kSamplingBlock, 1)
+    log_probabilities(const op::LogProbabilities op) {
+  const int64_t row = blockIdx.x, k = op.top_ids.columns();
+  const int vocab = int(op.vocab), given = id_at(op.ids, row);
+  const float* logits = &float_at(op.logits, row * op.logits.columns());
+  float* values = &float_at(op.values, row * (1 + k));
+  int32_t* top_ids = reinterpret_cast<int32_t*>(op.top_ids.address()) + row * k;
+
+  const float best =
+      max_over(vocab, [&](int id) { return fabsf(logits[id]) < INFINITY ? logits[id] : INFINITY; });
+  const bool is_sound = given >= 0 && best < INFINITY;
+  const float log_sum = logf(sum_over(0, vocab, [&](int id) { return expf(logits[id] - best); }));
+  if (threadIdx.x == 0) values[0] = is_sound ? logits[given] - best - log_sum : NAN;
+
+  float last = INFINITY;
+  for (int i = 0, last_id = 0; i < k; ++i) {
+    const auto is_left = [&](int id) {
+      return logits[id] < last || (logits[id] == last && id > last_id);
+    };
+    const float next =
+        max_over(vocab, [&](int id) { return is_left(id) ? logits[id] : -INFINITY; });
+    last_id = int(-max_over(
+        vocab, [&](int id) { return -float(is_left(id) && logits[id] == next ? id : vocab); }));
+    last = next;
+    if (threadIdx.x > 0) continue;
+    values[1 + i] = is_sound ? last - best - log_sum : NAN;
+    top_ids[i] = is_sound ? last_id : 0;
+  }
+}
+
+Grid block_for_each_row(int64_t rows, int64_t vocab) {
+  return {rows, int(std::min<int64_t>(kSamplingBlock, round_up(ceil_div(vocab, 32), kWarp)))};
+}
+
 }  // namespace
 
 void execute(const op::Sample& op, Stream& stream) {
-  const int64_t threads = round_up(ceil_div(op.odds.columns(), 32), kWarp);
-  launch(stream, sample, {op.logits.rows(), int(std::min<int64_t>(kSamplingBlock, threads))}, op);
+  launch(stream, sample, block_for_each_row(op.logits.rows(), op.odds.columns()), op);
+}
+
+void execute(const op::LogProbabilities& op, Stream& stream) {
+  launch(stream, log_probabilities, block_for_each_row(op.logits.rows(), op.vocab), op);
 }
 
 }  // namespace megalith::cuda

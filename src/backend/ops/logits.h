@@ -144,10 +144,11 @@ struct Sample {
   ConstTensor uniforms;  // [rows] fp32, between 0 and 1.
   Tensor odds;           // [rows, vocab] fp32. The likeliest has 1, and those ruled out have 0.
   Tensor ids;            // [rows] int32
+  ConstTensor bias;      // Like `odds`. It is added after the repetition penalty. Optional.
 
   static constexpr std::string_view kName = "Sample";
   Operands operands() const {
-    return {input(logits), input(seen), input(uniforms), output(odds), output(ids)};
+    return {input(logits), input(seen), input(uniforms), output(odds), output(ids), input(bias)};
   }
   void check() const {
     const int64_t rows = logits.rows(), vocab = odds.columns();
@@ -156,6 +157,27 @@ struct Sample {
                    has_form(ids, DType::kI32, rows));
     MEGALITH_CHECK(has_form(uniforms, DType::kF32, rows));
     MEGALITH_CHECK(!seen || has_form(seen, DType::kI32, {rows, ceil_div(vocab, 32)}));
+    MEGALITH_CHECK(!bias || is_like(bias, odds));
+  }
+};
+
+// The log-softmax of each row at one given token, and at its k likeliest. Of tokens that tie, the
+// lower id comes first. A row with a NaN or infinite logit, or a negative id, gets NaN and id 0.
+struct LogProbabilities {
+  ConstTensor logits;  // [rows, columns] fp32
+  int64_t vocab = 0;   // Later columns take no part.
+  ConstTensor ids;     // [rows] int32
+  Tensor values;       // [rows, 1 + k] fp32: that of the given token, then those of `top_ids`.
+  Tensor top_ids;      // [rows, k] int32
+
+  static constexpr std::string_view kName = "LogProbabilities";
+  Operands operands() const { return {input(logits), input(ids), output(values), output(top_ids)}; }
+  void check() const {
+    const int64_t rows = logits.rows(), k = top_ids.columns();
+    MEGALITH_CHECK(is_matrix(logits) && logits.type() == DType::kF32 && vocab <= logits.columns());
+    MEGALITH_CHECK(has_form(ids, DType::kI32, rows) && k > 0 && k <= vocab);
+    MEGALITH_CHECK(has_form(values, DType::kF32, {rows, 1 + k}) &&
+                   has_form(top_ids, DType::kI32, {rows, k}));
   }
 };
 

@@ -22,6 +22,7 @@ std::atomic<int> received{0}, saves_in_progress{0};
 std::atomic<int64_t> received_at{0};
 
 std::atomic<double> time_limit{INFINITY};
+std::string_view notice;
 
 // A supervisor blocks these, and cannot read them while it waits to write.
 bool is_stop_signal_blocked() {
@@ -46,8 +47,7 @@ void note(int signal) {
   int none = 0;
   if (received.compare_exchange_strong(none, signal)) {
     if (pollfd log{STDERR_FILENO, POLLOUT}; log_is_quiet() || poll(&log, 1, 0) <= 0) return;
-    constexpr std::string_view kMessage = "\nstopping; a second Ctrl-C ends the run unsaved\n";
-    [[maybe_unused]] const auto written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+    [[maybe_unused]] const auto written = write(STDERR_FILENO, notice.data(), notice.size());
   } else if (signal == SIGINT && milliseconds() - received_at > kEchoMilliseconds) {
     _exit(128 + signal);
   }
@@ -55,7 +55,8 @@ void note(int signal) {
 
 }  // namespace
 
-void catch_interrupts() {
+void catch_interrupts(const char* message) {
+  notice = message;
   for (const int signal : kStopSignals) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);

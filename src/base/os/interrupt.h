@@ -14,7 +14,7 @@ inline constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUS
 bool can_write(int fd);
 
 // Installs handlers that record and log the stop signals. A second Ctrl-C ends the process at once.
-void catch_interrupts();
+void catch_interrupts(const char* message = "\nstopping; a second Ctrl-C ends the run unsaved\n");
 
 // The signal that arrived, or 0.
 int interrupt_signal();

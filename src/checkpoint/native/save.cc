@@ -26,7 +26,7 @@ namespace {
 // that is safe to remove.
 constexpr std::string_view kSaving = ".megalith-saving", kDeleting = ".megalith-deleting";
 constexpr std::string_view kProbe = ".megalith-probe-", kLockName = ".megalith-lock";
-constexpr std::string_view kBestName = "best", kJobName = ".megalith-job";
+constexpr std::string_view kBestName = "best", kLastName = "last", kJobName = ".megalith-job";
 
 [[noreturn]] void refuse_busy(const fs::path& root) {
   refuse("another run is saving to {}; stop it, or choose another --save", root.string());
@@ -86,7 +86,11 @@ void SaveFolder::lock() const {
 }
 
 void SaveFolder::begin(const std::string& job_key) const {
-  if (in_charge()) write_small_files(root_, {{std::string(kJobName), job_key}});
+  if (!in_charge()) return;
+  write_small_files(root_, {{std::string(kJobName), job_key}});
+  // A kill may have come between a save and its link, or the run may have gone back.
+  if (const auto latest = latest_checkpoint(root_); latest && fs::exists(*latest / kManifestName))
+    link(kLastName, iteration_of(*latest).value_or(0));
 }
 
 bool SaveFolder::was_begun_by(const fs::path& root, const std::string& job_key) {
@@ -234,28 +238,36 @@ void SaveFolder::publish(int64_t iteration) const {
   }
   sync_folder(root_);
   pointer.commit();
+  link(kLastName, iteration);
+}
+
+bool SaveFolder::link(std::string_view name, int64_t iteration) const {
+  const fs::path path = root_ / name, fresh = root_ / fmt::format("{}-{}", kSaving, name);
+  // A copy of the run may have followed the link.
+  if (const auto status = fs::symlink_status(path); fs::exists(status) && !fs::is_symlink(status)) {
+    const fs::path aside = unused_path(root_ / "replaced-");
+    make_folders(aside);
+    fs::rename(path, aside / name);
+    info("{} was {}, and has moved to {}", path.string(),
+         fs::is_directory(status) ? "a folder" : "a file", aside.string());
+  }
+  if (symlink(iteration_folder("", iteration).c_str(), fresh.c_str()) != 0 ||
+      rename(fresh.c_str(), path.c_str()) != 0) {
+    if (unlinked_.emplace(name).second) {
+      warn_of("odd-checkpoint",
+              "{} cannot be made a link ({}), so the {} checkpoint has only its own name",
+              path.string(), std::strerror(errno), name);
+    }
+    unlink(fresh.c_str());
+    return false;
+  }
+  sync_folder(root_);
+  return true;
 }
 
 fs::path SaveFolder::mark_best(int64_t iteration) const {
-  fs::path link = root_ / kBestName;
-  const fs::path fresh = root_ / fmt::format("{}-best", kSaving);
-  if (!in_charge()) return link;
-  if (fs::is_directory(fs::symlink_status(link))) {  // A copy of the run has followed the link.
-    const fs::path aside = unused_path(root_ / "replaced-");
-    make_folders(aside);
-    fs::rename(link, aside / kBestName);
-    info("{} was a folder, and has moved to {}", link.string(), aside.string());
-  }
-  if (symlink(iteration_folder("", iteration).c_str(), fresh.c_str()) != 0 ||
-      rename(fresh.c_str(), link.c_str()) != 0) {
-    warn_of("odd-checkpoint",
-            "{} cannot be made a link ({}), so the best checkpoint has only its own name",
-            link.string(), std::strerror(errno));
-    unlink(fresh.c_str());
-    return iteration_folder(root_, iteration);
-  }
-  sync_folder(root_);
-  return link;
+  return !in_charge() || link(kBestName, iteration) ? root_ / kBestName
+                                                    : iteration_folder(root_, iteration);
 }
 
 void SaveFolder::remove(int64_t iteration) const {

@@ -44,10 +44,13 @@ class SaveFolder {
  private:
   bool in_charge() const { return world_.rank() == 0; }
   void lock() const;
+  // False if the file system has no links.
+  bool link(std::string_view name, int64_t iteration) const;
   void publish(int64_t iteration) const;
   void discard(const fs::path& folder) const;
 
   fs::path root_;
+  mutable std::set<std::string> unlinked_;  // The names that have had their warning.
   World& world_;
   bool read_only_;
   Descriptor name_lock_;

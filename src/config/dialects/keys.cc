@@ -25,19 +25,6 @@ std::string variable_for(const fs::path& pipe) {
   return name;
 }
 
-std::string text_of(const fs::path& path) {
-  if (const char* kept = std::getenv(variable_for(path).c_str())) return kept;
-  std::string text = read_text(path, kLargestSettingsFile, Utf8::kUnchecked);
-  if (!fs::is_regular_file(path)) {
-    if (text.size() > kMostPipedBytes) {
-      refuse("{} is a pipe of over {}; save it as a file", path.string(),
-             human_bytes(kMostPipedBytes));
-    }
-    setenv(variable_for(path).c_str(), text.c_str(), /*replace=*/1);
-  }
-  return text;
-}
-
 // Nothing unless it decodes to what starts like a JSON object.
 std::optional<std::string> from_base64(std::string text) {
   std::ranges::replace(text, '-', '+');
@@ -138,6 +125,19 @@ std::string_view top_of(const Entry& entry) {
 
 }  // namespace
 
+std::string read_config_text(const fs::path& path) {
+  if (const char* kept = std::getenv(variable_for(path).c_str())) return kept;
+  std::string text = read_text(path, kLargestSettingsFile, Utf8::kUnchecked);
+  if (!fs::is_regular_file(path)) {
+    if (text.size() > kMostPipedBytes) {
+      refuse("{} is a pipe of over {}; save it as a file", path.string(),
+             human_bytes(kMostPipedBytes));
+    }
+    setenv(variable_for(path).c_str(), text.c_str(), /*replace=*/1);
+  }
+  return text;
+}
+
 std::string Entry::where() const { return fmt::format("{}:{}: {}", file, line, key); }
 
 const std::string& Entry::text() const {
@@ -162,7 +162,7 @@ bool Entry::is_idle() const {
 
 Keys Keys::read_neox(const fs::path& path) {
   Keys keys;
-  keys.entries_ = Flattener(path, /*neox=*/true).run(text_of(path));
+  keys.entries_ = Flattener(path, /*neox=*/true).run(read_config_text(path));
   return keys;
 }
 
@@ -171,7 +171,8 @@ Keys Keys::read_deepspeed(const std::string& path_or_base64) {
   const auto decoded =
       fs::exists(path_or_base64, too_long) ? std::nullopt : from_base64(path_or_base64);
   const std::string file = decoded ? "--deepspeed_config" : path_or_base64;
-  const std::string yaml = hjson_as_yaml(decoded ? *decoded : text_of(path_or_base64), file);
+  const std::string yaml =
+      hjson_as_yaml(decoded ? *decoded : read_config_text(path_or_base64), file);
   Keys keys;
   keys.entries_ = Flattener(file, /*neox=*/false).run(yaml);
   return keys;

@@ -6,6 +6,9 @@
 
 namespace megalith {
 
+// It gives the same text each time, also for a pipe.
+std::string read_config_text(const fs::path& path);
+
 struct Entry {
   std::string key;  // "optimizer.params.lr"
   Values values;    // One, or a list's, flattened. Truth is spelt "true" and "false".

@@ -5,8 +5,7 @@
 
 namespace megalith {
 
-void add_grpo_flags(FlagTable& table, GrpoFlags& flags) {
-  table.begin_group(std::string(kGrpoGroup));
+void add_reward_flags(FlagTable& table, GrpoFlags& flags) {
   table.stored
       .add_custom("--reward", Flag::Arity::kOne, "REWARD",
                   "exact-match, final-number, pattern:REGEX, or a command that speaks JSON Lines. "
@@ -17,6 +16,11 @@ void add_grpo_flags(FlagTable& table, GrpoFlags& flags) {
                    "One for each reward (default 1)");
   table.stored.add("--reward-timeout", flags.reward_timeout, {0.01, 1e6},
                    "Seconds that a command may take over a reply");
+}
+
+void add_grpo_flags(FlagTable& table, GrpoFlags& flags) {
+  table.begin_group(std::string(kGrpoGroup));
+  add_reward_flags(table, flags);
   table.stored.add("--num-generations", flags.num_generations, {2, 1 << 16},
                    "Completions of each prompt. The batch size counts completions");
   table.stored.add(

@@ -36,5 +36,6 @@ struct GrpoFlags {
 
 inline constexpr std::string_view kGrpoGroup = "GRPO";
 void add_grpo_flags(FlagTable& table, GrpoFlags& flags);
+void add_reward_flags(FlagTable& table, GrpoFlags& flags);  // A subset of those.
 
 }  // namespace megalith

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "backend/gpu_loader.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "diagnose/checks/checks.h"
@@ -88,6 +89,7 @@ void check_libraries(const Node& node, const JobRequirements& needs, Findings& f
 
   static const RE2 nccl_version(R"(libnccl\.so\.2\.(\d+)\.\d+)");
   constexpr int kOldestNccl = 26;
+  folders.insert(folders.begin() + std::ssize(library_path(node)), nvidia_wheels() / "nccl/lib");
   const std::vector<LibraryCopy> nccl = copies_of(node, "libnccl.so.2", folders);
   if (int minor = 0; needs.program == JobRequirements::Program::kMegalith &&
                      needs.may_have_peers() && !needs.over_gloo && !nccl.empty() &&

@@ -38,6 +38,14 @@ std::string_view RawRow::strict_json(std::string& storage) const {
   return may_be_pythons ? storage = with_null_for_nan(json) : json;
 }
 
+// Outside its strings, JSON's line breaks are white space.
+std::string RawRow::on_one_line() const {
+  std::string storage, line(strict_json(storage));
+  std::ranges::replace_if(
+      line, [](char c) { return c == '\n' || c == '\r'; }, ' ');
+  return line;
+}
+
 RowReader::RowReader(const fs::path& path, HeaderTest is_header, ReaderVersion reading)
     : path_(on_one_line(path)), is_header_(std::move(is_header)), reading_(reading) {
   if (const auto format = columnar_format(path)) {

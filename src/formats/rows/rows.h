@@ -17,6 +17,7 @@ struct RawRow {
 
   // With null for Python's NaN and Infinity. The result may lie in `storage`.
   std::string_view strict_json(std::string& storage) const;
+  std::string on_one_line() const;  // The same, with no line break.
 };
 
 class ColumnarReader;

@@ -21,6 +21,9 @@ struct CacheOptions {
   // For generating between the steps of a training run. The cache then lies where the steps keep
   // their activations, and LongRoPE rotates every sequence as those steps do.
   bool in_training = false;
+  // The most labels in a pass. If it is 0, the decoder gives no log-probabilities.
+  int64_t max_labels = 0;
+  bool takes_biases = false;  // Whether sampling may have a logit bias.
 
   Arena& arena_in(Workspace& workspace) const {
     return in_training ? workspace.activations : workspace.state;
@@ -44,6 +47,9 @@ struct DecodeInput {
   // Optional. The default is each token's index in its sequence.
   std::span<const int32_t> positions;
   bool wants_logits = true;
+  // Known tokens whose log-probabilities are wanted. They follow the last few of `tokens`, not
+  // counting the very last if that wants logits.
+  std::span<const int32_t> labels;
 };
 
 // Allocates and frees the cache's pages as sequences grow and end.

@@ -30,6 +30,9 @@ void scale_by_yarn(const JsonObject& rope, double factor, int64_t original, Rota
         std::clamp((double(pair) - low) / (high == low ? 0.001 : high - low), 0., 1.);
     rotary.divisors.push_back(1 / (1 - ramp + ramp / factor));
   }
+  if (rope.get("beta_fast", 32.0) == 32 && rope.get("beta_slow", 1.0) == 1 &&
+      rope.get("truncate", true))
+    rotary.yarn = {factor, original};
   const auto gain = [&](double weight) {
     return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1;
   };

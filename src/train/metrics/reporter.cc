@@ -56,6 +56,12 @@ Reporter::Reporter(const RunConfig& config, const Recipe& recipe, const RunState
   if (!config.metrics_file.empty()) metrics_.emplace("--metrics-file", config.metrics_file, start);
   if (!config.tensorboard_folder.empty())
     events_.emplace(config.tensorboard_folder, first_iteration_);
+  if (!config.save.empty()) curves_.emplace(fs::path(config.save) / "curves.svg", start.iteration);
+}
+
+void Reporter::draw() {
+  if (curves_) curves_->write();
+  since_drawn_ = {};
 }
 
 Metrics Reporter::metrics_of(std::optional<double> accuracy, Metrics own) const {
@@ -92,6 +98,15 @@ void Reporter::step(const RunState& state, const StepRecord& record) {
     events_->add("tokens-per-second", state.iteration, speed);
     if (!record.skipped()) events_->add("grad-norm", state.iteration, result.grad_norm);
     for (const Metric& metric : metrics) events_->add(metric.name, state.iteration, metric.value);
+  }
+
+  if (curves_) {
+    constexpr double kSecondsBetweenDrawings = 60;
+    curves_->add("loss", state.iteration, result.loss);
+    curves_->add("learning_rate", state.iteration, record.learning_rate);
+    curves_->add("grad_norm", state.iteration, result.grad_norm);
+    for (const Metric& metric : metrics) curves_->add(metric.name, state.iteration, metric.value);
+    if (since_drawn_.seconds() > kSecondsBetweenDrawings) draw();
   }
 
   for (size_t i = 0; i < interval_.sums.size(); ++i) metrics[i].value += interval_.sums[i].value;
@@ -163,6 +178,11 @@ void Reporter::evaluation(Split split, const RunState& state, const Evaluation& 
     Row row{{"iteration", state.iteration}, {"validation_loss", result.loss}};
     for (const Metric& metric : metrics) row["validation_" + metric.name] = metric.value;
     metrics_->write(row.dump());
+  }
+  if (curves_ && split == Split::kValid) {
+    curves_->add("validation_loss", state.iteration, result.loss);
+    for (const Metric& metric : metrics)
+      curves_->add("validation_" + metric.name, state.iteration, metric.value);
   }
   if (!events_) return;
   events_->add("lm loss " + name, state.iteration, result.loss);

@@ -1,4 +1,4 @@
-// What a run tells its user: log lines, a progress bar, --metrics-file and TensorBoard.
+// What a run tells its user: log lines, a progress bar, --metrics-file, TensorBoard and curves.
 #pragma once
 
 #include "base/log.h"
@@ -7,6 +7,7 @@
 #include "config/recipe.h"
 #include "formats/tensorboard.h"
 #include "train/evaluate.h"
+#include "train/metrics/curves.h"
 #include "train/metrics/metrics_file.h"
 
 namespace megalith {
@@ -38,6 +39,8 @@ class Reporter {
   // `state` is the one after the step.
   void step(const RunState& state, const StepRecord& record);
   void evaluation(Split split, const RunState& state, const Evaluation& result);
+  // It also happens by itself, every so often.
+  void draw();
 
  private:
   struct Interval {
@@ -55,6 +58,8 @@ class Reporter {
   int64_t first_iteration_;
   std::optional<MetricsFile> metrics_;
   std::optional<EventWriter> events_;
+  std::optional<Curves> curves_;
+  Stopwatch since_drawn_;
   Progress progress_;
   Interval interval_;
 };

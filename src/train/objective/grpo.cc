@@ -143,27 +143,13 @@ class Grpo final : public Objective {
     return score(scores, own.first);
   }
 
-  Completion completion_of(const Rollout& rollout) const {
-    const Tokenizer& tokenizer = *job_.tokenizer;
-    const std::span<const int32_t> ids = rollout.completion();
-    std::vector<int32_t> words(ids.begin(), ids.end() - !rollout.is_truncated);
-    // Rewards must be able to tell reasoning from the answer, even where its marks are special.
-    std::erase_if(words, [&](int32_t id) {
-      return tokenizer.is_special(id) && tokenizer.decode({&id, 1}) != kThinkOpen &&
-             tokenizer.decode({&id, 1}) != kThinkClose;
-    });
-    return {tokenizer.decode(rollout.prompt->ids),
-            tokenizer.decode(words),
-            ids,
-            rollout.is_truncated,
-            rollout.prompt->answer,
-            rollout.prompt->json};
-  }
-
   // A completion that no reward applies to has the reward NaN.
   bool score(Scores& scores, int64_t first) {
     completions_.clear();
-    for (const Rollout& rollout : rollouts_) completions_.push_back(completion_of(rollout));
+    for (const Rollout& rollout : rollouts_) {
+      completions_.push_back(completion_of(*job_.tokenizer, *rollout.prompt, rollout.completion(),
+                                           rollout.is_truncated));
+    }
     for (const std::unique_ptr<Reward>& reward : rewards_) reward->submit(completions_);
     // The ranks keep voting, so that none times out while another's reward is slow.
     Consensus& consensus = runner_.consensus();

@@ -79,7 +79,7 @@ def test_another_format_is_named(megalith, model, name):
     (model / name).write_bytes(content)
     for path in [f"model/{name}", *(["model"] if name != "m.pt" else [])]:
         message = megalith.error("generate", "--load", path, "--prompt", "A")
-        assert f"{name} is {kind}, which Megalith does not read" in message
+        assert f"{name} is {kind}, which Megalith does not load" in message
         assert kind in megalith.error("inspect", path) and "corrupt" not in message
     report = megalith.json("inspect", f"model/{name}", status=2)
     assert report["damaged"] == [] and kind in report["unread"][0]["reason"]

@@ -5,12 +5,13 @@ import os
 import re
 
 import pytest
-from support.runs import ROOT, rows, tiny
+from support.runs import ROOT, json_lines, rows, tiny
 from support.traces import needs_sandbox
 
 PINS = ROOT / "tests/goldens/interface.json"
 # Objects whose keys come from the input.
 OPEN = {"arguments", "config", "errors", "warnings", "volumes", "network", "imports"}
+OPEN |= {"row"}
 
 
 def assert_pinned(found):
@@ -91,9 +92,42 @@ def test_fields_of_a_merge_and_of_files_that_are_not_read(megalith):
     lora = ["--data-path", "text.txt", "--train-iters", 1, "--lora-rank", 2, "--save", "out"]
     megalith("train", "--load", "run", *lora)
     merge = megalith.json("convert", "--load", "out", "--merge-lora", "--save", "model")
-    (megalith.folder / "model/other.bin").write_bytes(b"GGUF\3" + bytes(20))
+    (megalith.folder / "model/other.bin").write_bytes(b"tjgg\3" + bytes(20))
     unread = {"unread": megalith.json("inspect", "model", status=2)["unread"]}
     assert_pinned({"fields of a merge": fields_in(merge), "fields of unread": fields_in(unread)})
+
+
+@pytest.mark.usefixtures("checkpoint")
+def test_fields_of_scores_and_of_gguf(megalith):
+    row = {"prompt": "?", "answer": "a", "choices": ["a", "b"], "chosen": "a", "rejected": "b"}
+    found = {}
+    for task, names in {
+        "loss": ["answer"],
+        "multiple-choice": ["answer", "choices"],
+        "preference": ["chosen", "rejected"],
+        "generation": ["answer"],
+    }.items():
+        (megalith.folder / "q.jsonl").write_text(
+            json_lines([{name: row[name] for name in ["prompt", *names]}] * 2)
+        )
+        words = [
+            "--load",
+            "run",
+            "--compare",
+            "run",
+            "--data-path",
+            "q.jsonl",
+            "--scores-file",
+            "s",
+        ]
+        words += ["--reward", "exact-match"] * (task == "generation")
+        found[f"fields of eval's {task}"] = fields_in(
+            [megalith.json("eval", *words), *rows(megalith.folder / "s")]
+        )
+    exported = megalith.json("convert", "--load", "run", "--save", "m.gguf")
+    report = megalith.json("inspect", "m.gguf")
+    report["metadata"] = {"general.architecture": report["metadata"]["general.architecture"]}
+    assert_pinned({**found, "fields of GGUF": fields_in([exported, report])})
 
 
 @needs_sandbox

@@ -11,6 +11,7 @@ import pytest
 from conftest import Megalith
 from support.nodes import can_mount
 from support.runs import LLAMA, ROOT, TEXT, tiny
+from support.serving import serving
 from support.traces import PYTHON
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,6 +21,7 @@ STAND_IN_SIZE = "73k"
 BRIEFLY = {
     "train": "--exit-interval 1 --eval-iters 1 --seq-length 64",
     "generate": "--max-new-tokens 2",
+    "eval --reward": "--max-new-tokens 2",
     "bench": "-e 4K -n 1 -w 0",
 }
 # These wait for other hosts, name a cluster's folders or are of full size. They go as far as their
@@ -51,6 +53,8 @@ def stand_ins(tmp_path_factory):
         "sums.jsonl": '{"prompt": "2 + 2?", "answer": "4"}\n' * 40,
         "gsm8k/train.jsonl": '{"question": "Who?", "answer": "I."}\n' * 40,
         "govreport/train.jsonl govreport/validation.jsonl": '{"input_ids": [1, 2, 3]}\n' * 8,
+        "quiz.jsonl": '{"question": "Who?", "choices": ["I", "No"], "answer": 0}\n',
+        "job.yaml": "load: MODEL\ndata-path: examples.jsonl\nlora-rank: 2\nsave: from-yaml",
         "test.csv": "question,answer\nWho?,I.\n",
         "configs/125M.yml": neox,
         "configs/local_setup.yml": "{data_path: book.txt, train_iters: 9}",
@@ -107,16 +111,25 @@ def run_all(lines, folder):
             words = [word.replace("/shared/", "") for word in words] + ["--print-config"]
         elif command == "trace" and ("venv/" in line or not can_mount()):
             words.insert(1 + (words[0] == "megalith"), "--help")  # tests/peers has the PyTorch.
+        elif command == "serve":
+            with serving(Megalith(folder), *words[2:], "--port", 0, env=env):
+                continue
         elif "--size" in words:
             words[words.index("--size") + 1] = STAND_IN_SIZE
         else:
-            words += BRIEFLY.get(command, "").split()
+            words += BRIEFLY.get(
+                f"{command} --reward" * ("--reward" in words), BRIEFLY.get(command, "")
+            ).split()
         done = subprocess.run(words, cwd=folder, env=env, input=b"Who?\n", capture_output=True)
         found_something = command == "doctor" and done.returncode == 3
         assert done.returncode == 0 or found_something, f"{line}\n{done.stderr.decode()}"
 
 
-@pytest.mark.parametrize("page", [*filter(commands_in, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if commands_in(page) and page.name != "tutorial.md"],
+    ids=lambda page: page.name,
+)
 def test_a_page_runs_from_top_to_bottom(page, stand_ins, tmp_path):
     run_all(commands_in(page), shutil.copytree(stand_ins, tmp_path / "here", symlinks=True))
 

@@ -226,11 +226,9 @@ def test_a_name_is_not_taken_for_the_cause_of_a_failure(megalith, tmp_path):
 
 @pytest.fixture(params=["dash", "bash"])
 def paste(request, megalith, tmp_path):
-    """Runs what follows a label in a log. `vllm` only prints its arguments."""
+    """Runs what follows a label in a log."""
     (tools := tmp_path / "bin").mkdir()
     (tools / "megalith").symlink_to(megalith.program)
-    (tools / "vllm").write_text("#!/bin/sh\nprintf '\\0%s' \"$@\"\n")
-    (tools / "vllm").chmod(0o755)
 
     def run(pattern, log, line="{}", env=None):
         (command,) = re.findall(pattern, log, re.MULTILINE)
@@ -264,10 +262,9 @@ def test_the_commands_to_go_on_to_try_and_to_serve(megalith, tmp_path, paste, na
     log = megalith("train", "--load", name, *tune, "--save", name + name).stderr
     tried = paste("^to try it: (.*)", log, "{} --max-new-tokens 1 --json")
     assert json.loads(tried.stdout)["prompt_tokens"] == len(name.encode()) + (name[-1] != "\n")
-    verb, folder = paste("^to serve it: (.*)", log).stdout.split("\0")[1:3]
-    assert verb == "serve" and not folder.startswith("-")
-    assert tmp_path / folder == tmp_path / (name + name) / "merged-1"
-    assert (tmp_path / folder / "config.json").exists()
+    words = paste("^to serve it: megalith (.*)", log, "printf '%s\\0' {}").stdout.split("\0")
+    assert words[:2] == ["serve", "--load"] and not words[2].startswith("-")
+    assert tmp_path / words[2] == tmp_path / (name + name) / "iter_0000001"
 
 
 @awkward

@@ -2,11 +2,13 @@
 
 import json
 import math
+import shlex
 import shutil
 import struct
 
 import pytest
 from support.runs import contents, edit_json, latest, resume, rows, saved, tiny
+from support.serving import serving
 
 TUNE = ["--data-path", "text.txt", "--train-iters", 4, "--micro-batch-size", 2, "--lr", 0.01]
 LORA = ["train", "--load", "run", *TUNE, "--lora-rank", 2]
@@ -53,12 +55,10 @@ def test_an_adapter_is_small_and_finds_its_base_from_anywhere(megalith, checkpoi
 def test_the_closing_commands_run(megalith, checkpoint):
     lines = megalith(*LORA, "--save", "my out").stderr.splitlines()
     commands = [line.split(": ", 1)[1] for line in lines if line.startswith(("to try", "to serve"))]
-    script = 'megalith() { "$0" "$@"; }; set -e\n'
-    script += 'vllm() { test -f "$2/config.json" && test "$3 $4" = "--dtype float32"; }\n'
-    assert len(commands) == 2
-    shell = type(megalith)(megalith.folder)
-    shell.program = "bash"
-    shell("-c", script + "\n".join(commands), megalith.program)
+    to_try, to_serve = map(shlex.split, commands)
+    megalith(*to_try[1:])
+    with serving(megalith, *to_serve[2:]) as server:
+        assert server.complete(prompt="a")["choices"]
 
 
 @pytest.mark.parametrize(

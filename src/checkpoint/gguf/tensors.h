@@ -1,0 +1,20 @@
+// Our parameters under llama.cpp's names, and in its order of rows and columns.
+#pragma once
+
+#include "checkpoint/gguf/architecture.h"
+#include "checkpoint/reshard/lazy_tensor.h"
+
+namespace megalith {
+
+struct ExportedTensor {
+  std::string name;
+  LazyTensor values;
+  // Changes the values as they are read, `rows_at_once` rows at a time. Optional.
+  std::function<void(std::span<float>)> edit;
+  int64_t rows_at_once = 1;
+};
+
+std::vector<ExportedTensor> gguf_tensors(const GgufModel& model, const ModelSpec& spec,
+                                         const ParamTable& table, const Weights& weights);
+
+}  // namespace megalith
