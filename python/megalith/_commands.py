@@ -37,7 +37,9 @@ def generate(prompts: Iterable[Any] | None = None, **flags: object) -> list[Json
         if hasattr(prompts, "iterrows"):
             flags["prompt_file"] = prompts
         else:
-            flags["prompt_file"] = map(as_row, [prompts] if isinstance(prompts, str) else prompts)
+            flags["prompt_file"] = map(
+                as_row, [prompts] if isinstance(prompts, str | Mapping) else prompts
+            )
     return run("generate", flags)
 
 

@@ -1,6 +1,7 @@
 """One run of the program: its command line, its output and its errors."""
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,13 @@ def program_path() -> str:
 
 def to_stderr(line: str) -> None:
     sys.stderr.write(line)
+
+
+def end_with_parent() -> Callable[[], object] | None:
+    """Linux ties this to the thread that starts the child, so only the main thread asks for it."""
+    set_parent_death_signal, prctl = 1, ctypes.CDLL(None).prctl
+    is_main = threading.current_thread() is threading.main_thread()
+    return (lambda: prctl(set_parent_death_signal, int(signal.SIGTERM))) if is_main else None
 
 
 def words_of(name: str, value: object) -> list[str]:
@@ -79,6 +88,9 @@ class Process:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=log,
+                    # A server outlives the interrupt of some other cell, but not Python itself.
+                    start_new_session=command == "serve",
+                    preexec_fn=end_with_parent() if command == "serve" else None,
                     env={**os.environ, **self._rewards.environment, **env},
                 )
             self._stack = stack.pop_all()
@@ -87,6 +99,9 @@ class Process:
         for name, value in flags.items():
             if name == "reward" and value is not None:
                 yield from words_of(name, self._rewards.commands_for(value))
+                # A function also waits for the callbacks and the trackers, which may be slow.
+                if self._rewards.sockets and "reward_timeout" not in flags:
+                    yield "--reward-timeout=1e6"
             elif name in DATA_FLAGS:
                 # A checkpoint names its data, so a training run's must outlive it.
                 folder = None if command == "train" else self.folder

@@ -6,7 +6,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -154,28 +154,31 @@ class Reporter:
         self._path, self._due = path, 0.0
         self._feeds = [Feed(TRACKERS[name](), path, settings) for name in names]
 
-    def send(self, now: bool = False) -> bool:
-        """Returns whether every tracker has taken its rows."""
-        if not now and time.monotonic() < self._due:
-            return False
+    def send(self) -> None:
+        if time.monotonic() >= self._due:
+            is_whole = self._for_each(Feed.send)
+            wait = SECONDS_BETWEEN_SENDS if is_whole else SECONDS_BETWEEN_TRIES
+            self._due = time.monotonic() + wait
+
+    def _for_each(self, action: Callable[[Feed], None]) -> bool:
         is_whole = True
         for feed in self._feeds:
             try:
-                feed.send()
+                action(feed)
             except Exception as error:
                 is_whole = False
                 advice = f"`python -m megalith.report` can send {self._path} later"
                 warnings.warn(f"a tracker failed: {error}; {advice}", stacklevel=2)
-        self._due = time.monotonic() + (
-            SECONDS_BETWEEN_SENDS if is_whole else SECONDS_BETWEEN_TRIES
-        )
         return is_whole
 
     def __enter__(self) -> "Reporter":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.is_whole = self.send(now=True)
-        for feed in self._feeds if self.is_whole else []:
+        def finish(feed: Feed) -> None:
+            feed.send()
             if feed.key:
                 feed.tracker.close(failed=kind not in (None, KeyboardInterrupt))
+
+        # A launch that gave no row must leave the file's earlier run as it is.
+        self.is_whole = not self._due or self._for_each(finish)

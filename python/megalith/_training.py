@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
+from megalith._commands import run
+from megalith._data import DATA_FLAGS
 from megalith._metrics import MetricsFollower
 from megalith._program import Json, Process
 from megalith._progress import Progress
@@ -14,6 +16,17 @@ from megalith._trackers import Reporter
 
 class StopTraining(Exception):
     """A callback raises this to save the run and end it."""
+
+
+def files_named_by(flags: dict[str, object]) -> dict[str, str]:
+    """The save folder and the metrics file, or "". The program reads any job file for us."""
+    files = {name: str(flags.get(name) or "") for name in ("save", "metrics_file")}
+    if flags.get("config"):
+        plain = {k: v for k, v in flags.items() if k not in DATA_FLAGS and k != "reward"}
+        (found,) = run("train", plain | {"print_config": True})
+        for name in files:
+            files[name] = found.get("--" + name.replace("_", "-"), {"values": [""]})["values"][0]
+    return files
 
 
 class Training:
@@ -40,12 +53,11 @@ class Training:
 
     def _run(self, trackers: list[str], flags: dict[str, object]) -> Generator[Json, None, None]:
         with contextlib.ExitStack() as stack:
-            if not flags.get("metrics_file"):
-                # A tracker knows a resumed run by the first row of its file, so that must last.
-                scratch = stack.enter_context(tempfile.TemporaryDirectory())
-                folder = flags.get("save") if trackers else None
-                flags["metrics_file"] = Path(str(folder or scratch), "metrics.jsonl")
-            path = Path(str(flags["metrics_file"]))
+            files = files_named_by(flags)
+            # A tracker knows a resumed run by the first row of its file, so that must last.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            folder = files["save"] if trackers and files["save"] else scratch
+            path = flags["metrics_file"] = Path(files["metrics_file"] or f"{folder}/metrics.jsonl")
             settings = {
                 name: str(value)
                 for name, value in flags.items()

@@ -18,9 +18,10 @@ def main() -> int:
     if not args.follow and not args.file.is_file():
         parser.error(f"there is no file {args.file}; add --follow to wait for it")
     with Reporter(args.file, args.to, {}) as reporter, contextlib.suppress(KeyboardInterrupt):
+        reporter.send()
         while args.follow:
-            reporter.send()
             time.sleep(1)
+            reporter.send()
     return 0 if reporter.is_whole else 1
 
 

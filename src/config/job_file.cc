@@ -92,9 +92,11 @@ std::optional<Values> values_for(const Flag& flag, const YAML::Node& node) {
          key);
 }
 
-// Adds one file's flags, except those that set what `settings` has already.
-void add_job_file(const FlagTable& table, const std::string& path, Settings& settings) {
-  std::set<std::string> settled, seen;
+// Adds one file's flags, except those that set what `settings` has already. `turned_off` gathers
+// the flags that a file sets to false or null, which then override the files that are read later.
+void add_job_file(const FlagTable& table, const std::string& path, Settings& settings,
+                  std::set<std::string>& turned_off) {
+  std::set<std::string> settled = turned_off, seen;
   for (const Flag& flag : table.flags()) {
     // Each split's data can be replaced alone, and --data-path replaces them all.
     const bool is_one_split =
@@ -111,6 +113,7 @@ void add_job_file(const FlagTable& table, const std::string& path, Settings& set
           refuse("a job file cannot name another; give both on the command line");
         if (!seen.insert(flag->name).second) refuse("{} is set twice; keep one", flag->name);
         const std::optional<Values> values = values_for(*flag, item.second);
+        if (!values) turned_off.insert(flag->name);
         if (!values || settled.contains(flag->topic) || settled.contains(flag->name)) return;
         table.apply({{flag->name, *values}});
         settings[flag->name] = *values;
@@ -163,8 +166,9 @@ bool are_job_files(const FlagTable& table, const Values& paths) {
 void expand_job_files(const FlagTable& table, Settings& settings) {
   const auto files = settings.extract(kJobFileFlag);
   if (files.empty()) return;
+  std::set<std::string> turned_off;
   for (auto path = files.mapped().rbegin(); path != files.mapped().rend(); ++path)
-    add_job_file(table, *path, settings);
+    add_job_file(table, *path, settings, turned_off);
 }
 
 std::string job_file_line(const Flag& flag, const Values& values) {

@@ -12,7 +12,9 @@ namespace megalith {
 namespace {
 
 // Reads the data with the settings of the run that tuned the model, unless flags override them.
-void follow_run(DataConfig& data, const Settings& stored) {
+void follow_run(DataConfig& data, const Checkpoint& checkpoint) {
+  if (!checkpoint.manifest()) return;
+  const Settings stored = upgraded_settings(checkpoint.manifest()->settings);
   const auto value = [&](const char* flag) {
     return stored.contains(flag) ? join(stored.at(flag), " ") : "";
   };
@@ -51,6 +53,14 @@ void follow_run(DataConfig& data, const Settings& stored) {
     follow("--messages-key", rules.messages_key);
   }
   if (!taken.empty()) info("from the checkpoint: {}", join(taken, " "));
+}
+
+// The second model counts the same tokens of the same rows as the first, in its own chat format.
+void take_template_settings(DataConfig given, const Checkpoint& checkpoint, ExampleRules& rules) {
+  follow_run(given, checkpoint);
+  rules.chat_template = given.examples.chat_template;
+  rules.template_variables = given.examples.template_variables;
+  rules.template_date = given.examples.template_date;
 }
 
 void check_task_flags(const EvalConfig& config, const Settings& typed, bool by_rows) {
@@ -119,26 +129,28 @@ std::vector<ModelScores> evaluate_models(EvalConfig config, const Settings& type
   std::vector<std::pair<std::string, Checkpoint>> models;
   models.emplace_back(config.load, Checkpoint(config.load, HubFiles::kModel, config.base_model));
   if (!config.compare.empty()) models.emplace_back(config.compare, Checkpoint(config.compare));
-  for (const auto& [name, checkpoint] : models) {
-    if (checkpoint.manifest())
-      follow_run(config.data, upgraded_settings(checkpoint.manifest()->settings));
-  }
+  const DataConfig given = config.data;
+  follow_run(config.data, models[0].second);
   if (!config.task) config.task = detect_task(config);
   const bool by_rows =
       config.task != EvalTask::kLoss || !config.scores_file.empty() || config.max_rows;
   check_task_flags(config, typed, by_rows);
   std::optional<AtomicFile> file;
   if (!config.scores_file.empty()) open_scores_file(config.scores_file, file);
-  const std::vector<EvalRow> rows = by_rows && config.task != EvalTask::kGeneration
-                                        ? read_eval_rows(config)
-                                        : std::vector<EvalRow>();
 
+  std::vector<EvalRow> rows;
   std::vector<ModelScores> scores;
   for (const auto& [name, checkpoint] : models) {
     info("model: {}: {}", checkpoint.folder().string(), describe(checkpoint.config().spec));
     config.load = name;
-    scores.push_back(by_rows ? score_by_rows(ScoredModel(config, checkpoint, backend), rows)
-                             : mean_loss(config, checkpoint, backend));
+    if (!scores.empty()) take_template_settings(given, checkpoint, config.data.examples);
+    if (!by_rows) {
+      scores.push_back(mean_loss(config, checkpoint, backend));
+      continue;
+    }
+    const ScoredModel model(config, checkpoint, backend);
+    if (scores.empty() && config.task != EvalTask::kGeneration) rows = read_eval_rows(model);
+    scores.push_back(score_by_rows(model, rows));
   }
   if (scores.front().rows.size() != scores.back().rows.size())
     fail("the data changed between the two models; give a file that stays the same");

@@ -1,5 +1,6 @@
 #include "eval/rows.h"
 
+#include "base/os/machine.h"
 #include "base/strings.h"
 #include "data/data_files.h"
 #include "data/data_kind.h"
@@ -34,10 +35,36 @@ std::pair<Values, std::array<double, 3>> sources_of(const EvalConfig& config) {
   return {parse_paths(kSplitFlags[k], *per_split_paths(data)[k]).paths, whole};
 }
 
+// Training divides only the rows that give an example, so its own reader says which it held out.
+std::set<std::string> places_held_out(const ScoredModel& model) {
+  DataConfig data = model.config.data;
+  if (model.config.task == EvalTask::kPreference) {
+    data.examples.objective = ObjectiveKind::kDpo;
+  } else if (choose_kind(data, preview_data(data), /*prefers_examples=*/false) ==
+             DataKind::kDocuments) {
+    refuse(
+        "--split divides documents only when they are scored together; leave it out, and give the "
+        "held-out rows as a file");
+  }
+  data.kind = DataKind::kExamples;
+  ExampleCache cache(data.cache_folder, /*writes=*/true, alone());
+  const ExampleSplits splits =
+      read_examples(data, {model.encoder, cache, model.checkpoint.config().spec.vocab,
+                           choose_threads(model.config.common.threads).count});
+  const ExampleList& list = splits.lists[size_t(model.config.split())];
+  std::set<std::string> places;
+  for (const ExampleRef& ref : list.refs) places.insert(list.place(ref));
+  return places;
+}
+
 }  // namespace
 
-std::vector<EvalRow> read_eval_rows(const EvalConfig& config) {
+std::vector<EvalRow> read_eval_rows(const ScoredModel& model) {
+  const EvalConfig& config = model.config;
   const auto [paths, shares] = sources_of(config);
+  std::optional<std::set<std::string>> held_out;
+  if (std::ranges::count(shares, 0) < 2 && config.task != EvalTask::kMultipleChoice)
+    held_out = places_held_out(model);
   std::vector<EvalRow> kept;
   int64_t count = 0, bytes = 0;
   for (const std::string& path : paths) {
@@ -58,7 +85,8 @@ std::vector<EvalRow> read_eval_rows(const EvalConfig& config) {
     const std::vector<uint8_t> split_of = assign_splits(
         std::ssize(rows), shares, config.data.examples.holdout.value_or(Holdout::kSpread));
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (Split(split_of[i]) == config.split()) kept.push_back(std::move(rows[i]));
+      if (held_out ? held_out->contains(rows[i].place) : Split(split_of[i]) == config.split())
+        kept.push_back(std::move(rows[i]));
     }
   }
   if (kept.empty()) refuse("there are no rows to score; check --data-path and --split");
@@ -69,8 +97,8 @@ std::vector<EvalRow> read_eval_rows(const EvalConfig& config) {
 EvalTask detect_task(const EvalConfig& config) {
   const DataConfig& data = config.data;
   if (!config.rewards.rewards.empty()) return EvalTask::kGeneration;
-  if (data.mock || data.kind == DataKind::kDocuments || !data.examples.completion_key.empty() ||
-      !needs_tokenizer(data) || !preview_data(data).only_rows)
+  if (data.mock || data.kind == DataKind::kDocuments || !needs_tokenizer(data) ||
+      !preview_data(data).only_rows)
     return EvalTask::kLoss;
   const auto [paths, shares] = sources_of(config);
   if (paths.empty()) return EvalTask::kLoss;
@@ -83,9 +111,9 @@ EvalTask detect_task(const EvalConfig& config) {
   try {
     const Values names =
         Fields::of_row(first.raw, data.examples.ignored_fields).names(/*with_empty=*/false);
-    return has_choices(names)      ? EvalTask::kMultipleChoice
-           : has_preference(names) ? EvalTask::kPreference
-                                   : EvalTask::kLoss;
+    return has_choices(names) ? EvalTask::kMultipleChoice
+           : has_preference(names) && data.examples.completion_key.empty() ? EvalTask::kPreference
+                                                                           : EvalTask::kLoss;
   } catch (const Error&) {
     return EvalTask::kLoss;  // Its reader will say what is wrong, and where.
   }

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "data/examples/forms/fields.h"
-#include "eval/config.h"
+#include "eval/scored_model.h"
 
 namespace megalith {
 
@@ -24,7 +24,7 @@ struct EvalRow {
 };
 
 // Those of the config's split, which are the ones that training held out.
-std::vector<EvalRow> read_eval_rows(const EvalConfig& config);
+std::vector<EvalRow> read_eval_rows(const ScoredModel& model);
 
 // What the first row is for. It never reads a pipe.
 EvalTask detect_task(const EvalConfig& config);

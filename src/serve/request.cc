@@ -43,7 +43,9 @@ class Body {
   }
 
   std::vector<int32_t> ids(const Json& list, std::string_view key) const {
-    const auto is_id = [&](const Json& id) { return id.is_number_unsigned() && id < model_.vocab; };
+    const auto is_id = [&](const Json& id) {
+      return id.is_number_unsigned() && id.get<uint64_t>() < uint64_t(model_.vocab);
+    };
     if (!list.is_array() || !std::ranges::all_of(list, is_id))
       refuse("\"{}\" is no list of token ids; give whole numbers below {}", key, model_.vocab);
     return list.get<std::vector<int32_t>>();
@@ -53,7 +55,7 @@ class Body {
     // Clients send these with their neutral values, or only for their own records.
     static const Json kNeutral = Json::parse(R"({
         "best_of": 1, "suffix": "", "min_p": 0, "response_format": {"type": "text"},
-        "modalities": ["text"], "functions": [], "min_tokens": 0, "do_sample": false})");
+        "modalities": ["text"], "functions": [], "min_tokens": 0})");
     static const Values kIgnored = words_of(
         "user metadata store service_tier safety_identifier prompt_cache_key cache_prompt");
     for (const auto& [key, value] : json_.items()) {
@@ -110,6 +112,7 @@ ApiRequest read_settings(Body& body, const ServedModel& model, int64_t usual_max
   Sampling& sampling = request.sampling;
   sampling.temperature =
       body.number<double>("temperature", {0, 100}).value_or(sampling.temperature);
+  if (!body.flag("do_sample", true)) sampling.temperature = 0;
   sampling.top_p = body.number<double>("top_p", kFraction).value_or(sampling.top_p);
   sampling.top_k = std::max<int64_t>(
       0, body.number<int64_t>("top_k", {-1, kSize.most}).value_or(sampling.top_k));
@@ -127,9 +130,22 @@ ApiRequest read_settings(Body& body, const ServedModel& model, int64_t usual_max
   return request;
 }
 
+// Each entry takes some 200 bytes while its reply is written.
+void limit_log_probs(ApiRequest& request) {
+  constexpr int64_t kMostEntries = 1 << 21;
+  int64_t tokens = kMostEntries / (2 + request.top_logprobs.value()) / request.n;
+  for (const std::vector<int32_t>& ids : request.prompts)
+    tokens -= request.echo ? std::ssize(ids) : 0;
+  if (tokens < std::ssize(request.prompts))
+    refuse("the reply would have over {} log-probabilities; split the request, or ask for fewer",
+           human_count(kMostEntries));
+  request.max_tokens = std::min(request.max_tokens, tokens / std::ssize(request.prompts));
+}
+
 ApiRequest finished(ApiRequest request, Body& body, const ServedModel& model) {
   if (body.flag("ignore_eos", false)) request.end_tokens.clear();
   body.refuse_the_rest();
+  if (request.top_logprobs) limit_log_probs(request);
   for (const std::vector<int32_t>& ids : request.prompts) {
     if (ids.empty()) refuse("the prompt is empty; give it some text");
     if (std::ranges::max(ids) >= model.vocab)

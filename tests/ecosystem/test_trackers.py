@@ -38,6 +38,8 @@ def assert_each_once(store, path):
 def test_steps_that_a_resume_repeats_arrive_once(megalith, store):
     package.train(**FLAGS, exit_interval=17, report_to="mlflow")
     package.train(**FLAGS | {"load": "run/iter_0000010"}, report_to=["mlflow"])
+    with pytest.raises(package.MegalithError):
+        package.train(**FLAGS, no_such_flag=1, report_to="mlflow")
     run = assert_each_once(store, megalith.folder / "run/metrics.jsonl")
     assert (run.info.status, run.data.params["train_iters"]) == ("FINISHED", "30")
 

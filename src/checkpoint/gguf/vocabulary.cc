@@ -52,6 +52,13 @@ std::string pre_tokenizer_name(const std::string& steps, bool ignores_merges) {
       {cased(suffixes + "?", "{1,3}"), "gpt-4o"}};
   const auto found = names.find(steps);
   if (found == names.end()) refuse_tokenizer("splits words as this one does");
+  if (!steps.empty() &&
+      ignores_merges != (found->second == "llama-bpe" || found->second == "tekken")) {
+    warn_of("odd-tokenizer",
+            "llama.cpp takes \"ignore_merges\" to be {} here, so it may split a word that the "
+            "merges do not reach differently",
+            !ignores_merges);
+  }
   return found->second;
 }
 

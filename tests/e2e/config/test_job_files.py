@@ -60,7 +60,7 @@ def test_later_files_and_the_command_line_win(resolved, write):
     found = resolved(
         "train",
         write(JOB + "fp16: true\n"),
-        write("lr: 0.5\nseed: 3", "more.yaml"),
+        write("lr: 0.5\nseed: 3\nswiglu: false", "more.yaml"),
         "--seed",
         4,
         "--train-samples",
@@ -68,7 +68,7 @@ def test_later_files_and_the_command_line_win(resolved, write):
         "--fp32",
     )
     assert (found["--lr"], found["--seed"], found["--train-samples"]) == ("0.5", "4", "6")
-    assert "--fp16" not in found and "--train-iters" not in found
+    assert not {"--fp16", "--train-iters", "--swiglu"} & found.keys()
 
 
 def test_text_stays_text_in_other_commands(megalith, write, checkpoint):

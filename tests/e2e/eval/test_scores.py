@@ -52,6 +52,23 @@ def test_the_rows_add_up_to_the_packed_loss(megalith, flags):
     assert all(row["row"] == data[int(row["place"].split()[-1]) - 1] for row in scores)
 
 
+def test_a_split_gives_the_rows_that_training_held_out(megalith):
+    data = [{"prompt": "Nothing counts.", "completion": "x", "weight": 0}] * 3 + PAIRS
+    result, _ = evaluate(megalith, data, "--split", "3,1")
+    packed = megalith.json("eval", "--load", "base", "--data-path", "rows.jsonl", "--split", "3,1")
+    assert result["loss"] == pytest.approx(packed["loss"], abs=1e-5)
+    pairs = [{"prompt": f"{n}?", "chosen": "I", "rejected": "No"} for n in range(8)]
+    assert evaluate(megalith, pairs, "--split", "3,1")[0]["rows"] == 2
+    assert "as a file" in refusal(megalith, [{"text": "a"}] * 9, "--split", "3,1", "--max-rows", 1)
+
+
+def test_a_second_model_changes_nothing_for_the_first(megalith):
+    alone, _ = evaluate(megalith, PAIRS)
+    words = "--load base --data-path rows.jsonl --train-on-prompt --chat-template none --save other"
+    megalith("train", *words.split())
+    assert evaluate(megalith, PAIRS, "--compare", "other")[0]["loss"] == alone["loss"]
+
+
 def test_long_text_is_cut_into_windows_and_a_long_chat_is_left_out(megalith):
     data = [{"text": "a" * 100}, {"prompt": "a" * 100, "completion": "b"}]
     result, scores = evaluate(megalith, data, "--seq-length", 30)

@@ -103,6 +103,15 @@ def test_an_error_in_a_callback_still_saves(megalith):
     assert saved(megalith.folder / "run")
 
 
+def test_a_job_file_keeps_its_own_metrics_file(megalith):
+    (megalith.folder / "job.yaml").write_text("{save: run, metrics-file: m, train-iters: 1}")
+    seen = []
+    package.train(
+        config="job.yaml", **GRPO, data_path=PAIRS, reward=lambda n, **_: n, callbacks=[seen.append]
+    )
+    assert seen == rows(megalith.folder / "m") != []
+
+
 def test_errors_carry_their_cause():
     with pytest.raises(package.MegalithError, match="use --lr") as refused:
         package.train(learning_rate=0.1)
@@ -165,6 +174,7 @@ def test_the_other_commands(megalith):
         prompts, load="base", max_new_tokens=4, temperature=0, stop=["--json", "[x]"]
     )
     assert (results[0]["prompt_tokens"], results[2]["row"]) == (13, PAIRS[3])
+    assert package.generate(PAIRS[3], load="base", max_new_tokens=1)[0]["row"] == PAIRS[3]
     with package.serve(load="base", port=0, api_key="k") as server:
         body = json.dumps({"messages": prompts[1], "max_tokens": 4, "temperature": 0}).encode()
         request = urllib.request.Request(

@@ -66,6 +66,9 @@ def test_many_clients_get_what_each_would_alone(server):
     with concurrent.futures.ThreadPoolExecutor(40) as pool:
         assert list(pool.map(lambda body: text_of(server.complete(**body)), bodies)) == alone
     assert len({text_of(server.complete(prompt="a", temperature=1)) for _ in range(3)}) == 3
+    assert (
+        text_of(server.complete(**bodies[9] | {"temperature": 1, "do_sample": False})) == alone[9]
+    )
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):
@@ -155,6 +158,8 @@ def test_the_context_ends_an_answer_and_refuses_a_prompt(server):
         ({"prompt": [[]]}, 400, "empty"),
         ({"prompt": [1, -1]}, 400, "ids"),
         ({"prompt": [9999]}, 400, "ids"),
+        ({"prompt": [1, 2**63 + 2**31], "repetition_penalty": 1.1}, 400, "ids"),
+        ({"prompt": "a" * 999, "n": 200, "echo": True, "logprobs": 20}, 400, "split the request"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
         ({"prompt": ["a"] * 200, "n": 2}, 400, "256 choices"),
@@ -164,7 +169,7 @@ def test_the_context_ends_an_answer_and_refuses_a_prompt(server):
         ({"prompt": "a" * 3_000_000}, 413, "--max-body-size"),
         ([b"a" * 60_000] * 5, 413, "--max-body-size"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_request_is_told_why(server, body, status, words):
     assert words in server.ask("/v1/completions", body, status=status)
