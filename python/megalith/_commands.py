@@ -33,14 +33,17 @@ def convert(**flags: object) -> Json:
 
 def generate(prompts: Iterable[Any] | None = None, **flags: object) -> list[Json]:
     """One result for each prompt. A prompt is a text, a list of messages or a row."""
-    if prompts is not None:
-        if hasattr(prompts, "iterrows"):
-            flags["prompt_file"] = prompts
-        else:
-            flags["prompt_file"] = map(
-                as_row, [prompts] if isinstance(prompts, str | Mapping) else prompts
-            )
+    if hasattr(prompts, "iterrows"):
+        flags["prompt_file"] = prompts
+    elif prompts is not None:
+        is_one_chat = isinstance(prompts, list) and prompts and all(map(is_message, prompts))
+        is_one = is_one_chat or isinstance(prompts, str | Mapping)
+        flags["prompt_file"] = map(as_row, [prompts] if is_one else prompts)
     return run("generate", flags)
+
+
+def is_message(item: object) -> bool:
+    return isinstance(item, Mapping) and {"role", "content"} <= item.keys()
 
 
 def as_row(prompt: object) -> object:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 
 POLL_SECONDS = 0.05
 RECORD_START = '{"program":"megalith"'
+OWN_FILES = re.compile(r"(\S+/[0-9a-f]{32}\.jsonl, line )|\S+/keywords:\d+: ")
 REPEATED_FLAGS = {"config", "reward", "stop"}
 
 
@@ -109,6 +111,10 @@ class Process:
                     yield from words_of(flag, paths)
             else:
                 yield from words_of(name, value)
+        # As the last job file, these override the others, and the program checks their names.
+        if turned_off := [name for name, value in flags.items() if value is False]:
+            (self.folder / "keywords").write_text(json.dumps(dict.fromkeys(turned_off)))
+            yield f"--config={self.folder / 'keywords'}"
 
     def poll(self, show: Callable[[str], object] = to_stderr) -> bool:
         """Waits a moment, scores any completions and passes on the log. False once it has ended."""
@@ -120,8 +126,13 @@ class Process:
             if not line.startswith(RECORD_START):
                 show(line + "\n")
             elif (record := json.loads(line))["level"] == "error":
+                # The caller gave rows and keywords, and knows nothing of our files.
+                message = OWN_FILES.sub(lambda found: "row " if found[1] else "", record["message"])
                 self._error = MegalithError(
-                    record["message"], record["kind"], record["status"], record["rank"]
+                    self._rewards.failure or message,
+                    record["kind"],
+                    record["status"],
+                    record["rank"],
                 )
         return is_running
 

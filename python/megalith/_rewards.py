@@ -1,5 +1,7 @@
 """Python functions as rewards. They run in the caller's own thread, and are called as TRL's are."""
 
+import asyncio
+import inspect
 import json
 import math
 import os
@@ -7,10 +9,11 @@ import shlex
 import socket
 import sys
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-RewardFunction = Callable[..., Iterable[Any]]
+RewardFunction = Callable[..., Any]
 
 
 def score(function: RewardFunction, requests: list[dict[str, Any]]) -> list[float | None]:
@@ -26,7 +29,11 @@ def score(function: RewardFunction, requests: list[dict[str, Any]]) -> list[floa
     ]
     ids = [request["completion_ids"] for request in requests]
     columns |= {"prompts": prompts, "completions": completions, "completion_ids": ids}
-    rewards = [math.nan if reward is None else float(reward) for reward in function(**columns)]
+    given = function(**columns)
+    if inspect.iscoroutine(given):  # A notebook's own thread is running an event loop already.
+        with ThreadPoolExecutor(1) as pool:
+            given = pool.submit(asyncio.run, given).result()
+    rewards = [math.nan if reward is None else float(reward) for reward in given]
     if len(rewards) != len(requests):
         raise ValueError(
             f"{len(requests)} completions got {len(rewards)} rewards; give one to each"
@@ -40,6 +47,7 @@ class RewardServer:
     def __init__(self, folder: Path) -> None:
         self.environment = {"MEGALITH_REWARD_SOCKETS": str(folder)}
         self.error: Exception | None = None
+        self.failure = ""  # The same in words.
         self._folder = folder
         self._functions: dict[socket.socket, RewardFunction] = {}
         self._received: dict[socket.socket, bytes] = {}  # Only connections are here.
@@ -84,7 +92,9 @@ class RewardServer:
             if piece:
                 return
         except Exception as error:
-            self.error = self.error or error
+            if not self.error and not isinstance(error, BrokenPipeError | ConnectionResetError):
+                name = getattr(self._functions[connection], "__name__", "function")
+                self.error, self.failure = error, f"the reward {name} raised {error!r}"
         # The program then saves its work and fails.
         del self._functions[connection], self._received[connection]
         connection.close()

@@ -38,9 +38,8 @@ class Training:
 
     def __init__(self, *, report_to: str | Iterable[str] = (), **flags: object) -> None:
         self.result: Json = {}
-        self._rows = self._run(
-            [report_to] if isinstance(report_to, str) else list(report_to), flags
-        )
+        trackers = [report_to] if isinstance(report_to, str) else list(report_to)
+        self._rows = self._run([name for name in trackers if name != "none"], flags)
 
     def __iter__(self) -> Iterator[Json]:
         return self._rows

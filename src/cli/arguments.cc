@@ -117,7 +117,13 @@ Values values_of(const Flag& flag, const CLI::Option& option) {
     refuse("{} needs a value and is followed by {}; is a shell variable unset?", flag.name,
            values[0]);
   }
-  return values;
+  // `--data-path a.txt job.yaml` must not train on the job's own text.
+  if (values.size() > 1 && is_yaml(values.back()) && !flag.name.ends_with("config") &&
+      !is_yaml(values[0]) && !parse_real(values[values.size() - 2])) {
+    refuse("{} would be read as a value of {}; put it before the flags, or first in that list",
+           shell_quoted(values.back()), flag.name);
+  }
+  return flag.with_home_expanded(values);
 }
 
 [[noreturn]] void refuse_unknown(const CommandEntry& entry, const FlagTable& table,

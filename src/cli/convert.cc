@@ -55,8 +55,15 @@ class ConvertCommand final : public Command {
         "Write fp32 (default: each tensor's stored type, unless that would round a merge away)");
     table.add("--bf16", precision_.bf16, "Write bf16");
     table.add("--fp16", precision_.fp16, "Write fp16");
-    table.add_choice<bool, bool>("--quantize", in_q8_, {{"q8_0", true}},
-                                 "Write GGUF's matrices in 8 bits");
+    table.add_custom("--quantize", Flag::Arity::kOne, "q8_0", "Write GGUF's matrices in 8 bits",
+                     [this](const Values& values) {
+                       in_q8_ = lower_case(values[0]) == "q8_0";
+                       if (in_q8_) return;
+                       refuse(
+                           "--quantize takes only q8_0; for {:.20}, leave it out and run "
+                           "llama.cpp's llama-quantize on the result",
+                           values[0]);
+                     });
     table.add("--json", json_, "Print the result as JSON");
     add_tokenizer_flags(table, tokenizer_);
     add_job_file_flag(table);

@@ -13,8 +13,8 @@
 #include "launch/launchers.h"
 #include "launch/ranks.h"
 #include "train/job/dry_run.h"
-#include "train/job/same_run.h"
 #include "train/job/start_checks.h"
+#include "train/resume/same_run.h"
 #include "train/trainer.h"
 
 namespace megalith {

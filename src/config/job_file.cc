@@ -1,5 +1,7 @@
 #include "config/job_file.h"
 
+#include <re2/re2.h>
+
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -71,14 +73,20 @@ std::optional<Values> values_for(const Flag& flag, const YAML::Node& node) {
   const auto add = [&](const YAML::Node& item) {
     if (!item.IsScalar() || item.Scalar().find('\0') != std::string::npos)
       refuse("{} takes plain values; put text that has a colon or brackets in quotes", flag.name);
-    values.push_back(item.Scalar());
+    const std::string& text = values.emplace_back(item.Scalar());
+    if (!flag.takes_paths() || fs::exists(text)) return;
+    if (truth_of(item) || text == "None")
+      refuse("{} takes a path, and has {}; write null for none, or ./{}", flag.name, text, text);
+    if (contains(text, "$"))
+      refuse("a job file expands no variables; write the path out, or give {} on the command line",
+             flag.name);
   };
   if (!node.IsSequence()) add(node);
   for (size_t i = 0; node.IsSequence() && i < node.size(); ++i) add(node[i]);
   if (flag.name == "--split" || flag.name == "--prompt-tokens") return Values{join(values, ",")};
   if (values.size() != 1 && flag.arity != Flag::Arity::kList && !flag.repeats)
     refuse("{} takes one value, and has a list of {}", flag.name, values.size());
-  return values.empty() ? std::nullopt : std::optional(values);
+  return values.empty() ? std::nullopt : std::optional(flag.with_home_expanded(values));
 }
 
 [[noreturn]] void refuse_key(const FlagTable& table, const std::string& key) {
@@ -140,7 +148,7 @@ void add_job_file_flag(FlagTable& table) {
 // has, or else by whether they give a model's shape, as every GPT-NeoX job does.
 bool are_job_files(const FlagTable& table, const Values& paths) {
   int64_t only_ours = 0, only_theirs = 0;
-  bool has_shape = false;
+  bool has_shape = false, looks_ours = false;
   for (const std::string& path : paths) {
     for (const auto& item : read_mapping(path)) {
       std::string key = item.first.Scalar();
@@ -154,9 +162,15 @@ bool are_job_files(const FlagTable& table, const Values& paths) {
       only_ours += !is_theirs && (is_ours || is_trl_name(with_dashes(key)));
       only_theirs += is_theirs && !is_ours;
       has_shape |= key == "num_layers" || key == "hidden_size";
+      // GPT-NeoX reads only token files, and its precisions are blocks.
+      static const RE2 kRows(R"((?i).*\.(jsonl?|csv|parquet))");
+      looks_ours |=
+          is_ours && (key == "bf16" || key == "fp16" ||
+                      (key == "data_path" && RE2::FullMatch(item.second.Scalar(), kRows)));
     }
   }
   if (only_ours + only_theirs > 0 || has_shape) return only_ours > only_theirs;
+  if (looks_ours) return true;
   refuse(
       "{0} could hold Megalith's flags or GPT-NeoX's settings, whose defaults differ; give it as "
       "--config {0} or as --neox-config {0}",

@@ -108,6 +108,14 @@ ModelScores score_answers(const ScoredModel& model) {
       if (specs.size() > 1) fields[name] = value;
     }
   }
+  const auto has_none = [](const Attempt& each) { return each.score.fields["reward"].is_null(); };
+  if (const int64_t count = std::ranges::count_if(attempts, has_none); count > 0) {
+    warn_of("data-left-out",
+            "{} of {} got no reward, such as {}, and the mean leaves them out; give 0 to an answer "
+            "that should count as wrong",
+            human_count(count), count_of(std::ssize(attempts), "row"),
+            std::ranges::find_if(attempts, has_none)->score.place);
+  }
   constexpr const char* kFinishes[] = {"length", "end", "stop"};
   for (size_t i = 0; i < attempts.size(); ++i) {
     attempts[i].score.fields.update({{"completion", completions[i].text},
@@ -118,9 +126,9 @@ ModelScores score_answers(const ScoredModel& model) {
   if (const int64_t cut = std::ranges::count(completions, true, &Completion::is_truncated);
       cut > 0) {
     warn_of("text-cut",
-            "{} of {} from {} were cut short, and scored as they stood; raise --max-new-tokens, or "
+            "{} did not finish {} of {}, which count as they stand; raise --max-new-tokens, or "
             "add --stop",
-            human_count(cut), count_of(std::ssize(attempts), "answer"), config.load);
+            config.load, human_count(cut), count_of(std::ssize(attempts), "answer"));
   }
   return scores;
 }

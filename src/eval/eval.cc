@@ -111,8 +111,9 @@ ModelScores score_by_rows(const ScoredModel& model, std::span<const EvalRow> row
 
 // It is opened before the work, so that a path that cannot be written wastes none.
 void open_scores_file(const fs::path& path, std::optional<AtomicFile>& file) {
-  if (fs::exists(path) && (!fs::is_regular_file(path) ||
-                           (!fs::is_empty(path) && !peek_file(path).starts_with("{\"place\":"))))
+  if (fs::exists(path) && !fs::is_regular_file(path))
+    refuse("--scores-file {} is not a plain file; name a new file", path.string());
+  if (fs::exists(path) && !fs::is_empty(path) && !peek_file(path).starts_with("{\"place\":"))
     refuse("--scores-file {} holds something other than scores; name a new file", path.string());
   before_start([&] {
     make_folders(path.parent_path());

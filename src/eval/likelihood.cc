@@ -133,7 +133,8 @@ Example with_answer(const ScoredModel& model, const std::string& question,
 // With its choices listed, a question is answered by a letter.
 void show_choices(Question& question) {
   for (char letter = 'A'; std::string & choice : question.choices) {
-    question.text += fmt::format("\n{}. {}", letter, choice);
+    const std::string start = fmt::format("{}. ", letter);
+    question.text += "\n" + (choice.starts_with(start) ? choice : start + choice);
     choice = letter++;
   }
   question.text += "\nAnswer:";
@@ -156,7 +157,9 @@ ModelScores score_likelihoods(const ScoredModel& model, std::span<const EvalRow>
 }
 
 ModelScores score_choices(const ScoredModel& model, std::span<const EvalRow> rows) {
-  std::vector<Question> questions = read_questions(rows, model.config.data.examples);
+  std::vector<Question> questions;
+  for (const EvalRow& row : rows)
+    questions.push_back(read_question(row, model.config.data.examples));
   if (model.config.shows_choices) std::ranges::for_each(questions, show_choices);
   const std::vector<Candidates> all = score_rows(model, rows, [&](size_t row, Fields&) {
     const Question& question = questions[row];

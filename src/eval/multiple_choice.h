@@ -14,7 +14,10 @@ struct Question {
 
 bool has_choices(const Values& field_names);
 
-// All the rows name their right choice in one way: by its label, its text or its number.
-std::vector<Question> read_questions(std::span<const EvalRow> rows, const ExampleRules& rules);
+// Sets each row's `right_choice`. All must name it in one way: by its label, its text or its
+// number. Only a whole file shows which, so this comes before any rows are picked.
+void find_right_choices(std::span<EvalRow> rows, const ExampleRules& rules);
+
+Question read_question(const EvalRow& row, const ExampleRules& rules);
 
 }  // namespace megalith

@@ -82,6 +82,7 @@ std::vector<EvalRow> read_eval_rows(const ScoredModel& model) {
                         {raw.on_one_line(), raw.line}});
       }
     }
+    if (config.task == EvalTask::kMultipleChoice) find_right_choices(rows, config.data.examples);
     const std::vector<uint8_t> split_of = assign_splits(
         std::ssize(rows), shares, config.data.examples.holdout.value_or(Holdout::kSpread));
     for (size_t i = 0; i < rows.size(); ++i) {
@@ -109,8 +110,14 @@ EvalTask detect_task(const EvalConfig& config) {
   if ((!reader->is_table() && !reader->is_json()) || !reader->read(first.raw))
     return EvalTask::kLoss;
   try {
-    const Values names =
-        Fields::of_row(first.raw, data.examples.ignored_fields).names(/*with_empty=*/false);
+    const Fields row = Fields::of_row(first.raw, data.examples.ignored_fields);
+    // An empty choice is a fault of the row, but an empty list means that it is no question.
+    Values names = row.keys();
+    std::erase_if(names, [&](const std::string& name) {
+      return is_one_of(name, {"choices", "options", "endings", "chosen", "rejected",
+                              "rejected_response"}) &&
+             !row.has_value(name);
+    });
     return has_choices(names) ? EvalTask::kMultipleChoice
            : has_preference(names) && data.examples.completion_key.empty() ? EvalTask::kPreference
                                                                            : EvalTask::kLoss;

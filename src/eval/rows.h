@@ -10,6 +10,7 @@ namespace megalith {
 struct EvalRow {
   std::string place;  // "FILE, line 12"
   RawRow raw;         // Strict JSON, on one line.
+  size_t right_choice = 0;
 
   // Runs `read` on its fields, and names the row in any error.
   template <typename Read>

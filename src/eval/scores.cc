@@ -34,8 +34,11 @@ Estimate estimate(std::span<const ModelScores> models, const std::string& name, 
 
 int64_t scored_rows(std::span<const ModelScores> models) {
   int64_t count = 0;
-  for (size_t row = 0; row < models[0].rows.size(); ++row)
-    count += !models.front().rows[row].fields.empty() && !models.back().rows[row].fields.empty();
+  for (size_t row = 0; row < models[0].rows.size(); ++row) {
+    count += std::ranges::all_of(models, [&](const ModelScores& scores) {
+      return scores.rows[row].fields.value(scores.averaged[0], OrderedJson()).is_number();
+    });
+  }
   return count;
 }
 
@@ -71,7 +74,7 @@ OrderedJson scores_json(std::span<const ModelScores> models) {
   json["compare"] = of_model(1);
   OrderedJson difference = OrderedJson::object();
   add_means(models, 0, 1, difference);
-  if (json.contains("loss"))
+  if (json.contains("loss") && json["tokens"] == json["compare"]["tokens"])
     difference["loss"] = json["loss"].get<double>() - json["compare"]["loss"].get<double>();
   json["difference"] = difference;
   return json;

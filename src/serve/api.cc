@@ -18,7 +18,7 @@ constexpr int kClientGone = 499;  // As nginx logs it.
 constexpr std::string_view kModelPath = "/v1/models/";
 
 // The log never holds a prompt or an answer.
-void log_request(const HttpRequest& request, int status, std::string_view details) {
+void log_request(const IncomingRequest& request, int status, std::string_view details) {
   info("{:.10} {:.80} {} {}", request.method, request.path, status, details);
 }
 
@@ -33,7 +33,7 @@ ApiError caught_api_error() {
   }
 }
 
-HttpReply caught_reply(const HttpRequest& request) {
+HttpReply caught_reply(const IncomingRequest& request) {
   const ApiError error = caught_api_error();
   // What is wrong with a request may quote its text.
   log_request(request, error.status, error.status == 400 ? "a bad request" : error.message);
@@ -54,7 +54,7 @@ class Permit {
 // A completion on its way to a client. However it ends, its place in the engine is freed.
 class Delivery {
  public:
-  Delivery(const HttpRequest& http, ApiRequest request, const ServedModel& model)
+  Delivery(const IncomingRequest& http, ApiRequest request, const ServedModel& model)
       : http_(http),
         ticket_(std::make_shared<Ticket>(std::move(request), model)),
         writer_(ticket_->request(), model) {}
@@ -97,7 +97,7 @@ class Delivery {
                             writer_.completion_tokens(), clock_.seconds()));
   }
 
-  const HttpRequest& http_;
+  const IncomingRequest& http_;
   std::shared_ptr<Ticket> ticket_;
   ReplyWriter writer_;
   std::vector<ChoiceUpdate> updates_;
@@ -126,7 +126,7 @@ Api::Api(const ServedModel& model, Scheduler& scheduler, std::string key, int64_
       started_(std::time(nullptr)),
       tokenizer_info_(tokenizer_info(model)) {}
 
-void Api::check_caller(const HttpRequest& request) const {
+void Api::check_caller(const IncomingRequest& request) const {
   if (key_.empty()) {
     // Any web page can make a browser call a loopback address, by the page's own name if its DNS
     // says so.
@@ -147,7 +147,7 @@ void Api::check_caller(const HttpRequest& request) const {
   }
 }
 
-std::optional<HttpReply> Api::screen(const HttpRequest& request) const try {
+std::optional<HttpReply> Api::screen(const IncomingRequest& request) const try {
   if (request.path != "/health") check_caller(request);
   const std::string_view method = method_for(request.path);
   if (method.empty())
@@ -171,7 +171,7 @@ Json Api::model_json() const {
           {"max_model_len", model_.context}};
 }
 
-HttpReply Api::complete(const HttpRequest& request, bool is_chat) {
+HttpReply Api::complete(const IncomingRequest& request, bool is_chat) {
   const auto read = [&] {
     const Permit permit(parsers_);
     return (is_chat ? read_chat_request : read_completion_request)(request.body, model_);
@@ -185,7 +185,7 @@ HttpReply Api::complete(const HttpRequest& request, bool is_chat) {
   return {.body = delivery->whole()};
 }
 
-HttpReply Api::answer(const HttpRequest& request) try {
+HttpReply Api::answer(const IncomingRequest& request) try {
   const std::string& path = request.path;
   const auto reply = [](const Json& json) { return HttpReply{.body = dump_json(json)}; };
   if (path.starts_with(kModelPath)) {

@@ -15,12 +15,12 @@ class Api {
   // Without a key, it answers only programs on this machine.
   Api(const ServedModel& model, Scheduler& scheduler, std::string key, int64_t body_bytes);
 
-  std::optional<HttpReply> screen(const HttpRequest& request) const;
-  HttpReply answer(const HttpRequest& request);
+  std::optional<HttpReply> screen(const IncomingRequest& request) const;
+  HttpReply answer(const IncomingRequest& request);
 
  private:
-  void check_caller(const HttpRequest& request) const;
-  HttpReply complete(const HttpRequest& request, bool is_chat);
+  void check_caller(const IncomingRequest& request) const;
+  HttpReply complete(const IncomingRequest& request, bool is_chat);
   Json model_json() const;
 
   const ServedModel& model_;

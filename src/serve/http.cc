@@ -49,12 +49,12 @@ int socket_of(MHD_Connection* connection) {
 
 }  // namespace
 
-std::optional<std::string_view> HttpRequest::header(const char* name) const {
+std::optional<std::string_view> IncomingRequest::header(const char* name) const {
   const char* value = MHD_lookup_connection_value(connection_, MHD_HEADER_KIND, name);
   return value ? std::optional<std::string_view>(value) : std::nullopt;
 }
 
-bool HttpRequest::client_is_gone() const {
+bool IncomingRequest::client_is_gone() const {
   pollfd end{socket_of(connection_), POLLRDHUP};
   return poll(&end, 1, 0) > 0;
 }
@@ -68,7 +68,7 @@ struct HttpServer::Connection {
   bool is_closed = false, is_answering = false;
 
   // Only the connection's own thread uses these.
-  std::optional<HttpRequest> request;
+  std::optional<IncomingRequest> request;
   std::optional<HttpReply> reply;
   size_t sent = 0;  // Of the events in the reply's body.
 
@@ -112,7 +112,7 @@ struct HttpCallbacks {
     const HttpHandlers& handlers = state.server.handlers_;
     const int64_t limit = state.server.limits_.body_bytes;
     if (!state.request) {
-      HttpRequest& request = state.request.emplace(connection);
+      IncomingRequest& request = state.request.emplace(connection);
       request.method = method;
       request.path = path;
       request.is_too_large = parse_integer(request.header("Content-Length").value_or("0")) > limit;
@@ -120,7 +120,7 @@ struct HttpCallbacks {
       // Most clients send the whole body before they read, and would miss an earlier reply.
       return state.reply && request.header("Expect") ? send(connection) : MHD_YES;
     }
-    HttpRequest& request = *state.request;
+    IncomingRequest& request = *state.request;
     if (const size_t count = std::exchange(*size, 0); count > 0) {
       if (!state.reply && int64_t(request.body.size() + count) > limit) {
         request.is_too_large = true;

@@ -30,9 +30,9 @@ struct HttpLimits {
   double idle_seconds = 60;
 };
 
-class HttpRequest {
+class IncomingRequest {
  public:
-  explicit HttpRequest(MHD_Connection* connection) : connection_(connection) {}
+  explicit IncomingRequest(MHD_Connection* connection) : connection_(connection) {}
 
   std::optional<std::string_view> header(const char* name) const;
   bool client_is_gone() const;
@@ -54,9 +54,9 @@ struct HttpReply {
 // These run on the connections' threads, and must not throw.
 struct HttpHandlers {
   // Sees the headers alone. If it gives a reply, the body is thrown away as it arrives.
-  std::function<std::optional<HttpReply>(const HttpRequest&)> screen;
+  std::function<std::optional<HttpReply>(const IncomingRequest&)> screen;
   // The request lives until its reply has been sent or abandoned.
-  std::function<HttpReply(const HttpRequest&)> answer;
+  std::function<HttpReply(const IncomingRequest&)> answer;
 };
 
 class HttpServer {

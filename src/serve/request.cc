@@ -186,6 +186,16 @@ Chat read_chat(std::string_view text, bool with_tools) try {
   refuse("the messages are too large for a chat template; shorten them");
 }
 
+std::vector<int32_t> chat_prompt(const Chat& chat, const ServedModel& model) try {
+  return model.chat.value().prompt(chat);
+} catch (const Error& error) {
+  // A client has no flags, and can leave a field out itself.
+  const std::string_view message = error.what();
+  const size_t flag = message.rfind(" by --ignore-fields");
+  if (flag == message.npos) throw;
+  refuse("{}", message.substr(0, flag));
+}
+
 // "" for any tool, or nothing if the model is free to call none.
 std::optional<std::string> forced_tool(const Json& choice, const Json& tools) {
   if (choice.is_null() || choice == "auto" || choice == "none") return std::nullopt;
@@ -254,7 +264,7 @@ ApiRequest read_chat_request(std::string_view text, const ServedModel& model) {
   const Json& choice = body.take("tool_choice");
   const std::optional<std::string> forced = forced_tool(choice, body.take("tools"));
   Chat chat = read_chat(text, /*with_tools=*/choice != "none");
-  request.prompts = {model.chat->prompt(chat)};
+  request.prompts = {chat_prompt(chat, model)};
   if (const jinja::Value* tools = chat.variables.find("tools"); tools && tools->as_list())
     prepare_calls(*tools, forced, model, request);
   return finished(std::move(request), body, model);
@@ -262,12 +272,18 @@ ApiRequest read_chat_request(std::string_view text, const ServedModel& model) {
 
 Json tokenize(std::string_view text, const ServedModel& model) {
   Body body(text, model);
-  const Json& prompt = body.take("prompt");
-  if (!prompt.is_string()) refuse("there is no \"prompt\"; give the text to tokenise");
-  const auto& words = prompt.get_ref<const std::string&>();
-  const std::vector<int32_t> ids = body.flag("add_special_tokens", true)
-                                       ? model.verbatim.encode_prompt(words)
-                                       : model.verbatim.encode(words);
+  std::vector<int32_t> ids;
+  if (body.take("messages").is_array()) {
+    if (!model.chat) refuse("{}", model.why_no_chat);
+    for (const char* key : {"tools", "chat_template_kwargs"}) body.take(key);
+    ids = chat_prompt(read_chat(text, /*with_tools=*/true), model);
+  } else {
+    const Json& prompt = body.take("prompt");
+    if (!prompt.is_string()) refuse(R"(there is no "prompt"; give a text there, or "messages")");
+    const auto& words = prompt.get_ref<const std::string&>();
+    ids = body.flag("add_special_tokens", true) ? model.verbatim.encode_prompt(words)
+                                                : model.verbatim.encode(words);
+  }
   body.refuse_the_rest();
   return {{"tokens", ids}, {"count", ids.size()}, {"max_model_len", model.context}};
 }

@@ -128,8 +128,8 @@ int serve(ServeConfig config, const Settings& typed,
   const std::string url = listening.url + "/v1";
   catch_interrupts("\nstopping; a second Ctrl-C drops the requests that are running\n");
   HttpServer server(std::move(listening), config.limits,
-                    {[&](const HttpRequest& request) { return api.screen(request); },
-                     [&](const HttpRequest& request) { return api.answer(request); }});
+                    {[&](const IncomingRequest& request) { return api.screen(request); },
+                     [&](const IncomingRequest& request) { return api.answer(request); }});
   on_ready(url, served.name);
   run_engine(scheduler, server);
   return interrupt_signal();

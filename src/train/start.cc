@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "params/initializer.h"
-#include "train/job/foreign_run.h"
+#include "train/resume/foreign_run.h"
 
 namespace megalith {
 namespace {

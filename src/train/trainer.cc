@@ -6,12 +6,12 @@
 #include "base/os/job_clock.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
-#include "train/job/stored_paths.h"
 #include "train/metrics/mlperf_log.h"
 #include "train/metrics/profiler.h"
 #include "train/metrics/reporter.h"
 #include "train/objective/objective.h"
 #include "train/preflight.h"
+#include "train/resume/stored_paths.h"
 #include "train/start.h"
 
 namespace megalith {

@@ -30,8 +30,9 @@ void questions(std::string_view input) {
   std::vector<EvalRow> rows;
   for (const std::string_view part : parts_of(input))
     rows.push_back({"a row", {std::string(part)}});
-  for (const Question& question : read_questions(rows, {}))
-    MEGALITH_CHECK(question.right < question.choices.size());
+  find_right_choices(rows, {});
+  for (const EvalRow& row : rows)
+    MEGALITH_CHECK(row.right_choice < read_question(row, {}).choices.size());
 }
 
 }  // namespace megalith::fuzz

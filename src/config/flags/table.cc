@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "base/error.h"
+#include "base/os/environment.h"
 #include "base/strings.h"
 
 namespace megalith {
@@ -50,6 +51,20 @@ double real_value(const std::string& flag, const std::string& text, Range range)
   if (!value) refuse("{} takes a number, such as 0.5 or 3e-4, and got '{}'", flag, text);
   check_range(flag, text, *value, range);
   return *value;
+}
+
+bool Flag::takes_paths() const {
+  return name.ends_with("-path") || name.ends_with("config") || name == "--chat-template" ||
+         std::ranges::count(words_of("FILE DIR PATH MODEL"), value_name) > 0;
+}
+
+Values Flag::with_home_expanded(Values values) const {
+  const auto home = text_variable(current_environment(), "HOME");
+  for (std::string& value : values) {
+    if (home && takes_paths() && (value == "~" || value.starts_with("~/")))
+      value.replace(0, 1, *home);
+  }
+  return values;
 }
 
 Flag& FlagAdder::add_custom(std::string name, Flag::Arity arity, std::string value_name,

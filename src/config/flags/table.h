@@ -45,6 +45,10 @@ struct Flag {
   std::string topic;     // Shared by flags that set the same thing in different ways.
   bool repeats = false;  // Each use appends a value; otherwise the last use wins.
 
+  bool takes_paths() const;
+  // Expands a leading "~" in paths. No shell has done so in `--save=~/out` or in a job file.
+  Values with_home_expanded(Values values) const;
+
   Flag& alias(std::string other) {
     aliases.push_back(std::move(other));
     return *this;

@@ -12,12 +12,12 @@
 #include "io/whole_file.h"
 #include "train/job/disk_forecast.h"
 #include "train/job/fingerprint.h"
-#include "train/job/foreign_run.h"
-#include "train/job/same_run.h"
-#include "train/job/stored_paths.h"
 #include "train/job/tuning.h"
 #include "train/job/untrained_tokens.h"
 #include "train/objective/dpo.h"
+#include "train/resume/foreign_run.h"
+#include "train/resume/same_run.h"
+#include "train/resume/stored_paths.h"
 
 namespace megalith {
 namespace {

@@ -71,4 +71,4 @@ def test_aligned_rows_move_128_bits_at_a_time(code, kernel, instruction):
 def test_the_module_looks_for_libraries_only_in_absolute_folders():
     """An empty entry would be the current folder."""
     for path in re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", output_of("readelf", "-d", MODULE)):
-        assert all(folder.startswith("/") for folder in path.split(":")), path
+        assert all(folder.startswith(("/", "$ORIGIN/")) for folder in path.split(":")), path

@@ -86,6 +86,8 @@ def test_text_stays_text_in_other_commands(megalith, write, checkpoint):
         ("num_layers: 3", "set twice"),
         ("learning_rate: 1e-4", "use --lr"),
         ("gradient_accumulation_steps: 4", "use --global-batch-size"),
+        ("tensorboard_dir: /scratch/$USER", "expands no variables"),
+        ("tensorboard_dir: None", "write null"),
         ("config: job.yaml", "cannot name another"),
     ],
 )
@@ -97,6 +99,17 @@ def test_a_file_that_either_could_read_must_be_named(megalith, write):
     message = megalith.error("train", write("data_path: text.txt\ntrain_iters: 1\nlr: 0.1"))
     assert "--config job.yaml or as --neox-config job.yaml" in message
     megalith("train", "--config", "job.yaml", "--no-save")
+    megalith("train", write("data_path: text.txt\nbf16: true\ntrain_iters: 1"), "--dry-run")
+    message = megalith.error("train", "--data-path", "text.txt", "job.yaml")
+    assert "job.yaml would be read as a value of --data-path" in message
+
+
+def test_a_tilde_is_the_home_folder(megalith, write):
+    job = write("data-path: ~/text.txt\nmetrics-file: ~/metrics\nepochs: 1")
+    printed = megalith(
+        "train", job, "--save=~/out", "--print-config", env={"HOME": str(megalith.folder)}
+    ).stdout
+    assert all(f"{megalith.folder}/{name}" in printed for name in ("text.txt", "metrics", "out"))
 
 
 def test_trls_flags_and_files_get_our_names(megalith, write):

@@ -99,6 +99,10 @@ def test_every_form_of_multiple_choice_scores_alike(megalith):
             lambda c, r: {"choices": {"text": c, "label": ["1", "2", "3"]}, "answerKey": str(r + 1)}
         ),
         each(lambda c, r: {"options": dict(zip("ABC", c, strict=True)), "answer_idx": "ABC"[r]}),
+        each(lambda c, r: {**{f"Option {k}": c[i] for i, k in enumerate("ABC")}, "gold": "ABC"[r]}),
+        each(
+            lambda c, r: {**{f"choice{i + 1}": c[i] for i in range(3)}, "choice4": None, "label": r}
+        ),
         table,
     ]:
         _, found = evaluate(megalith, data, name="rows.csv" if data is table else "rows.jsonl")
@@ -122,7 +126,16 @@ def test_an_unclear_answer_is_refused_with_its_row(megalith):
         megalith, questions("1", "2")
     )
     assert "rows.jsonl, line 2" in refusal(megalith, questions(0, 3))
-    assert [row["right_choice"] for row in evaluate(megalith, questions(1, 2))[1]] == [1, 2]
+    assert "as letters" in refusal(megalith, questions(1, 2))
+    for gap in ({"C": ""}, {"C": None}, {}):
+        row = {"question": "?", "A": "x", "B": "y", **gap, "D": "w", "answer": 2}
+        assert "line 1: choice C is empty" in refusal(megalith, [row])
+
+
+def test_a_sample_keeps_the_answers_of_the_whole_file(megalith):
+    data = [{"question": "?", "choices": ["x", "y", "z"], "answer": n} for n in (1, 2, 3)]
+    _, scores = evaluate(megalith, data, "--max-rows", 2)
+    assert [row["right_choice"] for row in scores] == [0, 1]
 
 
 def test_preferences_go_by_the_likelihoods_of_their_answers(megalith):

@@ -119,6 +119,12 @@ def test_errors_carry_their_cause():
     with pytest.raises(package.MegalithError) as failed:
         package.train(**TINY, lr=1e30, clip_grad=0, no_save=True)
     assert (failed.value.kind, failed.value.status) == ("non-finite-loss", 1)
+    with pytest.raises(package.MegalithError, match=r"^--packing .* --no-packing"):
+        package.train(**TINY, packing=False, report_to="none")
+    with pytest.raises(package.MegalithError, match=r"^row 1: choice B is empty"):
+        package.evaluate(
+            load="base", data_path=[{"question": "?", "A": "x", "B": float("nan"), "answer": "A"}]
+        )
     with pytest.raises(package.MegalithError, match="no model"):
         package.serve()
 
@@ -155,7 +161,7 @@ def test_a_reward_that_raises_is_the_cause_and_the_work_is_saved(megalith):
         return map(len, completions)
 
     scored = []
-    with pytest.raises(package.MegalithError) as failed:
+    with pytest.raises(package.MegalithError, match="the reward reward raised KeyError") as failed:
         package.train(**GRPO, data_path=PAIRS, reward=reward, train_iters=5, save="run")
     assert isinstance(failed.value.__cause__, KeyError)
     assert saved(megalith.folder / "run") == [1]
@@ -169,12 +175,22 @@ def test_the_other_commands(megalith):
         load="base", data_path=PAIRS, max_new_tokens=1, reward=lambda n, **_: n
     )
     assert scores["reward"] == 7.5
+
+    async def of_two_rows(n, **_):
+        return [each if each < 2 else None for each in n]
+
+    scores = package.evaluate(
+        load="base", data_path=PAIRS, max_new_tokens=1, reward=of_two_rows, bf16=False
+    )
+    assert (scores["reward"], scores["rows"]) == (0.5, 2)
     prompts = ["--help\n[a,b]", [{"role": "user", "content": "Hi"}], PAIRS[3]]
     results = package.generate(
         prompts, load="base", max_new_tokens=4, temperature=0, stop=["--json", "[x]"]
     )
     assert (results[0]["prompt_tokens"], results[2]["row"]) == (13, PAIRS[3])
     assert package.generate(PAIRS[3], load="base", max_new_tokens=1)[0]["row"] == PAIRS[3]
+    (alone,) = package.generate(prompts[1], load="base", max_new_tokens=4, temperature=0)
+    assert alone["text"] == results[1]["text"]
     with package.serve(load="base", port=0, api_key="k") as server:
         body = json.dumps({"messages": prompts[1], "max_tokens": 4, "temperature": 0}).encode()
         request = urllib.request.Request(

@@ -303,3 +303,8 @@ def test_an_adapter_is_served_as_it_is(home, flags):
     with serving(home, "--load", load, *flags) as server:
         for _ in range(2):
             assert text_of(server.complete(prompt="The mill stands")) == expected["text"]
+
+
+def test_a_chat_is_tokenised_as_it_is_asked(server):
+    usage = server.ask("/v1/chat/completions", {"messages": HI, "max_tokens": 1})["usage"]
+    assert server.ask("/tokenize", {"messages": HI})["count"] == usage["prompt_tokens"]

@@ -102,6 +102,13 @@ bool Fields::is_taken(std::string_view name) const {
   return index && taken_[*index];
 }
 
+std::vector<std::string> Fields::keys() const {
+  std::vector<std::string> keys;
+  std::ranges::copy_if(dict_.keys, std::back_inserter(keys),
+                       [&](const std::string& key) { return !has_name(ignored_, key); });
+  return keys;
+}
+
 std::vector<std::string> Fields::names(bool with_empty) const {
   std::vector<std::string> names;
   for (size_t i = 0; i < dict_.keys.size(); ++i) {

@@ -33,6 +33,7 @@ class Fields {
   bool has_null(std::string_view name) const;
   bool is_taken(std::string_view name) const;
 
+  std::vector<std::string> keys() const;  // With the null fields.
   std::vector<std::string> names(bool with_empty = true) const;
   std::vector<std::string> taken() const;
   std::vector<std::string> untaken() const;  // Only those that have a value.

@@ -1,4 +1,4 @@
-#include "train/job/same_run.h"
+#include "train/resume/same_run.h"
 
 #include "base/log.h"
 #include "base/os/environment.h"

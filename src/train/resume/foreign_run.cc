@@ -1,4 +1,4 @@
-#include "train/job/foreign_run.h"
+#include "train/resume/foreign_run.h"
 
 #include "base/log.h"
 #include "base/strings.h"

@@ -1,4 +1,4 @@
-#include "train/job/stored_paths.h"
+#include "train/resume/stored_paths.h"
 
 #include <charconv>
 
