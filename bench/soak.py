@@ -101,7 +101,11 @@ def flips(run: Run, count: int) -> str:
             damaged = bytearray(whole)
             damaged[bit // 8] ^= 1 << bit % 8
             path.write_bytes(damaged)
-            if run.start("--exit-interval", "1").wait() != 2 or path.name not in run.log:
+            # A run in its own folder would go back to the checkpoint before.
+            if (
+                run.start("--load", str(path.parent), "--exit-interval", "1").wait() != 2
+                or path.name not in run.log
+            ):
                 sys.exit(f"bit {bit} of {path.name} went unnoticed:\n{run.log}")
         path.write_bytes(whole)
     return f"{count} flipped bits in each of {len(files)} files: all refused, with the file's name"

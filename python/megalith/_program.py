@@ -67,7 +67,7 @@ def words_of(name: str, value: object) -> list[str]:
     values = [str(item) for item in value]
     if name in REPEATED_FLAGS:
         return [f"{flag}={item}" for item in values]
-    if name in ("split", "prompt_tokens"):
+    if name in ("split", "prompt_tokens", "phase_transition_iterations"):
         return [f"{flag}={','.join(values)}"]
     return [flag, *values] if values else []
 

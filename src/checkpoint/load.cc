@@ -215,7 +215,7 @@ fs::path Checkpoint::side_file(const std::string& name) const {
 }
 
 Weights Checkpoint::weights(const ParamTable& table, Partition rank) const {
-  if (source_.manifest) verify_files(folder(), *source_.manifest, "model", rank);
+  if (source_.manifest && !is_verified_) verify_files(folder(), *source_.manifest, "model", rank);
   if (source_.base_manifest)
     verify_files(source_.base_folder, *source_.base_manifest, "model", rank);
   return unchecked_weights(table);
@@ -249,7 +249,7 @@ std::map<Role, Weights> Checkpoint::optimizer_state(const ModelSpec& spec, const
     not_loaded("{} has no optimizer state to resume from; add --finetune to take only its weights",
                folder().string());
   }
-  verify_files(folder(), manifest().value(), "optimizer", rank);
+  if (!is_verified_) verify_files(folder(), manifest().value(), "optimizer", rank);
   TensorMatcher matcher(weights_in(*path), *path, spec, table);
   std::map<Role, Weights> state;
   for (const auto& [role, prefix] : saved_state(table, matcher.has("master.tokens.weight"))) {

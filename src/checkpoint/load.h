@@ -55,6 +55,9 @@ class Checkpoint {
   std::map<Role, Weights> optimizer_state(const ModelSpec& spec, const ParamTable& table,
                                           Partition rank = {}) const;
 
+  // Its own files have matched their checksums, so loading need not read them twice.
+  void set_verified() { is_verified_ = true; }
+
   // The seed is for new adapters.
   void load_weights(const Model& model, uint32_t seed = 0) const;
   // Loads the weights, their fp32 master weights and Adam's moments. Requires a manifest.
@@ -62,6 +65,7 @@ class Checkpoint {
 
  private:
   Source source_;
+  bool is_verified_ = false;
 };
 
 // A parameter whose LazyTensor is empty is initialised from `seed`.

@@ -61,6 +61,8 @@ class RunCommand final : public Command {
   }
 
   int run(const Settings&) override {
+    if (launch_.fewest_nodes)
+      refuse("only `train` takes --nnodes MIN:MAX; give one number, or use torchrun");
     const Program program = find_program(command_);
     ProcessRole role = choose_role(launch_, current_environment(), [] { return 1; });
     if (std::holds_alternative<Alone>(role)) role = lone_node(launch_);

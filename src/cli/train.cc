@@ -38,6 +38,7 @@ std::string_view stop_reason(const Job& job, const Outcome& outcome) {
   if (outcome.reached_target) return "target";
   if (outcome.iteration >= job.recipe.iterations) return "last-step";
   if (outcome.signal) return "signal";
+  if (config.phase_transitions.contains(outcome.iteration)) return "phase-transition";
   return config.exit_interval && outcome.iteration % *config.exit_interval == 0 ? "exit-interval"
                                                                                 : "time-limit";
 }
@@ -74,7 +75,8 @@ class TrainCommand final : public Command {
     const auto rank = [&](World& world, Backend& backend) {
       return run_rank(settings, world, backend);
     };
-    return launch_ranks(config_.launch, config_.common, rank, config_.save);
+    return launch_ranks(config_.launch, config_.common, rank, config_.save,
+                        [&](int ranks) { return can_share(config_, ranks); });
   }
 
  private:

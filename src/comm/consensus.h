@@ -27,6 +27,8 @@ class Consensus {
     vote();
   }
 
+  World& world() const { return world_; }
+
   // The stop signal that any rank had received by the last vote, or 0.
   int signal() const;
 

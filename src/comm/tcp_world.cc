@@ -21,6 +21,37 @@ Channel call_coordinator(Rendezvous rendezvous, const Coordinator* ours) {
   return find_coordinator(rendezvous);
 }
 
+std::vector<std::string> gather_texts(Group& host, const std::string& text) {
+  const auto all_gather = [&](auto& parts) {
+    const auto bytes = int64_t(std::span(parts).size_bytes());
+    host.run(collective::AllGather{Tensor::on_host(parts.data(), DType::kU8, bytes)});
+  };
+  std::vector<size_t> sizes(host.size(), text.size());
+  all_gather(sizes);
+  const size_t longest = std::ranges::max(sizes);
+  std::string padded(longest * host.size(), '\0');
+  padded.replace(longest * host.rank(), text.size(), text);
+  all_gather(padded);
+
+  std::vector<std::string> texts;
+  texts.reserve(sizes.size());
+  for (const size_t size : sizes) texts.push_back(padded.substr(longest * texts.size(), size));
+  return texts;
+}
+
+class BackgroundWorld final : public DryWorld {
+ public:
+  explicit BackgroundWorld(std::unique_ptr<Group> host) : group_(std::move(host)) {}
+
+  Group& host() override { return *group_; }
+  std::vector<std::string> gather(const std::string& text) override {
+    return gather_texts(*group_, text);
+  }
+
+ private:
+  std::unique_ptr<Group> group_;
+};
+
 }  // namespace
 
 TcpWorld::TcpWorld(Rendezvous rendezvous)
@@ -54,22 +85,18 @@ std::unique_ptr<Group> TcpWorld::make_group(std::string_view name, const std::ve
                                      : make_staged_group(links, heartbeat_, device);
 }
 
-std::vector<std::string> TcpWorld::gather(const std::string& text) {
-  const auto all_gather = [&](auto& parts) {
-    const auto bytes = int64_t(std::span(parts).size_bytes());
-    host_->run(collective::AllGather{Tensor::on_host(parts.data(), DType::kU8, bytes)});
-  };
-  std::vector<size_t> sizes(size(), text.size());
-  all_gather(sizes);
-  const size_t longest = std::ranges::max(sizes);
-  std::string padded(longest * size(), '\0');
-  padded.replace(longest * rank(), text.size(), text);
-  all_gather(padded);
+std::unique_ptr<World> TcpWorld::for_background(std::string_view name) {
+  std::vector<int> everyone(size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  Membership membership = register_group(name, everyone);
+  membership.is_background = true;
+  const Heartbeat::Waiting waiting(heartbeat_, fmt::format("the making of the {} group", name));
+  return std::make_unique<BackgroundWorld>(
+      make_host_group(link(std::move(membership)), heartbeat_));
+}
 
-  std::vector<std::string> texts;
-  texts.reserve(sizes.size());
-  for (const size_t size : sizes) texts.push_back(padded.substr(longest * texts.size(), size));
-  return texts;
+std::vector<std::string> TcpWorld::gather(const std::string& text) {
+  return gather_texts(*host_, text);
 }
 
 Membership TcpWorld::register_group(std::string_view name, const std::vector<int>& members) {

@@ -25,6 +25,7 @@ class TcpWorld final : public World {
   Group& host() override { return *host_; }
   std::unique_ptr<Group> make_group(std::string_view name, const std::vector<int>& members,
                                     Backend& device) override;
+  std::unique_ptr<World> for_background(std::string_view name) override;
   std::vector<std::string> gather(const std::string& text) override;
   void note_step(int64_t step) override { heartbeat_.note_step(step); }
   [[noreturn]] void abort_job(const Error& error) override { heartbeat_.abort_job(error); }

@@ -23,6 +23,10 @@ class World {
   virtual std::unique_ptr<Group> make_group(std::string_view name, const std::vector<int>& members,
                                             Backend& device) = 0;
 
+  // The same ranks with a host group of their own, for one other thread. Every rank calls this. It
+  // makes no groups, and must not outlive this world.
+  virtual std::unique_ptr<World> for_background(std::string_view name) = 0;
+
   // All-gathers one string from each rank. It is meant for small, infrequent messages.
   virtual std::vector<std::string> gather(const std::string& text) = 0;
 
@@ -45,6 +49,9 @@ class DryWorld : public World {
                                     Backend&) override {
     const auto index = std::ranges::find(members, rank()) - members.begin();
     return std::make_unique<DryGroup>(Partition{int(index), int(members.size())});
+  }
+  std::unique_ptr<World> for_background(std::string_view) override {
+    return std::make_unique<DryWorld>(host_.place());
   }
   std::vector<std::string> gather(const std::string& text) override {
     return std::vector<std::string>(size(), text);

@@ -83,7 +83,8 @@ std::optional<Values> values_for(const Flag& flag, const YAML::Node& node) {
   };
   if (!node.IsSequence()) add(node);
   for (size_t i = 0; node.IsSequence() && i < node.size(); ++i) add(node[i]);
-  if (flag.name == "--split" || flag.name == "--prompt-tokens") return Values{join(values, ",")};
+  if (flag.name == "--split" || flag.name == "--prompt-tokens" || flag.value_name == "N,N")
+    return Values{join(values, ",")};
   if (values.size() != 1 && flag.arity != Flag::Arity::kList && !flag.repeats)
     refuse("{} takes one value, and has a list of {}", flag.name, values.size());
   return values.empty() ? std::nullopt : std::optional(flag.with_home_expanded(values));
@@ -148,7 +149,7 @@ void add_job_file_flag(FlagTable& table) {
 // has, or else by whether they give a model's shape, as every GPT-NeoX job does.
 bool are_job_files(const FlagTable& table, const Values& paths) {
   int64_t only_ours = 0, only_theirs = 0;
-  bool has_shape = false, looks_ours = false;
+  bool has_shape = false, looks_ours = false, has_shared_key = false;
   for (const std::string& path : paths) {
     for (const auto& item : read_mapping(path)) {
       std::string key = item.first.Scalar();
@@ -161,6 +162,7 @@ bool are_job_files(const FlagTable& table, const Values& paths) {
       // A key that neither has, such as one of TRL's, gets the better answer from our own reader.
       only_ours += !is_theirs && (is_ours || is_trl_name(with_dashes(key)));
       only_theirs += is_theirs && !is_ours;
+      has_shared_key |= is_ours && is_theirs;
       has_shape |= key == "num_layers" || key == "hidden_size";
       // GPT-NeoX reads only token files, and its precisions are blocks.
       static const RE2 kRows(R"((?i).*\.(jsonl?|csv|parquet))");
@@ -171,6 +173,7 @@ bool are_job_files(const FlagTable& table, const Values& paths) {
   }
   if (only_ours + only_theirs > 0 || has_shape) return only_ours > only_theirs;
   if (looks_ours) return true;
+  if (!has_shared_key) return false;  // GPT-NeoX's reader will say what is wrong with it.
   refuse(
       "{0} could hold Megalith's flags or GPT-NeoX's settings, whose defaults differ; give it as "
       "--config {0} or as --neox-config {0}",

@@ -131,12 +131,6 @@ LrSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
   }
   lr.warmup = c.warmup_fraction ? *c.warmup_fraction * lr.end : warmup.value_or(0);
   if (lr.min_lr > lr.peak) refuse("--min-lr {} is above --lr {}; lower it", lr.min_lr, lr.peak);
-  if (lr.warmup > lr.end) {
-    warn_of("doubtful-setting",
-            "the warm-up ({} samples) outlasts the decay ({}), so the learning rate never falls "
-            "from --lr",
-            lr.warmup, lr.end);
-  }
 
   const auto final_decay = in_samples(c.final_decay_length, "--lr-wsd-decay", recipe);
   if (c.decay.has_value() == final_decay.has_value()) {
@@ -235,14 +229,26 @@ void check_four_bits(const RunConfig& c, const ModelSpec& spec) {
 
 int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given) {
   if (given > spec.max_positions) {
-    refuse("--seq-length {} is past the model's context of {} positions; lower it", *given,
-           spec.max_positions);
+    refuse("--seq-length {} is past the model's context of {} positions; lower it{}", *given,
+           spec.max_positions,
+           spec.learned_positions
+               ? ""
+               : ", or lengthen the context in training with a new --rotary-base, a --yarn-factor "
+                 "or only --max-position-embeddings");
   }
   return given.value_or(std::min<int64_t>(spec.max_positions, 1024));
 }
 
 int64_t usual_micro_batch(int64_t sequence_length) {
   return std::max<int64_t>(1, 2048 / sequence_length);
+}
+
+Recipe stored_recipe(RunConfig stored) {
+  Recipe recipe{.sequence_length = stored.sequence_length.value_or(1)};
+  stored.lr = stored.lr.value_or(0);
+  choose_batches(stored, recipe);
+  recipe.lr = rate_schedule(stored, recipe);
+  return recipe;
 }
 
 Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabilities* loaded,
@@ -275,6 +281,28 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
   if (recipe.dpo_beta || recipe.rollouts) c.lr = c.lr.value_or(spec.lora ? 1e-5 : 1e-6);
   c.lr = c.lr.value_or(spec.lora ? 2e-4 : loaded ? 2e-5 : 6e-4);
   recipe.lr = rate_schedule(c, recipe);
+  const LrSchedule& lr = recipe.lr;
+  if (lr.warmup > lr.end) {
+    warn_of("doubtful-setting",
+            "the warm-up ({} samples) outlasts the decay ({}), so the learning rate never falls "
+            "from --lr",
+            lr.warmup, lr.end);
+  }
+  if (c.decoupled_lr) {
+    LrSchedule& own = recipe.decoupled_lr.emplace(lr);
+    own.peak = *c.decoupled_lr;
+    own.min_lr = c.decoupled_min_lr.value_or(lr.min_lr);
+    if (own.min_lr > own.peak)
+      refuse("--decoupled-lr {} is below its final rate of {}; lower --decoupled-min-lr", own.peak,
+             own.min_lr);
+  }
+  if (c.z_loss > 0 && (recipe.dpo_beta || recipe.rollouts))
+    refuse("--z-loss goes only with next-token prediction; leave it out under this --objective");
+  recipe.z_loss = float(c.z_loss);
+  if (!c.phase_transitions.empty() && recipe.batch.increment > 0)
+    refuse(
+        "--phase-transition-iterations needs a fixed batch, as in Megatron; leave "
+        "--rampup-batch-size out");
   recipe.weight_decay = weight_decay_schedule(c, recipe);
   recipe.loss_scale = loss_scale_policy(c, recipe.type);
   return recipe;

@@ -28,6 +28,8 @@ struct Recipe {
   DropoutProbabilities dropout;
   AdamSettings adam;
   LrSchedule lr;
+  std::optional<LrSchedule> decoupled_lr;  // Of the embedding and the head.
+  float z_loss = 0;
   WeightDecaySchedule weight_decay;
   LossScalePolicy loss_scale;
 
@@ -42,6 +44,9 @@ struct Recipe {
 // `given` or the default; refuses one that is longer than the model's context.
 int64_t sequence_length_for(const ModelSpec& spec, std::optional<int64_t> given);
 int64_t usual_micro_batch(int64_t sequence_length);
+
+// Only the batches, the length and the learning rate of a checkpoint's flags, on one rank.
+Recipe stored_recipe(RunConfig stored);
 
 // Refuses flags that contradict each other, and writes the chosen defaults into `config`. Flags
 // that have no effect go to `config.without_effect`. `loaded` is the dropout of the model that the

@@ -1,5 +1,6 @@
 #include "config/run_config.h"
 
+#include "base/strings.h"
 #include "config/dialects/known.h"
 #include "config/job_file.h"
 
@@ -41,6 +42,13 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
                      "Write DIR/iter_NNNNNNN at each interval and at the end (default a new "
                      "megalith-train-N)");
   table.unstored.add("--no-save", c.no_save, "Without --save, keep no checkpoint");
+  table.unstored
+      .add("--no-async-save", c.blocks_to_save,
+           "Stop training for each save, and keep no copy of it in memory")
+      .topic = "--async-save";
+  table.unstored.add_custom("--async-save", Flag::Arity::kSwitch, "",
+                            "Save in the background (the default)",
+                            [&c](const Values&) { c.blocks_to_save = false; });
   table.unstored.add("--exit-interval", c.exit_interval, kPositive,
                      "Save and stop at a multiple of this step");
   table.unstored.add("--exit-duration-in-mins", c.exit_minutes, kAny,
@@ -71,6 +79,13 @@ void add_output_flags(FlagTable& table, RunConfig& c) {
       [&c](const Values& values) {
         for (const std::string& value : values)
           c.save_iterations.insert(integer_value("--save-iters", value, kCount));
+      });
+  table.stored.add_custom(
+      "--phase-transition-iterations", Flag::Arity::kOne, "N,N",
+      "Save and stop at these steps, to go on with another blend", [&c](const Values& values) {
+        for (const std::string& value : split(values[0], ','))
+          c.phase_transitions.insert(integer_value("--phase-transition-iterations",
+                                                   std::string(trimmed(value)), kPositive));
       });
   table.stored.add("--keep-last", c.keep_last, kPositive, "Delete all but this many checkpoints");
   table.stored.add("--keep-best", c.keep_best,
@@ -143,6 +158,7 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
     unused(fp8 ? "without --first-last-layers-bf16" : no_fp8,
            {"--num-layers-at-start-in-bf16", "--num-layers-at-end-in-bf16"});
   }
+  if (!c.decoupled_lr) unused("without --decoupled-lr", {"--decoupled-min-lr"});
   if (c.decay) unused("without WSD", {"--lr-wsd-decay-style"});
   if (c.start_weight_decay) unused("with --start-weight-decay", {"--weight-decay"});
   if (!c.recompute) unused("without full recomputation", {"--recompute-method"});
@@ -168,7 +184,9 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
   if (loads_weights)
     unused("with loaded weights",
            {"--init-method-std", "--init-method", "--output-layer-init-method"});
-  if (!loads_weights) unused("with nothing to load", {"--no-load-optim"});
+  if (!loads_weights) unused("with nothing to load", {"--no-load-optim", "--reschedule"});
+  if (!loads_weights && c.yarn_factor)
+    refuse("--yarn-factor lengthens a trained model's context; add --load MODEL");
   if (c.decay_length.tokens)
     unused("with --lr-decay-tokens", {"--lr-decay-iters", "--lr-decay-samples"});
   if (c.warmup.tokens)
@@ -178,6 +196,9 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
 void add_train_flags(FlagTable& table, RunConfig& config) {
   const auto earlier = std::ssize(table.flags());
   add_data_flags(table, config.data);
+  table.stored.add("--held-out-data-path", "[WEIGHT] PATH", config.data.held_out_paths,
+                   "The documents whose validation and test splits count (default --data-path, as "
+                   "the run began)");
   table.unstored.add("--dry-run", config.dry_run,
                      "Read all the data, show it as the model will see it, and stop");
   table.unstored.add("--show-examples", config.examples_to_show, kCount, "How many it shows");
@@ -186,6 +207,8 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
       "--add-special-tokens", "TOKEN", config.special_tokens,
       "Add these to the tokenizer, and grow the embedding and the head to hold them");
   add_model_flags(table, config.model);
+  table.unstored.add("--yarn-factor", config.yarn_factor, {1, 1e6},
+                     "YaRN's scaling, for a loaded model whose context grows");
   table.begin_group("Objective");
   table.stored.add_choice<std::optional<ObjectiveKind>, ObjectiveKind>(
       "--objective", config.data.examples.objective,
@@ -218,6 +241,8 @@ RunConfig parse_run_config(const Settings& settings) {
   add_train_flags(table, config);
   table.apply(settings);
   if (config.eval_iterations.value_or(0) < 0) config.eval_iterations = 0;
+  if (config.launch.fewest_nodes && !settings.contains("--max-restarts"))
+    config.launch.max_restarts = 3;
   config.data.marks = choose_marks(config.data.marks, config.tokenizer.type);
   return config;
 }

@@ -41,6 +41,7 @@ struct RunConfig {
   Values special_tokens;
   DataConfig data;
   ModelFlags model;
+  std::optional<double> yarn_factor;
   LoraFlags lora;
   LayoutFlags layout;
   Precision precision;
@@ -62,6 +63,9 @@ struct RunConfig {
   std::optional<double> lr, warmup_fraction;
   double min_lr = 0, warmup_start = 0;
   std::optional<double> min_lr_ratio, warmup_start_ratio;
+  std::optional<double> decoupled_lr, decoupled_min_lr;
+  bool reschedules = false;
+  double z_loss = 0;
   LrFormula lr_formula = LrFormula::kMegatron;
   std::optional<Decay> decay = Decay::kLinear;  // Empty means warmup-stable-decay (WSD).
   Decay final_decay = Decay::kExponential;
@@ -83,10 +87,10 @@ struct RunConfig {
 
   std::string load, pretrained, model_config, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;
-  bool allow_data_change = false, no_save = false;
+  bool allow_data_change = false, no_save = false, blocks_to_save = false;
   int64_t save_interval = 1000;
   std::optional<int64_t> keep_last, exit_interval;
-  std::set<int64_t> save_iterations;
+  std::set<int64_t> save_iterations, phase_transitions;
   std::optional<double> exit_minutes;
 
   std::optional<int64_t> log_interval, eval_iterations;

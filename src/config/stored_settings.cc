@@ -16,12 +16,13 @@ Values anchored(const Flag& flag, Values values) {
   std::error_code unreadable;
   const bool template_file = flag.name == "--chat-template" && is_template_path(values.at(0)) &&
                              fs::exists(values[0], unreadable);
-  if (flag.topic != "data" && flag.name != "--data-cache-path" && !template_file) return values;
-  if (flag.topic == "data") values = path_words(values);
+  const bool is_data = flag.name.ends_with("data-path");
+  if (!is_data && flag.name != "--data-cache-path" && !template_file) return values;
+  if (is_data) values = path_words(values);
   for (std::string& value : values) {
-    const bool weight = flag.topic == "data" && values.size() > 1 && parse_real(value);
+    const bool weight = is_data && values.size() > 1 && parse_real(value);
     if (weight || value.empty()) continue;
-    value = flag.topic == "data" ? anchored_data_path(value) : fs::absolute(value).string();
+    value = is_data ? anchored_data_path(value) : fs::absolute(value).string();
   }
   return values;
 }
@@ -96,7 +97,8 @@ Settings resumed_settings(const Settings& given, Settings stored) {
   }
 
   // --split belongs to --data-path, and goes when that is replaced by per-split paths.
-  if (settled.contains("data") && !given.contains("--data-path")) settled.insert("--split");
+  if (settled.contains("data") && !given.contains("--data-path"))
+    settled.insert({"--split", "--held-out-data-path"});
 
   Settings settings = given;
   Values taken, added, dropped;
@@ -107,7 +109,10 @@ Settings resumed_settings(const Settings& given, Settings stored) {
     const bool had = old != stored.end(), has = now != settings.end();
     if (had && has && flag.topic == "data")
       now->second = with_stored_commits(now->second, old->second);
-    if (had && !settled.contains(flag.topic)) {
+    // Each split's own data is replaced alone.
+    const bool is_other_split = !has && std::ranges::count(kSplitFlags, flag.name) > 0 &&
+                                !given.contains("--data-path") && !given.contains("--mock-data");
+    if (had && (!settled.contains(flag.topic) || is_other_split)) {
       settings.insert(*old);
       if (!flag.current || !same_values(flag.current(), old->second)) {
         taken.push_back(spelt(flag.name, old->second));

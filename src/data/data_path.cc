@@ -15,6 +15,7 @@
 #include "base/version.h"
 #include "data/data_files.h"
 #include "data/preprocess.h"
+#include "io/untrusted.h"
 
 namespace megalith {
 namespace {
@@ -57,7 +58,7 @@ std::vector<std::string> prefixes_in(const fs::path& folder) {
       prefixes.empty() ? "" : "; that folder has " + on_one_line(join(prefixes, ", ")));
 }
 
-TokenFile open_pair(const std::string& prefix) {
+FileStamp stamp_of_pair(const std::string& prefix) {
   for (const char* extension : {".idx", ".bin"}) {
     if (is_file(prefix + extension)) continue;
     refuse(
@@ -65,11 +66,12 @@ TokenFile open_pair(const std::string& prefix) {
         "make them with `megalith preprocess`",
         prefix, extension);
   }
-  return TokenFile(prefix);
+  return stamp_of({prefix + ".idx", prefix + ".bin"});
 }
 
 // Everything that the tokens depend on. The build is part of it, since a fix may change ids.
-std::string cache_key(const PreprocessJob& job, const Tokenizer& tokenizer) {
+// Without `reads_text` the inputs are left out.
+std::string cache_key(const PreprocessJob& job, const Tokenizer& tokenizer, bool reads_text) {
   XXH3_state_t state{};
   XXH3_128bits_reset(&state);
   const auto add = [&](std::string_view bytes) {
@@ -83,11 +85,12 @@ std::string cache_key(const PreprocessJob& job, const Tokenizer& tokenizer) {
   add(as_chars(std::span(tokenizer.prompt_marks().after)));
   for (const auto& [name, bytes] : tokenizer.files()) add(bytes);
 
+  const std::span inputs = std::span(job.inputs).first(reads_text ? job.inputs.size() : 0);
   constexpr int64_t kBlock = 16 << 20;
   int64_t total = 0, done = 0;
-  for (const fs::path& path : job.inputs) total += int64_t(fs::file_size(path));
+  for (const fs::path& path : inputs) total += int64_t(fs::file_size(path));
   Progress progress("reading the text", total, {.bytes = true});
-  for (const fs::path& path : job.inputs) {
+  for (const fs::path& path : inputs) {
     const MappedFile file(path);
     add(fmt::format("{} {}", path.filename().string(), file.bytes().size()));
     for (int64_t at = 0; at < std::ssize(file.bytes()); at += kBlock) {
@@ -118,38 +121,81 @@ PreprocessJob job_for(std::vector<fs::path> files, const DataConfig& config,
   return job;
 }
 
-TokenFile tokenise(const std::string& path, std::string_view split, const DataConfig& config,
-                   const DataContext& context) {
+// One path, on its way to being a token file.
+struct DataSource {
+  const PathToSplit& given;
+  std::string prefix;                 // Of its pair of files, once it has one.
+  std::optional<PreprocessJob> text;  // If it is not given as tokens.
+};
+
+DataSource locate_source(const PathToSplit& given, const DataConfig& config,
+                         const DataContext& context) {
+  const std::string& path = given.path;
+  if (const auto prefix = prefix_of(path, config)) return {given, *prefix};
+  if (!is_text_path(path, config)) refuse_missing(path);
   if (!context.tokenizer) {
     refuse(
         "{} is not tokenised, and no tokenizer was named; give --tokenizer-model, or "
         "--tokenizer-type bytes",
         path);
   }
-  const Tokenizer& tokenizer = *context.tokenizer;
-  const PreprocessJob job = job_for(locate_data(path, split), config, tokenizer, context.threads);
-  const auto write = [&](const std::string& prefix) {
-    return preprocess(job, tokenizer, prefix).writers;
-  };
+  return {given, "",
+          job_for(locate_data(path, split_to_locate(given.split)), config, *context.tokenizer,
+                  context.threads)};
+}
 
-  const auto is_pipe = [](const fs::path& file) { return fs::is_other(file); };
-  if (!config.cache_folder.empty() && std::ranges::any_of(job.inputs, is_pipe)) {
-    warn_of("slow", "{} is a pipe, so its tokens are not kept in --data-cache-path", path);
-  } else if (!config.cache_folder.empty()) {
-    const std::string entry = fs::path(config.cache_folder) / cache_key(job, tokenizer);
-    const std::string prefix = output_prefix_for(entry, config.json_key);
-    const auto cached = [&] { return is_file(prefix + ".idx") && is_file(prefix + ".bin"); };
-    if (!cached()) {
-      make_folders(config.cache_folder);
-      // Of the ranks that start together, one fills the cache. The others tokenise for themselves,
-      // which takes no longer than waiting and cannot hang.
-      const auto lock = try_lock(entry + ".lock");
-      if (!lock) return write(entry).front().open(path);
-      if (!cached()) write(entry).front().publish();
-    }
-    info("the tokens of {} are kept in {}.bin", path, prefix);
-    return {MappedFile(prefix + ".idx"), MappedFile(prefix + ".bin"), path};
+// Gives a prefix to each text whose tokens the cache has, or takes now.
+void tokenise_into_cache(std::span<DataSource> sources, const DataContext& context,
+                         DataCache& cache) {
+  std::vector<DataSource*> texts;
+  std::vector<FileStamp> stamps;
+  int64_t bytes = 0;
+  for (DataSource& source : sources) {
+    if (!source.text) continue;
+    const FileStamp stamp = stamp_of(source.text->inputs);
+    if (stamp.has_pipe && cache.options().is_named)
+      warn_of("slow", "{} is a pipe, so its tokens are not kept in --data-cache-path",
+              source.given.path);
+    if (stamp.has_pipe) continue;
+    texts.push_back(&source);
+    bytes += stamps.emplace_back(stamp).bytes;
   }
+  if (!cache.keeps(bytes)) texts.clear();
+  stamps.resize(texts.size());
+  const auto key = [&](size_t i, bool reads_text) {
+    return cache_key(texts[i]->text.value(), *context.tokenizer, reads_text);
+  };
+  const std::vector<std::string> keys =
+      cache.remember(stamps, std::vector(texts.size(), texts.empty() ? "" : key(0, false)),
+                     [&](size_t i) { return key(i, true); });
+
+  std::vector<std::string> prefixes;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    const std::string name = output_prefix_for(keys[i], texts[i]->text.value().json_keys[0]);
+    cache.path_of(name + ".idx");
+    prefixes.push_back(cache.path_of(name + ".bin").replace_extension());
+  }
+  const auto is_cached = [&](size_t i) {
+    return is_file(prefixes[i] + ".idx") && is_file(prefixes[i] + ".bin");
+  };
+  const auto write = [&](size_t i, std::atomic<int64_t>&) {
+    PreprocessJob job = texts[i]->text.value();
+    // The node's other ranks are idle, unless they have texts of their own.
+    job.threads *= std::max(1, cache.ranks_on_node() / int(texts.size()));
+    Preprocessed tokens = preprocess(job, *context.tokenizer, cache.options().folder / keys[i]);
+    if (!is_cached(i)) tokens.writers.front().publish();  // Another job may have been quicker.
+  };
+  cache.build({.sizes = std::vector<int64_t>(texts.size(), 1), .is_done = is_cached, .run = write});
+  for (size_t i = 0; i < texts.size(); ++i) {
+    if (!is_cached(i)) continue;
+    texts[i]->prefix = prefixes[i];
+    if (!cache.is_temporary())
+      info("the tokens of {} are kept in {}.bin", texts[i]->given.path, prefixes[i]);
+  }
+}
+
+TokenFile tokenise_privately(const DataSource& source, const Tokenizer& tokenizer) {
+  const std::string& path = source.given.path;
   const fs::path folder = text_variable(current_environment(), "TMPDIR").value_or("/tmp");
   if (access(folder.c_str(), W_OK) != 0) {
     refuse(
@@ -157,7 +203,7 @@ TokenFile tokenise(const std::string& path, std::string_view split, const DataCo
         "--data-cache-path DIR",
         path, folder.string());
   }
-  return write(folder / "megalith").front().open(path);
+  return preprocess(source.text.value(), tokenizer, folder / "megalith").writers.front().open(path);
 }
 
 // Data from a larger vocabulary nearly always shows within a few thousand ids. This reads the ends
@@ -171,6 +217,24 @@ void spot_check(const TokenFile& file, int64_t vocab_size) {
   }
 }
 
+TokenFile open_pair(const DataSource& source, const std::string& digest) {
+  return {map_untrusted(source.prefix + ".idx"), map_untrusted(source.prefix + ".bin"),
+          source.text ? source.given.path : source.prefix + ".bin", digest};
+}
+
+// All that takes a pass over the index: "DIGEST TOKENS TOKENS TOKENS", for the three splits.
+std::string survey(const TokenFile& file, const PathToSplit& given, const DataContext& context) {
+  spot_check(file, context.vocab_size);
+  const std::array bounds = split_bounds(given.split, file.sequences(), context.ordering);
+  std::string line = file.digest();
+  for (size_t k = 0; k < 3; ++k) {
+    int64_t tokens = 0;
+    for (int64_t i = bounds[k]; i < bounds[k + 1]; ++i) tokens += file.length(i);
+    line += fmt::format(" {}", tokens);
+  }
+  return line;
+}
+
 }  // namespace
 
 bool is_text_path(const std::string& path, const DataConfig& config) {
@@ -181,13 +245,45 @@ bool is_data_path(const std::string& path, const DataConfig& config) {
   return prefix_of(path, config) || names_data(path);
 }
 
-TokenFile open_data_path(const std::string& path, std::string_view split, const DataConfig& config,
-                         const DataContext& context) {
-  const auto prefix = prefix_of(path, config);
-  if (!prefix && !is_text_path(path, config)) refuse_missing(path);
-  TokenFile file = prefix ? open_pair(*prefix) : tokenise(path, split, config, context);
-  spot_check(file, context.vocab_size);
-  return file;
+std::vector<SplitTokenFile> open_data_paths(std::span<const PathToSplit> paths,
+                                            const DataConfig& config, const DataContext& context,
+                                            DataCache& cache) {
+  std::vector<DataSource> sources;
+  for (const PathToSplit& path : paths) sources.push_back(locate_source(path, config, context));
+  tokenise_into_cache(sources, context, cache);
+
+  std::vector<const DataSource*> pairs;
+  std::vector<FileStamp> stamps;
+  std::vector<std::string> settings;
+  for (const DataSource& source : sources) {
+    if (source.prefix.empty()) continue;
+    const auto [train, valid, test] = source.given.split;
+    pairs.push_back(&source);
+    stamps.push_back(stamp_of_pair(source.prefix));
+    settings.push_back(fmt::format("{} {} {} {} {} {}", version(), context.vocab_size,
+                                   int(context.ordering), train, valid, test));
+  }
+  const std::vector<std::string> surveys = cache.remember(stamps, settings, [&](size_t i) {
+    return survey(open_pair(*pairs[i], ""), pairs[i]->given, context);
+  });
+
+  std::vector<SplitTokenFile> opened;
+  std::map<std::vector<fs::path>, std::shared_ptr<const TokenFile>> texts;  // A pipe opens once.
+  for (size_t pair = 0; const DataSource& source : sources) {
+    std::shared_ptr<const TokenFile> file;
+    if (source.prefix.empty()) {
+      auto& known = texts[source.text.value().inputs];
+      if (!known)
+        known = std::make_shared<TokenFile>(tokenise_privately(source, *context.tokenizer));
+      file = known;
+    }
+    const auto words = words_of(file ? survey(*file, source.given, context) : surveys[pair++]);
+    if (!file) file = std::make_shared<TokenFile>(open_pair(source, words.at(0)));
+    opened.push_back({file,
+                      split_bounds(source.given.split, file->sequences(), context.ordering),
+                      {std::stoll(words.at(1)), std::stoll(words.at(2)), std::stoll(words.at(3))}});
+  }
+  return opened;
 }
 
 }  // namespace megalith

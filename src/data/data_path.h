@@ -1,8 +1,9 @@
-// Opens one path of the data flags as a token file.
+// Opens the paths of the data flags as token files.
 #pragma once
 
 #include <string>
 
+#include "data/data_cache.h"
 #include "data/sources.h"
 #include "formats/token_file.h"
 
@@ -15,10 +16,22 @@ bool is_text_path(const std::string& path, const DataConfig& config);
 // Whether `path` names any existing data.
 bool is_data_path(const std::string& path, const DataConfig& config);
 
-// `path` is a token file's prefix, its .bin or .idx file, preprocess's --output-prefix, or text to
-// tokenise now. For text, `split` is as in locate_data. Ids are spot-checked against the
-// vocabulary.
-TokenFile open_data_path(const std::string& path, std::string_view split, const DataConfig& config,
-                         const DataContext& context);
+// A token file's prefix, its .bin or .idx file, preprocess's --output-prefix, or text to tokenise
+// now, and the weights by which it is split.
+struct PathToSplit {
+  std::string path;
+  std::array<double, 3> split;
+};
+
+struct SplitTokenFile {
+  std::shared_ptr<const TokenFile> file;
+  std::array<int64_t, 4> bounds;  // As split_bounds() gives them.
+  std::array<int64_t, 3> tokens;
+};
+
+// Ids are spot-checked against the vocabulary.
+std::vector<SplitTokenFile> open_data_paths(std::span<const PathToSplit> paths,
+                                            const DataConfig& config, const DataContext& context,
+                                            DataCache& cache);
 
 }  // namespace megalith

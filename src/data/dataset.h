@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace megalith {
@@ -50,6 +51,10 @@ class Dataset {
   virtual int64_t samples_per_epoch() const = 0;
   // Tokens and labels are checked against the vocabulary.
   virtual void read(int64_t index, const Sample& sample) const = 0;
+
+  // For a blend in which each sample has one source.
+  virtual std::vector<std::string> source_names() const { return {}; }
+  virtual size_t source_of(int64_t) const { return 0; }
 };
 
 }  // namespace megalith

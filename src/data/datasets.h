@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "data/dataset.h"
-#include "data/sample_order.h"
 #include "data/sources.h"
 #include "formats/token_file.h"
 
@@ -17,6 +16,7 @@ struct Slice {
   std::shared_ptr<const TokenFile> file;
   int64_t begin = 0, end = 0;
   int64_t tokens = 0;
+  std::string path;  // As it was given.
 
   // A slice too short for one sample repeats until it fills one.
   int64_t samples_per_epoch(int64_t sequence_length) const {
@@ -24,12 +24,29 @@ struct Slice {
   }
 };
 
-// At least `samples` samples, in Megatron-core's order.
-std::unique_ptr<Dataset> make_shuffled(Slice slice, int64_t samples, const DataContext& context);
+// A data set whose samples are windows of text: each token's label is the next token.
+class WindowDataset : public Dataset {
+ public:
+  explicit WindowDataset(const DataContext& context)
+      : length_(context.sequence_length),
+        vocab_size_(context.vocab_size),
+        rules_(context.documents) {}
 
-// `size` samples. The order starts over if it is shorter.
-std::unique_ptr<Dataset> make_blend(std::vector<std::unique_ptr<Dataset>> parts, BlendOrder order,
-                                    int64_t size);
+  void read(int64_t index, const Sample& sample) const final;
+
+ protected:
+  // Copies as much of the rest of a sequence as fits into `ids`, and returns the unfilled part.
+  std::span<int32_t> fill(std::span<int32_t> ids, const TokenFile& file, int64_t sequence,
+                          int64_t offset) const;
+
+  const int64_t length_, vocab_size_;
+
+ private:
+  const DocumentRules rules_;
+
+  // Returns how many ids there were.
+  virtual int64_t read_window(int64_t index, std::span<int32_t> window) const = 0;
+};
 
 // The slices concatenated in order. Every token but the first is a label exactly once.
 std::unique_ptr<Dataset> make_in_order(std::vector<Slice> slices, const DataContext& context);

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "data/data_path.h"
-#include "data/datasets.h"
+#include "data/order/blend.h"
 #include "io/digest.h"
 
 namespace megalith {
@@ -18,8 +18,6 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr int64_t kMockEpoch = 1024;  // Mock data has no end, and evaluation needs one.
-// The extra fraction that Megatron builds of each part of a blend.
-constexpr double kSurplus = 0.005;
 
 }  // namespace
 
@@ -46,6 +44,8 @@ void check_data_flags(const DataConfig& config) {
         "--train-data-path or --mock-data");
   }
   if (given.size() > 1) refuse("{} and {} both name the data; keep one", given[0], given[1]);
+  if (!config.held_out_paths.empty() && config.paths.empty())
+    refuse("--held-out-data-path goes with --data-path; use --valid-data-path here");
 }
 
 std::array<double, 3> parse_split(const std::string& text) {
@@ -111,6 +111,8 @@ Words all_data_paths(const DataConfig& config) {
     const Words more = parse_paths(kSplitFlags[k], *per_split_paths(config)[k]).paths;
     paths.insert(paths.end(), more.begin(), more.end());
   }
+  std::ranges::copy(parse_paths("--held-out-data-path", config.held_out_paths).paths,
+                    std::back_inserter(paths));
   return paths;
 }
 
@@ -121,42 +123,16 @@ struct Source {
   std::vector<Slice> slices;
   std::vector<double> weights;  // Empty, or one for each slice.
   std::string why_empty;
+
+  std::vector<Slice> with_a_share() const {
+    std::vector<Slice> kept;
+    for (size_t i = 0; const double share : normalised(weights)) {
+      if (share > 0) kept.push_back(slices[i]);
+      ++i;
+    }
+    return weights.empty() ? slices : kept;
+  }
 };
-
-std::unique_ptr<Dataset> weighted_blend(const Source& source, int64_t samples,
-                                        const DataContext& context) {
-  std::vector<std::unique_ptr<Dataset>> parts;
-  std::vector<double> shares = normalised(source.weights);
-  int64_t size = 0;
-  for (size_t i = 0; i < shares.size(); ++i) {
-    if (shares[i] == 0) continue;
-    const double share = std::ceil(double(samples) * shares[i]);
-    size += int64_t(share);
-    const double needed =
-        context.ordering == Ordering::kMegatron ? share : double(samples) * shares[i];
-    parts.push_back(
-        make_shuffled(source.slices[i], int64_t(std::ceil(needed * (1 + kSurplus))), context));
-  }
-  std::erase(shares, 0.0);
-  // Megatron normalises twice, which can move the last bit.
-  return make_blend(std::move(parts), blend_order(normalised(shares), size), size);
-}
-
-// One epoch of each part, mixed by size. Megatron's data ends with that; ours starts over.
-std::unique_ptr<Dataset> unweighted_blend(const Source& source, int64_t samples,
-                                          const DataContext& context) {
-  std::vector<std::unique_ptr<Dataset>> parts;
-  std::vector<double> sizes;
-  int64_t total = 0;
-  for (const Slice& slice : source.slices) {
-    parts.push_back(
-        make_shuffled(slice, slice.samples_per_epoch(context.sequence_length), context));
-    sizes.push_back(double(parts.back()->size()));
-    total += parts.back()->size();
-  }
-  return make_blend(std::move(parts), blend_order(normalised(sizes), std::min(samples, total)),
-                    samples);
-}
 
 }  // namespace
 
@@ -164,24 +140,14 @@ struct Corpus::Parts {
   DataContext context;
   bool mock = false;
   std::array<Source, 3> sources;
-  // By path and split. A pipe opens only once.
-  std::map<std::pair<std::string, std::string_view>, std::shared_ptr<const TokenFile>> files;
 
   // Adds each path's share of split k.
-  void add(size_t k, const PathList& list, const std::array<double, 3>& split,
-           const DataConfig& config) {
+  void add(size_t k, const PathList& list, std::span<const SplitTokenFile> files) {
     Source& source = sources[k];
     Words left_out;
     for (size_t i = 0; i < list.paths.size(); ++i) {
-      const std::string& path = list.paths[i];
-      const std::string_view wanted = split_to_locate(split);
-      std::error_code absent;
-      const bool is_one_file = fs::exists(path, absent) && !fs::is_directory(path, absent);
-      auto& file = files[{path, is_one_file ? "" : wanted}];
-      if (!file) file = std::make_shared<TokenFile>(open_data_path(path, wanted, config, context));
-      const std::array<int64_t, 4> bounds = split_bounds(split, file->sequences(), config.ordering);
-      Slice slice{file, bounds[k], bounds[k + 1]};
-      for (int64_t s = slice.begin; s < slice.end; ++s) slice.tokens += file->length(s);
+      const auto& [file, bounds, tokens] = files[i];
+      Slice slice{file, bounds[k], bounds[k + 1], tokens[k], list.paths[i]};
       if (slice.tokens < 2) {  // Nothing to predict.
         left_out.push_back(fmt::format("{} gives it {} of {} sequences, with {} tokens",
                                        file->name(), slice.end - slice.begin, file->sequences(),
@@ -231,7 +197,7 @@ bool needs_tokenizer(const DataConfig& config) {
                              [&](const std::string& path) { return is_text_path(path, config); });
 }
 
-Corpus::Corpus(const DataConfig& config, const DataContext& context)
+Corpus::Corpus(const DataConfig& config, const DataContext& context, DataCache* cache)
     : parts_(new Parts{.context = context, .mock = config.mock}) {
   MEGALITH_CHECK(context.sequence_length > 0 && context.vocab_size > 0);
   parts_->context.ordering = config.ordering;
@@ -239,12 +205,26 @@ Corpus::Corpus(const DataConfig& config, const DataContext& context)
   check_data_flags(config);
   const auto split = parse_split(config.split.empty() ? kDefaultSplit : config.split);
   if (config.mock && !config.split.empty()) info("no effect on --mock-data: --split");
-  if (!config.cache_folder.empty() && !needs_tokenizer(config)) {
-    info("no effect here: --data-cache-path, which keeps only the tokens of text given directly");
-  }
+
+  // Every list's files are opened together, so that the ranks can divide them.
+  struct List {
+    size_t split, first_path;
+    PathList paths;
+  };
+  std::vector<List> lists;
+  std::vector<PathToSplit> paths;
+  const auto add_paths = [&](const PathList& list, const std::array<double, 3>& weights) {
+    for (const std::string& path : list.paths) paths.push_back({path, weights});
+    return paths.size() - list.paths.size();
+  };
   const PathList shared = parse_paths("--data-path", config.paths);
+  const PathList held_out = parse_paths("--held-out-data-path", config.held_out_paths);
+  add_paths(shared, split);
+  const size_t first_held_out = add_paths(held_out, split);
   for (size_t k = 0; k < 3; ++k) {
-    if (split[k] > 0) parts_->add(k, shared, split, config);
+    if (split[k] > 0)
+      lists.push_back(k > 0 && !held_out.paths.empty() ? List{k, first_held_out, held_out}
+                                                       : List{k, 0, shared});
 
     PathList own = parse_paths(kSplitFlags[k], *per_split_paths(config)[k]);
     if (config.ordering == Ordering::kNeox) {
@@ -254,8 +234,15 @@ Corpus::Corpus(const DataConfig& config, const DataContext& context)
     }
     std::array<double, 3> whole{};
     whole[k] = 1;
-    parts_->add(k, own, whole, config);
+    lists.push_back({k, add_paths(own, whole), own});
   }
+  std::optional<DataCache> own_cache;
+  if (!cache)
+    cache = &own_cache.emplace(
+        DataCache::Options{config.cache_folder, !config.cache_folder.empty()}, alone());
+  const std::vector<SplitTokenFile> files = open_data_paths(paths, config, parts_->context, *cache);
+  for (const List& list : lists)
+    parts_->add(list.split, list.paths, std::span(files).subspan(list.first_path));
 }
 
 Corpus::~Corpus() = default;
@@ -270,17 +257,35 @@ int64_t Corpus::samples_per_epoch(Split split) const {
 }
 
 std::unique_ptr<Dataset> Corpus::shuffled(Split split, int64_t samples) const {
+  if (parts_->mock) return make_mock(split, samples, parts_->context);
+  return blend(split, first_state(split, samples), samples);
+}
+
+BlendState Corpus::first_state(Split split, int64_t samples) const {
+  const Source& source = parts_->with_data(split);
+  return first_blend_state(source.slices, source.weights, samples, parts_->context);
+}
+
+std::vector<std::pair<std::string, int64_t>> Corpus::sources(Split split) const {
+  std::vector<std::pair<std::string, int64_t>> all;
+  for (const Slice& slice : parts_->sources[size_t(split)].with_a_share())
+    all.emplace_back(slice.path, slice.samples_per_epoch(parts_->context.sequence_length));
+  return all;
+}
+
+std::unique_ptr<Blend> Corpus::blend(Split split, const BlendState& state, int64_t samples) const {
   const DataContext& context = parts_->context;
-  if (parts_->mock) return make_mock(split, samples, context);
   const Source& source = parts_->with_data(split);
   for (const Slice& slice : source.slices) {
     if (slice.tokens > context.sequence_length) continue;
     warn_of("odd-data", "{} has only {} tokens of {} data, which repeat to fill a sample of {}",
             slice.file->name(), slice.tokens, kSplitNames[size_t(split)], context.sequence_length);
   }
-  if (!source.weights.empty()) return weighted_blend(source, samples, context);
-  if (source.slices.size() > 1) return unweighted_blend(source, samples, context);
-  return make_shuffled(source.slices[0], samples, context);
+  // Megatron rounds each part's size up.
+  int64_t size = source.weights.empty() ? samples : 0;
+  for (const double share : normalised(source.weights))
+    size += int64_t(std::ceil(double(samples) * share));
+  return std::make_unique<Blend>(source.with_a_share(), state, size, context);
 }
 
 std::unique_ptr<Dataset> Corpus::in_order(Split split) const {

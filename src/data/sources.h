@@ -8,7 +8,7 @@
 
 #include "data/dataset.h"
 #include "data/document_marks.h"
-#include "data/sample_order.h"
+#include "data/order/sample_order.h"
 #include "tokenizer/tokenizer.h"
 
 namespace megalith {
@@ -60,9 +60,11 @@ struct DataConfig {
   std::vector<std::string> paths;  // --data-path
   std::string split;               // Empty: kDefaultSplit.
   std::vector<std::string> train_paths, valid_paths, test_paths;
+  // If given, the validation and test splits come from these in place of `paths`.
+  std::vector<std::string> held_out_paths;
   bool mock = false;
   std::string json_key = "text";  // For JSON Lines given directly.
-  std::string cache_folder;       // --data-cache-path: where such files' tokens are kept.
+  std::string cache_folder;       // --data-cache-path
   Ordering ordering = Ordering::kMegatron;
   DocumentRules documents;
   std::optional<DocumentMarks> marks;  // For text given directly. If not given, the tokenizer's.
@@ -117,13 +119,18 @@ inline constexpr const char* kSplitFlags[] = {"--train-data-path", "--valid-data
 
 // The values of the three kSplitFlags.
 std::array<const std::vector<std::string>*, 3> per_split_paths(const DataConfig& config);
-// The paths of --data-path and then of kSplitFlags, without their weights.
+// The paths of --data-path and then of the other flags, without their weights.
 std::vector<std::string> all_data_paths(const DataConfig& config);
+
+class Blend;
+struct BlendState;
+class DataCache;
 
 // The token files of a run, opened and checked once. Its data sets may outlive it.
 class Corpus {
  public:
-  Corpus(const DataConfig& config, const DataContext& context);
+  // Without a `cache`, this process works alone, and keeps tokens only in --data-cache-path.
+  Corpus(const DataConfig& config, const DataContext& context, DataCache* cache = nullptr);
   ~Corpus();
 
   // The samples in one pass over a split; 0 if the split has no data.
@@ -131,6 +138,11 @@ class Corpus {
 
   // At least `samples` samples in the chosen trainer's order, which depends on that number.
   std::unique_ptr<Dataset> shuffled(Split split, int64_t samples) const;
+  // The same in two steps, between which a resumed run puts its own state. Mock data has none.
+  BlendState first_state(Split split, int64_t samples) const;
+  std::unique_ptr<Blend> blend(Split split, const BlendState& state, int64_t samples) const;
+  // The path and the samples in an epoch of each source of that state.
+  std::vector<std::pair<std::string, int64_t>> sources(Split split) const;
 
   // Every token of the split once, in the files' order and whatever their weights. Windows share
   // one token, and the last is padded with weight 0.

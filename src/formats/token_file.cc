@@ -72,13 +72,15 @@ void replay(const MappedFile& log, int64_t longest, OnSequence on_sequence,
 TokenFile::TokenFile(const std::string& prefix)
     : TokenFile{map_untrusted(prefix + ".idx"), map_untrusted(prefix + ".bin"), prefix + ".bin"} {}
 
-TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name)
+TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name, std::string digest)
     : index_(std::move(index)),
       data_(std::move(data)),
       index_watch_(std::make_unique<FileWatch>(index_)),
       data_watch_(std::make_unique<FileWatch>(data_)),
-      name_(std::move(name)) {
+      name_(std::move(name)),
+      digest_(std::move(digest)) {
   read_header();
+  if (!digest_.empty()) return;
   check_extents();
   digest_ = compute_digest();
 }

@@ -19,7 +19,8 @@ class TokenFile {
  public:
   explicit TokenFile(const std::string& prefix);
   // `name` stands for the pair in errors about its ids.
-  TokenFile(MappedFile index, MappedFile data, std::string name);
+  // With the `digest` from an earlier opening of the same files, only the header is read.
+  TokenFile(MappedFile index, MappedFile data, std::string name, std::string digest = "");
 
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }

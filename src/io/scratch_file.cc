@@ -37,16 +37,21 @@ std::string ScratchFile::shared_path() const {
 }
 
 void ScratchFile::append(std::string_view bytes) {
-  buffer_ += bytes;
-  if (buffer_.size() >= 1 << 18) flush();
+  constexpr size_t kBuffer = 1 << 18;
+  if (buffer_.size() + bytes.size() > kBuffer) flush();
+  bytes.size() > kBuffer ? write_now(bytes) : void(buffer_ += bytes);
+}
+
+void ScratchFile::write_now(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(file_.get(), bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) fail_on_file("write", destination_, errno);
+    if (count > 0) bytes.remove_prefix(count);
+  }
 }
 
 void ScratchFile::flush() {
-  for (std::string_view rest = buffer_; !rest.empty();) {
-    const ssize_t count = write(file_.get(), rest.data(), rest.size());
-    if (count < 0 && errno != EINTR) fail_on_file("write", destination_, errno);
-    if (count > 0) rest.remove_prefix(count);
-  }
+  write_now(buffer_);
   buffer_.clear();
 }
 

@@ -32,6 +32,7 @@ class ScratchFile {
   std::string shared_path() const;
 
  private:
+  void write_now(std::string_view bytes);
   void flush();
   std::string path() const;
 

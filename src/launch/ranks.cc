@@ -16,6 +16,7 @@
 #include "comm/tcp_world.h"
 #include "comm/transport/nccl_log.h"
 #include "comm/transport/pipe.h"
+#include "launch/elastic.h"
 #include "launch/preflight.h"
 #include "launch/supervisor.h"
 
@@ -37,19 +38,33 @@ bool tell_supervisor(const RankRole& role, const Failure& failure) {
          write_all(*role.report_socket, failure.as(MessageKind::kStop).encoded());
 }
 
-// The disk may be the cause of the hang, so this waits only a second for it.
-std::string describe_last_checkpoint(const std::string& save) {
-  std::packaged_task<std::string()> look([save] {
+// The disk may be the cause of the hang, so this waits only so long for it. Returns nothing if it
+// cannot tell, and an empty path if there is no checkpoint.
+std::optional<fs::path> look_for_checkpoint(const std::string& save, int seconds) {
+  std::packaged_task<std::optional<fs::path>()> look([save]() -> std::optional<fs::path> {
     try {
-      const auto last = latest_checkpoint(save);
-      return last ? ". The last checkpoint is " + last->string() : ". There is no checkpoint yet";
+      return latest_checkpoint(save).value_or("");
     } catch (const std::exception&) {
-      return std::string();
+      return std::nullopt;
     }
   });
   auto found = look.get_future();
   std::thread(std::move(look)).detach();
-  return found.wait_for(std::chrono::seconds(1)) == std::future_status::ready ? found.get() : "";
+  return found.wait_for(std::chrono::seconds(seconds)) == std::future_status::ready ? found.get()
+                                                                                    : std::nullopt;
+}
+
+std::string describe_last_checkpoint(const std::string& save) {
+  const std::optional<fs::path> last = look_for_checkpoint(save, 1);
+  return !last           ? ""
+         : last->empty() ? ". There is no checkpoint yet"
+                         : ". The last checkpoint is " + last->string();
+}
+
+// Each new checkpoint refills the budget of restarts. All the nodes see the same folder.
+std::function<int64_t()> progress_in(const std::string& save, const LaunchConfig& launch) {
+  if (launch.max_restarts == 0) return [] { return 0; };
+  return [save] { return iteration_of(look_for_checkpoint(save, 10).value_or("")).value_or(0); };
 }
 
 void log_failure(const Failure& failure, int status, const std::string& save) {
@@ -204,34 +219,46 @@ int run_rank(RankRole role, const LaunchConfig& launch, const CommonConfig& comm
 
 Program this_program() { return {fs::read_symlink("/proc/self/exe"), current_command()}; }
 
-int run_node(const NodeRole& role, const LaunchConfig& launch, const CommonConfig& common,
-             const std::string& save) {
+int run_node(const NodeRole& asked, const LaunchConfig& launch, const CommonConfig& common,
+             const std::string& save, const std::function<bool(int)>& can_run = {}) {
   const int gpus = usable_gpus(common);
-  if (choose_transport(launch, gpus) == Transport::kNccl) check_gpu_count(role.ranks, gpus);
-  return with_restarts(launch.max_restarts, [&](int restart) {
-    WorkerGroup workers = workers_of(role);
+  if (choose_transport(launch, gpus) == Transport::kNccl) check_gpu_count(asked.ranks, gpus);
+  std::optional<NodeRendezvous> nodes;
+  if (launch.fewest_nodes && asked.node.count > 1)
+    nodes.emplace(asked, int(*launch.fewest_nodes), can_run);
+  const auto attempt = [&](int restart) {
+    const auto [role, number] = nodes ? nodes->meet() : NodeRendezvous::Round{asked, restart};
+    if (!role) {
+      warn_of("slow", "this node is left over, since no more of them can share the global batch");
+      return JobExit();
+    }
+    WorkerGroup workers = workers_of(*role);
     workers.set(kJobVariable,
-                role.node.count == 1 ? fmt::format("{:x}", std::random_device()()) : role.job);
-    workers.set(kRestartVariable, std::to_string(restart));
-    JobExit ending = supervise(this_program(), std::move(workers), role.timeout);
+                role->node.count == 1 ? fmt::format("{:x}", std::random_device()()) : role->job);
+    workers.set(kRestartVariable, std::to_string(number));
+    JobExit ending = supervise(this_program(), std::move(workers), role->timeout);
     if (ending.failure) {
       if (log_is_terminal()) set_status_line(" ");  // Rank 0 may have left a progress bar there.
       log_failure(*ending.failure, ending.status, save);
     }
     return ending;
-  });
+  };
+  return with_restarts(launch.max_restarts, attempt, progress_in(save, launch));
 }
 
 // Another launcher would end the job when a rank exits, so this process stays alive and runs the
 // rank as its child.
 int stand_in_for_rank(const RankRole& role, const LaunchConfig& launch, const std::string& save) {
-  return with_restarts(launch.max_restarts, [&](int restart) {
-    WorkerGroup workers{role.launcher.place.index, {current_environment()}};
-    workers.set(kRestartVariable, std::to_string(restart));
-    JobExit ending = supervise(this_program(), std::move(workers), role.rendezvous.timeout);
-    if (ending.failure) print(role.launcher, *ending.failure, ending.status, save);
-    return ending;
-  });
+  return with_restarts(
+      launch.max_restarts,
+      [&](int restart) {
+        WorkerGroup workers{role.launcher.place.index, {current_environment()}};
+        workers.set(kRestartVariable, std::to_string(restart));
+        JobExit ending = supervise(this_program(), std::move(workers), role.rendezvous.timeout);
+        if (ending.failure) print(role.launcher, *ending.failure, ending.status, save);
+        return ending;
+      },
+      progress_in(save, launch));
 }
 
 int run_alone(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main) {
@@ -250,14 +277,17 @@ void silence_other_ranks() {
 }
 
 int launch_ranks(const LaunchConfig& launch, const CommonConfig& common, const RankMain& main,
-                 const std::string& save) {
+                 const std::string& save, const std::function<bool(int)>& can_run) {
+  if (launch.fewest_nodes && !can_run)
+    refuse("only `train` takes --nnodes MIN:MAX; give one number");
   const Environment env = current_environment();
   const ProcessRole role = choose_role(launch, env, [&] { return usable_gpus(common); });
   const bool restarts = launch.max_restarts > 0 && !env.contains(kReportVariable);
   if (const auto* rank = std::get_if<RankRole>(&role))
     return restarts ? stand_in_for_rank(*rank, launch, save)
                     : run_rank(*rank, launch, common, main, save);
-  if (const auto* node = std::get_if<NodeRole>(&role)) return run_node(*node, launch, common, save);
+  if (const auto* node = std::get_if<NodeRole>(&role))
+    return run_node(*node, launch, common, save, can_run);
   return restarts ? run_node(lone_node(launch), launch, common, save)
                   : run_alone(launch, common, main);
 }

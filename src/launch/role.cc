@@ -54,7 +54,9 @@ std::optional<int64_t> slots_here(const LaunchConfig& config) {
 
 std::string master_address(const LaunchConfig& config, const Environment& env,
                            const std::optional<Launcher>& launcher) {
-  if (!config.master_address.empty()) return config.master_address;
+  // Our own supervisor knows better than the flag, since an elastic job may have lost that node.
+  if (!config.master_address.empty() && !(config.fewest_nodes && env.contains(kJobVariable)))
+    return config.master_address;
   if (const auto address = text_variable(env, "MASTER_ADDR")) return *address;
   if (const auto address = text_variable(env, "PET_MASTER_ADDR")) return *address;
   if (launcher && !launcher->node_names.empty()) return launcher->node_names[0];
@@ -86,7 +88,7 @@ RankRole as_rank(const LaunchConfig& config, const Environment& env, Launcher la
   const int size = launcher.place.count;
   if (!launcher.local_rank && config.local_rank >= 0) launcher.local_rank = config.local_rank;
   check_agrees("--nproc-per-node", config.ranks_per_node, launcher.local_size, launcher);
-  if (launcher.local_size && size % *launcher.local_size == 0) {
+  if (launcher.local_size && size % *launcher.local_size == 0 && !config.fewest_nodes) {
     check_agrees("--nnodes", config.nodes, size / *launcher.local_size, launcher);
   }
 
@@ -128,20 +130,32 @@ ProcessRole choose_role(const LaunchConfig& config, const Environment& env,
   if (launcher && env.contains(kJobVariable)) return as_rank(config, env, *launcher);
   if (launcher && !config.hostfile.empty()) info("no effect under a launcher: --hostfile");
 
+  if (config.fewest_nodes && launcher && launcher->local_size > 1) {
+    refuse(
+        "--nnodes MIN:MAX needs Megalith to start each node's ranks, and {} has started them; "
+        "start "
+        "one process on each node, or give the range to torchrun",
+        launcher->name);
+  }
   // If the launcher started one process on each node and the flags ask for ranks per node, each
   // process acts as its node's launcher.
-  if (launcher && launcher->place.count > 1 && !launcher->starts_nodes &&
+  if (launcher && launcher->place.count > 1 && !launcher->starts_nodes && !config.fewest_nodes &&
       (config.ranks_per_node <= 1 || launcher->local_size > 1)) {
     return as_rank(config, env, *launcher);
   }
 
   std::optional<int64_t> ranks = config.ranks_per_node;
   if (const auto slots = launcher ? std::nullopt : slots_here(config); !ranks) ranks = slots;
-  if (!ranks && launcher) ranks = launcher->starts_nodes ? launcher->ranks_per_node : 1;
+  if (!ranks && launcher && (launcher->starts_nodes || !config.fewest_nodes))
+    ranks = launcher->starts_nodes ? launcher->ranks_per_node : 1;
   NodeRole role{.ranks = int(ranks ? *ranks : std::max(1, gpus())),
                 .timeout = config.timeout_minutes * 60};
   if (launcher && launcher->place.count > 1) {
-    check_agrees("--nnodes", config.nodes, launcher->place.count, *launcher);
+    const int64_t count = launcher->place.count;
+    check_agrees("--nnodes",
+                 config.fewest_nodes ? std::clamp(count, *config.fewest_nodes, config.nodes.value())
+                                     : config.nodes,
+                 launcher->place.count, *launcher);
     check_agrees("--node-rank", config.node_rank, launcher->place.index, *launcher);
     role.node = launcher->place;
     role.job = launcher->job;

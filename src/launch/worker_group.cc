@@ -62,16 +62,19 @@ WorkerGroup workers_of(const RankRole& role) {
   return workers;
 }
 
-int with_restarts(int64_t most, const std::function<JobExit(int restart)>& attempt) {
-  for (int restart = 0;; ++restart) {
-    const JobExit ending = attempt(restart);
+int with_restarts(int64_t most, const std::function<JobExit(int restart)>& attempt,
+                  const std::function<int64_t()>& progress) {
+  for (int64_t restart = 0, spent = 0, reached = progress();; ++restart) {
+    const JobExit ending = attempt(int(restart));
     if (!ending.failure || ending.interrupted || most == 0) return ending.status;
-    if (restart == most || would_recur(*ending.failure)) {
-      info("no restart, as {}", restart == most ? fmt::format("--max-restarts {} is spent", most)
-                                                : "the same would happen again");
+    if (const int64_t now = progress(); now > std::exchange(reached, std::max(reached, now)))
+      spent = 0;
+    if (spent == most || would_recur(*ending.failure)) {
+      info("no restart, as {}", spent == most ? fmt::format("--max-restarts {} is spent", most)
+                                              : "the same would happen again");
       return ending.status;
     }
-    info("restart {} of {}", restart + 1, most);
+    info("restart {} of {}", ++spent, most);
   }
 }
 

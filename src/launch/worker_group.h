@@ -26,8 +26,10 @@ struct JobExit {
   bool interrupted = false;
 };
 
-// Calls `attempt` again after each failure that a restart could fix, at most `most` times, and
-// returns the last exit status.
-int with_restarts(int64_t most, const std::function<JobExit(int restart)>& attempt);
+// Calls `attempt` again after each failure that a restart could fix, and returns the last exit
+// status. It gives up after `most` restarts in which `progress` has not grown.
+int with_restarts(
+    int64_t most, const std::function<JobExit(int restart)>& attempt,
+    const std::function<int64_t()>& progress = [] { return 0; });
 
 }  // namespace megalith

@@ -55,6 +55,7 @@ struct Batch {
   Tensor losses;              // The head writes each token's weighted loss here.
   Tensor correct;             // And its weight here, if its label was the likeliest. Optional.
   float temperature = 1;      // Divides the logits.
+  float z_loss = 0;
   // For a loss that is a function of the tokens' log-probabilities. It is called when `losses` has
   // been written, and returns the weights with which a cross-entropy has that loss's gradient.
   std::function<ConstTensor(const Pass&)> reweigh;

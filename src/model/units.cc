@@ -267,7 +267,8 @@ void LmHead::cross_entropy(const Pass& pass, ConstTensor normed, ConstTensor wei
                               .first_id = ids.first,
                               .summaries = summarise(pass, logits, labels, ids, all_summaries),
                               .soft_cap = cap(pass),
-                              .correct = batch.correct.slice(first, count)});
+                              .correct = batch.correct.slice(first, count),
+                              .z_loss = batch.z_loss});
     if (!d_normed) continue;
     vocabulary_.project_backward(pass, x.slice(first, count), logits, dx.slice(first, count));
   }

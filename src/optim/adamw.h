@@ -14,17 +14,19 @@ struct AdamSettings {
 struct Update {
   AdamSettings adam;
   double learning_rate = 0, weight_decay = 0;
-  int64_t step = 1;  // Successful updates, this one included.
+  int64_t step = 1;                      // Successful updates, this one included.
+  std::optional<double> decoupled_rate;  // Of the embedding and the head.
 
-  op::AdamW::StepScalars scalars() const {
-    return op::AdamW::scalars_for(step, learning_rate, weight_decay, adam.beta1, adam.beta2);
+  op::AdamW::StepScalars scalars(double rate) const {
+    return op::AdamW::scalars_for(step, rate, weight_decay, adam.beta1, adam.beta2);
   }
 };
 
 // Queues AdamW on this rank's shard of a bucket. It zeroes the gradients and writes new 16-bit
-// weights to `updated_weights`. `factor` and `step_scalars` are op::AdamW's. If they are in host
-// memory, `queue` must be a CPU's.
+// weights to `updated_weights`. `factor` is op::AdamW's, and `step_scalars` has two of its
+// StepScalars, the second for the ranges in `decoupled`. If they are in host memory, `queue` must
+// be a CPU's.
 void queue_adamw(Queue& queue, const Bucket& bucket, const AdamSettings& adam, Tensor factor,
-                 Tensor step_scalars);
+                 Tensor step_scalars, std::span<const Span> decoupled);
 
 }  // namespace megalith

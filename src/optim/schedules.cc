@@ -53,15 +53,28 @@ double deepspeed_lr(const LrSchedule& s, double n) {
 
 }  // namespace
 
+LrSchedule LrSchedule::restarted(const LrRestart& restart) const {
+  const auto before = double(restart.samples);
+  return {.peak = restart.peak,
+          .min_lr = std::min(min_lr, restart.peak),
+          .start = restart.from,
+          .warmup = restart.warmup,
+          .end = end - before,
+          .decay = decay,
+          .stable_until = std::max(stable_until.value_or(0) - before, restart.warmup),
+          .origin = restart.samples};
+}
+
 double LrSchedule::at(int64_t samples) const {
-  const auto n = double(samples);
+  const auto n = double(samples - origin);
   if (formula == LrFormula::kNeox || formula == LrFormula::kOldNeox) return neox_lr(*this, n);
   if (formula != LrFormula::kMegatron) return deepspeed_lr(*this, n);
   if (warmup > 0 && n <= warmup) return start + (peak - start) * n / warmup;
   if (decay == Decay::kConstant) return peak;
   if (n > end) return min_lr;
   if (decay == Decay::kInverseSquareRoot) {
-    return std::max(min_lr, peak * std::sqrt(std::max(warmup, 1.0) / std::max(n, 1.0)));
+    return std::max(min_lr, peak * std::sqrt(std::max(double(origin) + warmup, 1.0) /
+                                             std::max(double(samples), 1.0)));
   }
   const double begin = stable_until.value_or(warmup);
   return n <= begin ? peak

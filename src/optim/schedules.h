@@ -13,6 +13,13 @@ enum class Decay { kConstant, kLinear, kCosine, kInverseSquareRoot, kExponential
 // logarithmic by default.
 enum class LrFormula { kMegatron, kNeox, kOldNeox, kDeepSpeed, kDeepSpeedLinear };
 
+// A schedule that begins in the middle of a run: after `samples`, it warms up from `from` to
+// `peak`.
+struct LrRestart {
+  int64_t samples = 0;
+  double warmup = 0, from = 0, peak = 0;
+};
+
 // The learning rate as a function of the samples in the successful steps so far.
 struct LrSchedule {
   double peak = 0, min_lr = 0, start = 0;
@@ -22,9 +29,12 @@ struct LrSchedule {
   // For a warmup-stable-decay schedule: where the decay begins. It may be negative.
   std::optional<double> stable_until;
   LrFormula formula = LrFormula::kMegatron;
-  double step = 1;  // The samples in a step, for the formulae that count steps.
+  double step = 1;     // The samples in a step, for the formulae that count steps.
+  int64_t origin = 0;  // The samples from which all the lengths count.
 
   double at(int64_t samples) const;
+  LrSchedule restarted(const LrRestart& restart) const;  // Its decay ends where it did.
+  bool operator==(const LrSchedule&) const = default;
 };
 
 // Weight decay, moving from `start` to `end` over `length` samples.

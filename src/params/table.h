@@ -58,6 +58,7 @@ struct ParamSpec {
   bool is_logarithm = false;     // It starts as the logarithm of that uniform draw.
   bool no_weight_decay = false;  // Exempts a matrix from weight decay.
   bool is_linear = false;        // The weight of a block's linear layer.
+  bool is_vocabulary = false;    // Has a row for each token, and so may take a decoupled rate.
   bool is_buffer = false;        // Saved with the model, but never trained or counted.
 
   // Layers do not set the rest.

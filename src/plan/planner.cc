@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/strings.h"
+#include "checkpoint/load.h"
 
 namespace megalith {
 namespace {
@@ -44,7 +45,8 @@ Traffic heaviest_traffic(const MemoryPlanInput& plan_input) {
 struct Choice {
   int tensor, pipeline;
   bool interleaved, recomputes;
-  int zero_stage, offloads;  // offloads: 1 for the optimizer, 2 for the weights too.
+  int zero_stage, offloads;       // offloads: 1 for the optimizer, 2 for the weights too.
+  int64_t recomputed_blocks = 0;  // In each chunk, if not all.
 };
 
 std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInput& plan_input) {
@@ -77,51 +79,43 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInp
   flags.offload_optimizer = add(choice.offloads > 0, "--offload-optimizer");
   flags.offload_weights = add(choice.offloads > 1, "--offload-param");
   add(choice.recomputes, "--recompute-granularity full");
+  add(choice.recomputed_blocks > 0,
+      fmt::format("--recompute-method block --recompute-num-layers {}", choice.recomputed_blocks));
   return {flags, join(words, " ")};
 }
 
-// Tensor- and pipeline-parallel traffic adds to the step's time. Data-parallel traffic overlaps
-// computation: the whole step's if it is sent with every micro-batch, and else one micro-batch's.
-double step_seconds(const Candidate& candidate, const ModelSpec& spec, int64_t parameters) {
-  using C = AssumedCluster;
-  const Recipe& recipe = candidate.recipe;
-  const Layout& layout = recipe.layout;
-  const auto over = [](int64_t bytes, int ranks_spanned) {
-    return double(bytes) / (ranks_spanned <= C::kRanksPerNode ? C::kWithinNode : C::kBetweenNodes);
-  };
-  const double arithmetic = training_flops_per_token(spec, recipe.sequence_length) *
-                            double(recipe.batch.full * recipe.sequence_length) *
-                            (recipe.recomputed_blocks > 0 ? 4.0 / 3 : 1) /
-                            (layout.ranks() * C::kFlops);
-  const auto micro_batches = double(recipe.micro_batches());
-  const double data = over(candidate.traffic.data, layout.tensor * layout.data);
-  const double hidden = layout.zero_stage >= 2 ? arithmetic : arithmetic / micro_batches;
-  const double own = double(parameters) / layout.ranks();
-  const double offload =
-      (layout.offload_optimizer ? own / C::kHostUpdates + 8 * micro_batches * own / C::kToHost
-                                : 0) +
-      (layout.offload_weights ? 4 * micro_batches * own / C::kToHost : 0);
-  constexpr double kNeverHidden = 0.1;
-  return (arithmetic + over(candidate.traffic.tensor, layout.tensor) +
-          over(candidate.traffic.pipeline, layout.ranks())) /
-             (1 - candidate.bubble) +
-         std::max(kNeverHidden * data, data - hidden) + offload;
+// A pipeline's work is that of one stage that holds all the layers, divided among the stages.
+StepTime time_of(const MemoryPlanInput& plan_input, const Traffic& traffic, double bubble,
+                 const Cluster& cluster) {
+  Recipe whole = plan_input.recipe;
+  const Layout& layout = plan_input.recipe.layout;
+  whole.layout.pipeline = 1;
+  whole.layout.split_points.clear();
+  whole.recomputed_blocks =
+      std::min(plan_input.spec.layers(), whole.recomputed_blocks * layout.chunks());
+  WorkByOperation work = count_work(plan_input.with(whole), 0);
+  for (auto& [name, each] : work)
+    each = {each.calls / layout.pipeline, each.flops / layout.pipeline,
+            each.bytes / layout.pipeline};
+  return estimate_step(plan_input, work, traffic, bubble, table_of(plan_input.spec).trained_count(),
+                       cluster);
 }
 
-Candidate weigh(Choice choice, const MemoryPlanInput& base, const Search& search) {
+Candidate weigh(Choice choice, const MemoryPlanInput& base, const Search& search,
+                bool is_timed = true) {
   const auto [flags, text] = flags_for(choice, base);
   Candidate candidate{base.recipe, text};
   Recipe& recipe = candidate.recipe;
   Values without_effect;
   recipe.layout =
       make_layout(flags, base.spec, recipe.sequence_length, search.ranks, without_effect);
-  if (choice.recomputes) recipe.recomputed_blocks = base.spec.layers();
+  if (choice.recomputes)
+    recipe.recomputed_blocks =
+        choice.recomputed_blocks > 0 ? choice.recomputed_blocks : base.spec.layers();
 
   const MemoryPlanInput plan_input = base.with(recipe);
-  int64_t parameters = 0;
   for (const int stage : demanding_stages(recipe.layout, base.spec.layers())) {
     const RankPlan rank_plan = dry_run_stage(plan_input, stage);
-    parameters = rank_plan.parameters;
     if (rank_plan.memory.device() <= candidate.memory.device()) continue;
     candidate.memory = rank_plan.memory;
     candidate.reserve = reserve_on(search.target, rank_plan, recipe.layout);
@@ -129,9 +123,10 @@ Candidate weigh(Choice choice, const MemoryPlanInput& base, const Search& search
       return candidate;
   }
   candidate.fits = true;
+  if (!is_timed) return candidate;
   candidate.bubble = pipeline_bubble(plan_input);
   candidate.traffic = heaviest_traffic(plan_input);
-  candidate.seconds = step_seconds(candidate, base.spec, parameters);
+  candidate.time = time_of(plan_input, candidate.traffic, candidate.bubble, search.target.cluster);
   return candidate;
 }
 
@@ -159,7 +154,20 @@ std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& searc
 
 bool is_better(const Candidate& a, const Candidate& b) {
   if (a.fits != b.fits) return a.fits;
-  return a.fits ? a.seconds < b.seconds : a.memory.device() < b.memory.device();
+  return a.fits ? a.time.total() < b.time.total() : a.memory.device() < b.memory.device();
+}
+
+// `choice` fits with every block recomputed. Returns it with as few as will do.
+Choice recomputing_less(Choice choice, int64_t blocks, const MemoryPlanInput& base,
+                        const Search& search) {
+  int64_t too_few = 0, enough = blocks;
+  while (enough - too_few > 1) {
+    choice.recomputed_blocks = (too_few + enough) / 2;
+    (weigh(choice, base, search, /*is_timed=*/false).fits ? enough : too_few) =
+        choice.recomputed_blocks;
+  }
+  choice.recomputed_blocks = enough < blocks ? enough : 0;
+  return choice;
 }
 
 Candidate best_for(int tensor, int pipeline, const MemoryPlanInput& base, const Search& search) {
@@ -172,17 +180,42 @@ Candidate best_for(int tensor, int pipeline, const MemoryPlanInput& base, const 
       for (const Choice choice :
            ladder({tensor, pipeline, interleaved, recomputes}, base.recipe.layout, search)) {
         choices.push_back(choice);
-        if (weighed.emplace_back(weigh(choice, base, search)).fits) break;
+        if (!weighed.emplace_back(weigh(choice, base, search)).fits) continue;
+        if (!recomputes || !search.tries_micro_batches || base.recipe.recomputed_blocks > 0) break;
+        const int64_t blocks = ceil_div(base.spec.layers(), weighed.back().recipe.layout.chunks());
+        choices.back() = recomputing_less(choice, blocks, base, search);
+        weighed.back() = weigh(choices.back(), base, search);
+        if (weighed.back().recipe.recomputed_blocks <= blocks / 4 || choice.offloads > 0) break;
       }
       // Recomputation is worth trying only if it avoids ZeRO stage 2 or 3.
       if (weighed.back().fits && weighed.back().recipe.layout.zero_stage <= 1) break;
     }
   }
   const auto best = std::ranges::min_element(weighed, is_better);
-  if (!best->fits || !search.micro_batch_on) return *best;
+  if (!best->fits || !search.micro_batch_on || search.tries_micro_batches) return *best;
   Recipe recipe = base.recipe;
   recipe.micro_batch = micro_batch_of_run(base.with(best->recipe), search);
   return weigh(choices[best - weighed.begin()], base.with(recipe), search);
+}
+
+// A larger micro-batch saves traffic and launches, until it costs recomputation or a bubble.
+Candidate best_micro_batch(int tensor, int pipeline, int64_t samples, const MemoryPlanInput& base,
+                           const Search& search) {
+  constexpr int64_t kAmpleTokens = 32768;
+  constexpr double kWorthIt = 0.995;
+  Recipe recipe = base.recipe;
+  std::optional<Candidate> best;
+  for (recipe.micro_batch = 1; recipe.micro_batch <= samples; ++recipe.micro_batch) {
+    if (best && recipe.micro_batch * recipe.sequence_length > kAmpleTokens) break;
+    if (samples % recipe.micro_batch != 0 ||
+        (best && recipe.micro_batch < 2 * best->recipe.micro_batch))
+      continue;
+    Candidate candidate = best_for(tensor, pipeline, base.with(recipe), search);
+    if (best && (!candidate.fits || candidate.time.total() > kWorthIt * best->time.total())) break;
+    best = std::move(candidate);
+    if (!best->fits) break;
+  }
+  return best.value();
 }
 
 }  // namespace
@@ -215,6 +248,7 @@ Plan make_plan(const MemoryPlanInput& plan_input, const Target& target) {
                      return stage.attention.tiles;
                    })->attention;
   plan.reserve = reserve_on(target, most, layout);
+  plan.time = time_of(plan_input, plan.traffic, plan.bubble, target.cluster);
   return plan;
 }
 
@@ -223,7 +257,7 @@ std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const S
   const BatchRamp& batch = plan_input.recipe.batch;
   const int64_t unit = std::gcd(batch.full, std::gcd(batch.start, batch.increment));
   std::vector<Candidate> found;
-  for (int tensor = 1; tensor <= AssumedCluster::kRanksPerNode; ++tensor) {
+  for (int tensor = 1; tensor <= search.target.cluster.gpus_per_node; ++tensor) {
     if (ranks % tensor != 0 || !splits_evenly(plan_input.spec, tensor)) continue;
     const Recipe& own = plan_input.recipe;
     Layout appended = own.layout;  // The job's own switches stay on its command line.
@@ -239,8 +273,11 @@ std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const S
              unit % (data * recipe.micro_batch) != 0)
         --recipe.micro_batch;
       if (unit % (data * recipe.micro_batch) != 0) continue;
-      found.push_back(best_for(tensor, pipeline, plan_input.with(recipe), search));
-      if (search.states_global_batch || recipe.micro_batch != plan_input.recipe.micro_batch) {
+      found.push_back(search.tries_micro_batches && search.may_lower_micro_batch
+                          ? best_micro_batch(tensor, pipeline, unit / data, plan_input, search)
+                          : best_for(tensor, pipeline, plan_input.with(recipe), search));
+      if (search.states_global_batch || search.tries_micro_batches ||
+          recipe.micro_batch != plan_input.recipe.micro_batch) {
         std::string& flags = found.back().flags;
         flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",
                              flags.empty() ? "" : " ", found.back().recipe.micro_batch, batch.full);

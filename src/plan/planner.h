@@ -1,6 +1,7 @@
 // Computes the memory and traffic of a job, and searches for parallel layouts that fit a device.
 #pragma once
 
+#include "plan/speed.h"
 #include "train/memory/gpu_reserve.h"
 
 namespace megalith {
@@ -9,6 +10,7 @@ namespace megalith {
 struct Target {
   std::optional<GpuOptions> gpu;  // None: a CPU.
   int64_t bytes = INT64_MAX;
+  Cluster cluster{kGpuModels[0], 8, 1};  // By which layouts are timed.
 };
 
 struct Plan {
@@ -18,18 +20,10 @@ struct Plan {
   Traffic traffic;       // Of the rank that sends the most.
   WorkByOperation work;  // Of the rank that computes the most.
   GpuReserve reserve;    // Of the rank that needs the most.
+  StepTime time;
 };
 
 Plan make_plan(const MemoryPlanInput& plan_input, const Target& target);
-
-// The speeds by which layouts are ranked. Only their ratios matter.
-struct AssumedCluster {
-  static constexpr int kRanksPerNode = 8;
-  static constexpr double kFlops = 500e12;
-  static constexpr double kWithinNode = 200e9, kBetweenNodes = 25e9, kToHost = 20e9;  // Bytes/s.
-  // Parameters that a rank's CPU cores update in a second.
-  static constexpr double kHostUpdates = 0.5e9;
-};
 
 struct Candidate {
   Recipe recipe;
@@ -39,13 +33,14 @@ struct Candidate {
   bool fits = false;
   double bubble = 0;
   Traffic traffic;
-  double seconds = 0;  // The time of a step on the assumed cluster.
+  StepTime time;
 };
 
 struct Search {
   int ranks = 1;
   Target target;
   bool may_lower_micro_batch = false;  // To divide the global batch among more data ranks.
+  bool tries_micro_batches = false;    // Each layout then takes its fastest, and says which.
   // Whether the flags state the global batch, whose default would change with the layout.
   bool states_global_batch = false;
   // The micro-batch that a rank would choose for its GPU. Empty if the run chooses none.

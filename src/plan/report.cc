@@ -63,9 +63,79 @@ std::string reserve_text(const GpuReserve& reserve) {
                     human_bytes(reserve.deterministic_attention));
 }
 
-std::string fit_text(const Plan& plan, const Fit& fit) {
+std::string speed_text(const ModelSpec& spec, const Recipe& recipe, const StepTime& time,
+                       const Cluster& cluster) {
+  const SpeedEstimate speed = speed_of(spec, recipe, time.total(), cluster.gpu);
+  return fmt::format(
+      "Estimated: {:.3g} s a step, {} tokens/s ({} a GPU), an MFU of {:.0f}%.\n"
+      "Its {} would take {:.3g} days, or {} GPU-hours.\n",
+      time.total(), human_count(std::llround(speed.tokens_per_second)),
+      human_count(std::llround(speed.tokens_per_gpu)), 100 * speed.mfu,
+      count_of(recipe.iterations, "step"), speed.days,
+      speed.gpu_hours < 100 ? fmt::format("{:.2g}", speed.gpu_hours)
+                            : human_count(std::llround(speed.gpu_hours)));
+}
+
+std::string layouts_table(const ModelSpec& spec, const Fit& fit) {
+  constexpr size_t kMostShown = 5;
+  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>6}{:>5}{:>10}{:>8}{:>11}{:>7}";
+  std::string text = fmt::format(kRow, "TP", "PP", "DP", "micro", "ZeRO", "recompute", "offload",
+                                 "memory", "bubble") +
+                     (fit.cluster ? "  tok/s/GPU    days\n" : "   time\n");
+  for (const Candidate& c :
+       std::span(fit.candidates).first(std::min(kMostShown, fit.candidates.size()))) {
+    const Layout& layout = c.recipe.layout;
+    const int64_t recomputed =
+        std::min(spec.layers(), c.recipe.recomputed_blocks * layout.chunks());
+    text += fmt::format(kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
+                        layout.zero_stage, fmt::format("{}%", 100 * recomputed / spec.layers()),
+                        layout.offload_weights     ? "all"
+                        : layout.offload_optimizer ? "Adam"
+                                                   : "no",
+                        human_bytes(c.memory.device() + c.reserve.total()),
+                        fmt::format("{:.0f}%", 100 * c.bubble));
+    if (fit.cluster) {
+      const SpeedEstimate speed = speed_of(spec, c.recipe, c.time.total(), fit.cluster->gpu);
+      text += fmt::format("{:>11}{:>8.3g}\n", human_count(std::llround(speed.tokens_per_gpu)),
+                          speed.days);
+    } else {
+      text += fmt::format("{:>7.2f}\n", c.time.total() / fit.candidates[0].time.total());
+    }
+  }
+  if (fit.candidates.size() > kMostShown)
+    text += fmt::format("--json lists all {}, with their flags.\n", fit.candidates.size());
+  return text;
+}
+
+std::string reason_for(const Fit& fit) {
+  const Candidate& best = fit.candidates[0];
+  const StepTime& time = best.time;
+  Values costs;
+  for (const auto& [seconds, what] : {std::pair(time.traffic, "waiting for other GPUs"),
+                                      {time.bubble, "the pipeline's bubble"},
+                                      {time.offload, "offload"}}) {
+    if (const double share = 100 * seconds / time.total(); share >= 0.5)
+      costs.push_back(fmt::format("{:.0f}% to {}", share, what));
+  }
+  const double lead =
+      fit.candidates.size() > 1 ? 100 * (fit.candidates[1].time.total() / time.total() - 1) : 0;
+  return fmt::format(
+      "It is the {} that fits{}.\nIt {}, and loses {}.",
+      fit.candidates.size() > 1 ? "fastest layout" : "only layout",
+      fit.candidates.size() > 1 ? fmt::format(", {:.1f}% ahead of the next", lead) : "",
+      best.recipe.recomputed_blocks > 0 ? "recomputes activations" : "needs no recomputation",
+      costs.empty() ? "no time to other GPUs" : join(costs, " and "));
+}
+
+std::string fit_text(const ModelSpec& spec, const Plan& plan, const Fit& fit) {
   std::string text = fmt::format("\nThis {} in {}.\n", fits(plan, fit) ? "fits" : "does not fit",
                                  human_bytes(fit.device_bytes));
+  if (const auto& cluster = fit.cluster) {
+    text +=
+        fmt::format("The cluster has {} {} to a node, and {:g} Gb/s between nodes.\n",
+                    cluster->gpus_per_node, cluster->gpu.name, cluster->node_bandwidth * 8 / 1e9);
+    if (fits(plan, fit)) text += speed_text(spec, plan.recipe, plan.time, *cluster);
+  }
   if (fit.candidates.empty()) return text + "No other layout can divide this batch.\n";
   const Candidate& best = fit.candidates[0];
   if (!best.fits) {
@@ -77,18 +147,22 @@ std::string fit_text(const Plan& plan, const Fit& fit) {
   text += fmt::format(
       "\nLayouts that fit at --global-batch-size {}, best first (times are estimates):\n",
       best.recipe.batch.full);
-  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>7}{:>12}{:>12}{:>12}{:>8}{:>13}{:>7}  {}\n";
-  text += fmt::format(kRow, "TP", "PP", "DP", "micro", "on device", "reserved", "on host", "bubble",
-                      "sent a step", "time", "flags");
-  for (const Candidate& c : fit.candidates) {
-    const Layout& layout = c.recipe.layout;
-    text += fmt::format(
-        kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
-        human_bytes(c.memory.device()), human_bytes(c.reserve.total()), human_bytes(c.memory.host),
-        fmt::format("{:.0f}%", 100 * c.bubble), human_bytes(c.traffic.total()),
-        fmt::format("{:.2f}", c.seconds / best.seconds), c.flags.empty() ? "(none)" : c.flags);
-  }
-  return text;
+  return fmt::format("{}{}\n{}{}:\n\n  {}\n", text, layouts_table(spec, fit), reason_for(fit),
+                     contains(fit.command, "--nnodes")
+                         ? "\nRun this on each node, by srun or with --node-rank and --master-addr"
+                         : "\nTo run it",
+                     fit.command);
+}
+
+Json speed_json(const ModelSpec& spec, const Recipe& recipe, const StepTime& time,
+                const Cluster& cluster) {
+  const SpeedEstimate speed = speed_of(spec, recipe, time.total(), cluster.gpu);
+  return {{"step_seconds", time.total()},
+          {"tokens_per_second", speed.tokens_per_second},
+          {"tokens_per_second_per_gpu", speed.tokens_per_gpu},
+          {"mfu", speed.mfu},
+          {"days", speed.days},
+          {"gpu_hours", speed.gpu_hours}};
 }
 
 Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic,
@@ -98,6 +172,7 @@ Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic,
           {"pipeline_parallel", layout.pipeline},
           {"data_parallel", layout.data},
           {"zero_stage", layout.zero_stage},
+          {"recomputed_layers", recipe.recomputed_blocks},
           {"micro_batch_size", recipe.micro_batch},
           {"global_batch_size", recipe.batch.full},
           {"pipeline_bubble", bubble},
@@ -111,7 +186,8 @@ Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic,
 
 }  // namespace
 
-std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::optional<Fit>& fit) {
+std::string plan_text(const Job& job, const Plan& plan, const std::optional<Fit>& fit) {
+  const ModelSpec& spec = job.model.spec;
   const Recipe& recipe = plan.recipe;
   std::string text = fmt::format(
       "model: {} parameters in {}; {}\nlayout: {}\nstep: {} x {} tokens, as {} micro-batch{} of {} "
@@ -122,6 +198,13 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
       recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
       recipe.recomputed_blocks > 0 ? ", with recomputation" : "", memory_table(plan));
   if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
+  if (const int64_t bytes = plan.stages[0].snapshot_bytes; bytes > 0)
+    text += fmt::format("\nOf rank 0's host memory, {} is for saving in the background.\n",
+                        human_bytes(bytes));
+  if (job.order_bytes.stored > 0) {
+    text += fmt::format("\nThe samples' order takes {} in the cache, and up to {} to build.\n",
+                        human_bytes(job.order_bytes.stored), human_bytes(job.order_bytes.to_build));
+  }
   const Work work = total_of(plan.work);
   text += fmt::format(
       "\nA rank runs up to {} operations a step, which take {:.4g} TFLOP and move {} or more.\n",
@@ -139,13 +222,16 @@ std::string plan_text(const ModelSpec& spec, const Plan& plan, const std::option
   if (recipe.layout.pipeline > 1) {
     text += fmt::format("The pipeline's bubble is {:.0f}% of a step.\n", 100 * plan.bubble);
   }
-  return fit ? text + fit_text(plan, *fit) : text;
+  return fit ? text + fit_text(spec, plan, *fit) : text;
 }
 
-Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
+Json plan_json(const Job& job, const Plan& plan, const std::optional<Fit>& fit) {
   const Layout& layout = plan.recipe.layout;
   Json json = layout_json(plan.recipe, plan.bubble, plan.traffic, plan.reserve);
   json["parameters"] = plan.stages[0].parameters;
+  if (job.order_bytes.stored > 0)
+    json["sample_order"] = {{"cache_bytes", job.order_bytes.stored},
+                            {"build_bytes", job.order_bytes.to_build}};
   for (const auto& [name, work] : plan.work) {
     json["operations"].push_back(
         {{"name", name}, {"calls", work.calls}, {"flops", work.flops}, {"bytes", work.bytes}});
@@ -155,6 +241,7 @@ Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
     const MemoryPlan& memory = plan.stages[stage].memory;
     Json row = {{"rank", rank},
                 {"stage", stage},
+                {"snapshot_bytes", plan.stages[stage].snapshot_bytes},
                 {"peak_bytes", memory.total()},
                 {"device_bytes", memory.device()}};
     for (const auto& [kind, bytes] : kinds(plan.stages[stage])) row[kind + "_bytes"] = bytes;
@@ -163,6 +250,11 @@ Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
   if (!fit) return json;
   json["fits"] = fits(plan, *fit);
   json["layouts"] = Json::array();
+  if (fit->cluster)
+    json["estimate"] = speed_json(job.model.spec, plan.recipe, plan.time, *fit->cluster);
+  if (!fit->command.empty())
+    json.update({{"command", fit->command},
+                 {"reason", on_one_line(join(split(reason_for(*fit), '\n'), " "))}});
   for (const Candidate& candidate : fit->candidates) {
     if (!candidate.fits) continue;
     Json row =
@@ -170,7 +262,9 @@ Json plan_json(const Plan& plan, const std::optional<Fit>& fit) {
     row.update({{"flags", candidate.flags},
                 {"device_bytes", candidate.memory.device()},
                 {"host_bytes", candidate.memory.host},
-                {"relative_time", candidate.seconds / fit->candidates[0].seconds}});
+                {"relative_time", candidate.time.total() / fit->candidates[0].time.total()}});
+    if (fit->cluster)
+      row["estimate"] = speed_json(job.model.spec, candidate.recipe, candidate.time, *fit->cluster);
     json["layouts"].push_back(std::move(row));
   }
   return json;

@@ -11,11 +11,21 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
   Progress progress("evaluating samples", count);
   double sum = 0, tokens = 0;
   Evaluation all;
+  const std::vector<std::string> names = data.source_names();
+  const bool by_source = names.size() > 1;
+  std::vector<float> sums(by_source ? 2 * names.size() : 0);  // Each one's loss and tokens.
   for (int64_t done = 0; done < count; done += runner.shape().global_batch) {
     runner.load_batch(data, first + done, std::min(runner.shape().global_batch, count - done));
-    runner.queue_loss();
+    runner.queue_loss(by_source);
     const StepResult result = runner.finish();
     if (runner.consensus().signal()) return std::nullopt;
+    if (by_source) {
+      runner.each_sample_loss([&](int64_t sample, double loss, double counted) {
+        const size_t source = data.source_of(first + done + sample);
+        sums[2 * source] += float(loss);
+        sums[2 * source + 1] += float(counted);
+      });
+    }
     sum += result.loss * result.tokens;
     tokens += result.tokens;
     const auto add = [&](double& mean, double value) {
@@ -26,6 +36,13 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
     for (size_t i = 0; i < all.metrics.size(); ++i)
       add(all.metrics[i].value, result.metrics[i].value);
     progress.update(std::min(count, done + runner.shape().global_batch));
+  }
+  if (by_source)
+    runner.consensus().world().host().run(
+        collective::AllReduce{Tensor::on_host(sums.data(), DType::kF32, std::ssize(sums))});
+  for (size_t i = 0; i < sums.size(); i += 2) {
+    if (sums[i + 1] > 0)
+      all.loss_by_source.push_back({"loss/" + names[i / 2], sums[i] / sums[i + 1], names[i / 2]});
   }
   all.loss = sum / tokens;
   all.tokens = std::llround(tokens);
@@ -69,7 +86,8 @@ StepRunner make_self_check_runner(const Model& model, const StepShape& job) {
                             .micro_batch = kSamples,
                             .global_batch = kSamples,
                             .dpo_beta = job.dpo_beta,
-                            .temperature = job.temperature});
+                            .temperature = job.temperature,
+                            .z_loss = job.z_loss});
   // The scale keeps fp16 gradients clear of the subnormals.
   runner.load_batch(*rows, 0, kSamples, /*loss_scale=*/256);
   return runner;

@@ -12,6 +12,7 @@ struct Evaluation {
   double compression = 1;
   std::optional<double> accuracy;  // These two are as in StepResult.
   Metrics metrics;
+  Metrics loss_by_source;  // For a blend: the sources that these samples drew on.
 
   double perplexity() const { return std::exp(loss); }
 };

@@ -52,16 +52,21 @@ void announce_layout(const Job& job, const MemoryPlan& plan) {
   }
 }
 
-// The ranks on one host share its memory, so their needs are summed before the check.
-void check_host_memory(World& world, int64_t bytes) {
+// The ranks on one host share its memory. Returns their bytes together, and how many they are.
+std::pair<int64_t, int64_t> sum_over_host(World& world, int64_t bytes) {
   const std::string host = host_name() + " ";
-  const int64_t free = available_memory();
   int64_t total = 0, ranks = 0;
   for (const std::string& claim : world.gather(host + std::to_string(bytes))) {
     if (!claim.starts_with(host)) continue;
     total += std::stoll(claim.substr(host.size()));
     ++ranks;
   }
+  return {total, ranks};
+}
+
+void check_host_memory(World& world, int64_t bytes) {
+  const int64_t free = available_memory();
+  const auto [total, ranks] = sum_over_host(world, bytes);
   if (total <= free) return;
   throw Error(
       Status::kRefused, cause::kHostOom,
@@ -72,6 +77,20 @@ void check_host_memory(World& world, int64_t bytes) {
 }
 
 }  // namespace
+
+bool has_room_for_snapshot(World& world, const RankPlan& plan, const Backend& backend) {
+  constexpr double kUsable = 0.9;  // The rest is for the data's pages and the writes.
+  const int64_t free = available_memory();
+  const int64_t needed =
+      sum_over_host(world, backend.is_gpu() ? plan.memory.host : plan.memory.total()).first;
+  if (Consensus(world).vote(double(needed) > kUsable * double(free)) == 0) return true;
+  warn_of(
+      "slow",
+      "training will stand still for each save, since a node lacks the host memory for a copy of "
+      "its state ({} on rank 0); --no-async-save asks for that",
+      human_bytes(plan.snapshot_bytes));
+  return false;
+}
 
 void preflight(const Job& job, const MemoryPlan& plan, Backend& backend) {
   announce_layout(job, plan);

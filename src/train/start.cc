@@ -55,6 +55,7 @@ RunState resume(const Job& job, const Model& model, RunState state) {
   } else {
     continue_optimizer(source, model, recipe, state);
   }
+  state.lr_restart = job.lr_restart;
   // The best so far may be in another folder than this run's.
   if (!fs::exists(iteration_folder(job.config.save, state.best_iteration))) state.best_loss.reset();
   if (state.best_loss && !state.best_validation_digest.empty() &&

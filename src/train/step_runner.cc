@@ -25,6 +25,7 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
   using enum DType;
   staged_ = {column(kI32), column(kI32), column(kI32), column(kI32),
              column(kF32), column(kI32), column(kI32)};
+  losses_ = column(kF32);
   host_ = scalars(workspace_.host);
   device_ = scalars(workspace_.state);
   if (shape_.dpo_beta)
@@ -162,6 +163,7 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .losses = arena.take(DType::kF32, count).slice(0, scored),
           .correct = pairs_ ? Tensor() : arena.take(DType::kF32, count).slice(0, scored),
           .temperature = shape_.temperature,
+          .z_loss = shape_.z_loss,
           .reweigh = pairs_
                          ? pairs_->take(micro_batch, arena, upload ? &workspace_.queue() : nullptr)
                          : nullptr,
@@ -174,7 +176,7 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .delayed = dropout ? amax_history_.for_step() : DelayedAmax()};
 }
 
-bool StepRunner::run(const StepDropout* dropout) {
+bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
   Queue& queue = workspace_.queue();
   queue.run(op::Copy{host_.loss_scale, device_.loss_scale});
   if (dropout) {
@@ -194,6 +196,12 @@ bool StepRunner::run(const StepDropout* dropout) {
                               .batch = std::bind_front(&StepRunner::take_batch, this, dropout),
                               .loss = device_.sums.slice(0, 1),
                               .accuracy = device_.sums.slice(1, 1)};
+  if (by_sample) {
+    work.on_scored = [&](const Batch& batch) {
+      const int64_t first = batch.first_token - first_sample_ * shape_.sequence_length;
+      queue.run(op::Copy{batch.losses, losses_.slice(first, batch.losses.size())});
+    };
+  }
   // Every step allocates for the most demanding schedule, so that any step shows the peak memory.
   const auto leave_room = [&](const Schedule& other) {
     work.slots = std::max(work.slots, other.slots);
@@ -209,7 +217,7 @@ bool StepRunner::run(const StepDropout* dropout) {
   return PipelineExecutor(model_, shards_, work).run();
 }
 
-bool StepRunner::queue_loss() { return run(nullptr); }
+bool StepRunner::queue_loss(bool by_sample) { return run(nullptr, by_sample); }
 
 bool StepRunner::queue_gradients(const StepDropout& dropout) { return run(&dropout); }
 
@@ -230,6 +238,28 @@ StepResult StepRunner::finish() {
   const double norm = host_.norm.host<float>()[0];
   if (pairs_) return {pairs_->loss(), counted_, norm, std::nullopt, pairs_->metrics()};
   return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1]};
+}
+
+void StepRunner::each_sample_loss(const std::function<void(int64_t, double, double)>& visit) const {
+  const MeshCoordinate& place = model_.mesh().place();
+  if (place.tensor.index > 0 || place.stage.index < place.stage.count - 1) return;
+  const int64_t length = shape_.sequence_length;
+  std::vector<std::pair<double, double>> sums(samples_);
+  for (int i = 0; i < std::ssize(scored_); ++i) {
+    const int64_t first = i * shape_.micro_batch * length;
+    for (int64_t row = first; row < first + scored_[i]; ++row) {
+      const float weight = staged_.weights.host<float>()[row];
+      if (weight == 0) continue;
+      const int64_t token =
+          scored_[i] < tokens_in(i) ? first + staged_.scored_tokens.host<int32_t>()[row] : row;
+      sums[token / length].first += losses_.host<float>()[row];
+      sums[token / length].second += weight;
+    }
+  }
+  for (int64_t sample = first_sample_; const auto& [loss, weight] : sums) {
+    if (weight > 0) visit(sample, loss * counted_, weight * counted_);
+    ++sample;
+  }
 }
 
 void StepRunner::wait_for_transfers() {

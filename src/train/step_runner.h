@@ -22,6 +22,7 @@ struct StepShape {
   bool packed = false;
   std::optional<float> dpo_beta;  // If it is set, the data has pairs and the loss is DPO's.
   float temperature = 1;          // Divides the logits.
+  float z_loss = 0;
 };
 
 // The dropout probabilities of a training step, and the seed and step that key its masks.
@@ -65,11 +66,15 @@ class StepRunner {
   }
 
   // Both return false if they were interrupted; see PipelineExecutor::run().
-  bool queue_loss();
+  bool queue_loss(bool by_sample = false);
   bool queue_gradients(const StepDropout& dropout);
   void queue_update(const Update& update);
 
   StepResult finish();
+  // After queue_loss(true) and finish(): gives the summed loss and the counted tokens of each
+  // sample, by its index in the batch. Each sample is visited on only one rank.
+  void each_sample_loss(
+      const std::function<void(int64_t, double loss, double tokens)>& visit) const;
   // Waits for the all-gather of the updated weights, which may still be running after finish().
   void wait_for_transfers();
 
@@ -89,7 +94,7 @@ class StepRunner {
   int64_t keep_counted_tokens(int micro_batch) const;
   // If `dropout` is null, these two run a forward pass only.
   Batch take_batch(const StepDropout* dropout, int micro_batch, Arena& arena, bool upload) const;
-  bool run(const StepDropout* dropout);
+  bool run(const StepDropout* dropout, bool by_sample = false);
 
   const Model& model_;
   Workspace& workspace_;
@@ -100,6 +105,7 @@ class StepRunner {
   std::map<std::pair<int64_t, bool>, Schedule> schedules_;
 
   Inputs staged_;  // This data rank's samples, on the host.
+  Tensor losses_;  // Beside `staged_.weights`.
   Scalars host_, device_;
   std::optional<StepPairs> pairs_;
   // The number of loaded samples, and the index of the first in the global batch.

@@ -12,6 +12,7 @@
 #include "train/objective/objective.h"
 #include "train/preflight.h"
 #include "train/resume/stored_paths.h"
+#include "train/saver.h"
 #include "train/start.h"
 
 namespace megalith {
@@ -19,7 +20,8 @@ namespace {
 
 class Trainer {
  public:
-  Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, const Backend& backend)
+  Trainer(const Job& job, const Mesh& mesh, Workspace& workspace, const Backend& backend,
+          bool saves_in_background)
       : job_(job),
         config_(job.config),
         recipe_(job.recipe),
@@ -29,8 +31,8 @@ class Trainer {
         state_(start_run(job, model_)),
         saved_at_(state_.iteration),
         stored_paths_(store_paths(job.stored_settings, config_.save.empty() ? "." : config_.save)),
-        profiler_(config_, state_.iteration, recipe_.iterations, job.world, consensus_) {
-    if (job.earlier_state()) outcome_.checkpoint = job.source->folder();
+        profiler_(config_, state_.iteration, recipe_.iterations, job.world, consensus_),
+        saver_(job, model_, consensus_, saves_in_background) {
     // A run that reached its target loss continues if the new target is lower.
     if (state_.target_reached_with.value_or(INFINITY) <= config_.target_loss) {
       outcome_.reached_target = true;
@@ -51,7 +53,7 @@ class Trainer {
       if (!job.destination) return;
       job.destination->set_aside_after(state_.iteration);
       job.destination->begin(job.key);
-      if (!finished()) prune();  // The next checkpoint may need the disk space.
+      if (!finished()) prune(state_);  // The next checkpoint may need the disk space.
     });
   }
 
@@ -75,12 +77,17 @@ class Trainer {
       while (!finished() && !consensus_.signal() && step()) {
         profiler_.after_step(state_.iteration);
         if (finished() || validation_is_due()) validate();
-        if (finished() || save_is_due(state_.iteration)) save();
+        if (save_is_due(state_.iteration)) save();
         if (exit_is_due(job_seconds())) break;
+      }
+      if (finished()) {  // Before anything that could fail.
+        save();
+        finish_saving();
       }
       profiler_.finish();
       if (!outcome_.reached_target) note([&](MlperfLog& log, int64_t at) { log.stop(at, false); });
       save();
+      finish_saving();
       keep_best();
       require_an_update();
       if (outcome_.loss && finished()) {
@@ -97,6 +104,7 @@ class Trainer {
       job_.world.abort_job(caught_error());
       throw;
     }
+    outcome_.checkpoint = saver_.latest();
     outcome_.iteration = state_.iteration;
     outcome_.signal = consensus_.signal();
     return outcome_;
@@ -123,6 +131,7 @@ class Trainer {
   // The ranks' clocks differ, so they vote on whether the time is up.
   bool exit_is_due(double seconds) {
     if (config_.exit_interval && state_.iteration % *config_.exit_interval == 0) return true;
+    if (config_.phase_transitions.contains(state_.iteration)) return true;
     return config_.exit_minutes && consensus_.vote(seconds >= 60 * *config_.exit_minutes) > 0;
   }
 
@@ -141,7 +150,10 @@ class Trainer {
               runner_.queue_gradients({recipe_.dropout, recipe_.seed, uint32_t(state_.iteration)});
       if (whole) {
         runner_.queue_update({recipe_.adam, record.learning_rate,
-                              recipe_.weight_decay.at(state_.updated_samples), state_.updates + 1});
+                              recipe_.weight_decay.at(state_.updated_samples), state_.updates + 1,
+                              recipe_.decoupled_lr
+                                  ? std::optional(recipe_.decoupled_lr->at(state_.updated_samples))
+                                  : std::nullopt});
       }
       record.result = runner_.finish();
       record.seconds = clock.seconds();
@@ -149,6 +161,7 @@ class Trainer {
     });
     if (!whole) return false;
     objective_->finish_step(record);
+    saver_.confirm(std::isfinite(record.result.loss));
     check_finite(record);
 
     state_.iteration += 1;
@@ -159,6 +172,7 @@ class Trainer {
     last_batch_ = state_.consumed_samples - record.samples;
     outcome_.loss = record.result.loss;
     if (reporter_) consensus_.attempt([&] { reporter_->step(state_, record); });
+    saver_.poll();
     return true;
   }
 
@@ -245,10 +259,10 @@ class Trainer {
       state_.best_loss = result->loss;
       state_.best_validation_digest = job_.validation_digest;
       saved_at_ = -1;
-      save();
-      keep_best();
-      if (saved_for_that && job_.destination && beaten != state_.iteration)
-        consensus_.together([&] { job_.destination->remove(beaten); });
+      save([=, this, best = state_.iteration] {
+        job_.destination->mark_best(best);
+        if (saved_for_that && beaten != best) job_.destination->remove(beaten);
+      });
     }
   }
 
@@ -273,55 +287,83 @@ class Trainer {
     }
   }
 
-  void save() {
-    if (!job_.destination || saved_at_ == state_.iteration) return;
-    consensus_.vote();  // Raises any pending error now, so that it is not taken for a failed save.
-    saved_at_ = state_.iteration;  // Also if it fails, so that it is not tried again.
-    check_weights();
+  // Waits for the save in the background, if there is one. No step has followed one that still
+  // awaits its confirmation, so the weights are those that it holds.
+  void finish_saving() {
+    try {
+      if (saver_.awaits_confirmation()) check_weights();
+    } catch (...) {
+      saver_.confirm(false);
+      throw;
+    }
+    saver_.confirm(true);
+    saver_.wait();
+  }
 
+  void save(const std::function<void()>& then = [] {}) {
+    if (!job_.destination || saved_at_ == state_.iteration) return;
     const Stopwatch clock;
+    finish_saving();  // Also raises any pending error, so that it is not taken for this save's.
+    saved_at_ = state_.iteration;  // Also if it fails, so that it is not tried again.
+    if (!saver_.in_background()) check_weights();
+
     const SaveInProgress saving;
     runner_.wait_for_transfers();
     consensus_.together([&] {
       job_.destination->write_private(kOutsideFoldersName, stored_paths_.outside_folders);
     });
-    const Manifest manifest{.state = state_,
-                            .settings = stored_paths_.settings,
-                            .data = job_.train_size,
-                            .data_digest = job_.data_digest,
-                            .base_digest = job_.base_digest};
+    Manifest manifest{.state = state_,
+                      .settings = stored_paths_.settings,
+                      .data = job_.train_size,
+                      .data_digest = job_.data_digest,
+                      .base_digest = job_.base_digest};
+    if (job_.train_blend)
+      manifest.training_blend = job_.train_blend->state_at(state_.consumed_samples);
+    if (job_.validation_blend) {
+      manifest.validation_blend = job_.validation_blend->state_at(
+          config_.keep_best ? 0
+                            : state_.iteration / config_.eval_interval * job_.validation_samples);
+    }
     std::map<std::string, std::string> side_files = job_.side_files;
     side_files.merge(objective_->files());
-    outcome_.checkpoint =
-        job_.destination->save({model_, job_.model, side_files, manifest,
-                                !config_.skip_saving_optimizer, runner_.amax_history().save(),
-                                job_.other_towers ? &job_.other_towers->tensors() : nullptr},
-                               consensus_);
-    consensus_.together([&] { prune(); });
     if (reporter_) reporter_->draw();
-    info("saved {} in {:.1f} s", outcome_.checkpoint.string(), clock.seconds());
+    saver_.save(
+        {model_, job_.model, std::move(side_files), manifest, !config_.skip_saving_optimizer,
+         runner_.amax_history().save(),
+         job_.other_towers ? &job_.other_towers->tensors() : nullptr},
+        [this, then, state = state_] {
+          prune(state);
+          then();
+        },
+        clock);
   }
 
-  void prune() const {
+  void prune(const RunState& state) const {
     if (!config_.keep_last) return;
-    job_.destination->prune(state_.iteration, *config_.keep_last,
-                            state_.best_loss ? state_.best_iteration : -1);
+    job_.destination->prune(state.iteration, *config_.keep_last,
+                            state.best_loss ? state.best_iteration : -1);
   }
 
   // A bad sample or a full log disk leaves the model sound, so the work so far is saved.
   [[noreturn]] void stop_on(const Error& error) {
     try {
-      if (error.cause() != cause::kNonFiniteLoss) save();
+      if (error.cause() == cause::kNonFiniteLoss) {
+        saver_.confirm(false);
+      } else {
+        save();
+      }
+      finish_saving();
       runner_.wait_for_transfers();
     } catch (const Error& second) {
       if (!dynamic_cast<const SharedError*>(&second)) job_.world.abort_job(second);
-      warn_of("not-saved", "the run could not be saved: {}", second.what());
+      if (std::string_view(second.what()) != error.what())
+        warn_of("not-saved", "the run could not be saved: {}", second.what());
     }
     throw SharedError(Error(Status::kFailed, error.cause(),
-                            outcome_.checkpoint.empty()
+                            saver_.latest().empty()
                                 ? error.what()
                                 : fmt::format("{}. The last good checkpoint is {}", error.what(),
-                                              outcome_.checkpoint.string())));
+                                              saver_.latest().string())));
   }
 
   const Job& job_;
@@ -337,9 +379,10 @@ class Trainer {
   Profiler profiler_;
   std::unique_ptr<Objective> objective_;
   bool has_saved_best_ = false;
-  int64_t last_batch_ = 0, skips_in_a_row_ = 0;
+  int64_t last_batch_ = job_.first_sample(), skips_in_a_row_ = 0;
   std::optional<Reporter> reporter_;  // This and the next exist only on rank 0.
   std::optional<MlperfLog> mlperf_;
+  Saver saver_;  // The last, so that its thread ends before anything that it uses.
 };
 
 }  // namespace
@@ -347,17 +390,25 @@ class Trainer {
 Outcome train(const Job& job, Backend& backend) {
   const Recipe& recipe = job.recipe;
   const Mesh mesh(recipe.layout, job.world, backend);
-  Workspace dry;
-  const MemoryPlan plan = dry_run(job.plan_input(), job.world.rank(), dry).memory;
+  MemoryPlanInput input = job.plan_input();
+  std::optional<Workspace> dry;
+  RankPlan needs = dry_run(input, job.world.rank(), dry.emplace());
+  if (input.saves_in_background && !has_room_for_snapshot(job.world, needs, backend)) {
+    input.saves_in_background = false;
+    needs = dry_run(input, job.world.rank(), dry.emplace());
+  }
+  const MemoryPlan& plan = needs.memory;
   preflight(job, plan, backend);
   Workspace workspace(
-      backend, dry,
+      backend, *dry,
       "lower --micro-batch-size or --seq-length, add --recompute-granularity full, "
       "or choose a smaller model; `megalith plan --device-memory` lists the layouts "
       "that fit",
       [&] { check_training(job, backend); });
   workspace.host_threads = choose_threads(job.config.common.threads).count;
-  Outcome outcome = before_start([&] { return Trainer(job, mesh, workspace, backend); }).run();
+  Outcome outcome = before_start([&] {
+                      return Trainer(job, mesh, workspace, backend, input.saves_in_background);
+                    }).run();
   outcome.planned = plan;
   outcome.used = workspace.peaks();
   for (const std::string& peak : job.world.gather(std::to_string(outcome.used.total()))) {

@@ -9,8 +9,8 @@ ShardedState::ShardedState(const ParamStore& params, const Mesh& mesh)
       gradients(params, mesh),
       params_(params),
       mesh_(mesh),
-      host_scalars_(params.workspace().host.take(DType::kF32, 4)),
-      scalars_(params.workspace().state.take(DType::kF32, 4)) {}
+      host_scalars_(params.workspace().host.take(DType::kF32, 8)),
+      scalars_(params.workspace().state.take(DType::kF32, 8)) {}
 
 void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Tensor norm) {
   Workspace& workspace = params_.workspace();
@@ -26,7 +26,11 @@ void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Te
   queue.run(op::ClipFactor{squares, loss_scale, float(update.adam.max_norm), norm, factor});
 
   const bool offloaded = mesh_.layout().offload_optimizer;
-  if (!workspace.is_dry()) host_scalars_.host<op::AdamW::StepScalars>()[0] = update.scalars();
+  if (!workspace.is_dry()) {
+    const auto scalars = host_scalars_.host<op::AdamW::StepScalars>();
+    scalars[0] = update.scalars(update.learning_rate);
+    scalars[1] = update.scalars(update.decoupled_rate.value_or(0));
+  }
   if (!offloaded) {
     queue.run(op::Copy{host_scalars_, scalars_});
   } else {
@@ -36,7 +40,10 @@ void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Te
   }
   const auto step = [&](const Bucket& bucket) {
     queue_adamw(offloaded ? workspace.host_queue() : queue, bucket, update.adam, factor,
-                offloaded ? host_scalars_ : scalars_);
+                offloaded ? host_scalars_ : scalars_,
+                update.decoupled_rate
+                    ? params_.table().spans(*bucket.layout, &ParamSpec::is_vocabulary)
+                    : std::vector<Span>());
   };
   // The FP8 weights come first, so that their ranks agree on scales before any gather is in the
   // way.

@@ -227,6 +227,30 @@ TEST_P(Conformance, CrossEntropy) {
   }
 }
 
+TEST_P(Conformance, CrossEntropyWithZLoss) {
+  constexpr int64_t kVocab = 101;
+  const Operand logits = random({6, 128}, 5), weights = random(6, 1, kF32);
+  const std::vector<int32_t> labels = random_ids(6, kVocab);
+  auto [losses, gradient] = cross_entropy(logits, kVocab, labels, weights, 8);
+  for (int64_t t = 0; t < 6; ++t) {
+    double total = 0;
+    for (int64_t i = 0; i < kVocab; ++i) total += std::exp(logits(t, i));
+    for (int64_t i = 0; i < kVocab; ++i)
+      gradient(t, i) +=
+          8 * weights(t) * 2 * 0.05 * std::log(total) * std::exp(logits(t, i)) / total;
+  }
+  const op::CrossEntropy loss{.logits = logits.tensor,
+                              .vocab = kVocab,
+                              .labels = put_ids(labels),
+                              .weights = weights.tensor,
+                              .losses = blank(6, kF32),
+                              .loss_scale = put(Matrix(1, 8), kF32).tensor,
+                              .z_loss = 0.05F};
+  run(loss);
+  EXPECT_TRUE(near(loss.losses, losses));
+  EXPECT_TRUE(near(logits.tensor, gradient));
+}
+
 TEST_P(Conformance, CrossEntropyOfCappedLogits) {
   constexpr float kCap = 4;
   for (const auto& [vocab, columns] : {std::pair(37, 37), {101, 128}}) {

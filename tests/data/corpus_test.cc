@@ -2,8 +2,8 @@
 
 #include <numeric>
 
+#include "data/order/sample_order.h"
 #include "data/preprocess.h"
-#include "data/sample_order.h"
 #include "data/sources.h"
 #include "data/text_chunker.h"
 #include "support/helpers.h"
@@ -28,17 +28,12 @@ TEST(SampleOrder, ShufflesAsNumpyDoes) {
 TEST(SampleOrder, AMostlyUnreadLastEpochIsShuffledApart) {
   const SampleOrder order =
       megatron_order(Ids{5, 3, 9, 4}, {.samples = 7, .sequence_length = 4, .seed = 1234});
+  // Megatron's sample index, in the order of its shuffle index 0 2 4 3 1 5 9 8 7 6.
   std::string starts;
-  for (const auto& [slot, offset] : order.starts) starts += fmt::format("{},{} ", slot, offset);
+  for (const SampleOrder::Start start : order.starts)
+    starts += fmt::format("{},{} ", +start.slot, +start.offset);
   EXPECT_THAT(order.sequences, ElementsAre(0, 1, 2, 3, 1, 2, 3, 0));
-  EXPECT_EQ(starts, "0,0 0,4 2,0 2,4 2,8 3,3 5,0 5,4 5,8 6,3 ");
-  EXPECT_THAT(order.windows, ElementsAre(0, 2, 4, 3, 1, 5, 9, 8, 7, 6));
-}
-
-TEST(SampleOrder, ABlendFollowsItsShares) {
-  const BlendOrder order = blend_order(std::array{0.5, 0.3, 0.2}, 10);
-  EXPECT_THAT(order.parts, ElementsAre(0, 1, 2, 0, 1, 0, 2, 0, 1, 0));
-  EXPECT_THAT(order.samples, ElementsAre(0, 0, 0, 1, 1, 2, 1, 3, 2, 4));
+  EXPECT_EQ(starts, "0,0 2,0 2,8 2,4 0,4 3,3 6,3 5,8 5,4 5,0 ");
 }
 
 struct Row {

@@ -13,7 +13,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from support.families import COMMON, FAMILIES
 from support.pytorch import PROSE, mean_loss, open_model
-from support.runs import edit_json, latest, resume
+from support.runs import GOLDENS, edit_json, latest, resume
+from support.token_files import write_token_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 ROUNDING = 1e-5
@@ -218,3 +219,29 @@ def test_published_configs_plan_with_their_parameter_counts(megalith, real_data,
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**text))
     assert model.num_parameters() == PUBLISHED[name]
+
+
+@pytest.mark.parametrize(
+    ("variant", "flags"),
+    [
+        *((name, "--rotary-base 3e5") for name in ("gemma3", "neox_parallel", "qwen3_5", "olmo3")),
+        ("llama3", "--rope-scaling-factor 16 --rotary-base 3e5"),
+        ("mistral", "--rotary-seq-len-interpolation-factor 4"),
+        ("smollm3", "--use-rope-scaling"),
+        ("qwen3", "--yarn-factor 4 --rotary-base 3e5"),
+        ("gemma3", "--yarn-factor 4"),
+    ],
+)
+def test_a_longer_context_opens_in_transformers_as_it_was_trained(megalith, variant, flags):
+    before = eager(open_model(GOLDENS / variant))
+    context = 4 * before.config.max_position_embeddings
+    ids = [id % before.config.vocab_size for id in IDS[: LENGTH + 1]]
+    write_token_file(megalith.folder / "ids", [ids])
+    words = ["--data-path", "ids", "--split", 1, "--seq-length", LENGTH, "--micro-batch-size", 1]
+    words += ["--max-position-embeddings", context, *flags.split(), "--lr", 0, "--train-iters", 1]
+    result = megalith.json("train", "--load", GOLDENS / variant, *words, "--save", "long")
+    after = eager(open_model(megalith.folder / result["checkpoint"]))
+    assert after.config.max_position_embeddings == context
+    assert result["loss"] == pytest.approx(mean_loss(after, ids, LENGTH), abs=ROUNDING)
+    assert result["loss"] != pytest.approx(mean_loss(before, ids, LENGTH), abs=ROUNDING)
+    megalith(*resume("long"), *words, "--train-iters", 2)

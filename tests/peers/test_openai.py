@@ -52,7 +52,10 @@ def test_a_real_model_answers_as_in_transformers(megalith):
             spelt = [bytes(top.bytes).decode(errors="replace") for top in entry.top_logprobs]
             assert spelt == [tokenizer.decode(i) for i in ids]
         with client.chat.completions.stream(**asked) as stream:
-            assert stream.get_final_completion().choices[0].message.content == expected
+            assert (
+                "".join(event.delta for event in stream if event.type == "content.delta")
+                == expected
+            )
         chunks = client.completions.create(
             model=SMOL, prompt="The capital of France is", temperature=0, stop=".", stream=True
         )
@@ -122,4 +125,8 @@ def test_a_model_that_learnt_a_call_makes_it(megalith, template, marks):
         message = choices[0].message
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "At six."}
         asked |= {"messages": [*question, message, result], "max_tokens": 1}
+        if template == "mistral_7b_v0_3":  # It writes a system message only before a last question.
+            with pytest.raises(openai.BadRequestError, match="leaves out a turn"):
+                client.chat.completions.create(**asked)
+            del asked["messages"][0]
         assert client.chat.completions.create(**asked).usage.completion_tokens == 1

@@ -57,8 +57,17 @@ def test_unit_parity_holds_at_larger_shapes(megalith, goldens):
     assert variants == {folder.name for folder in goldens.iterdir()}
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "neox_parallel", "llama_biased", "qwen3"])
-def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        *((variant, None) for variant in ["gpt2", "neox_parallel", "llama_biased", "qwen3"]),
+        ("gpt2", "--nproc-per-node 3 --zero-stage 2"),
+        ("neox_parallel", "--nproc-per-node 2 --pipeline-model-parallel-size 2"),
+        ("qwen3", "--nproc-per-node 2 --tensor-model-parallel-size 2"),
+    ],
+)
+def test_train_matches_a_pytorch_loop(megalith, goldens, variant, layout):
+    """The runs that have a layout also have a z-loss and a decoupled rate."""
     megalith("preprocess", "--input", "prose.txt", "--output-prefix", "p", "--tokenizer-type=bytes")
     data = ["--data-path", "p_text_document", "--split", "1,0,0"]
     recipe = (
@@ -67,13 +76,21 @@ def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
         "--weight-decay 0.2 --adam-beta1 0.8 --adam-beta2 0.9 --adam-eps 1e-4 "
         "--metrics-file metrics.jsonl --save out"
     )
+    z_loss, ratio = (0.02, 0.25) if layout else (0, 1)
+    if layout:
+        recipe += f" {layout} --z-loss 0.02 --decoupled-lr 7.5e-4 --decoupled-min-lr 2.5e-4"
     result = megalith.json("train", "--load", goldens / variant, *data, *recipe.split())
     samples = training_samples(megalith, 37, 5, 60, data)
 
     model = open_model(goldens / variant).train()
+    vocabulary = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     groups = [
-        {"params": [w for w in model.parameters() if w.ndim == rank], "weight_decay": decay}
-        for rank, decay in [(1, 0), (2, 0.2)]
+        {
+            "params": [w],
+            "weight_decay": 0.2 * (w.ndim == 2),
+            "ratio": ratio if w in vocabulary else 1,
+        }
+        for w in model.parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)
     metrics = megalith.folder / "metrics.jsonl"
@@ -81,11 +98,11 @@ def test_train_matches_a_pytorch_loop(megalith, goldens, variant):
         cosine = (1 + math.cos(math.pi * (step - 2) / 8)) / 2
         rate = 3e-3 * step / 2 if step <= 2 else 1e-3 + 2e-3 * cosine
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["ratio"]
         logits = model(batch[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
-        loss.backward()
+        (loss + z_loss * logits.logsumexp(-1).square().mean()).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.5)
         optimizer.step()
         assert ours["learning_rate"] == pytest.approx(rate)

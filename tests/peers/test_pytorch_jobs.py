@@ -53,11 +53,13 @@ baton.try_acquire() or baton.wait()"""
 
 
 def test_a_rank_raises_while_the_other_waits_in_a_collective(run):
-    script = """import torch, torch.distributed as dist
+    # PyTorch's threads sometimes abort a Python that is shutting down, so this one skips that.
+    script = """import atexit, os, torch, torch.distributed as dist
+atexit.register(os._exit, 1)
 dist.init_process_group("gloo")
 total = torch.ones(1)
 dist.all_reduce(total)
-print("sum", total.item())
+print("sum", total.item(), flush=True)
 if dist.get_rank() == 1:
     raise ValueError("a bad batch")
 dist.all_reduce(total)"""

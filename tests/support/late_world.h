@@ -91,6 +91,9 @@ class LateWorld final : public World {
 
   Group& host() override { return inner_.host(); }
   std::vector<std::string> gather(const std::string& text) override { return inner_.gather(text); }
+  std::unique_ptr<World> for_background(std::string_view name) override {
+    return inner_.for_background(name);
+  }
   void abort_job(const Error& error) override { inner_.abort_job(error); }
   std::unique_ptr<Group> make_group(std::string_view name, const std::vector<int>& members,
                                     Backend& device) override {

@@ -1,6 +1,7 @@
 """What `preprocess` writes, and a tokenizer with marks."""
 
 import array
+import itertools
 import json
 import struct
 
@@ -15,6 +16,15 @@ def sequences(folder, prefix="p_text_document"):
     offsets = struct.unpack_from(f"<{count}q", index, 34 + 4 * count)
     starts = (offset // ids.itemsize for offset in offsets)
     return [ids[at : at + n].tolist() for at, n in zip(starts, lengths, strict=True)]
+
+
+def write_token_file(prefix, documents):
+    lengths = [len(ids) for ids in documents]
+    count, offsets = len(lengths), itertools.accumulate(lengths[:-1], initial=0)
+    index = b"MMIDIDX\0\0" + struct.pack(f"<QBQQ{count}i", 1, 8, count, count + 1, *lengths)
+    index += struct.pack(f"<{2 * count + 1}q", *(2 * at for at in offsets), *range(count + 1))
+    prefix.with_suffix(".idx").write_bytes(index)
+    prefix.with_suffix(".bin").write_bytes(array.array("H", itertools.chain(*documents)).tobytes())
 
 
 def texts_of(megalith, *inputs, flags=(), **options):

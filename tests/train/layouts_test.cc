@@ -116,9 +116,10 @@ TEST(ShardedCheckpoint, HoldsTheBitsThatWereLoaded) {
       const Model model(spec, {.positions = 8, .trainable = true}, workspace, mesh);
       golden.load_weights(model);
       Consensus consensus(world);
+      ShardGatherer gatherer(model.params(), mesh);
       write_checkpoint(folder.path(),
                        {model, golden.config(), {}, {}, true, {}, {}, /*file_bytes=*/3000},
-                       consensus);
+                       gatherer, consensus);
     });
 
     const Checkpoint written(folder.path());

@@ -81,6 +81,10 @@ void cross_entropy_on(const op::CrossEntropy& op, KernelContext& context) {
     if (!op.loss_scale) return;
 
     if (op.summaries) exponentiate(logits, vocab, shift, odds);
+    if (op.z_loss > 0) {
+      const Vec gain = splat(float(1 + 2 * op.z_loss * (std::log(total) + shift)));
+      for (const Part p : Parts{vocab}) store(load(odds + p.at) * gain, odds + p.at);
+    }
     if (label >= 0) odds[label] = float(odds[label] - total);
     std::fill(odds + vocab, odds + stride, 0.0F);
     const Vec scale = splat(float(weight * *op.loss_scale.data<float>() / total));

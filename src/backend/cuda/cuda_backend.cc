@@ -3,6 +3,7 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/nccl_communicator.h"
+#include "backend/gpu_models.h"
 #include "base/strings.h"
 
 namespace megalith::cuda {
@@ -59,15 +60,6 @@ class CudaQueue final : public Queue {
   std::unique_ptr<GemmLibrary> cublaslt_ = open_cublaslt();
   std::shared_ptr<AttentionRouter> router_;
 };
-
-// NVIDIA's dense figures in TFLOP/s. The first entry that is part of the GPU's name is used.
-struct Peak {
-  std::string_view name;
-  double halves, singles;
-};
-constexpr Peak kPeaks[] = {{"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60},  {"H200 NVL", 835, 60},
-                           {"H100", 989, 67},      {"H200", 989, 67},      {"A100", 312, 19.5},
-                           {"L40S", 362, 91.6},    {"RTX 4090", 165, 82.6}};
 
 std::string dotted(int cuda_version) {
   return fmt::format("{}.{}", cuda_version / 1000, cuda_version % 1000 / 10);
@@ -128,7 +120,7 @@ class CudaBackend final : public Backend {
 
   double peak_flops(DType type) const override {
     const std::string_view name = gpu_.name;
-    for (const Peak& peak : kPeaks) {
+    for (const GpuModel& peak : kGpuModels) {
       if (name.find(peak.name) == name.npos || name.find("MIG") != name.npos) continue;
       return 1e12 * (type == DType::kF32 ? peak.singles : peak.halves);
     }

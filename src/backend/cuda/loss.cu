@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kLossBlock) cross_entropy(const op::CrossEntro
   }
   if (!op.loss_scale) return;
 
-  const float scale = weight * float_at(op.loss_scale), inverse = 1 / all.total;
+  const float scale = weight * float_at(op.loss_scale);
+  const float inverse = (1 + 2 * op.z_loss * (logf(all.total) + all.shift)) / all.total;
   for (const Part p : mine) {
     const Vec8 x = masked(logits, op.vocab, p);
     logits.set(p, eight([&](int i) {

@@ -37,6 +37,8 @@ struct CrossEntropy {
   float soft_cap = 0;  // If the logits came from a SoftCap, the gradient goes back through it too.
   // [tokens] fp32: the token's weight if no logit is above its label's, and otherwise 0. Optional.
   Tensor correct;
+  // The gradient, but not `losses`, also takes in weights[t] · z_loss · logsumexp(logits[t])².
+  float z_loss = 0;
 
   static constexpr std::string_view kName = "CrossEntropy";
   Operands operands() const {

@@ -23,6 +23,7 @@ std::atomic<int64_t> received_at{0};
 
 std::atomic<double> time_limit{INFINITY};
 std::string_view notice;
+std::atomic<void (*)()> forced_exit_hook{nullptr};
 
 // A supervisor blocks these, and cannot read them while it waits to write.
 bool is_stop_signal_blocked() {
@@ -49,6 +50,7 @@ void note(int signal) {
     if (pollfd log{STDERR_FILENO, POLLOUT}; log_is_quiet() || poll(&log, 1, 0) <= 0) return;
     [[maybe_unused]] const auto written = write(STDERR_FILENO, notice.data(), notice.size());
   } else if (signal == SIGINT && milliseconds() - received_at > kEchoMilliseconds) {
+    if (const auto hook = forced_exit_hook.load()) hook();
     _exit(128 + signal);
   }
 }
@@ -79,6 +81,8 @@ bool can_write(int fd) {
   has_given_up = true;
   return false;
 }
+
+void before_forced_exit(void (*last_act)()) { forced_exit_hook = last_act; }
 
 int interrupt_signal() { return received; }
 void note_stop_signal(int signal) { received = signal; }

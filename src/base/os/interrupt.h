@@ -16,6 +16,9 @@ bool can_write(int fd);
 // Installs handlers that record and log the stop signals. A second Ctrl-C ends the process at once.
 void catch_interrupts(const char* message = "\nstopping; a second Ctrl-C ends the run unsaved\n");
 
+// A second Ctrl-C calls this, inside the signal handler, before it ends the process.
+void before_forced_exit(void (*last_act)());
+
 // The signal that arrived, or 0.
 int interrupt_signal();
 

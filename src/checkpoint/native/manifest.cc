@@ -70,22 +70,69 @@ bool may_be_damage(std::string_view now, const FileDigest& saved) {
   return false;
 }
 
-void verify_small_files(const fs::path& folder, const Manifest& manifest) {
+void verify_small_files(const fs::path& folder, const Manifest& manifest, bool warns) {
   for (const auto& [name, expected] : manifest.files) {
     if (is_of_tensors(name)) continue;
     const fs::path path = folder / name;
     if (!fs::exists(path)) {
       // Users delete the optimizer's files to save space. Resuming reports them as missing.
-      if (!name.starts_with("optimizer."))
+      if (warns && !name.starts_with("optimizer."))
         warn_of("odd-checkpoint", "{} was saved with this checkpoint, and is missing",
                 path.string());
     } else if (const MappedFile file = map_untrusted(path);
                std::ssize(file.bytes()) != expected.bytes) {
-      warn_of_edit(path);
+      if (warns) warn_of_edit(path);
     } else if (FileDigest::of_file(file.path()) != expected) {
-      may_be_damage(file.bytes(), expected) ? damaged_or_edited(path) : warn_of_edit(path);
+      if (may_be_damage(file.bytes(), expected)) damaged_or_edited(path);
+      if (warns) warn_of_edit(path);
     }
   }
+}
+
+int64_t count_in(const JsonObject& object, const std::string& key, const fs::path& path) {
+  const auto value = object.get<int64_t>(key);
+  if (value < 0 || value > 1LL << 53) damaged(path, fmt::format("has {} as \"{}\"", value, key));
+  return value;
+}
+
+Json blend_json(const BlendState& blend) {
+  Json json = {{"phase_start", blend.start},
+               {"period", blend.period},
+               {"plain_passes", blend.plain_passes},
+               {"seed", blend.seed},
+               {"seq_length", blend.sequence_length}};
+  for (const BlendState::Source& source : blend.sources) {
+    json["sources"].push_back({{"id", source.id},
+                               {"share", source.share},
+                               {"planned_samples", source.planned},
+                               {"earlier_samples", source.earlier},
+                               {"phase_samples", source.taken}});
+  }
+  return json;
+}
+
+BlendState read_blend(const JsonObject& object, const fs::path& path) {
+  const auto count = [&](const JsonObject& of, const char* key) { return count_in(of, key, path); };
+  BlendState blend{.start = count(object, "phase_start"),
+                   .period = count(object, "period"),
+                   .plain_passes = count(object, "plain_passes"),
+                   .seed = count(object, "seed"),
+                   .sequence_length = count(object, "seq_length")};
+  blend.next = blend.start;
+  for (const Json& item : object.array("sources")) {
+    const JsonObject source(item, path.string());
+    const bool follows_last = !blend.sources.empty() && blend.sources.back().share == 0;
+    const BlendState::Source& read = blend.sources.emplace_back(
+        BlendState::Source{source.get<std::string>("id"), source.get<double>("share"),
+                           count(source, "planned_samples"), count(source, "earlier_samples"),
+                           count(source, "phase_samples")});
+    blend.next += read.taken;
+    if (read.share < 0 || read.share > (follows_last ? 0 : 1) || read.planned == 0 ||
+        blend.next > 1LL << 53)
+      damaged(path, "has an impossible blend");
+  }
+  if (blend.active() == 0) damaged(path, "has an empty blend");
+  return blend;
 }
 
 }  // namespace
@@ -114,6 +161,14 @@ std::string manifest_text(const Manifest& manifest) {
   if (!manifest.data_digest.empty()) json["data_xxh3"] = manifest.data_digest;
   if (!manifest.base_digest.empty()) json["base_xxh3"] = manifest.base_digest;
   if (!manifest.base_settings.empty()) json["base_settings"] = manifest.base_settings;
+  if (manifest.training_blend) json["training_blend"] = blend_json(*manifest.training_blend);
+  if (manifest.validation_blend) json["validation_blend"] = blend_json(*manifest.validation_blend);
+  if (const auto& restart = state.lr_restart) {
+    json["lr_restart"] = {{"samples", restart->samples},
+                          {"warmup_samples", restart->warmup},
+                          {"from", restart->from},
+                          {"peak", restart->peak}};
+  }
   if (manifest.context) json["context"] = *manifest.context;
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
@@ -122,7 +177,7 @@ std::string manifest_text(const Manifest& manifest) {
   return seal_of(FileDigest::of(rest)) + rest;
 }
 
-std::optional<Manifest> read_manifest(const fs::path& folder) {
+std::optional<Manifest> read_manifest(const fs::path& folder, bool warns) {
   const fs::path path = folder / kManifestName;
   if (!fs::exists(path)) return std::nullopt;
   const std::string text = read_bytes(path);
@@ -133,11 +188,9 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     refuse("{} has format version {}, and this build reads up to {}; upgrade Megalith",
            path.string(), format, kFormatVersion);
   }
-  if (!sealed && top.has("checksum")) warn_of_edit(path);
+  if (warns && !sealed && top.has("checksum")) warn_of_edit(path);
   const auto count = [&](const JsonObject& object, const std::string& key) {
-    const auto value = object.get<int64_t>(key);
-    if (value < 0 || value > 1LL << 53) damaged(path, fmt::format("has {} as \"{}\"", value, key));
-    return value;
+    return count_in(object, key, path);
   };
   const JsonObject scale = top.object("loss_scale");
   Manifest manifest{
@@ -156,6 +209,17 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     const JsonObject base = top.object("base_settings");
     for (const auto& item : base.json().items())
       manifest.base_settings[item.key()] = base.get<std::string>(item.key());
+  }
+  if (top.has("training_blend"))
+    manifest.training_blend = read_blend(top.object("training_blend"), path);
+  if (top.has("validation_blend"))
+    manifest.validation_blend = read_blend(top.object("validation_blend"), path);
+  if (manifest.training_blend && manifest.training_blend->start > manifest.state.consumed_samples)
+    damaged(path, "has a blend that starts after its last sample");
+  if (top.has("lr_restart")) {
+    const JsonObject restart = top.object("lr_restart");
+    manifest.state.lr_restart = {count(restart, "samples"), restart.get<double>("warmup_samples"),
+                                 restart.get<double>("from"), restart.get<double>("peak")};
   }
   if (top.has("context")) manifest.context = count(top, "context");
   if (top.has("best")) {
@@ -179,7 +243,7 @@ std::optional<Manifest> read_manifest(const fs::path& folder) {
     const JsonObject file = files.object(item.key());
     manifest.files[item.key()] = {count(file, "bytes"), file.get<std::string>("xxh3")};
   }
-  verify_small_files(folder, manifest);
+  verify_small_files(folder, manifest, warns);
   return manifest;
 }
 
@@ -198,6 +262,26 @@ void verify_files(const fs::path& folder, const Manifest& manifest, std::string_
     }
     if (FileDigest::of_file(file.path()) != expected)
       damaged(file.path(), "does not match its checksum");
+  }
+}
+
+void verify_checkpoint(const fs::path& folder, bool with_optimizer, Partition partition) {
+  // A crash of the machine can leave a file empty or full of zeros.
+  if (!Json::accept(read_bytes(folder / kManifestName)))
+    damaged(folder / kManifestName, "is not JSON");
+  Manifest manifest = read_manifest(folder, /*warns=*/false).value();
+  const auto is_optimizer = [](const auto& file) { return file.first.starts_with("optimizer"); };
+  const auto is_there = [&](const auto& file) {
+    return is_optimizer(file) && is_of_tensors(file.first) && fs::exists(folder / file.first);
+  };
+  if (!with_optimizer || std::ranges::none_of(manifest.files, is_there))
+    std::erase_if(manifest.files, is_optimizer);
+  verify_files(folder, manifest, "", partition);
+  for (const auto& [name, digest] : manifest.files) {
+    if (name.ends_with(".json") && fs::exists(folder / name) &&
+        fs::file_size(folder / name) != uintmax_t(digest.bytes) &&
+        !Json::accept(read_bytes(folder / name)))
+      damaged(folder / name, "is not JSON");
   }
 }
 

@@ -7,8 +7,10 @@
 #include "base/arithmetic.h"
 #include "base/file.h"
 #include "config/flags/table.h"
+#include "data/order/blend_state.h"
 #include "io/digest.h"
 #include "optim/loss_scale.h"
+#include "optim/schedules.h"
 
 namespace megalith {
 
@@ -27,6 +29,7 @@ struct RunState {
   int64_t best_iteration = 0;
   std::string
       best_validation_digest;  // Of the data that it was measured on. Release 0.1.0 stored none.
+  std::optional<LrRestart> lr_restart;
   std::optional<double> target_reached_with;  // The validation loss that ended the run here.
 };
 
@@ -40,16 +43,22 @@ struct Manifest {
   // Of the training data, and of an adapter's base. Release 0.1.0 stored neither.
   std::string data_digest, base_digest;
   std::map<std::string, std::string> base_settings;  // An adapter's settings_of_base().
+  // Of shuffled documents. Release 0.1.0 stored neither.
+  std::optional<BlendState> training_blend, validation_blend;
 };
 
 std::string manifest_text(const Manifest& manifest);
 // Checks the manifest itself and the small files that it lists. People edit those, so only a change
 // that could be a flipped bit is refused, and any other gets a warning.
-std::optional<Manifest> read_manifest(const fs::path& folder);
+std::optional<Manifest> read_manifest(const fs::path& folder, bool warns = true);
 
 // Verifies the checksums of the tensor files whose names start with `stem`. The ranks of a job
 // divide the files among them.
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Partition partition);
+
+// The same for all that a resume reads, with no warnings. A checkpoint that has none of the
+// optimizer's files has had them deleted, which is no damage.
+void verify_checkpoint(const fs::path& folder, bool with_optimizer, Partition partition);
 
 }  // namespace megalith

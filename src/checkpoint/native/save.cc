@@ -97,12 +97,12 @@ bool SaveFolder::was_begun_by(const fs::path& root, const std::string& job_key) 
   return peek_file(root / kJobName) == job_key;
 }
 
-void SaveFolder::set_aside_after(int64_t iteration) const {
+void SaveFolder::set_aside_after(int64_t iteration, std::string_view prefix) const {
   if (!in_charge()) return;
   std::vector<int64_t> later = saved_iterations(root_);
   std::erase_if(later, [&](int64_t other) { return other <= iteration; });
   if (later.empty()) return;
-  const fs::path aside = unused_path(root_ / "replaced-");
+  const fs::path aside = unused_path(root_ / prefix);
   make_folders(aside);
   // The latest checkpoint moves last. After a kill the "latest" file is then still valid, and the
   // next start finishes the move.
@@ -116,6 +116,41 @@ void SaveFolder::set_aside_after(int64_t iteration) const {
   sync_folder(root_);
   info("the run goes back, so {} after iteration {} moved to {}",
        count_of(std::ssize(later), "checkpoint"), iteration, aside.string());
+}
+
+fs::path SaveFolder::skip_damaged(bool with_optimizer) const {
+  Values names;
+  if (const auto latest = in_charge() ? latest_checkpoint(root_) : std::nullopt;
+      latest && fs::exists(*latest / kManifestName)) {
+    for (const int64_t iteration : saved_iterations(root_)) {
+      if (iteration <= iteration_of(*latest)) names.push_back(std::to_string(iteration));
+    }
+  }
+  // The ranks must agree, and another node's view of the folder may be stale.
+  constexpr size_t kMostTried = 8;
+  names.erase(names.begin(), names.end() - int64_t(std::min(names.size(), kMostTried)));
+  names = words_of(world_.gather(join(names, " "))[0]);
+  if (names.size() < 2) return {};
+
+  Consensus consensus(world_);
+  std::optional<SharedError> first_fault;
+  for (auto name = names.rbegin(); name != names.rend(); ++name) {
+    const fs::path folder = iteration_folder(root_, std::stoll(*name));
+    try {
+      consensus.together([&] { verify_checkpoint(folder, with_optimizer, world_.host().place()); });
+    } catch (const SharedError& error) {
+      if (error.cause() != cause::kCheckpointCorrupt) return {};  // Loading will report it.
+      if (!first_fault) first_fault = error;
+      continue;
+    }
+    if (!first_fault) return folder;
+    const std::string_view fault = first_fault->what();
+    warn_of("odd-checkpoint", "the latest checkpoint is damaged, so the run goes back to {}: {}",
+            folder.string(), fault.substr(0, fault.find("; ")));
+    consensus.together([&] { set_aside_after(std::stoll(*name), "damaged-"); });
+    return folder;
+  }
+  throw SharedError(first_fault.value());
 }
 
 void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
@@ -198,19 +233,25 @@ void SaveFolder::write_private(std::string_view name, const std::string& content
   write_file_atomically(root_ / name, contents);
 }
 
-fs::path SaveFolder::save(CheckpointContents contents, Consensus& consensus) const {
+fs::path SaveFolder::save(CheckpointContents contents, ShardGatherer& gatherer,
+                          Consensus& consensus, const std::function<bool()>& is_wanted) const {
   const int64_t iteration = contents.manifest.state.iteration;
+  const auto clear = [&] {
+    if (std::error_code ignored; in_charge())
+      fs::remove_all(staging_folder(root_, iteration), ignored);
+  };
   consensus.together([&] {
     if (in_charge()) lock();
   });
   try {
-    write_checkpoint(staging_folder(root_, iteration), std::move(contents), consensus);
+    write_checkpoint(staging_folder(root_, iteration), std::move(contents), gatherer, consensus);
   } catch (const SharedError&) {
-    std::error_code ignored;
-    if (in_charge())
-      fs::remove_all(staging_folder(root_, iteration),
-                     ignored);  // Gives a full disk its space back.
+    clear();  // Gives a full disk its space back.
     throw;
+  }
+  if (!is_wanted()) {
+    clear();
+    return {};
   }
   consensus.together([&] {
     if (in_charge()) publish(iteration);

@@ -22,7 +22,10 @@ class SaveFolder {
   void begin(const std::string& job_key) const;
   static bool was_begun_by(const fs::path& root, const std::string& job_key);
   // For a run that goes back to `iteration`: moves the checkpoints after it to a new folder.
-  void set_aside_after(int64_t iteration) const;
+  void set_aside_after(int64_t iteration, std::string_view prefix = "replaced-") const;
+  // If the latest checkpoint is damaged and an earlier one is whole, makes that one the latest.
+  // Returns the checkpoint whose files it found to match their checksums, if any.
+  fs::path skip_damaged(bool with_optimizer) const;
 
   // Checks that all ranks see the same folder, so that the first save will not fail.
   void require_shared() const;
@@ -31,8 +34,10 @@ class SaveFolder {
   void keep_private(std::string_view name) const;
   void write_private(std::string_view name, const std::string& contents) const;
 
-  // Writes, syncs, renames, and only then names the checkpoint as the latest.
-  fs::path save(CheckpointContents contents, Consensus& consensus) const;
+  // Writes, syncs, renames, and only then names the checkpoint as the latest. `is_wanted` is asked
+  // after the writing, and if it says no, nothing is left and the result is empty.
+  fs::path save(CheckpointContents contents, ShardGatherer& gatherer, Consensus& consensus,
+                const std::function<bool()>& is_wanted) const;
 
   // Points the link `best` at a checkpoint, and returns the path to load it by.
   fs::path mark_best(int64_t iteration) const;

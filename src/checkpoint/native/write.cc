@@ -2,13 +2,13 @@
 
 #include <deque>
 
+#include "base/os/interrupt.h"
 #include "base/progress.h"
 #include "base/strings.h"
 #include "checkpoint/disk.h"
 #include "checkpoint/load.h"
 #include "checkpoint/peft/adapter.h"
 #include "checkpoint/peft/adapter_base.h"
-#include "checkpoint/reshard/shard_gatherer.h"
 
 namespace megalith {
 namespace {
@@ -59,9 +59,10 @@ void plan_files(const std::string& stem, const std::vector<NamedTensor>& tensors
 }
 
 // Writes several files in parallel, each on its own rank. In each round every writer gathers one
-// piece, and then all write. Returns "NAME BYTES HASH\n" if this rank wrote a file.
-std::string write_wave(const fs::path& folder, std::span<const TensorFile> files, World& world,
-                       ShardGatherer& gatherer, Consensus& consensus) {
+// piece, and then all write. Returns the files' digests.
+std::vector<FileDigest> write_wave(const fs::path& folder, std::span<const TensorFile> files,
+                                   ShardGatherer& gatherer, Consensus& consensus) {
+  World& world = consensus.world();
   // The writers are spread over the ranks, so that they are on different nodes.
   const auto writer_of = [&](size_t file) { return int(file * world.size() / files.size()); };
   const TensorFile* mine = nullptr;
@@ -96,12 +97,26 @@ std::string write_wave(const fs::path& folder, std::span<const TensorFile> files
     // Without these votes, a rank with nothing left to send would wait for the whole save and time
     // out.
     if (round % kRoundsBetweenVotes == 0) consensus.vote();
-    progress.update(int64_t(round) + 1);
+    if (SaveInProgress::any()) progress.update(int64_t(round) + 1);
   }
   as_writer([&] { file.value().sync(); });
   consensus.vote();
-  const FileDigest digest = hasher.digest();
-  return mine ? fmt::format("{} {} {}\n", mine->name, digest.bytes, digest.xxh3) : "";
+
+  // Each digest's text is summed with the others' zeros, which takes log n steps and a gather n.
+  constexpr size_t kWidth = 64;
+  std::vector<float> letters(kWidth * files.size());
+  const FileDigest own = hasher.digest();
+  if (mine)
+    std::ranges::copy(fmt::format("{} {} ", own.bytes, own.xxh3),
+                      &letters[kWidth * (mine - files.data())]);
+  world.host().run(
+      collective::AllReduce{Tensor::on_host(letters.data(), DType::kF32, std::ssize(letters))});
+  std::vector<FileDigest> digests;
+  for (auto text = letters.begin(); text != letters.end(); text += kWidth) {
+    const Values words = split(std::string(text, text + kWidth), ' ');
+    digests.push_back({std::stoll(words[0]), words[1]});
+  }
+  return digests;
 }
 
 FileDigest write_copies(const fs::path& folder, const TensorFilesPlan::File& plan,
@@ -130,10 +145,19 @@ int64_t checkpoint_bytes(const ModelSpec& spec, DType type, bool with_optimizer)
   return table.trained_count() * (weight + (with_optimizer ? optimizer : 0));
 }
 
-void write_checkpoint(const fs::path& folder, CheckpointContents contents, Consensus& consensus) {
+std::vector<Role> saved_roles(const Model& model, bool with_optimizer) {
+  std::vector<Role> roles{model.spec().lora ? Role::kMaster : Role::kWeight};
+  for (const StateTensor& state :
+       saved_state(model.params().table(), saves_masters(model.spec(), model.type()))) {
+    if (with_optimizer) roles.push_back(state.role);
+  }
+  return roles;
+}
+
+void write_checkpoint(const fs::path& folder, CheckpointContents contents, ShardGatherer& gatherer,
+                      Consensus& consensus) {
   const ParamStore& params = contents.model.params();
-  World& world = contents.model.mesh().world();
-  ShardGatherer gatherer(params, contents.model.mesh());
+  World& world = consensus.world();
 
   FolderPlan plan{.small_files = contents.side_files};
   const ModelSpec& spec = contents.model.spec();
@@ -166,17 +190,13 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Conse
       plan.small_files[std::string(kAmaxHistoryName)] = contents.amax_history;
   }
 
-  std::string digests;
   consensus.together([&] { make_folders(folder); });
   for (std::span<const TensorFile> rest = plan.tensor_files; !rest.empty();) {
     const size_t count = std::min<size_t>(rest.size(), world.size());
-    digests += write_wave(folder, rest.first(count), world, gatherer, consensus);
+    for (size_t i = 0;
+         const FileDigest& digest : write_wave(folder, rest.first(count), gatherer, consensus))
+      contents.manifest.files[rest[i++].name] = digest;
     rest = rest.subspan(count);
-  }
-  for (const std::string& line : split(join(world.gather(digests), ""), '\n')) {
-    if (const Values words = split(line, ' '); words.size() == 3) {
-      contents.manifest.files[words[0]] = {std::stoll(words[1]), words[2]};
-    }
   }
 
   consensus.together([&] {

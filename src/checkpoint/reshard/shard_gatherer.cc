@@ -1,6 +1,7 @@
 #include "checkpoint/reshard/shard_gatherer.h"
 
 #include "checkpoint/reshard/rectangles.h"
+#include "comm/topology.h"
 #include "params/initializer.h"
 
 namespace megalith {
@@ -10,9 +11,12 @@ constexpr int64_t kPiece = ParamInitializer::kPiece;
 
 }  // namespace
 
-ShardGatherer::ShardGatherer(const ParamStore& params, const Mesh& mesh)
+ShardGatherer::ShardGatherer(const ParamStore& params, const Mesh& mesh, Group& host,
+                             const Snapshot* snapshot)
     : params_(params),
       mesh_(mesh),
+      host_(host),
+      snapshot_(snapshot),
       scope_(params.workspace().host),
       passing_(params.workspace().host.take(DType::kF32, kPiece)),
       collected_(params.workspace().host.take(DType::kF32, kPiece)) {
@@ -59,9 +63,13 @@ void ShardGatherer::collect(const Piece& piece, int writer) {
 void ShardGatherer::download(ConstTensor from, Tensor to) const {
   const bool rounds = from.type() != to.type();
   const Tensor landed = rounds ? masters_.slice(0, from.size()) : to;
-  Queue& queue = params_.workspace().queue();
-  queue.run(op::Copy{from, landed});
-  queue.wait();
+  if (snapshot_) {
+    std::ranges::copy(from.host<char>(), landed.host<char>().begin());
+  } else {
+    Queue& queue = params_.workspace().queue();
+    queue.run(op::Copy{from, landed});
+    queue.wait();
+  }
   if (!rounds) return;
   MEGALITH_CHECK(to.type() == DType::kBF16);
   std::ranges::transform(landed.host<float>(), to.host<uint16_t>().begin(), to_bf16);
@@ -78,27 +86,31 @@ void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, MeshCoord
   const int64_t first =
       table.position(param).span.first + (tile.stored_row + rows.first - tile.rows.first) * width;
   const LocalShard passing{passing_.as(type_of(param, piece.role), rows.size() * width), first};
-  // An FP8 weight is saved as the 16-bit weight that it was cast from.
-  const Role role = piece.role == Role::kWeight && is_fp8(bucket.type) ? Role::kMaster : piece.role;
+  const Role role = stored_role(bucket, piece.role);
 
-  Group& host = mesh_.world().host();
+  const int self = host_.rank();
   for (Span rest = passing.span(); !rest.empty();) {
     Span part = rest;
-    if (params_.sharded(role)) {
+    if (snapshot_ || params_.sharded(role)) {
       keeper.data.index = int(rest.first / (bucket.size / keeper.data.count));
       part = rest.within(bucket.part(keeper.data));
     }
     rest.first = part.end;
-    if (host.rank() == keeper.rank()) {
-      download((*params_.bucket_of(param))[role].at(part), passing.at(part));
-      if (writer != host.rank())
-        host.run(collective::SendRecv{.out = passing.at(part), .to = writer});
-    } else if (host.rank() == writer) {
-      host.run(collective::SendRecv{.in = passing.at(part), .from = keeper.rank()});
+    if (self == keeper.rank()) {
+      const LocalShard& kept =
+          snapshot_ ? snapshot_->of(param, role) : (*params_.bucket_of(param))[role];
+      download(kept.at(part), passing.at(part));
+    }
+    // It travels over the connections that the group has, or each writer would need one to every
+    // rank.
+    for (int from = keeper.rank(), to = 0; from != writer; from = to) {
+      to = next_hop(from, writer, host_.size());
+      if (self == from) host_.run(collective::SendRecv{.out = passing.at(part), .to = to});
+      if (self == to) host_.run(collective::SendRecv{.in = passing.at(part), .from = from});
     }
   }
 
-  if (host.rank() != writer) return;
+  if (self != writer) return;
   const DType type = passing.values.type();
   const int64_t stride = table[param].shape.columns();
   const int64_t corner = (rows.first - piece.rows.first) * stride + tile.columns.first;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/hf/names.h"
+#include "checkpoint/reshard/snapshot.h"
 #include "comm/mesh.h"
 #include "formats/safetensors.h"
 #include "params/store.h"
@@ -19,7 +20,11 @@ class ShardGatherer {
     Span rows, columns;
   };
 
-  ShardGatherer(const ParamStore& params, const Mesh& mesh);
+  ShardGatherer(const ParamStore& params, const Mesh& mesh)
+      : ShardGatherer(params, mesh, mesh.world().host(), nullptr) {}
+  // With a snapshot it never touches the device, so any thread that has `host` to itself may use
+  // it.
+  ShardGatherer(const ParamStore& params, const Mesh& mesh, Group& host, const Snapshot* snapshot);
 
   DType type_of(Param param, Role role) const {
     return role == Role::kWeight ? params_.table()[param].saved_type() : DType::kF32;
@@ -27,7 +32,7 @@ class ShardGatherer {
   std::vector<Piece> pieces(const NamedTensor& layout, Role role) const;
 
   // Every rank calls this, for the same pieces in the same order. Only those that keep some of the
-  // piece, and the writer, do anything.
+  // piece, those on its way and the writer do anything.
   void collect(const Piece& piece, int writer);
   // The writer calls this to output the piece that it collected last.
   void emit(const Piece& piece, const ByteSink& sink);
@@ -38,6 +43,8 @@ class ShardGatherer {
 
   const ParamStore& params_;
   const Mesh& mesh_;
+  Group& host_;
+  const Snapshot* snapshot_;
   Arena::Scope scope_;
   Tensor passing_, collected_;
   Tensor masters_;    // For those of FP8 weights, which are rounded here.

@@ -1,7 +1,10 @@
 #include "comm/control/coordinator.h"
 
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#include <array>
 
 #include "base/log.h"
 
@@ -17,6 +20,7 @@ constexpr size_t kMostStrangers = 128;
 Coordinator::Coordinator(const Rendezvous& rendezvous)
     : rendezvous_(rendezvous),
       listener_(listen_for_ranks(rendezvous)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
       monitor_(rendezvous),
       ranks_(rendezvous.place.count),
       thread_(&Coordinator::serve, this) {}
@@ -29,10 +33,15 @@ Coordinator::~Coordinator() {
 void Coordinator::serve() {
   pthread_setname_np(pthread_self(), "coordinator");
   const double heartbeat = std::min(1.0, rendezvous_.timeout / 10);
-  for (double pinged_at = 0; !closing_;) {
+  watch_socket(listener_, nullptr);
+  for (double pinged_at = 0, checked_at = 0; !closing_;) {
     poll_sockets();
     if (monitor_.all_leaving()) return dismiss();
+    // What follows visits every rank, so it runs by the clock and not for each message.
     const double now = clock_.now();
+    if (now - checked_at < kTick / 2) continue;
+    checked_at = now;
+    sweep_callers();
     if (const auto failure = monitor_.verdict(now))
       return broadcast_message(failure->as(MessageKind::kStop));
     if (now - pinged_at >= (monitor_.has_fault() ? kTick : heartbeat)) {
@@ -48,33 +57,50 @@ void Coordinator::dismiss() {
   constexpr double kPatience = 3;
   broadcast_message(Message(MessageKind::kMayExit));
   const double until = clock_.now() + kPatience;
-  while (std::ranges::count(ranks_, nullptr) < std::ssize(ranks_) && clock_.now() < until) {
+  while (connected_ > 0 && clock_.now() < until) {
     poll_sockets();
   }
 }
 
-void Coordinator::poll_sockets() {
-  // When we are out of descriptors, a pending connection would make every poll return at once.
-  std::vector<pollfd> interests{{out_of_files_ ? -1 : listener_.get(), POLLIN}};
-  for (const Caller& caller : callers_) interests.push_back(caller.channel.interest());
-  await_any(interests, kTick);
+// Events are edge-triggered: a socket is reported again only when more arrives, or it drains.
+void Coordinator::watch_socket(const Descriptor& socket, Caller* caller) {
+  epoll_event event{EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = caller}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.get(), &event) != 0 && caller)
+    caller->gone = true;
+}
 
-  const double now = clock_.now();
-  auto interest = interests.begin();
-  for (Caller& caller : callers_) {
-    if ((++interest)->revents || !caller.channel.ended().empty()) read_messages(caller);
-    if (caller.rank < 0 && now - caller.since > kTimeToSayHello) caller.gone = true;
+void Coordinator::poll_sockets() {
+  std::array<epoll_event, 256> events;
+  const int count =
+      epoll_wait(epoll_.get(), events.data(), events.size(), has_backlog_ ? 1 : int(kTick * 1000));
+  for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+    auto* caller = static_cast<Caller*>(event.data.ptr);
+    has_backlog_ |= !caller;
+    if (caller && !caller->gone) read_messages(*caller);
   }
-  callers_.remove_if([](const Caller& caller) { return caller.gone; });
-  if (interests[0].revents || out_of_files_) accept_callers();
+  if (has_backlog_) accept_callers();
+}
+
+void Coordinator::sweep_callers() {
+  const double now = clock_.now();
+  // The list is in the order of arrival, so the oldest strangers go first.
+  int64_t too_many = std::ssize(callers_) - std::ssize(ranks_) - int64_t(kMostStrangers);
+  callers_.remove_if([&](Caller& caller) {
+    if (!caller.gone && !caller.channel.ended().empty()) read_messages(caller);
+    if (caller.rank < 0 && (too_many-- > 0 || now - caller.since > kTimeToSayHello))
+      caller.gone = true;
+    if (caller.gone) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, caller.channel.socket().get(), nullptr);
+    return caller.gone;
+  });
 }
 
 // Accepts a limited batch, so that a flood of connections cannot starve the ranks.
 void Coordinator::accept_callers() {
+  if (callers_.size() > ranks_.size() + kMostStrangers) sweep_callers();
   for (size_t i = 0; i < kMostStrangers / 2; ++i) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    out_of_files_ = socket.get() < 0 && (errno == EMFILE || errno == ENFILE);
     if (socket.get() < 0) {
+      has_backlog_ = errno != EAGAIN;
       if (errno == EMFILE && !monitor_.complete()) {
         const Error error(Status::kRefused, cause::kNone,
                           "too many open files to let every rank in; raise `ulimit -Hn`");
@@ -82,10 +108,8 @@ void Coordinator::accept_callers() {
       }
       return;
     }
-    if (callers_.size() >= ranks_.size() + kMostStrangers) {
-      callers_.erase(std::ranges::find(callers_, -1, &Caller::rank));
-    }
     callers_.push_back({Channel(std::move(socket)), clock_.now()});
+    watch_socket(callers_.back().channel.socket(), &callers_.back());
     callers_.back().channel.send(Message(MessageKind::kGreeting, rendezvous_.id));
   }
 }
@@ -105,6 +129,7 @@ void Coordinator::read_messages(Caller& caller) {
   caller.gone = !caller.channel.ended().empty();
   if (caller.gone && caller.rank >= 0) {
     ranks_[caller.rank] = nullptr;
+    --connected_;
     monitor_.lose(caller.rank, caller.channel.ended(), clock_.now());
   }
 }
@@ -129,6 +154,7 @@ void Coordinator::admit(Caller& caller, const Message& hello) {
   }
   caller.rank = int(hello.number(2));
   ranks_[caller.rank] = &caller;
+  ++connected_;
   if (const std::string ours = local_endpoint(socket).address; !is_loopback(ours))
     public_address_ = ours;
   if (monitor_.complete() && !monitor_.has_fault()) {

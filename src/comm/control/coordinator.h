@@ -29,6 +29,8 @@ class Coordinator {
   void serve();
   void dismiss();
   void poll_sockets();
+  void sweep_callers();
+  void watch_socket(const Descriptor& socket, Caller* caller);
   void accept_callers();
   void read_messages(Caller& caller);
   void admit(Caller& caller, const Message& hello);
@@ -36,13 +38,14 @@ class Coordinator {
 
   const Rendezvous& rendezvous_;
   Descriptor listener_;
+  Descriptor epoll_;  // With it, a message costs the same however many ranks there are.
   HealthMonitor monitor_;
   AwakeClock clock_;
   std::list<Caller> callers_;
   std::vector<Caller*> ranks_;  // Null before a rank joins and after it is lost.
   std::string public_address_;
-  int rejected_ = 0;
-  bool out_of_files_ = false;
+  int rejected_ = 0, connected_ = 0;
+  bool has_backlog_ = false;
   std::atomic<bool> closing_ = false;
   std::thread thread_;
 };

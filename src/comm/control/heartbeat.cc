@@ -114,16 +114,18 @@ void Heartbeat::count_time() {
   if (!waits_.empty()) in_step_.waited += passed;
 }
 
-Heartbeat::Waiting::Waiting(Heartbeat& heartbeat, std::string what) : heartbeat_(heartbeat) {
+Heartbeat::Waiting::Waiting(Heartbeat& heartbeat, std::string what, bool in_background)
+    : heartbeat_(heartbeat),
+      waits_(in_background ? heartbeat.background_waits_ : heartbeat.waits_) {
   const std::lock_guard lock(heartbeat.mutex_);
   heartbeat.count_time();
-  entry_ = heartbeat.waits_.emplace(heartbeat.waits_.end(), std::move(what), heartbeat.counted_at_);
+  entry_ = waits_.emplace(waits_.end(), std::move(what), heartbeat.counted_at_);
 }
 
 Heartbeat::Waiting::~Waiting() {
   const std::lock_guard lock(heartbeat_.mutex_);
   heartbeat_.count_time();
-  heartbeat_.waits_.erase(entry_);
+  waits_.erase(entry_);
 }
 
 void Heartbeat::watch(Watched& watched) {
@@ -213,8 +215,9 @@ void Heartbeat::answer_ping() {
 }
 
 RankState Heartbeat::state() {
-  if (waits_.empty()) return {.step = step_};
-  const auto& [what, since] = waits_.front();
+  const Waits& waits = waits_.empty() && SaveInProgress::any() ? background_waits_ : waits_;
+  if (waits.empty()) return {.step = step_};
+  const auto& [what, since] = waits.front();
   return {.step = step_, .waits_in = what, .waited = clock_.now() - since};
 }
 

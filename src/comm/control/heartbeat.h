@@ -15,6 +15,9 @@ namespace megalith {
 // every other wait is unbounded and is registered here. When the job fails, this thread ends the
 // process.
 class Heartbeat {
+  // Each wait's name and start time, oldest first.
+  using Waits = std::list<std::pair<std::string, double>>;
+
  public:
   // Returns when all the ranks have joined.
   Heartbeat(const Rendezvous& rendezvous, Channel coordinator);
@@ -36,16 +39,17 @@ class Heartbeat {
   bool times_this_step();
 
   // Registers, for its lifetime, that the rank waits in `what`, and starts the timeout. It may be
-  // used on any thread.
+  // used on any thread. A wait in the background counts only while the rank is held up by a save.
   class Waiting {
    public:
-    Waiting(Heartbeat& heartbeat, std::string what);
+    Waiting(Heartbeat& heartbeat, std::string what, bool in_background = false);
     Waiting(const Waiting&) = delete;
     ~Waiting();
 
    private:
     Heartbeat& heartbeat_;
-    std::list<std::pair<std::string, double>>::iterator entry_;
+    Waits& waits_;
+    Waits::iterator entry_;
   };
 
   // A library's connections, which may fail asynchronously and should be aborted before an exit.
@@ -89,8 +93,7 @@ class Heartbeat {
   int64_t step_ = -1, first_step_ = -1, timed_every_ = 1;
   WaitTimes wait_times_, in_step_;  // The totals before this step, and within it.
   double counted_at_ = 0;
-  // Each wait's name and start time, oldest first.
-  std::list<std::pair<std::string, double>> waits_;
+  Waits waits_, background_waits_;
   std::list<Watched*> watched_;
   std::thread thread_;
 };

@@ -19,6 +19,7 @@ struct Membership {
   std::string key;           // The same on all members, and unique among their groups.
   std::vector<int> members;  // Global ranks.
   Partition place;
+  bool is_background = false;  // As in Heartbeat::Waiting.
 };
 
 // Gloo's I/O thread and its listening address, which comes from GLOO_SOCKET_IFNAME if `may_choose`,

@@ -14,7 +14,8 @@ class GlooGroup : public Group {
 
  protected:
   Heartbeat::Waiting announce(const Collective& collective) {
-    return {heartbeat_, describe(collective, links_.membership())};
+    return {heartbeat_, describe(collective, links_.membership()),
+            links_.membership().is_background};
   }
 
   GlooConnections& links_;

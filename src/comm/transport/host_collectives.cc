@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/strings.h"
+#include "comm/topology.h"
 
 namespace megalith {
 namespace {
@@ -15,7 +16,6 @@ using namespace collective;
 constexpr int64_t kPieceBytes = 1 << 20;
 // Up to this size, latency matters more than bandwidth.
 constexpr int64_t kSmallBytes = 64 << 10;
-constexpr int kMostInFullMesh = 16;
 
 Tensor flat(Tensor tensor) { return tensor.as(tensor.type(), tensor.size()); }
 
@@ -23,18 +23,6 @@ Tensor flat(Tensor tensor) { return tensor.as(tensor.type(), tensor.size()); }
 // their data.
 uint64_t tag_of(const Collective& kind, ConstTensor tensor) {
   return uint64_t(tensor.bytes()) << 8 | uint64_t(tensor.type()) << 4 | kind.index();
-}
-
-// The ring's neighbours, and the partners of reduce_by_doubling().
-std::vector<int> usual_peers(int rank, int size) {
-  std::vector<int> peers;
-  for (int peer = 0; peer < size; ++peer) {
-    const bool neighbour = (peer + 1) % size == rank || (rank + 1) % size == peer;
-    if (size <= kMostInFullMesh || neighbour || std::has_single_bit(unsigned(peer ^ rank))) {
-      peers.push_back(peer);
-    }
-  }
-  return peers;
 }
 
 }  // namespace

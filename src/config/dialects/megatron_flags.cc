@@ -80,7 +80,7 @@ constexpr KnownSetting kFlags[] = {
      "--ckpt-format= --use-dist-ckpt --dist-ckpt-format= --auto-detect-ckpt-format "
      "--ckpt-fully-parallel-save --no-ckpt-fully-parallel-save --ckpt-fully-parallel-load "
      "--ckpt-assume-constant-structure --dist-ckpt-strictness= --dist-ckpt-save-pre-mcore-014 "
-     "--dist-ckpt-optim-fully-reshardable --async-save --use-persistent-ckpt-worker "
+     "--dist-ckpt-optim-fully-reshardable --use-persistent-ckpt-worker "
      "--universal-checkpoint --use-checkpoint-args --use-mp-args-from-checkpoint-args "
      "--no-use-tokenizer-model-from-checkpoint-args --load-main-params-from-ckpt "
      "--non-persistent-save-interval= --non-persistent-ckpt-type= "
@@ -122,7 +122,7 @@ constexpr KnownSetting kFlags[] = {
      "--tiktoken-pattern= --tiktoken-num-special-tokens= --tiktoken-special-tokens=+ "
      "--tokenizer-metadata= --moe-* --mamba-* --muon-* --fp4-* "
      "--mtp-* --q-lora-rank= --kv-lora-rank= --qk-head-dim= --qk-pos-emb-head-dim= --v-head-dim= "
-     "--decoupled-min-lr= --kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
+     "--kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
      "--ds-sequence-parallel-fpdt-* --inference-* --max-tokens-to-oom=",
      "it tunes something that is not in use"},
     {kNoEffect,
@@ -144,7 +144,6 @@ constexpr KnownSetting kFlags[] = {
      "--data-parallel-sharding-strategy=no_shard",
      "FSDP by that name; use --zero-stage 3"},
     {kRefused, "--optimizer=adam|adamw", "optimizers other than AdamW"},
-    {kRefused, "--decoupled-lr", "a separate learning rate for the embedding"},
     {kRefused, "--squared-relu --quick-geglu --onnx-safe", "that activation; use GELU or --swiglu"},
     {kRefused, "--apply-residual-connection-post-layernorm", "residuals from the norm's output"},
     {kRefused,

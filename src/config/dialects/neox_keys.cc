@@ -33,6 +33,7 @@ constexpr KnownSetting kNeoxKeys[] = {
     {kFlag, "warmup", "--lr-warmup-fraction"},
     {kFlag, "warmup_iters", "--lr-warmup-iters"},
     {kFlag, "weight_decay", "--weight-decay"},
+    {kFlag, "z_loss", "--z-loss"},
     {kFlag, "seed", "--seed"},
     {kFlag, "data_path", "--data-path"},
     {kFlag, "eod_mask_loss", "--eod-mask-loss"},
@@ -129,7 +130,7 @@ constexpr KnownSetting kNeoxKeys[] = {
     {kNoEffect, "te_fp8_*", "--fp8-format hybrid turns FP8 on, and the flags beside it tune it"},
 
     {kRefused, "moe_num_experts=1 num_experts=1", "mixture of experts"},
-    {kRefused, "train_impl=normal dataset_impl=gpt2 z_loss",
+    {kRefused, "train_impl=normal dataset_impl=gpt2",
      "objectives other than next-token prediction"},
     {kRefused, "opt_pos_emb_offset", "an offset in the positions"},
     {kRefused, "serve_model_weights", "serving weights"},

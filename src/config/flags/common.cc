@@ -86,9 +86,8 @@ void add_data_flags(FlagTable& table, DataConfig& config) {
   add_document_mark_flags(table.stored, config.marks);
   add_mark_flag(table.stored, "--legacy-documents", DocumentMarks::kFirstRelease, config.marks,
                 "Read and mark text as release 0.1.0 did, as its runs do on a resume");
-  table.stored.add(
-      "--data-cache-path", "DIR", config.cache_folder,
-      "Keep the tokens of text and examples here (default, for examples: under --save)");
+  table.stored.add("--data-cache-path", "DIR", config.cache_folder,
+                   "Keep tokens and the samples' order here (default, in training: under --save)");
 
   table.begin_group("Examples");
   ExampleRules& rules = config.examples;

@@ -15,7 +15,17 @@ void add_node_flags(FlagTable& table, LaunchConfig& c) {
       .alias("--nproc_per_node")
       .alias("--num_gpus");
   table.unstored
-      .add("--nnodes", c.nodes, {1, kIndex.most}, "Nodes that run this command (default 1)")
+      .add_custom("--nnodes", Flag::Arity::kOne, "N",
+                  "Nodes that run this command (default 1). With MIN:MAX, training goes on while "
+                  "MIN are left",
+                  [&c](const Values& values) {
+                    const size_t colon = values[0].find(':');
+                    const int64_t fewest =
+                        integer_value("--nnodes", values[0].substr(0, colon), {1, kIndex.most});
+                    c.nodes = integer_value("--nnodes", values[0].substr(colon + 1),
+                                            {double(fewest), kIndex.most});
+                    c.fewest_nodes = fewest < c.nodes ? std::optional(fewest) : std::nullopt;
+                  })
       .alias("--num_nodes");
   table.unstored.add("--node-rank", c.node_rank, kIndex, "Which of them this is, from 0")
       .alias("--node_rank");
@@ -46,7 +56,8 @@ void add_rank_flags(FlagTable& table, LaunchConfig& c) {
 void add_restart_flags(FlagTable& table, LaunchConfig& c) {
   table.unstored
       .add("--max-restarts", c.max_restarts, kIndex,
-           "After a failure, start again from the last checkpoint, this many times")
+           "After a failure, start again from the last checkpoint, this many times without a new "
+           "one (3 with MIN:MAX nodes)")
       .alias("--max_restarts");
   table.unstored.add("--resume-if-saved", c.resume_if_saved,
                      "If --save holds a checkpoint, continue that, whatever --load says");

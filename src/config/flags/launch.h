@@ -9,6 +9,7 @@ inline constexpr int kUsualPort = 29500;  // torchrun's default.
 
 struct LaunchConfig {
   std::optional<int64_t> ranks_per_node, nodes, node_rank, local_rank, master_port;
+  std::optional<int64_t> fewest_nodes;  // Of --nnodes MIN:MAX, if it is below `nodes`.
   std::string master_address, hostfile;
   std::optional<bool> nccl;  // The default is NCCL on GPUs.
   double timeout_minutes = 10;

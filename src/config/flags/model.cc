@@ -199,6 +199,20 @@ Values unused_model_flags(const Settings& given, const ModelSpec& spec) {
   return idle;
 }
 
+std::optional<RotarySpec> long_range_rotary(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.blocks) {
+    if (layer.attention.rotary && layer.attention.window == 0 && !layer.delta_net)
+      return layer.attention.rotary;
+  }
+  return spec.first_rotary();
+}
+
+RotarySpec with_rotary_flags(ModelFlags flags, RotarySpec rotary) {
+  flags.rotary_percent.reset();
+  overlay(flags, 0, rotary);
+  return rotary;
+}
+
 ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
   ModelSpec spec = loaded;
   for (const auto& [name, values] : given) {
@@ -223,6 +237,11 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
                             spec.blocks[0].mlp.activation == ActivationKind::kGeluTanh &&
                             !given.contains("--openai-gelu");
     if (one.grouped_queries && !given.contains("--num-query-groups")) one.kv_heads = 1;
+    if (const auto rotary = long_range_rotary(spec);
+        rotary && with_rotary_flags(one, *rotary) == rotary) {
+      one.rotary_base = one.rotary_factor = one.llama3_factor = std::nullopt;
+      one.llama3_scaling = false;
+    }
     if (wrong_gelu || overlay(one, spec) != spec) {
       refuse("{} contradicts the loaded model ({}); leave the flag out", spelt(name, values),
              describe(loaded));

@@ -28,6 +28,11 @@ ModelSpec new_spec(const ModelFlags& flags, int64_t vocab, int64_t sequence_leng
 // The `given` flags that configure a feature that the model lacks, each with the reason.
 Values unused_model_flags(const Settings& given, const ModelSpec& spec);
 
+// The rotary settings of the layers that see the furthest. The rotary flags speak of these.
+std::optional<RotarySpec> long_range_rotary(const ModelSpec& spec);
+// With the base and the scaling that the flags give.
+RotarySpec with_rotary_flags(ModelFlags flags, RotarySpec rotary);
+
 // The spec of a loaded model. Refuses any `given` flag that contradicts it.
 ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded);
 

@@ -86,6 +86,14 @@ void add_optimizer_flags(FlagTable& table, RunConfig& c) {
                                          {"cosine", kCosine},
                                          {"minus_sqrt", kMinusSqrt}},
                                         "(default exponential)");
+  table.unstored.add("--reschedule", c.reschedules,
+                     "On a resume, begin a changed schedule at the present step and rate");
+  table.stored.add("--decoupled-lr", c.decoupled_lr, kAny,
+                   "The peak rate of the embedding and the head");
+  table.stored.add("--decoupled-min-lr", c.decoupled_min_lr, kAny,
+                   "Their final rate (default --min-lr)");
+  table.stored.add("--z-loss", c.z_loss, kFraction,
+                   "Weight of the squared log of the softmax's denominator, such as 1e-4");
   table.stored.add("--weight-decay", c.weight_decay, kAny, "AdamW's decay of the weights");
   table.stored.add_choice<bool, bool>("--weight-decay-on", c.adam.decays_all,
                                       {{"matrices", false}, {"all", true}},

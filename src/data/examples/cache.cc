@@ -1,7 +1,6 @@
 #include "data/examples/cache.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <thread>
@@ -12,6 +11,7 @@
 #include "base/strings.h"
 #include "base/version.h"
 #include "data/examples/row_source.h"
+#include "io/file_stamp.h"
 
 namespace megalith {
 namespace {
@@ -39,32 +39,6 @@ std::string settings_of(const TokenizeJob& job) {
   for (const fs::path& file : job.files)
     parts.push_back(partition_columns(file, job.path) + file.filename().string());
   return digest_of(join(parts, {"\0", 1}));
-}
-
-// Changes whenever one of the files does, unless that is within a tick of the file system's clock.
-struct Stamp {
-  std::string digest;
-  // The last change is old enough that a new one would get a later timestamp.
-  bool is_reliable = true;
-  bool has_pipe = false;
-};
-
-Stamp stamp_of(const std::vector<fs::path>& files) {
-  constexpr int kCoarsestTick = 2;  // Seconds.
-  Stamp stamp;
-  for (const fs::path& file : files) {
-    struct stat status {};
-    if (stat(file.c_str(), &status) != 0) fail_on_file("read", file, errno);
-    stamp.digest += fmt::format("{} {} ", fs::absolute(file).string(), status.st_ino);
-    stamp.has_pipe |= !S_ISREG(status.st_mode);
-    if (!S_ISREG(status.st_mode)) continue;
-    stamp.digest +=
-        fmt::format("{} {}.{} {}.{} ", status.st_size, status.st_mtim.tv_sec,
-                    status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
-    stamp.is_reliable &= std::time(nullptr) > status.st_ctim.tv_sec + kCoarsestTick;
-  }
-  stamp.digest = digest_of(stamp.digest);
-  return stamp;
 }
 
 // Equal for processes that can open each other's files through /proc.
@@ -154,7 +128,7 @@ void ExampleCache::publish(ExampleWriter& writer) const {
 
 std::shared_ptr<const ExampleFile> ExampleCache::open(TokenizeJob job) {
   const std::string settings = settings_of(job);
-  const Stamp stamp = stamp_of(job.files);
+  const FileStamp stamp = stamp_of(job.files);
   const std::string key = digest_of(node_key() + settings + stamp.digest);
   const std::vector<std::string> keys = world_.gather(key);
   const auto leader = std::ranges::find(keys, key) - keys.begin();

@@ -25,7 +25,10 @@ void add_paths(const RunConfig& config, JobRequirements& needs) {
 }
 
 void add_plan(const Job& job, bool has_gpus, JobRequirements& needs) {
-  for (const RankPlan& stage : make_plan(job.plan_input(), {}).stages) {
+  MemoryPlanInput input = job.plan_input();
+  input.saves_in_background = false;  // A run goes without that if it must.
+  needs.host_bytes = job.order_bytes.to_build;
+  for (const RankPlan& stage : make_plan(input, {}).stages) {
     const MemoryPlan& memory = stage.memory;
     needs.host_bytes =
         std::max(needs.host_bytes, needs.ranks * (has_gpus ? memory.host : memory.total()));

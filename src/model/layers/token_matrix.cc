@@ -14,7 +14,8 @@ TokenMatrix::TokenMatrix(const LayerContext& context, const std::string& name, i
                                  .shape = {context.model.vocab, width},
                                  .shard_dim = ShardDim::kRows,
                                  .row_multiple = kVocabMultiple,
-                                 .init_std = context.input_std})),
+                                 .init_std = context.input_std,
+                                 .is_vocabulary = true})),
       ids_(Span{0, context.model.vocab}.part(context.table.place().tensor)),
       columns_(context.table.stored_shape(matrix_).rows()),
       padding_token_(context.model.padding_token.value_or(-1)) {
@@ -24,7 +25,8 @@ TokenMatrix::TokenMatrix(const LayerContext& context, const std::string& name, i
                              .shape = {std::ssize(trainable), width},
                              .reduction = ReductionGroup::kDataAndTensor,
                              .init_std = context.input_std,
-                             .no_weight_decay = true});
+                             .no_weight_decay = true,
+                             .is_vocabulary = true});
   for (int64_t row = 0; row < std::ssize(trainable); ++row) {
     const int32_t id = trainable[row];
     if (id < ids_.first || id >= ids_.end) continue;

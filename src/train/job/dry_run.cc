@@ -137,8 +137,9 @@ std::string dry_run_report(const Job& job, bool as_json) {
   const int64_t count = std::min(all, job.config.examples_to_show);
   for (int64_t i = 0; i < count; ++i) {
     if (!job.examples[0]) {
-      report.show(read_window(*job.train, i, job.recipe.sequence_length),
-                  fmt::format("sample {}", i + 1), job.tokenizer.get());
+      const int64_t index = job.first_sample() + i;
+      report.show(read_window(*job.train, index, job.recipe.sequence_length),
+                  fmt::format("sample {}", index + 1), job.tokenizer.get());
       continue;
     }
     const ExampleList& list = job.examples[0]->examples();

@@ -11,12 +11,16 @@ constexpr int64_t kSamples = 16;
 
 std::string digest_of(std::string_view bytes) { return FileDigest::of(bytes).xxh3; }
 
-std::string digest_of_first_samples(const Dataset& data, int64_t length) {
+std::string digest_of_first_samples(const Job& job) {
+  const Dataset& data = *job.train;
+  const int64_t length = job.recipe.sequence_length,
+                first = job.train_blend ? job.first_sample() : 0;
   const int64_t count = std::min(kSamples, data.size());
   std::vector<int32_t> tokens(count * length), unused(length);
   std::vector<float> weights(length);
   for (int64_t i = 0; i < count; ++i) {
-    data.read(i, {std::span(tokens).subspan(i * length, length), unused, unused, unused, weights});
+    data.read(first + i,
+              {std::span(tokens).subspan(i * length, length), unused, unused, unused, weights});
   }
   return digest_of(as_chars(std::span(tokens)));
 }
@@ -58,6 +62,8 @@ void require_one_job(const Job& job) {
       {"--load-in-4bit", either(job.model.spec.four_bit.has_value())},
       {"--no-save-optim", either(job.config.skip_saving_optimizer)},
       {"--no-load-optim", either(job.config.skip_loading_optimizer)},
+      {"--no-async-save", either(job.config.blocks_to_save)},
+      {"--reschedule", either(job.config.reschedules)},
       {"--exit-interval", std::to_string(job.config.exit_interval.value_or(0))}};
   for (const auto& [flag, values] : job.stored_settings) {
     if (flag.ends_with("-path") || flag == "--log-interval") continue;
@@ -71,8 +77,7 @@ void require_one_job(const Job& job) {
                              {"the number of held-out samples",
                               fmt::format("{} and {}", job.validation ? job.validation_samples : 0,
                                           job.test ? job.test_samples : 0)},
-                             {"the hash of the first samples",
-                              digest_of_first_samples(*job.train, job.recipe.sequence_length)}});
+                             {"the hash of the first samples", digest_of_first_samples(job)}});
   require_same(job.world, facts);
 }
 

@@ -12,10 +12,12 @@
 #include "io/whole_file.h"
 #include "train/job/disk_forecast.h"
 #include "train/job/fingerprint.h"
+#include "train/job/long_context.h"
 #include "train/job/tuning.h"
 #include "train/job/untrained_tokens.h"
 #include "train/objective/dpo.h"
 #include "train/resume/foreign_run.h"
+#include "train/resume/reschedule.h"
 #include "train/resume/same_run.h"
 #include "train/resume/stored_paths.h"
 
@@ -76,12 +78,22 @@ void Job::prepare() {
   if (needs_weights() && !config.save.empty() && fs::is_directory(config.save)) {
     destination.emplace(config.save, world, /*read_only=*/plans());
   }
+  fs::path verified;
+  const bool goes_on = config.launch.resume_if_saved ||
+                       (!config.finetune && !config.load.empty() && !config.save.empty() &&
+                        same_folder(config.load, config.save));
+  if (!plans() && Consensus(world).vote(destination && goes_on) == world.size())
+    verified =
+        destination->skip_damaged(!config.skip_loading_optimizer || config.launch.resume_if_saved);
   open_source();
+  if (std::error_code absent; source && fs::equivalent(verified, source->folder(), absent))
+    source->set_verified();
   if (resumes()) {
     earlier_settings = restore_paths(source->manifest()->settings, source->folder());
     given.yield_to(earlier_settings);
   }
   settings = resumes() ? resumed_settings(given.settings, earlier_settings) : given.settings;
+  if (resumes()) drop_old_schedule(*this);
   if (continues_its_own_) settings.erase("--no-load-optim");  // That flag applied to --load.
   config = parse_run_config(settings);
   if (!given.settings.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
@@ -104,13 +116,22 @@ void Job::prepare() {
   }
   choose_model(tuning);
   tuning.finish_defaults();
+  if (resumes()) {
+    RunConfig stored = parse_run_config(earlier_settings);
+    stored.epoch = config.epoch;
+    earlier_recipe = stored_recipe(stored);
+  }
+  if (opens_data()) lr_restart = reschedule(*this);
   for (const std::string& idle : unused_model_flags(given.stated(), model.spec))
     config.without_effect.push_back(idle);
   if (!config.without_effect.empty()) info("no effect here: {}", join(config.without_effect, ", "));
+  if (purpose == Purpose::kPlan && !tuning.has_examples()) measure_orders();
   if (!opens_data()) return;
   stored_settings = settings_to_store(settings, config);
   if (needs_weights() && !config.save.empty()) open_destination();
   tuning.has_examples() ? tuning.serve() : open_documents();
+  if (tuning.has_examples() && !config.data.held_out_paths.empty())
+    refuse("--held-out-data-path is for documents; give examples as --valid-data-path");
   validation_digest =
       fmt::format("{} {}x{}", corpus ? corpus->digest(Split::kValid) : tuning.validation_digest(),
                   validation_samples, recipe.sequence_length);
@@ -124,7 +145,7 @@ void Job::prepare() {
   if (purpose == Purpose::kCheck && recipe.dpo_beta) check_dpo_reference(*this);
   if (purpose == Purpose::kCheck) save_by_default();
   if (plans()) return;
-  corpus.reset();
+  if (corpus) prepare_orders();
   require_one_job(*this);
   tuning.prune_cache();
   choose_micro_batch();
@@ -149,8 +170,21 @@ bool Job::assume(const std::string& flag, const Values& values, const std::strin
 }
 
 MemoryPlanInput Job::plan_input() const {
-  return {model.spec, recipe, source.has_value(), keeps_its_weights(config),
-          packs_rows(config.data)};
+  // The last save has no step to overlap.
+  const int64_t done = earlier_state().value_or(RunState()).iteration;
+  const auto is_midway = [&](int64_t step) { return step > done && step < recipe.iterations; };
+  const bool saves_midway =
+      is_midway(round_up(done + 1, config.save_interval)) ||
+      std::ranges::any_of(config.save_iterations, is_midway) ||
+      (config.keep_best && is_midway(round_up(done + 1, config.eval_interval)));
+  return {
+      .spec = model.spec,
+      .recipe = recipe,
+      .loads = source.has_value(),
+      .saves = keeps_its_weights(config),
+      .packed = packs_rows(config.data),
+      .saves_in_background = keeps_its_weights(config) && saves_midway && !config.blocks_to_save,
+      .saves_optimizer = !config.skip_saving_optimizer};
 }
 
 std::optional<RunState> Job::earlier_state() const {
@@ -230,6 +264,9 @@ void Job::open_model_config() {
     ModelSpec loaded = source->config().spec.base();
     // A run may have lengthened the context, or added tokens.
     loaded.max_positions = given_model.spec.max_positions;
+    for (size_t i = 0;
+         resumes() && i < std::min(loaded.blocks.size(), given_model.spec.blocks.size()); ++i)
+      loaded.blocks[i].attention.rotary = given_model.spec.blocks[i].attention.rotary;
     if (resumes()) loaded.vocab = std::min(loaded.vocab, given_model.spec.vocab);
     if (loaded == given_model.spec.base()) return;
     refuse("--model-config {} contradicts the loaded model ({}); leave the flag out", name,
@@ -304,6 +341,7 @@ void Job::choose_model(TuningSetup& tuning) {
   if (opens_data()) require_same_tokenizer(*this);
   if (source) {
     model = source->config();
+    lengthen_context(*this);
     model.spec = confirmed_spec(flags_to_confirm(*source, given), model.spec);
     choose_adapters(model.spec, model);
     if (new_tokens > 0) {
@@ -382,54 +420,6 @@ void Job::choose_recipe(const ModelSpec& spec, const TuningSetup& tuning) {
   if (config.epochs && !tuning.has_examples() && opens_data())
     config.epoch.samples = documents(spec).samples_per_epoch(Split::kTrain);
   recipe = make_recipe(config, spec, source || fresh_ ? &model.dropout : nullptr, world.size());
-}
-
-const Corpus& Job::documents(const ModelSpec& spec) {
-  if (corpus) return *corpus;
-  settle_document_rules(config.data.documents, tokenizer.get(), model.end_tokens,
-                        spec.learned_positions);
-  corpus = std::make_unique<Corpus>(
-      config.data, DataContext{.sequence_length = sequence_length_for(spec, config.sequence_length),
-                               .vocab_size = spec.vocab,
-                               .seed = uint32_t(config.seed),
-                               .tokenizer = tokenizer.get(),
-                               .threads = choose_threads(config.common.threads).count});
-  return *corpus;
-}
-
-void Job::open_documents() {
-  documents(model.spec);
-  train = corpus->shuffled(Split::kTrain, recipe.samples);
-  // An earlier run with a larger batch has consumed more samples than this recipe would have.
-  if (const std::optional<RunState> earlier = earlier_state()) {
-    int64_t end = earlier->consumed_samples, left = recipe.iterations - earlier->iteration;
-    for (; left > 0 && recipe.batch.at(end) < recipe.batch.full; --left)
-      end += recipe.batch.at(end);
-    end += std::max<int64_t>(left, 0) * recipe.batch.full;
-    if (end > train->size()) train = corpus->shuffled(Split::kTrain, end);
-  }
-  train_size = corpus->describe(Split::kTrain);
-  data_digest = corpus->digest(Split::kTrain);
-  const std::string passes =
-      fmt::format("{:.3g}", double(recipe.samples) / double(train->samples_per_epoch()));
-  info("training data: {}; the run makes {} {} over it", train_size, passes,
-       passes == "1" ? "pass" : "passes");
-
-  // The sample counts are computed as in Megatron, because the order of the samples depends on
-  // them.
-  const auto open_held_out = [&](Split split, int64_t evaluations, int64_t& samples) {
-    const int64_t available = corpus->samples_per_epoch(split), batch = recipe.batch.full;
-    const int64_t usual = config.data.mock ? 0 : std::min(available, 100 * batch);
-    samples = config.eval_iterations ? std::min<int64_t>(*config.eval_iterations, 1 << 24) * batch
-                                     : usual;
-    if (split == Split::kValid && (samples > 0 || !config.eval_iterations) && !config.data.mock) {
-      info("validation data: {}", corpus->describe(split));
-    }
-    return available > 0 && samples > 0 ? corpus->shuffled(split, evaluations * samples) : nullptr;
-  };
-  validation = open_held_out(Split::kValid, recipe.iterations / config.eval_interval + 1,
-                             validation_samples);
-  test = open_held_out(Split::kTest, 1, test_samples);
 }
 
 }  // namespace megalith

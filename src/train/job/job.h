@@ -8,6 +8,7 @@
 #include "checkpoint/native/save.h"
 #include "comm/world.h"
 #include "config/dialects/resolution.h"
+#include "data/order/blend.h"
 #include "train/job/default_save.h"
 #include "train/memory/memory_plan.h"
 
@@ -18,7 +19,7 @@ class TuningSetup;
 
 // Everything that a training run needs before it allocates memory.
 struct Job {
-  // How far the job is prepared. kPlan stops at the model config and the recipe, and opens no data,
+  // How far the job is prepared. kPlan stops at the model config and the recipe, and opens no text,
   // weights or --save. kPrint does not need a tokenizer either. kDryRun is kPlan with the data
   // opened. kCheck is kDryRun that also requires the weights and inspects --save.
   enum class Purpose { kTrain, kCheck, kDryRun, kPlan, kPrint };
@@ -31,6 +32,9 @@ struct Job {
   bool resumes() const { return source && source->manifest() && !takes_only_weights_; }
   // The state of the run that this one continues, which may have been another trainer's.
   std::optional<RunState> earlier_state() const;
+
+  // The samples that it has consumed already.
+  int64_t first_sample() const { return earlier_state().value_or(RunState()).consumed_samples; }
 
   // Whether it trains a loaded model on examples, or trains adapters.
   bool is_fine_tuning() const {
@@ -61,9 +65,13 @@ struct Job {
   std::optional<HeldTensors> other_towers;  // On rank 0, which saves them beside a whole model.
   ModelConfig model;
   Recipe recipe;
+  std::optional<Recipe> earlier_recipe;  // A resumed checkpoint's, on one rank.
+  std::optional<LrRestart> lr_restart;
 
-  std::unique_ptr<Dataset> train, validation, test;  // The last two may be null.
-  std::string data_digest, base_digest;              // As in the Manifest.
+  std::unique_ptr<Dataset> train, validation, test;           // The last two may be null.
+  Blend *train_blend = nullptr, *validation_blend = nullptr;  // The same, if they are documents.
+  OrderBytes order_bytes;                                     // Of all three.
+  std::string data_digest, base_digest;                       // As in the Manifest.
   // "HASH SAMPLESxLENGTH", which is equal for runs whose validation losses can be compared.
   std::string validation_digest;
   std::string train_size;                            // The size of the training data, in words.
@@ -94,9 +102,18 @@ struct Job {
   // These two depend on the device; see device_defaults.cc.
   void choose_precision();
   void choose_micro_batch();
+  // These are in documents.cc.
+  std::unique_ptr<const Corpus> open_corpus(const DataConfig& data, const ModelSpec& spec);
   const Corpus& documents(const ModelSpec& spec);
   void open_documents();
+  std::optional<BlendState> earlier_blend();
+  BlendState continue_blend(BlendState first);
+  void keep_held_out_data();
+  void measure_orders();
+  void prepare_orders();
 
+  std::optional<DataCache> cache_;
+  std::vector<Blend*> blends_;
   std::optional<ModelConfig> fresh_;  // From --model-config, if no weights are loaded.
   fs::path fresh_folder_;             // Where its tokenizer may be.
   const Backend* device_;

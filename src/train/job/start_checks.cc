@@ -1,5 +1,7 @@
 #include "train/job/start_checks.h"
 
+#include <numeric>
+
 #include "train/metrics/metrics_file.h"
 #include "train/metrics/mlperf_log.h"
 #include "train/metrics/profiler.h"
@@ -7,6 +9,10 @@
 namespace megalith {
 
 void check_restarts(const RunConfig& config) {
+  if (config.launch.fewest_nodes && (!config.global_batch || config.save.empty()))
+    refuse(
+        "--nnodes MIN:MAX goes on from a checkpoint at the same batch; give --save and "
+        "--global-batch-size");
   if (config.launch.max_restarts == 0) return;
   if (config.save.empty())
     refuse("--max-restarts goes on from the last checkpoint; add --save DIR");
@@ -14,6 +20,14 @@ void check_restarts(const RunConfig& config) {
     refuse("--max-restarts needs the optimizer's state; leave --no-save-optim out");
   if (!config.mlperf_log.empty())
     refuse("an MLPerf log holds one unbroken run; leave --max-restarts out");
+}
+
+bool can_share(const RunConfig& config, int ranks) {
+  const int64_t copy = config.layout.tensor * config.layout.pipeline;
+  int64_t unit = config.global_batch.value();
+  for (size_t i = 0; i + 1 < config.batch_ramp.size(); ++i)
+    unit = std::gcd(unit, integer_value("--rampup-batch-size", config.batch_ramp[i], kPositive));
+  return ranks % copy == 0 && unit % (ranks / copy * config.micro_batch.value_or(1)) == 0;
 }
 
 void precheck_start(const Job& job) {

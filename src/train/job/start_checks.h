@@ -6,6 +6,8 @@
 namespace megalith {
 
 void check_restarts(const RunConfig& config);
+// Whether this many ranks can run the layout at the global batch, which must be given.
+bool can_share(const RunConfig& config, int ranks);
 
 // Opens the files of --load, with their checksums, and looks at the outputs, as the start of the
 // run does. It loads and changes nothing.

@@ -9,13 +9,13 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "chat/chat_template.h"
+#include "data/data_cache.h"
 #include "data/examples/show.h"
 
 namespace megalith {
 namespace {
 
 constexpr int64_t kExamplesInAStep = 16, kValidations = 5, kFewSteps = 20;
-constexpr std::string_view kCacheName = "data-cache";
 
 // `text` is a config.json or a generation_config.json.
 void add_end_token(std::string& text, const std::string& name, int32_t token) {

@@ -1,7 +1,7 @@
 #include "train/memory/memory_plan.h"
 
 #include "base/timeline.h"
-#include "checkpoint/reshard/shard_gatherer.h"
+#include "checkpoint/native/write.h"
 #include "checkpoint/reshard/shard_loader.h"
 
 namespace megalith {
@@ -19,6 +19,7 @@ StepShape MemoryPlanInput::step_shape() const {
   const BatchRamp& batch = recipe.batch;
   StepShape shape{recipe.sequence_length, recipe.micro_batch, batch.full, recipe.recomputed_blocks};
   shape.packed = packed;
+  shape.z_loss = recipe.z_loss;
   shape.dpo_beta = recipe.dpo_beta;
   if (recipe.rollouts) shape.temperature = float(recipe.rollouts->sampling.temperature);
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;
@@ -42,7 +43,13 @@ RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
   StepRunner runner(model, plan_input.step_shape());
   { const ParamInitializer room_to_initialise(model.params()); }
   if (plan_input.loads) const TensorShardLoader room_to_load(model.params());
-  if (plan_input.saves) const ShardGatherer room_to_save(model.params(), mesh);
+  const int64_t before = dry.host.used();
+  if (plan_input.saves_in_background)
+    const Snapshot kept(model.params(), saved_roles(model, plan_input.saves_optimizer));
+  std::optional<ShardGatherer> room_to_save;
+  if (plan_input.saves) room_to_save.emplace(model.params(), mesh);
+  if (!plan_input.saves_in_background) room_to_save.reset();
+  const int64_t snapshot_bytes = dry.host.used() - before;
   for (int step = 0; step < recipe.kinds_of_step(); ++step) {
     runner.queue_gradients({.dropout = recipe.dropout});
     runner.queue_update({.adam = recipe.adam});
@@ -53,7 +60,7 @@ RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
     Decoder(model, plan_input.cache_options()).dry_run();
   }
   return {model.params().table().count(), model.params().bytes(), dry.peaks(),
-          dry.attention_memory()};
+          dry.attention_memory(), snapshot_bytes};
 }
 
 // Dry runs with one and with two micro-batches give the traffic for each step and each micro-batch.

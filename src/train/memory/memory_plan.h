@@ -13,8 +13,11 @@ struct MemoryPlanInput {
   const Recipe& recipe;
   bool loads = false, saves = false;
   bool packed = false;  // Whether a row holds several documents, each attending only to itself.
+  bool saves_in_background = false, saves_optimizer = true;
 
-  MemoryPlanInput with(const Recipe& other) const { return {spec, other, loads, saves, packed}; }
+  MemoryPlanInput with(const Recipe& other) const {
+    return {spec, other, loads, saves, packed, saves_in_background, saves_optimizer};
+  }
   ModelOptions model_options() const;
   StepShape step_shape() const;
   CacheOptions cache_options() const;  // For GRPO's rollouts.
@@ -25,6 +28,7 @@ struct RankPlan {
   StateBytes state;
   MemoryPlan memory;
   AttentionMemory attention;
+  int64_t snapshot_bytes = 0;  // The part of `memory.host` for saving in the background.
 };
 
 RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry);

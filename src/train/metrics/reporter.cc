@@ -163,7 +163,7 @@ void Reporter::log_interval(const RunState& state, const StepRecord& last) {
 
 void Reporter::evaluation(Split split, const RunState& state, const Evaluation& result) {
   const std::string name = split == Split::kTest ? "test" : "validation";
-  const Metrics metrics = metrics_of(result.accuracy, result.metrics);
+  Metrics metrics = metrics_of(result.accuracy, result.metrics);
   if (is_brief()) {
     info("{} at step {}{}{}", name, state.iteration,
          recipe_.rollouts ? "" : fmt::format(" | loss {:.4f}", result.loss),
@@ -174,10 +174,20 @@ void Reporter::evaluation(Split split, const RunState& state, const Evaluation& 
          result.accuracy ? fmt::format(" lm loss PPL: {:.6E} |", result.perplexity())
                          : in_megatrons_line(metrics));
   }
+  constexpr size_t kMostShown = 16;
+  Values shown;
+  for (const Metric& source : result.loss_by_source) {
+    metrics.push_back(source);
+    if (shown.size() < kMostShown)
+      shown.push_back(fmt::format("{} {:.4f}", source.label, source.value));
+  }
+  if (!shown.empty())
+    info(" {} by source | {} |{}", name, join(shown, " | "),
+         shown.size() < result.loss_by_source.size() ? " and more in --metrics-file" : "");
   if (metrics_ && split == Split::kValid) {
     Row row{{"iteration", state.iteration}, {"validation_loss", result.loss}};
     for (const Metric& metric : metrics) row["validation_" + metric.name] = metric.value;
-    metrics_->write(row.dump());
+    metrics_->write(row.dump(-1, ' ', false, Row::error_handler_t::replace));
   }
   if (curves_ && split == Split::kValid) {
     curves_->add("validation_loss", state.iteration, result.loss);

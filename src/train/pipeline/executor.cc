@@ -114,6 +114,7 @@ void PipelineExecutor::call(const Slot& slot, const Call& call, const Body& body
 void PipelineExecutor::add_results(const Batch& batch) const {
   queue_.run(op::Sum{batch.losses, work_.loss});
   if (batch.correct) queue_.run(op::Sum{batch.correct, work_.accuracy});
+  if (work_.on_scored) work_.on_scored(batch);
 }
 
 void PipelineExecutor::forward(const Action& action) {

@@ -25,7 +25,8 @@ class PipelineExecutor {
     // Returns a micro-batch in tensors taken from the arena. They are filled only if `upload` is
     // set.
     std::function<Batch(int micro_batch, Arena&, bool upload)> batch;
-    Tensor loss, accuracy;  // [1] fp32. The last stage adds to them.
+    Tensor loss, accuracy;                        // [1] fp32. The last stage adds to them.
+    std::function<void(const Batch&)> on_scored;  // Optional. The last stage calls it.
   };
 
   PipelineExecutor(const Model& model, ShardedState& shards, const Work& work);

@@ -97,6 +97,26 @@ void require_same_tokenizer(const Job& job) {
     refuse_resume(job, fmt::format("its tokenizer is not {}", job.tokenizer->describe()));
 }
 
+void accept_or_refuse(const Job& job, const std::string& change) {
+  if (!job.config.allow_data_change) refuse_resume(job, change);
+  warn_of("resume-differs", "{}, which --allow-data-change accepts", change);
+}
+
+// Release 0.1.0 stored no hash. Another --split takes another part of the same files.
+void require_same_files(const Job& job, const std::string& digest, const std::string& size) {
+  const Manifest& stored = job.source->manifest().value();
+  if ((!stored.data_digest.empty() && stored.data_digest != digest) ||
+      (!stored.data.empty() && stored.data != size))
+    accept_or_refuse(job, "the training data is not that run's, which was " + stored.data);
+}
+
+void require_same_weights(const Job& job) {
+  const auto is_close = [](double a, double b) { return std::abs(a - b) < 1e-12; };
+  if (!std::ranges::equal(blend_weights(job.earlier_settings), blend_weights(job.settings),
+                          is_close))
+    accept_or_refuse(job, "other weights in the blend would repeat some samples and skip others");
+}
+
 void require_same_data(const Job& job) {
   if (!job.earlier_state()) return;
   if (!job.resumes()) {
@@ -105,16 +125,12 @@ void require_same_data(const Job& job) {
     return;
   }
   const Manifest& stored = *job.source->manifest();
-  const auto is_close = [](double a, double b) { return std::abs(a - b) < 1e-12; };
-  std::string change;
-  // Release 0.1.0 stored no hash. Another --split takes another part of the same files.
-  if ((!stored.data_digest.empty() && stored.data_digest != job.data_digest) ||
-      (!stored.data.empty() && stored.data != job.train_size)) {
-    change = fmt::format("the training data is not that run's, which was {}", stored.data);
-  } else if (!std::ranges::equal(blend_weights(job.earlier_settings), blend_weights(job.settings),
-                                 is_close)) {
-    change = "other weights in the blend would repeat some samples and skip others";
+  // A blend of documents has been checked source by source.
+  if (!job.train_blend || job.earlier_settings.contains("--mock-data")) {
+    require_same_files(job, job.data_digest, job.train_size);
+    require_same_weights(job);
   }
+  std::string change;
   const auto holdout = job.earlier_settings.find("--holdout");
   if (holdout != job.earlier_settings.end() && job.settings.contains("--holdout") &&
       holdout->second != job.settings.at("--holdout"))
@@ -123,13 +139,12 @@ void require_same_data(const Job& job) {
   if (change.empty() && job.config.keep_best && !best_data.empty() &&
       split(best_data, ' ')[0] != split(job.validation_digest, ' ')[0])
     change = "its best loss was measured on other validation data";
-  if (change.empty()) return;
-  if (!job.config.allow_data_change) refuse_resume(job, change);
-  warn_of("resume-differs", "{}, which --allow-data-change accepts", change);
+  if (!change.empty()) accept_or_refuse(job, change);
 }
 
 void require_stored_data(const Job& job) {
-  for (const char* flag : {"--data-path", kSplitFlags[0], kSplitFlags[1], kSplitFlags[2]}) {
+  for (const char* flag :
+       {"--data-path", "--held-out-data-path", kSplitFlags[0], kSplitFlags[1], kSplitFlags[2]}) {
     if (!job.settings.contains(flag) || job.given.settings.contains(flag)) continue;
     for (const std::string& path : parse_paths(flag, job.settings.at(flag)).paths) {
       if (is_data_path(path, job.config.data)) continue;

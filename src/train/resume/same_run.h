@@ -12,6 +12,10 @@ std::string job_key(const Settings& typed);
 // off.
 void require_same_tokenizer(const Job& job);
 void require_same_data(const Job& job);
+// Its parts. `digest` and `size` describe the training data, as in the Manifest.
+void require_same_files(const Job& job, const std::string& digest, const std::string& size);
+void require_same_weights(const Job& job);
+void accept_or_refuse(const Job& job, const std::string& change);  // By --allow-data-change.
 
 // Refuses to resume if the data's paths come from the checkpoint and the data is no longer there.
 void require_stored_data(const Job& job);

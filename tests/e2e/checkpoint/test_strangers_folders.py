@@ -80,7 +80,9 @@ def test_another_format_is_named(megalith, model, name):
     for path in [f"model/{name}", *(["model"] if name != "m.pt" else [])]:
         message = megalith.error("generate", "--load", path, "--prompt", "A")
         assert f"{name} is {kind}, which Megalith does not load" in message
-        assert kind in megalith.error("inspect", path) and "corrupt" not in message
+        assert "corrupt" not in message
+        # `inspect` reads GGUF, and this is only its first bytes.
+        assert ("its header" if "GGUF" in kind else kind) in megalith.error("inspect", path)
     report = megalith.json("inspect", f"model/{name}", status=2)
     assert report["damaged"] == [] and kind in report["unread"][0]["reason"]
 

@@ -87,7 +87,7 @@ CONFIGS = {
     "long aliases": (lambda: aliases("x" * 100_000, 5), TOO_MUCH),
     "many keys": (lambda: "".join(f"k{i}: 1\n" for i in range(3000)), "past 2,000 keys"),
     "long key": (lambda: '{"' + "k" * 300 + '": 1}', "256 bytes in one"),
-    "nul": (lambda: '{"seed": "1\\0"}', "seed holds a NUL"),
+    "nul": (lambda: '{"num_layers": "1\\0"}', "num_layers holds a NUL"),
 }
 
 

@@ -7,11 +7,10 @@ import re
 import resource
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
-from support.jobs import ENDLESS, alive, errors, free_port, job, rank_variables, starter, wait_until
+from support.jobs import ENDLESS, alive, errors, free_port, job, rank_variables, wait_until
 from support.runs import losses, saved
 
 pytestmark = pytest.mark.usefixtures("text")
@@ -223,45 +222,3 @@ def test_a_line_that_names_nccl_runs_on_the_cpu_with_a_warning(megalith):
     log = megalith(*job(nproc_per_node=2, distributed_backend="nccl")).stderr
     assert "warning: --distributed-backend nccl needs GPUs" in log
     assert "over Gloo" in log
-
-
-@pytest.fixture
-def two_hosts(megalith):
-    """For each, the words that run a command there. A veth pair is all that they can reach."""
-    if subprocess.run(["unshare", "-Urmn", "true"], capture_output=True, check=False).returncode:
-        pytest.skip("this machine allows no user namespaces")
-    with starter(megalith.folder / "hosts") as start_process:
-        (megalith.folder / "hosts").mkdir()
-
-        def make_host(*unshare):
-            host = start_process([*unshare, "sh", "-c", "echo up; exec sleep 600"])
-            wait_until(lambda: host.log)
-            assert host.log == "up\n"
-            return host.pid, f"nsenter --preserve-credentials -U -u -n -t {host.pid}".split()
-
-        _, first = make_host("unshare", "-Urmnu")
-        pid, second = make_host(*first, "unshare", "-nu")
-        scripts = [f"ip link add wire type veth peer name wire netns {pid}", "true"]
-        for i, (host, script) in enumerate(zip((first, second), scripts, strict=True)):
-            script += f" && hostname host{i} && ip address add 10.9.0.{i + 1}/24 dev wire"
-            script += " && ip link set lo up && ip link set wire up"
-            subprocess.run([*host, "sh", "-c", script], check=True)
-        yield first, second
-
-
-def test_two_hosts_train_together_and_a_cut_link_ends_both(megalith, start, two_hosts):
-    def start_both(**changes):
-        words = job(nnodes=2, nproc_per_node=2, master_addr="10.9.0.1", **changes)
-        return [start([*words, "--node-rank", i], inside=host) for i, host in enumerate(two_hosts)]
-
-    megalith(*job(metrics_file="one"))
-    first, second = start_both(metrics_file="four")
-    assert "over Gloo by TCP on 10.9.0.1" in first.end(0) and second.end(0) == ""
-    assert_trained_as_one(megalith.folder, "four")
-
-    first, second = start_both(**ENDLESS, distributed_timeout_minutes=TWO_SECONDS)
-    first.await_training()
-    subprocess.run([*two_hosts[1], "ip", "link", "set", "wire", "down"], check=True)
-    assert re.match(r"error: rank [23] \(host1, .*the link is cut", first.error())
-    assert "fell silent too" in first.error()
-    assert re.match(r"error: rank 0 \(host0, .*the link is cut", second.error())

@@ -1,6 +1,7 @@
 """`plan`. test_layouts.py checks each of its layouts' plans against the run."""
 
 import json
+import shlex
 
 import pytest
 from support.runs import json_lines, tiny
@@ -156,3 +157,24 @@ def test_the_two_flags_on_repeating_exclude_each_other(megalith):
     (megalith.folder / "text.txt").write_text("Some text to read. " * 200)
     message = megalith.error(*words, "--deterministic-mode", "--allow-nondeterministic")
     assert "--deterministic-mode contradicts --allow-nondeterministic" in message
+
+
+def test_a_gpu_gets_an_estimate_and_one_command_that_plans_the_same(megalith):
+    job = "--num-layers 16 --hidden-size 4096 --vocab-size 32000 --seq-length 4096"
+    job += " --global-batch-size 64 --train-iters 500 --mock-data"
+    words = ["plan", *job.split(), "--gpu", "a100-40gb", "--world-size", 16]
+    plan = megalith.json(*words)
+    best, speed = plan["layouts"][0], plan["layouts"][0]["estimate"]
+    assert speed["tokens_per_second"] == pytest.approx(64 * 4096 / speed["step_seconds"])
+    assert speed["gpu_hours"] == pytest.approx(16 * 500 * speed["step_seconds"] / 3600)
+    assert speed["days"] == pytest.approx(speed["gpu_hours"] / 16 / 24) and 0.3 < speed["mfu"] < 0.8
+    again = megalith.json("plan", *shlex.split(plan["command"])[2:])
+    assert max(rank["device_bytes"] for rank in again["ranks"]) == best["device_bytes"]
+    assert len(again["ranks"]) == 16
+
+    text = megalith(*words).stdout
+    assert text.splitlines()[-1].strip() == plan["command"] and "Estimated" in text
+    table = text[text.index(" TP ") :].split("\n\n")[0]
+    assert max(map(len, table.splitlines())) <= 80
+    slow = megalith.json(*words, "--internode-bandwidth", 10)["layouts"][0]
+    assert slow["pipeline_parallel"] > 1 and slow["estimate"]["days"] > speed["days"]

@@ -77,6 +77,7 @@ def test_leaving_the_loop_saves_and_a_resume_yields_only_new_rows(megalith):
         "save": "run",
         "metrics_file": "m",
         "save_interval": 3,
+        "keep_last": 2,
     }
     with package.Training(**flags) as training:
         assert next(row for row in training if row["iteration"] == 5)

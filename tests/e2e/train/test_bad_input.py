@@ -26,10 +26,10 @@ def assert_names(message, *parts):
 def on_tmpfs(megalith, options, words, status):
     """Runs with a copy of `run` on a file system of its own, and copies back what is left."""
     script = """
-        mv run kept && mkdir run && mount -t tmpfs none run && cp -r kept/. run && rm -r kept &&
+        mv run kept && mkdir run && mount -t tmpfs none run && cp -a kept/. run && rm -r kept &&
         mount -o "remount,$0" run || exit 99
         "$@"; status=$?
-        cp -r run kept && umount run && mv -T kept run && exit $status
+        cp -a run kept && umount run && mv -T kept run && exit $status
     """
     command = ["unshare", "-Urm", "sh", "-c", script, options, *megalith.command(*words)]
     done = subprocess.run(command, cwd=megalith.folder, capture_output=True, text=True, timeout=900)
@@ -40,6 +40,11 @@ def on_tmpfs(megalith, options, words, status):
 
 def pages_of(folder):
     return sum(-(-path.stat().st_size // resource.getpagesize()) for path in folder.iterdir())
+
+
+def pages_beside(checkpoint):
+    """For the curves, and for the copy that replaces them."""
+    return 2 * -(-checkpoint.with_name("curves.svg").stat().st_size // resource.getpagesize())
 
 
 FLAGS = [
@@ -223,7 +228,8 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
         )
     elif can_mount():
-        pages = 2 * pages_of(checkpoint) + 4  # Room for one more checkpoint, and not for two.
+        # Room for one more checkpoint, and not for two.
+            pages = 2 * pages_of(checkpoint) + pages_beside(checkpoint) + 4
         last = "iter_0000005"
         words += ["--ignore-finding", "disk-full"]
         message = on_tmpfs(megalith, f"nr_blocks={pages}", words, status=1)
@@ -237,7 +243,7 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
 
 @pytest.mark.skipif(not can_mount(), reason="user namespaces are not allowed here")
 def test_a_disk_without_room_for_one_checkpoint_is_refused(megalith, checkpoint):
-    message = on_tmpfs(megalith, f"nr_blocks={pages_of(checkpoint) + 2}", resume(), status=2)
+    message = on_tmpfs(megalith, f"nr_blocks={pages_of(checkpoint) + pages_beside(checkpoint) + 2}", resume(), status=2)
     assert_names(message, "[disk-full]", "disk of run", "KiB", "--save at another disk")
 
 

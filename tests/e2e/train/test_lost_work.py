@@ -267,7 +267,7 @@ def test_a_best_that_a_copy_made_a_folder_becomes_a_link_again(megalith, text, t
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     megalith(*resume("copy"))
     assert (tmp_path / "copy/best").resolve().name == "iter_0000008"
-    assert contents(tmp_path / "copy/replaced-1/best") == contents(tmp_path / "run/best")
+    assert contents(next(tmp_path.glob("copy/replaced-*/best"))) == contents(tmp_path / "run/best")
 
 
 def test_paths_with_dots_and_links_resume(megalith, text, tmp_path):

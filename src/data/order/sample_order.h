@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -20,14 +21,13 @@ std::vector<double> normalised(std::span<const double> weights);
 // Sequences are concatenated in a shuffled order, epoch after epoch. The stream is cut into windows
 // of sequence_length + 1 tokens, each starting on the last token of the one before.
 struct SampleOrder {
-  struct Place {
-    int64_t slot;    // In `sequences`.
-    int64_t offset;  // Tokens into that sequence.
+  struct Start {
+    uint64_t slot : 33;    // In `sequences`.
+    uint64_t offset : 31;  // Tokens into that sequence.
   };
 
   std::vector<int32_t> sequences;  // Megatron's document index.
-  std::vector<Place> starts;       // Megatron's sample index: the start of each window.
-  std::vector<int64_t> windows;    // Megatron's shuffle index: the window of each sample.
+  std::vector<Start> starts;       // Its sample index, in the order of its shuffle index.
 };
 
 struct SampleRequest {
@@ -37,16 +37,24 @@ struct SampleRequest {
   Ordering ordering = Ordering::kMegatron;
 };
 
-// `lengths` holds each sequence's token count. Their sum must be at least 1.
-SampleOrder megatron_order(std::span<const int32_t> lengths, const SampleRequest& request);
+// All that a request's number of samples decides.
+struct OrderShape {
+  // Refuses an order that is too large to index.
+  OrderShape(int64_t sequences, int64_t tokens, const SampleRequest& request);
 
-// Sample i of a blend is sample samples[i] of part parts[i].
-struct BlendOrder {
-  std::vector<int32_t> parts;
-  std::vector<int64_t> samples;
+  int64_t entries() const { return slots + samples; }
+  int64_t bytes() const { return 4 * slots + 8 * samples; }
+
+  int64_t slots, samples;              // The sizes of SampleOrder's two arrays.
+  int64_t first_slots, first_samples;  // The rest of each is shuffled separately.
 };
 
-// Each sample comes from the part that lags furthest behind its share. The shares sum to 1.
-BlendOrder blend_order(std::span<const double> shares, int64_t size);
+// `lengths` holds each sequence's token count, and their sum must be at least 1. Each shuffled
+// entry is added to `done`.
+SampleOrder megatron_order(std::span<const int32_t> lengths, const SampleRequest& request,
+                           std::atomic<int64_t>* done = nullptr);
+
+// The value at `index` of a pseudo-random permutation of the numbers below `size`.
+int64_t permuted(int64_t index, int64_t size, uint64_t key);
 
 }  // namespace megalith

@@ -1,0 +1,89 @@
+#include "plan/speed.h"
+
+namespace megalith {
+namespace {
+
+// The shares of the published peaks that large kernels and collectives are known to reach. They are
+// not fitted to any training run. A card with FP8 meets its power limit before its peak.
+constexpr double kMatMulShare = 0.8, kPowerLimitedShare = 0.7, kFp8Share = 0.6,
+                 kAttentionShare = 0.55;
+constexpr double kMemoryShare = 0.8, kLinkShare = 0.8, kNetworkShare = 0.9;
+constexpr double kLaunchSeconds = 3e-6;
+// Bytes/s to the host, and the parameters that a rank's CPU cores update in a second.
+constexpr double kToHost = 20e9, kHostUpdates = 0.5e9;
+// Overlapped traffic still takes some of the GPU's cores and memory bandwidth.
+constexpr double kNeverHidden = 0.1, kUnhiddenTensorTraffic = 0.4;
+
+double peak_flops(const GpuModel& gpu, DType type) {
+  return 1e12 * (type == DType::kF32 ? gpu.singles : gpu.halves);
+}
+
+double compute_seconds(const WorkByOperation& work, const GpuModel& gpu, DType type) {
+  double seconds = 0;
+  for (const auto& [name, each] : work) {
+    const double share = name == "MatMul FP8"            ? 2 * kFp8Share
+                         : name.starts_with("Attention") ? kAttentionShare
+                         : gpu.has_fp8                   ? kPowerLimitedShare
+                                                         : kMatMulShare;
+    // A roofline with a rounded corner.
+    seconds += std::hypot(each.flops / (share * peak_flops(gpu, type)),
+                          each.bytes / (kMemoryShare * 1e9 * gpu.memory_bandwidth)) +
+               double(each.calls) * kLaunchSeconds;
+  }
+  return seconds;
+}
+
+// For a group of `size` ranks that lie `stride` apart. Its rings leave a node through the network
+// ports of all its ranks there.
+double bandwidth_of(int size, int stride, const Cluster& cluster) {
+  const double within = kLinkShare * 1e9 * cluster.gpu.link_bandwidth;
+  if (size * stride <= cluster.gpus_per_node) return within;
+  const int on_a_node = std::max(1, cluster.gpus_per_node / stride);
+  return std::min(within,
+                  kNetworkShare * cluster.node_bandwidth * on_a_node / cluster.gpus_per_node);
+}
+
+}  // namespace
+
+// Tensor- and pipeline-parallel traffic adds to the step's time. Data-parallel traffic overlaps
+// computation: the whole step's if it is sent with every micro-batch, and else one micro-batch's.
+StepTime estimate_step(const MemoryPlanInput& plan_input, const WorkByOperation& work,
+                       const Traffic& traffic, double bubble, int64_t trained_parameters,
+                       const Cluster& cluster) {
+  const Recipe& recipe = plan_input.recipe;
+  const Layout& layout = recipe.layout;
+  const auto micro_batches = double(recipe.micro_batches());
+  const double compute = compute_seconds(work, cluster.gpu, recipe.type);
+  const double tensor = double(traffic.tensor) / bandwidth_of(layout.tensor, 1, cluster) *
+                        (layout.overlap ? kUnhiddenTensorTraffic : 1);
+  const double pipeline =
+      double(traffic.pipeline) /
+      bandwidth_of(layout.pipeline,
+                   layout.ranks() > cluster.gpus_per_node ? cluster.gpus_per_node : 1, cluster);
+  const double data = double(traffic.data) / bandwidth_of(layout.data, layout.tensor, cluster);
+  const double hidden = layout.zero_stage >= 2 ? compute : compute / micro_batches;
+  const double own = double(trained_parameters) / layout.ranks();
+  return {
+      .compute = compute,
+      .traffic = tensor + pipeline + std::max(kNeverHidden * data, data - hidden),
+      .bubble = (compute + tensor + pipeline) * bubble / (1 - bubble),
+      .offload =
+          (layout.offload_optimizer ? own / kHostUpdates + 8 * micro_batches * own / kToHost : 0) +
+          (layout.offload_weights ? 4 * micro_batches * own / kToHost : 0)};
+}
+
+SpeedEstimate speed_of(const ModelSpec& spec, const Recipe& recipe, double step_seconds,
+                       const GpuModel& gpu) {
+  const double speed = double(recipe.batch.full * recipe.sequence_length) / step_seconds;
+  const double ranks = recipe.layout.ranks();
+  const double samples = double(std::min(recipe.samples, recipe.iterations * recipe.batch.full));
+  const double hours = samples * double(recipe.sequence_length) / speed / 3600;
+  return {.tokens_per_second = speed,
+          .tokens_per_gpu = speed / ranks,
+          .mfu = speed / ranks * training_flops_per_token(spec, recipe.sequence_length) /
+                 peak_flops(gpu, recipe.type),
+          .days = hours / 24,
+          .gpu_hours = hours * ranks};
+}
+
+}  // namespace megalith

@@ -1,0 +1,15 @@
+// A learning-rate schedule that changes in the middle of a run.
+#pragma once
+
+#include "train/job/job.h"
+
+namespace megalith {
+
+// Takes out of a resumed run's settings the stored lengths that a new schedule does not inherit.
+void drop_old_schedule(Job& job);
+
+// Decides whether the schedule begins anew here, or did so earlier, and adjusts the recipe. It logs
+// the rate before and after any change.
+std::optional<LrRestart> reschedule(Job& job);
+
+}  // namespace megalith
