@@ -246,8 +246,10 @@ std::map<Role, Weights> Checkpoint::optimizer_state(const ModelSpec& spec, const
                                                     Partition rank) const {
   const auto path = TensorFiles::find(folder(), "optimizer");
   if (!path) {
-    not_loaded("{} has no optimizer state to resume from; add --finetune to take only its weights",
-               folder().string());
+    not_loaded(
+        "{} has no optimizer state to resume from; give --load an earlier iter_ folder, or add "
+        "--finetune to take only its weights",
+        folder().string());
   }
   if (!is_verified_) verify_files(folder(), manifest().value(), "optimizer", rank);
   TensorMatcher matcher(weights_in(*path), *path, spec, table);

@@ -120,13 +120,18 @@ class PlanCommand final : public Command {
   }
 
   // The job's own flags, with the candidate's in place of any that they replace.
-  static std::string command_for(const Settings& given, const Candidate& best,
-                                 const Cluster& cluster) {
+  std::string command_for(const Settings& given, const Candidate& best,
+                          const Cluster& cluster) const {
     const int ranks = best.recipe.layout.ranks();
     int on_a_node = std::min(ranks, cluster.gpus_per_node);
     while (ranks % on_a_node != 0) --on_a_node;
     Values own = words_of(fmt::format("{} --nproc-per-node {}", best.flags, on_a_node));
-    if (ranks > on_a_node) own.insert(own.end(), {"--nnodes", std::to_string(ranks / on_a_node)});
+    const int nodes = ranks / on_a_node;
+    const int64_t fewest = config_.launch.fewest_nodes.value_or(nodes);
+    if (nodes > 1) {
+      own.insert(own.end(), {"--nnodes", fewest < nodes ? fmt::format("{}:{}", fewest, nodes)
+                                                        : std::to_string(nodes)});
+    }
     const Values left_out = words_of(
         "--world-size --device-memory --gpu --gpus-per-node --internode-bandwidth "
         "--intranode-bandwidth --json --nnodes");

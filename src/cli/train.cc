@@ -152,6 +152,8 @@ class TrainCommand final : public Command {
     } else if (!finished && job.destination && latest_checkpoint(job.config.save)) {
       const bool spread =
           config_.launch.nodes > 1 || (world.size() > 1 && !config_.launch.ranks_per_node);
+      if (stop_reason(job, outcome) == "phase-transition")
+        info("a phase ends here; the blend stays the same unless the next start gives another");
       info("to go on{}: {}", spread ? ", starting the ranks as before" : "",
            command_to_resume(job));
     }

@@ -143,6 +143,16 @@ LrSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
   return lr;
 }
 
+std::optional<LrSchedule> decoupled_schedule(const RunConfig& c, LrSchedule lr) {
+  if (!c.decoupled_lr) return std::nullopt;
+  lr.peak = *c.decoupled_lr;
+  lr.min_lr = c.decoupled_min_lr.value_or(lr.min_lr);
+  if (lr.min_lr > lr.peak)
+    refuse("--decoupled-lr {} is below its final rate of {}; lower --decoupled-min-lr", lr.peak,
+           lr.min_lr);
+  return lr;
+}
+
 WeightDecaySchedule weight_decay_schedule(const RunConfig& c, const Recipe& recipe) {
   const bool moves = c.weight_decay_style != Decay::kConstant;
   if (moves != c.start_weight_decay.has_value() || moves != c.end_weight_decay.has_value()) {
@@ -248,6 +258,7 @@ Recipe stored_recipe(RunConfig stored) {
   stored.lr = stored.lr.value_or(0);
   choose_batches(stored, recipe);
   recipe.lr = rate_schedule(stored, recipe);
+  recipe.decoupled_lr = decoupled_schedule(stored, recipe.lr);
   return recipe;
 }
 
@@ -288,14 +299,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
             "from --lr",
             lr.warmup, lr.end);
   }
-  if (c.decoupled_lr) {
-    LrSchedule& own = recipe.decoupled_lr.emplace(lr);
-    own.peak = *c.decoupled_lr;
-    own.min_lr = c.decoupled_min_lr.value_or(lr.min_lr);
-    if (own.min_lr > own.peak)
-      refuse("--decoupled-lr {} is below its final rate of {}; lower --decoupled-min-lr", own.peak,
-             own.min_lr);
-  }
+  recipe.decoupled_lr = decoupled_schedule(c, lr);
   if (c.z_loss > 0 && (recipe.dpo_beta || recipe.rollouts))
     refuse("--z-loss goes only with next-token prediction; leave it out under this --objective");
   recipe.z_loss = float(c.z_loss);

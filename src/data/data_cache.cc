@@ -163,8 +163,10 @@ void DataCache::prune() const {
   Consensus(world_).vote();  // Every rank has now mapped its files.
   if (options_.is_named || !options_.writes || world_.rank() != 0) return;
   for (const std::string& name : names_in(options_.folder)) {
-    const bool is_ours = name.ends_with(".order") || name.ends_with("_document.bin") ||
-                         name.ends_with("_document.idx");
+    const size_t hash = name.find_first_not_of("0123456789abcdef");
+    const bool is_ours =
+        (hash == 16 && name.ends_with(".order")) ||
+        (hash == 32 && (name.ends_with("_document.bin") || name.ends_with("_document.idx")));
     if (std::error_code kept; is_ours && !used_.contains(name))
       fs::remove(options_.folder / name, kept);
   }

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "comm/world.h"
-#include "io/file_stamp.h"
+#include "data/file_stamp.h"
 
 namespace megalith {
 

@@ -171,13 +171,10 @@ void tokenise_into_cache(std::span<DataSource> sources, const DataContext& conte
 
   std::vector<std::string> prefixes;
   for (size_t i = 0; i < texts.size(); ++i) {
-    const std::string name = output_prefix_for(keys[i], texts[i]->text.value().json_keys[0]);
-    cache.path_of(name + ".idx");
-    prefixes.push_back(cache.path_of(name + ".bin").replace_extension());
+    prefixes.push_back(cache.options().folder /
+                       output_prefix_for(keys[i], texts[i]->text.value().json_keys[0]));
   }
-  const auto is_cached = [&](size_t i) {
-    return is_file(prefixes[i] + ".idx") && is_file(prefixes[i] + ".bin");
-  };
+  const auto is_cached = [&](size_t i) { return TokenFile::has_both_ends(prefixes[i]); };
   const auto write = [&](size_t i, std::atomic<int64_t>&) {
     PreprocessJob job = texts[i]->text.value();
     // The node's other ranks are idle, unless they have texts of their own.
@@ -259,6 +256,9 @@ std::vector<SplitTokenFile> open_data_paths(std::span<const PathToSplit> paths,
     if (source.prefix.empty()) continue;
     const auto [train, valid, test] = source.given.split;
     pairs.push_back(&source);
+    // A user may also name the cache's own files.
+    for (const char* extension : {".idx", ".bin"})
+      cache.path_of(fs::path(source.prefix + extension).filename());
     stamps.push_back(stamp_of_pair(source.prefix));
     settings.push_back(fmt::format("{} {} {} {} {} {}", version(), context.vocab_size,
                                    int(context.ordering), train, valid, test));

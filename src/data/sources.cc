@@ -285,6 +285,8 @@ std::unique_ptr<Blend> Corpus::blend(Split split, const BlendState& state, int64
   int64_t size = source.weights.empty() ? samples : 0;
   for (const double share : normalised(source.weights))
     size += int64_t(std::ceil(double(samples) * share));
+  if (source.weights.empty() && source.slices.size() == 1)
+    size = std::max(size, samples_in_order(source.slices[0], state.sources[0].planned, context));
   return std::make_unique<Blend>(source.with_a_share(), state, size, context);
 }
 

@@ -90,7 +90,7 @@ NodeRendezvous::Round NodeRendezvous::meet() {
 std::optional<NodeRendezvous::Round> NodeRendezvous::follow(Channel leader,
                                                             const std::string& address) {
   leader.send(Message(MessageKind::kHello, role_.job, role_.node.index, role_.ranks,
-                      local_endpoint(listener_).port));
+                      local_endpoint(listener_).port, next_number_));
   std::map<int, Endpoint> roster;
   for (const Stopwatch clock;
        leader.ended().empty() && clock.seconds() < role_.timeout + 2 * kLastCall; pause_briefly()) {
@@ -119,6 +119,7 @@ std::map<int, NodeRendezvous::Member> NodeRendezvous::gather_members() {
   }
   std::list<Channel> callers;
   std::optional<Stopwatch> since_enough;
+  const bool is_first_start = next_number_ == 0;
   bool has_said = false;
   for (const Stopwatch clock; clock.seconds() < role_.timeout + (awaited.empty() ? 0 : kLastCall);
        pause_briefly()) {
@@ -131,6 +132,7 @@ std::map<int, NodeRendezvous::Member> NodeRendezvous::gather_members() {
       const int64_t node = hello->number(1);
       if (hello->text(0) == role_.job && hello->number(2) == role_.ranks && node > self &&
           node < role_.node.count && !members.contains(int(node))) {
+        next_number_ = std::max(next_number_, int(hello->number(4)));  // The leader may be new.
         members[int(node)] = {{remote_endpoint(caller.socket()).address, int(hello->number(3))},
                               std::move(caller)};
       } else {
@@ -155,7 +157,7 @@ std::map<int, NodeRendezvous::Member> NodeRendezvous::gather_members() {
     }
     if (std::ssize(members) >= fewest_ && !since_enough) since_enough.emplace();
     const bool is_last_call_over =
-        next_number_ > 0 || std::ssize(members) == role_.node.count ||
+        !is_first_start || std::ssize(members) == role_.node.count ||
         (since_enough && since_enough->seconds() > std::min(kLastCall, role_.timeout / 2));
     if (std::ssize(members) >= fewest_ && awaited.empty() && is_last_call_over) break;
     if (clock.seconds() > 2 * kToConnect && !std::exchange(has_said, true))

@@ -18,6 +18,7 @@ enum class LrFormula { kMegatron, kNeox, kOldNeox, kDeepSpeed, kDeepSpeedLinear 
 struct LrRestart {
   int64_t samples = 0;
   double warmup = 0, from = 0, peak = 0;
+  std::optional<double> decoupled_from;  // What --decoupled-lr's schedule had reached.
 };
 
 // The learning rate as a function of the samples in the successful steps so far.

@@ -63,17 +63,19 @@ std::string reserve_text(const GpuReserve& reserve) {
                     human_bytes(reserve.deterministic_attention));
 }
 
+std::string rounded(double amount) {
+  return amount < 100 ? fmt::format("{:.3g}", amount) : human_count(std::llround(amount));
+}
+
 std::string speed_text(const ModelSpec& spec, const Recipe& recipe, const StepTime& time,
                        const Cluster& cluster) {
   const SpeedEstimate speed = speed_of(spec, recipe, time.total(), cluster.gpu);
   return fmt::format(
       "Estimated: {:.3g} s a step, {} tokens/s ({} a GPU), an MFU of {:.0f}%.\n"
-      "Its {} would take {:.3g} days, or {} GPU-hours.\n",
+      "Its {} would take {} days, or {} GPU-hours.\n",
       time.total(), human_count(std::llround(speed.tokens_per_second)),
       human_count(std::llround(speed.tokens_per_gpu)), 100 * speed.mfu,
-      count_of(recipe.iterations, "step"), speed.days,
-      speed.gpu_hours < 100 ? fmt::format("{:.2g}", speed.gpu_hours)
-                            : human_count(std::llround(speed.gpu_hours)));
+      count_of(recipe.iterations, "step"), rounded(speed.days), rounded(speed.gpu_hours));
 }
 
 std::string layouts_table(const ModelSpec& spec, const Fit& fit) {
@@ -81,7 +83,7 @@ std::string layouts_table(const ModelSpec& spec, const Fit& fit) {
   constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>6}{:>5}{:>10}{:>8}{:>11}{:>7}";
   std::string text = fmt::format(kRow, "TP", "PP", "DP", "micro", "ZeRO", "recompute", "offload",
                                  "memory", "bubble") +
-                     (fit.cluster ? "  tok/s/GPU    days\n" : "   time\n");
+                     (fit.cluster ? " tok/s/GPU     days\n" : "   time\n");
   for (const Candidate& c :
        std::span(fit.candidates).first(std::min(kMostShown, fit.candidates.size()))) {
     const Layout& layout = c.recipe.layout;
@@ -96,8 +98,8 @@ std::string layouts_table(const ModelSpec& spec, const Fit& fit) {
                         fmt::format("{:.0f}%", 100 * c.bubble));
     if (fit.cluster) {
       const SpeedEstimate speed = speed_of(spec, c.recipe, c.time.total(), fit.cluster->gpu);
-      text += fmt::format("{:>11}{:>8.3g}\n", human_count(std::llround(speed.tokens_per_gpu)),
-                          speed.days);
+      text += fmt::format(" {:>9} {:>8}\n", human_count(std::llround(speed.tokens_per_gpu)),
+                          rounded(speed.days));
     } else {
       text += fmt::format("{:>7.2f}\n", c.time.total() / fit.candidates[0].time.total());
     }
@@ -120,11 +122,14 @@ std::string reason_for(const Fit& fit) {
   const double lead =
       fit.candidates.size() > 1 ? 100 * (fit.candidates[1].time.total() / time.total() - 1) : 0;
   return fmt::format(
-      "It is the {} that fits{}.\nIt {}, and loses {}.",
+      "It is the {} that fits{}.\nIt {}, and loses {}.{}",
       fit.candidates.size() > 1 ? "fastest layout" : "only layout",
       fit.candidates.size() > 1 ? fmt::format(", {:.1f}% ahead of the next", lead) : "",
       best.recipe.recomputed_blocks > 0 ? "recomputes activations" : "needs no recomputation",
-      costs.empty() ? "no time to other GPUs" : join(costs, " and "));
+      costs.empty() ? "under 1% to other GPUs" : join(costs, " and "),
+      best.recipe.layout.offload_optimizer
+          ? fmt::format(" Each rank needs {} of host memory.", human_bytes(best.memory.host))
+          : "");
 }
 
 std::string fit_text(const ModelSpec& spec, const Plan& plan, const Fit& fit) {
@@ -190,13 +195,15 @@ std::string plan_text(const Job& job, const Plan& plan, const std::optional<Fit>
   const ModelSpec& spec = job.model.spec;
   const Recipe& recipe = plan.recipe;
   std::string text = fmt::format(
-      "model: {} parameters in {}; {}\nlayout: {}\nstep: {} x {} tokens, as {} micro-batch{} of {} "
-      "on each rank{}\n\n{}",
+      "model: {} parameters in {}; {}\nlayout: {}{}\nstep: {} x {} tokens, as {} micro-batch{} of "
+      "{} "
+      "on each rank\n\n{}",
       human_count(plan.stages[0].parameters),
       recipe.precision() + (spec.four_bit ? " and 4 bits" : ""), describe(spec),
-      describe(recipe.layout, spec.layers()), recipe.batch.full, recipe.sequence_length,
-      recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es", recipe.micro_batch,
-      recipe.recomputed_blocks > 0 ? ", with recomputation" : "", memory_table(plan));
+      describe(recipe.layout, spec.layers()),
+      recipe.recomputed_blocks > 0 ? ", with recomputation" : "", recipe.batch.full,
+      recipe.sequence_length, recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es",
+      recipe.micro_batch, memory_table(plan));
   if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
   if (const int64_t bytes = plan.stages[0].snapshot_bytes; bytes > 0)
     text += fmt::format("\nOf rank 0's host memory, {} is for saving in the background.\n",

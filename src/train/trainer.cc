@@ -234,14 +234,18 @@ class Trainer {
     return result;
   }
 
-  // Each validation reads the next samples of its data set, unless its losses must be comparable.
-  // The offset is computed from the iteration, so it needs no stored state.
+  // Each validation reads the next samples of its data set, unless its losses must be comparable or
+  // it reads them all. The offset is computed from the iteration, so it needs no stored state.
+  int64_t first_to_validate(int64_t steps_before) const {
+    if (config_.keep_best || job_.validates_in_full) return 0;
+    return steps_before / config_.eval_interval * job_.validation_samples;
+  }
+
   void validate() {
     if (!job_.validation) return;
-    const int64_t round = config_.keep_best ? 0 : (state_.iteration - 1) / config_.eval_interval;
     note(&MlperfLog::before_evaluation);
-    const auto result = outcome_.validation =
-        evaluate_on(Split::kValid, round * job_.validation_samples, job_.validation_samples);
+    const auto result = outcome_.validation = evaluate_on(
+        Split::kValid, first_to_validate(state_.iteration - 1), job_.validation_samples);
     note([&](MlperfLog& log, int64_t at) { log.after_evaluation(at, result); });
     state_.owes_validation = !result;
     if (!result) return;
@@ -253,6 +257,7 @@ class Trainer {
       info("the validation loss has reached its target of {}", *config_.target_loss);
     }
     if (config_.keep_best && result->loss < state_.best_loss.value_or(INFINITY)) {
+      before_best_ = state_;
       const int64_t beaten = std::exchange(state_.best_iteration, state_.iteration);
       // A best checkpoint from before this start is kept: it may have ended a run, and be in use.
       const bool saved_for_that = std::exchange(has_saved_best_, true) && !save_is_due(beaten);
@@ -306,6 +311,11 @@ class Trainer {
     finish_saving();  // Also raises any pending error, so that it is not taken for this save's.
     saved_at_ = state_.iteration;  // Also if it fails, so that it is not tried again.
     if (!saver_.in_background()) check_weights();
+    if (before_best_ && state_.best_iteration < state_.iteration &&
+        iteration_of(saver_.latest()) < state_.best_iteration) {  // That save has failed.
+      state_.best_loss = before_best_->best_loss;
+      state_.best_iteration = before_best_->best_iteration;
+    }
 
     const SaveInProgress saving;
     runner_.wait_for_transfers();
@@ -317,12 +327,12 @@ class Trainer {
                       .data = job_.train_size,
                       .data_digest = job_.data_digest,
                       .base_digest = job_.base_digest};
+    if (config_.epochs) manifest.epoch_samples = config_.epoch.samples;
     if (job_.train_blend)
       manifest.training_blend = job_.train_blend->state_at(state_.consumed_samples);
     if (job_.validation_blend) {
-      manifest.validation_blend = job_.validation_blend->state_at(
-          config_.keep_best ? 0
-                            : state_.iteration / config_.eval_interval * job_.validation_samples);
+      manifest.validation_blend =
+          job_.validation_blend->state_at(first_to_validate(state_.iteration));
     }
     std::map<std::string, std::string> side_files = job_.side_files;
     side_files.merge(objective_->files());
@@ -332,8 +342,8 @@ class Trainer {
          runner_.amax_history().save(),
          job_.other_towers ? &job_.other_towers->tensors() : nullptr},
         [this, then, state = state_] {
-          prune(state);
           then();
+          prune(state);
         },
         clock);
   }
@@ -378,6 +388,7 @@ class Trainer {
   const StoredPaths stored_paths_;
   Profiler profiler_;
   std::unique_ptr<Objective> objective_;
+  std::optional<RunState> before_best_;  // Before the latest best that this start has found.
   bool has_saved_best_ = false;
   int64_t last_batch_ = job_.first_sample(), skips_in_a_row_ = 0;
   std::optional<Reporter> reporter_;  // This and the next exist only on rank 0.

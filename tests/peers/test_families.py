@@ -224,10 +224,11 @@ def test_published_configs_plan_with_their_parameter_counts(megalith, real_data,
 @pytest.mark.parametrize(
     ("variant", "flags"),
     [
-        *((name, "--rotary-base 3e5") for name in ("gemma3", "neox_parallel", "qwen3_5", "olmo3")),
+        *((name, "--rotary-base 3e5") for name in ("neox_parallel", "qwen3_5", "olmo3")),
+        ("gemma3", "--rotary-base 7"),
         ("llama3", "--rope-scaling-factor 16 --rotary-base 3e5"),
         ("mistral", "--rotary-seq-len-interpolation-factor 4"),
-        ("smollm3", "--use-rope-scaling"),
+        ("smollm3", "--use-rope-scaling --rotary-base 7"),
         ("qwen3", "--yarn-factor 4 --rotary-base 3e5"),
         ("gemma3", "--yarn-factor 4"),
     ],

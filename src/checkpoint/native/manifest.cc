@@ -14,7 +14,9 @@
 namespace megalith {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+// Version 2 adds a later phase of the blend and a restarted schedule. A checkpoint with neither is
+// written as version 1, so that the earlier release can go on with it.
+constexpr int64_t kFormatVersion = 2;
 
 [[noreturn]] void damaged(const fs::path& path, std::string_view why) {
   throw Error(Status::kRefused, cause::kCheckpointCorrupt,
@@ -139,7 +141,9 @@ BlendState read_blend(const JsonObject& object, const fs::path& path) {
 
 std::string manifest_text(const Manifest& manifest) {
   const RunState& state = manifest.state;
-  Json json = {{"format_version", kFormatVersion},
+  const bool has_changed_course =
+      state.lr_restart || (manifest.training_blend && manifest.training_blend->start > 0);
+  Json json = {{"format_version", has_changed_course ? kFormatVersion : 1},
                {"megalith", version()},
                {"libraries", library_versions()},
                {"iteration", state.iteration},
@@ -168,7 +172,9 @@ std::string manifest_text(const Manifest& manifest) {
                           {"warmup_samples", restart->warmup},
                           {"from", restart->from},
                           {"peak", restart->peak}};
+    if (restart->decoupled_from) json["lr_restart"]["decoupled_from"] = *restart->decoupled_from;
   }
+  if (manifest.epoch_samples) json["epoch_samples"] = *manifest.epoch_samples;
   if (manifest.context) json["context"] = *manifest.context;
   for (const auto& [name, digest] : manifest.files) {
     json["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.xxh3}};
@@ -219,8 +225,10 @@ std::optional<Manifest> read_manifest(const fs::path& folder, bool warns) {
   if (top.has("lr_restart")) {
     const JsonObject restart = top.object("lr_restart");
     manifest.state.lr_restart = {count(restart, "samples"), restart.get<double>("warmup_samples"),
-                                 restart.get<double>("from"), restart.get<double>("peak")};
+                                 restart.get<double>("from"), restart.get<double>("peak"),
+                                 restart.find<double>("decoupled_from")};
   }
+  if (top.has("epoch_samples")) manifest.epoch_samples = count(top, "epoch_samples");
   if (top.has("context")) manifest.context = count(top, "context");
   if (top.has("best")) {
     manifest.state.best_loss = top.object("best").get<double>("validation_loss");
@@ -265,23 +273,30 @@ void verify_files(const fs::path& folder, const Manifest& manifest, std::string_
   }
 }
 
-void verify_checkpoint(const fs::path& folder, bool with_optimizer, Partition partition) {
-  // A crash of the machine can leave a file empty or full of zeros.
-  if (!Json::accept(read_bytes(folder / kManifestName)))
-    damaged(folder / kManifestName, "is not JSON");
+void verify_checkpoint(const fs::path& folder, OptimizerFiles optimizer, Partition partition) {
+  // A crash of the machine can leave a file short or full of zeros. A slip in an edit does neither.
+  const auto require_whole = [](const fs::path& path) {
+    if (!fs::exists(path)) damaged(path, "is missing");
+    const MappedFile file = map_untrusted(path);
+    const size_t last = file.bytes().find_last_not_of(" \t\r\n");
+    if (last == std::string::npos || file.bytes()[last] != '}' || file.bytes().find('\0') < last)
+      damaged(path, "is not JSON");
+  };
+  require_whole(folder / kManifestName);
   Manifest manifest = read_manifest(folder, /*warns=*/false).value();
   const auto is_optimizer = [](const auto& file) { return file.first.starts_with("optimizer"); };
   const auto is_there = [&](const auto& file) {
     return is_optimizer(file) && is_of_tensors(file.first) && fs::exists(folder / file.first);
   };
-  if (!with_optimizer || std::ranges::none_of(manifest.files, is_there))
+  if (optimizer == OptimizerFiles::kIgnored ||
+      (optimizer == OptimizerFiles::kIfThere && std::ranges::none_of(manifest.files, is_there)))
     std::erase_if(manifest.files, is_optimizer);
   verify_files(folder, manifest, "", partition);
   for (const auto& [name, digest] : manifest.files) {
-    if (name.ends_with(".json") && fs::exists(folder / name) &&
-        fs::file_size(folder / name) != uintmax_t(digest.bytes) &&
-        !Json::accept(read_bytes(folder / name)))
-      damaged(folder / name, "is not JSON");
+    const bool is_needed =
+        name == "config.json" || name == "adapter_config.json" || name.ends_with(".index.json");
+    if (is_needed || (name.ends_with(".json") && fs::exists(folder / name)))
+      require_whole(folder / name);
   }
 }
 

@@ -45,6 +45,7 @@ struct Manifest {
   std::map<std::string, std::string> base_settings;  // An adapter's settings_of_base().
   // Of shuffled documents. Release 0.1.0 stored neither.
   std::optional<BlendState> training_blend, validation_blend;
+  std::optional<int64_t> epoch_samples;  // If the run's length is in epochs.
 };
 
 std::string manifest_text(const Manifest& manifest);
@@ -57,8 +58,9 @@ std::optional<Manifest> read_manifest(const fs::path& folder, bool warns = true)
 void verify_files(const fs::path& folder, const Manifest& manifest, std::string_view stem,
                   Partition partition);
 
-// The same for all that a resume reads, with no warnings. A checkpoint that has none of the
-// optimizer's files has had them deleted, which is no damage.
-void verify_checkpoint(const fs::path& folder, bool with_optimizer, Partition partition);
+// The same for all that a resume reads, with no warnings. kIfThere takes a checkpoint with none of
+// the optimizer's files to have had them deleted, which is no damage.
+enum class OptimizerFiles { kIgnored, kIfThere, kRequired };
+void verify_checkpoint(const fs::path& folder, OptimizerFiles optimizer, Partition partition);
 
 }  // namespace megalith

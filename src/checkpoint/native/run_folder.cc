@@ -45,6 +45,12 @@ std::optional<fs::path> named_by(const fs::path& pointer) {
 
 }  // namespace
 
+bool is_own_checkpoint(const fs::path& folder) {
+  std::error_code no_link;
+  return fs::exists(folder / kManifestName) ||
+         fs::read_symlink(folder.parent_path() / kLastName, no_link) == folder.filename();
+}
+
 bool is_checkpoint_in(const fs::path& checkpoint, const fs::path& root) {
   std::error_code missing;
   return fs::equivalent(checkpoint / "..", root, missing) ||
@@ -73,7 +79,7 @@ std::vector<int64_t> iteration_folders(const fs::path& root) {
 std::vector<int64_t> saved_iterations(const fs::path& root) {
   std::vector<int64_t> iterations = iteration_folders(root);
   std::erase_if(iterations, [&](int64_t iteration) {
-    return !fs::exists(iteration_folder(root, iteration) / kManifestName);
+    return !is_own_checkpoint(iteration_folder(root, iteration));
   });
   return iterations;
 }
@@ -98,7 +104,7 @@ std::vector<fs::path> enclosing_folders(const fs::path& folder) {
 
 fs::path own_pointer(const fs::path& root) {
   const auto named = named_by(root / kLatestName);
-  const bool taken = named && !fs::exists(*named / kManifestName);
+  const bool taken = named && !is_own_checkpoint(*named);
   return root / (taken || fs::exists(root / kSecondLatestName) ? kSecondLatestName : kLatestName);
 }
 

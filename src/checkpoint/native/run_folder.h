@@ -12,6 +12,10 @@ inline constexpr std::string_view kLatestName = "latest_checkpointed_iteration.t
 // its own checkpoint.
 inline constexpr std::string_view kSecondLatestName = "latest_megalith_iteration.txt";
 
+inline constexpr std::string_view kLastName = "last";  // A link to our latest checkpoint.
+
+// Whether an iter_ folder has our manifest, or had it when our link was made to it.
+bool is_own_checkpoint(const fs::path& folder);
 // Whether `checkpoint` is an entry of `root`. Either may be reached through a link.
 bool is_checkpoint_in(const fs::path& checkpoint, const fs::path& root);
 

@@ -26,7 +26,7 @@ namespace {
 // that is safe to remove.
 constexpr std::string_view kSaving = ".megalith-saving", kDeleting = ".megalith-deleting";
 constexpr std::string_view kProbe = ".megalith-probe-", kLockName = ".megalith-lock";
-constexpr std::string_view kBestName = "best", kLastName = "last", kJobName = ".megalith-job";
+constexpr std::string_view kBestName = "best", kJobName = ".megalith-job";
 
 [[noreturn]] void refuse_busy(const fs::path& root) {
   refuse("another run is saving to {}; stop it, or choose another --save", root.string());
@@ -53,6 +53,32 @@ Descriptor lock_name(const fs::path& root, bool read_only) {
 // A name is never used twice, as another node's file cache might resolve it to the renamed folder.
 fs::path staging_folder(const fs::path& root, int64_t iteration) {
   return root / fmt::format("{}-{}", kSaving, iteration);
+}
+
+// A plain resume takes its flags from the checkpoint, and the earlier one has the earlier flags.
+void require_changes_again(const fs::path& damaged, const fs::path& whole, const Settings& given) {
+  std::optional<Manifest> latest;
+  try {
+    latest = read_manifest(damaged, /*warns=*/false);
+  } catch (const Error&) {
+    // The damage is in the manifest, so its flags are lost.
+  }
+  if (!latest) return;
+  const Manifest earlier = read_manifest(whole, /*warns=*/false).value();
+  Values changed;
+  for (const auto& [flag, values] : latest->settings) {
+    if (flag == "--micro-batch-size" || flag == "--held-out-data-path" ||
+        (earlier.settings.contains(flag) && earlier.settings.at(flag) == values))
+      continue;
+    if (given.contains(flag)) return;
+    changed.push_back(flag);
+  }
+  if (changed.empty()) return;
+  refuse(
+      "{} is damaged, and the run changed {} after {}, the last whole checkpoint; repeat the "
+      "command that made that change, or give --load {} to go on without it",
+      damaged.string(), join(changed, ", "), whole.filename().string(),
+      shell_quoted(whole.string()));
 }
 
 }  // namespace
@@ -118,10 +144,10 @@ void SaveFolder::set_aside_after(int64_t iteration, std::string_view prefix) con
        count_of(std::ssize(later), "checkpoint"), iteration, aside.string());
 }
 
-fs::path SaveFolder::skip_damaged(bool with_optimizer) const {
+fs::path SaveFolder::skip_damaged(bool with_optimizer, const Settings& given) const {
   Values names;
   if (const auto latest = in_charge() ? latest_checkpoint(root_) : std::nullopt;
-      latest && fs::exists(*latest / kManifestName)) {
+      latest && is_own_checkpoint(*latest)) {
     for (const int64_t iteration : saved_iterations(root_)) {
       if (iteration <= iteration_of(*latest)) names.push_back(std::to_string(iteration));
     }
@@ -136,14 +162,30 @@ fs::path SaveFolder::skip_damaged(bool with_optimizer) const {
   std::optional<SharedError> first_fault;
   for (auto name = names.rbegin(); name != names.rend(); ++name) {
     const fs::path folder = iteration_folder(root_, std::stoll(*name));
-    try {
-      consensus.together([&] { verify_checkpoint(folder, with_optimizer, world_.host().place()); });
-    } catch (const SharedError& error) {
-      if (error.cause() != cause::kCheckpointCorrupt) return {};  // Loading will report it.
+    const auto verify = [&](int shift) -> std::optional<SharedError> {
+      const OptimizerFiles optimizer = !with_optimizer ? OptimizerFiles::kIgnored
+                                       : first_fault   ? OptimizerFiles::kRequired
+                                                       : OptimizerFiles::kIfThere;
+      const Partition share{(world_.rank() + shift) % world_.size(), world_.size()};
+      try {
+        consensus.together([&] { verify_checkpoint(folder, optimizer, share); });
+      } catch (const SharedError& error) {
+        return error;
+      }
+      return std::nullopt;
+    };
+    if (const std::optional<SharedError> error = verify(0)) {
+      // One node's view may be stale, so a rank elsewhere must find damage too.
+      if (error->cause() != cause::kCheckpointCorrupt || !verify(world_.size() / 2))
+        return {};  // Loading will report it.
       if (!first_fault) first_fault = error;
       continue;
     }
     if (!first_fault) return folder;
+    consensus.together([&] {
+      if (in_charge())
+        require_changes_again(iteration_folder(root_, std::stoll(names.back())), folder, given);
+    });
     const std::string_view fault = first_fault->what();
     warn_of("odd-checkpoint", "the latest checkpoint is damaged, so the run goes back to {}: {}",
             folder.string(), fault.substr(0, fault.find("; ")));
@@ -188,7 +230,8 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
     if (const auto unnamed = half_pointer ? parse_integer(peek_file(entry)) : std::nullopt;
         unnamed > iteration && (!latest || unnamed > iteration_of(*latest)))
       unnamed_checkpoints.push_back(*unnamed);
-    if (name.starts_with(kSaving) || name == kDeleting || name.starts_with(kProbe) || half_pointer)
+    if (name.starts_with(kSaving) || name == kDeleting || name.starts_with(kProbe) ||
+        half_pointer || (name.starts_with("curves.svg.") && name.ends_with(".partial")))
       fs::remove_all(entry);
   }
   for (const int64_t unnamed : unnamed_checkpoints) remove(unnamed);
@@ -217,6 +260,10 @@ void SaveFolder::require_shared() const {
       fmt::format("rank {} does not see in {} a file that rank 0 wrote to its --save; the ranks "
                   "write one checkpoint together, so choose a folder that all the nodes share",
                   first - blind.begin(), *first)));
+}
+
+bool SaveFolder::is_lock_shared() const {
+  return Consensus(world_).vote(in_charge() || is_locked(root_ / kLockName)) == world_.size();
 }
 
 void SaveFolder::keep_private(std::string_view name) const {
@@ -321,8 +368,10 @@ void SaveFolder::prune(int64_t iteration, int64_t keep, int64_t spared) const {
   if (!in_charge()) return;
   std::vector<int64_t> iterations = saved_iterations(root_);
   std::erase_if(iterations, [&](int64_t other) { return other > iteration; });
+  std::error_code no_link;
+  const std::optional<int64_t> linked = iteration_of(fs::read_symlink(root_ / kBestName, no_link));
   for (int64_t i = 0; i + keep < std::ssize(iterations); ++i) {
-    if (iterations[i] != spared) remove(iterations[i]);
+    if (iterations[i] != spared && iterations[i] != linked) remove(iterations[i]);
   }
 }
 

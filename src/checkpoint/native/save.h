@@ -24,11 +24,14 @@ class SaveFolder {
   // For a run that goes back to `iteration`: moves the checkpoints after it to a new folder.
   void set_aside_after(int64_t iteration, std::string_view prefix = "replaced-") const;
   // If the latest checkpoint is damaged and an earlier one is whole, makes that one the latest.
-  // Returns the checkpoint whose files it found to match their checksums, if any.
-  fs::path skip_damaged(bool with_optimizer) const;
+  // Returns the checkpoint whose files it found to match their checksums, if any. It refuses to
+  // undo a change of flags, unless they are `given` again.
+  fs::path skip_damaged(bool with_optimizer, const Settings& given) const;
 
   // Checks that all ranks see the same folder, so that the first save will not fail.
   void require_shared() const;
+  // Whether every rank sees rank 0's lock on the folder.
+  bool is_lock_shared() const;
 
   // Marks a file beside the checkpoints as local, so that Git and uploads to the hub leave it out.
   void keep_private(std::string_view name) const;
@@ -43,7 +46,8 @@ class SaveFolder {
   fs::path mark_best(int64_t iteration) const;
 
   void remove(int64_t iteration) const;  // Unless it is an adapter's base.
-  // Deletes our checkpoints up to `iteration`, except for the newest `keep` and the `spared` one.
+  // Deletes our checkpoints up to `iteration`, except for the newest `keep`, the `spared` one and
+  // the one that `best` links to.
   void prune(int64_t iteration, int64_t keep, int64_t spared = -1) const;
 
  private:

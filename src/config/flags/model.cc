@@ -243,8 +243,10 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
       one.llama3_scaling = false;
     }
     if (wrong_gelu || overlay(one, spec) != spec) {
-      refuse("{} contradicts the loaded model ({}); leave the flag out", spelt(name, values),
-             describe(loaded));
+      const bool is_rotary = one.rotary_base || one.rotary_factor || one.llama3_factor;
+      refuse("{} contradicts the loaded model ({}); leave the flag out{}", spelt(name, values),
+             describe(loaded),
+             is_rotary && spec.first_rotary() ? ". It can change only with a longer context" : "");
     }
   }
   return spec;

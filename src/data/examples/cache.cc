@@ -11,7 +11,7 @@
 #include "base/strings.h"
 #include "base/version.h"
 #include "data/examples/row_source.h"
-#include "io/file_stamp.h"
+#include "data/file_stamp.h"
 
 namespace megalith {
 namespace {

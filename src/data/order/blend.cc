@@ -24,6 +24,10 @@ OrderShape shape_of(const Slice& slice, const SampleRequest& request) {
 
 }  // namespace
 
+int64_t samples_in_order(const Slice& slice, int64_t planned, const DataContext& context) {
+  return shape_of(slice, request_for(planned, context)).samples;
+}
+
 BlendState first_blend_state(std::span<const Slice> slices, std::span<const double> weights,
                              int64_t samples, const DataContext& context) {
   BlendState state{.seed = context.seed, .sequence_length = context.sequence_length};
@@ -40,7 +44,7 @@ BlendState first_blend_state(std::span<const Slice> slices, std::span<const doub
           (context.ordering == Ordering::kMegatron ? std::ceil(share) : share) * (1 + kSurplus)));
     } else if (slices.size() > 1) {
       planned = slice.samples_per_epoch(context.sequence_length);
-      const int64_t size = shape_of(slice, request_for(planned, context)).samples;
+      const int64_t size = samples_in_order(slice, planned, context);
       shares.push_back(double(size));
       state.period += size;
     } else {
@@ -67,7 +71,6 @@ Blend::Blend(std::span<const Slice> slices, const BlendState& state, int64_t siz
                     shape.first_slots, shape.samples);
     sources_.push_back({slices[i], request, shape, FileDigest::of(key).xxh3 + ".order"});
   }
-  if (sources_.size() == 1) size_ = std::max(size_, sources_[0].shape.samples);
   if (const int64_t bytes = order_bytes().to_build; bytes > available_memory()) {
     throw Error(
         Status::kRefused, cause::kHostOom,

@@ -7,6 +7,9 @@
 
 namespace megalith {
 
+// An order holds whole epochs, so it may have more samples than were planned.
+int64_t samples_in_order(const Slice& slice, int64_t planned, const DataContext& context);
+
 // The state in which Megatron would begin to serve `samples` of these slices. Without weights, an
 // epoch of each is mixed by size.
 BlendState first_blend_state(std::span<const Slice> slices, std::span<const double> weights,

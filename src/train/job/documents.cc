@@ -58,6 +58,20 @@ const Corpus& Job::documents(const ModelSpec& spec) {
   return *corpus;
 }
 
+// The resumed run's training data, or else this run's if those files are gone.
+const Corpus& Job::earlier_corpus() {
+  const Corpus& present = documents(model.spec);
+  const DataConfig before = parse_run_config(upgraded_settings(earlier_settings)).data;
+  DataConfig data = config.data;
+  data.paths = before.paths;
+  data.train_paths = before.train_paths;
+  const bool is_other =
+      (data.paths != config.data.paths || data.train_paths != config.data.train_paths) &&
+      data.paths.empty() == config.data.paths.empty() && can_open_again(data);
+  if (is_other && !earlier_corpus_) earlier_corpus_ = open_corpus(data, model.spec);
+  return earlier_corpus_ ? *earlier_corpus_ : present;
+}
+
 // Release 0.1.0 stored no places, so they are worked out from its flags and files.
 std::optional<BlendState> Job::earlier_blend() {
   if (!resumes()) return std::nullopt;
@@ -65,21 +79,14 @@ std::optional<BlendState> Job::earlier_blend() {
   if (stored.training_blend) return stored.training_blend;
   const RunConfig before = parse_run_config(upgraded_settings(earlier_settings));
   if (before.data.mock) return std::nullopt;
-  DataConfig data = config.data;
-  data.paths = before.data.paths;
-  data.train_paths = before.data.train_paths;
-  const bool is_other =
-      (data.paths != config.data.paths || data.train_paths != config.data.train_paths) &&
-      data.paths.empty() == config.data.paths.empty() && can_open_again(data);
-  const std::unique_ptr<const Corpus> other = is_other ? open_corpus(data, model.spec) : nullptr;
-  const Corpus& old = other ? *other : *corpus;
-  if (!other) require_same_weights(*this);
+  const Corpus& old = earlier_corpus();
+  if (!earlier_corpus_) require_same_weights(*this);
   require_same_files(*this, old.digest(Split::kTrain), old.describe(Split::kTrain));
   BlendCursor cursor(old.first_state(Split::kTrain, earlier_recipe.value().samples));
   BlendState state = cursor.seek(first_sample());
   state.seed = before.seed;
   state.sequence_length = earlier_recipe.value().sequence_length;
-  if (state.period > 0) state.plain_passes = first_sample() / state.period + 1;
+  if (state.period > 0) state.plain_passes = ceil_div(earlier_recipe.value().samples, state.period);
   return state;
 }
 
@@ -114,7 +121,8 @@ BlendState Job::continue_blend(BlendState first) {
     change =
         fmt::format("the training data is not that run's, which was {}", source->manifest()->data);
   if (!change.empty()) accept_or_refuse(*this, change);
-  if (!earlier->has_same_blend(first) && added < std::ssize(sources)) keep_held_out_data();
+  if (!earlier->has_same_blend(first) && added < std::ssize(sources))
+    keep_held_out_data(*earlier, first);
 
   if (!is_same_order) {
     warn_of("resume-differs",
@@ -130,13 +138,21 @@ BlendState Job::continue_blend(BlendState first) {
 }
 
 // Validation losses stay comparable across a change of the blend.
-void Job::keep_held_out_data() {
-  const DataConfig before = parse_run_config(earlier_settings).data;
+void Job::keep_held_out_data(const BlendState& earlier, const BlendState& now) {
+  DataConfig before = parse_run_config(earlier_settings).data;
   const auto [train_share, valid_share, test_share] =
       parse_split(before.split.empty() ? kDefaultSplit : before.split);
   if (before.paths.empty() || config.data.paths.empty() || !config.data.held_out_paths.empty() ||
       valid_share + test_share == 0)
     return;
+  // A file that has moved is known by its tokens.
+  const PathList old = parse_paths("--data-path", before.paths);
+  const auto sources = corpus->sources(Split::kTrain);
+  before.paths = path_words(before.paths);
+  for (size_t i = 0; old.paths.size() == earlier.active() && i < old.paths.size(); ++i) {
+    if (const BlendState::Source* same = now.find(earlier.sources[i].id))
+      before.paths[old.weights.empty() ? i : 2 * i + 1] = sources[same - now.sources.data()].first;
+  }
   if (!can_open_again(before)) {
     return warn_of(
         "resume-differs",
@@ -162,6 +178,10 @@ void Job::open_documents() {
     train = corpus->shuffled(Split::kTrain, recipe.samples);
   } else {
     BlendState state = corpus->first_state(Split::kTrain, samples_to_plan(config, recipe));
+    if (std::ranges::any_of(state.sources, [](auto& each) { return !each.id.ends_with("-0"); }))
+      warn_of("odd-data",
+              "the blend has the same tokens twice, so their samples come in pairs; "
+              "list them once, with a larger weight");
     if (opens_data()) state = continue_blend(std::move(state));
     train = serve(Split::kTrain, state, recipe.samples);
     train_blend = blends_.back();
@@ -186,10 +206,15 @@ void Job::open_documents() {
     }
     if (available == 0 || samples == 0) return nullptr;
     if (config.data.mock) return corpus->shuffled(split, evaluations * samples);
+    if (split == Split::kValid && !config.eval_iterations && samples == available) {
+      validates_in_full = true;
+      evaluations = 1;
+    }
     BlendState state = corpus->first_state(split, evaluations * samples);
     const auto stored = resumes() ? source->manifest()->validation_blend : std::nullopt;
-    if (split == Split::kValid && stored && stored->has_same_blend(state) && stored->start == 0 &&
-        stored->seed == state.seed && stored->sequence_length == state.sequence_length)
+    if (split == Split::kValid && (!validates_in_full || config.keep_best) && stored &&
+        stored->has_same_blend(state) && stored->start == 0 && stored->seed == state.seed &&
+        stored->sequence_length == state.sequence_length)
       state = *stored;
     std::unique_ptr<Blend> blend = serve(split, state, evaluations * samples);
     if (split == Split::kValid) validation_blend = blend.get();
@@ -236,6 +261,7 @@ void Job::measure_orders() {
 
 void Job::prepare_orders() {
   corpus.reset();
+  earlier_corpus_.reset();
   for (Blend* blend : blends_)
     blend->use_cache(cache_.value(), choose_threads(config.common.threads).count);
   cache_.value().prune();

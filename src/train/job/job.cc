@@ -83,8 +83,8 @@ void Job::prepare() {
                        (!config.finetune && !config.load.empty() && !config.save.empty() &&
                         same_folder(config.load, config.save));
   if (!plans() && Consensus(world).vote(destination && goes_on) == world.size())
-    verified =
-        destination->skip_damaged(!config.skip_loading_optimizer || config.launch.resume_if_saved);
+    verified = destination->skip_damaged(
+        !config.skip_loading_optimizer || config.launch.resume_if_saved, given.settings);
   open_source();
   if (std::error_code absent; source && fs::equivalent(verified, source->folder(), absent))
     source->set_verified();
@@ -99,6 +99,9 @@ void Job::prepare() {
   if (!given.settings.contains("--micro-batch-size") && settings.erase("--micro-batch-size") > 0) {
     config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
   }
+  // The nodes that are left may need a smaller one to share the global batch.
+  if (config.launch.fewest_nodes && config.micro_batch)
+    config.earlier_micro_batch = std::exchange(config.micro_batch, std::nullopt);
   list_unused_flags(given.stated(), config, source.has_value());
   if (resumes() && opens_data()) require_stored_data(*this);
 
@@ -117,9 +120,17 @@ void Job::prepare() {
   choose_model(tuning);
   tuning.finish_defaults();
   if (resumes()) {
+    const Manifest& manifest = source->manifest().value();
     RunConfig stored = parse_run_config(earlier_settings);
     stored.epoch = config.epoch;
-    earlier_recipe = stored_recipe(stored);
+    if (manifest.epoch_samples) {
+      stored.epoch.samples = *manifest.epoch_samples;
+    } else if (stored.epochs && !tuning.has_examples() && opens_data()) {
+      stored.epoch.samples = earlier_corpus().samples_per_epoch(Split::kTrain) *
+                             recipe.sequence_length / stored.sequence_length.value_or(1);
+    }
+    count_earlier_batches(stored, manifest.state, earlier_recipe.emplace(stored_recipe(stored)));
+    count_earlier_batches(config, manifest.state, recipe);
   }
   if (opens_data()) lr_restart = reschedule(*this);
   for (const std::string& idle : unused_model_flags(given.stated(), model.spec))
@@ -150,6 +161,17 @@ void Job::prepare() {
   tuning.prune_cache();
   choose_micro_batch();
   destination ? destination->require_shared() : save_by_default();
+  // The lock is all that keeps the two sides of a cut network from both going on.
+  if (const auto fewest = config.launch.fewest_nodes;
+      fewest && 2 * *fewest <= config.launch.nodes && destination &&
+      !destination->is_lock_shared()) {
+    throw SharedError(Error(
+        Status::kRefused, cause::kPathNotShared,
+        fmt::format("the nodes do not see each other's locks on {}, so two halves of the job could "
+                    "both write there; make the MIN of --nnodes more than half of MAX, or mount "
+                    "the file system with flock",
+                    config.save)));
+  }
   if (!destination || !source || world.rank() > 0) return;
   if (!model.spec.lora) return void(other_towers.emplace(source->other_towers()));
   base_digest = source->base_digest();
@@ -263,14 +285,21 @@ void Job::open_model_config() {
   if (source) {
     ModelSpec loaded = source->config().spec.base();
     // A run may have lengthened the context, or added tokens.
+    const RotarySpec rotary = long_range_rotary(given_model.spec).value_or(RotarySpec());
+    const bool has_lengthened =
+        resumes() && (loaded.max_positions > given_model.spec.max_positions || config.yarn_factor ||
+                      with_rotary_flags(config.model, rotary) != rotary);
     loaded.max_positions = given_model.spec.max_positions;
     for (size_t i = 0;
-         resumes() && i < std::min(loaded.blocks.size(), given_model.spec.blocks.size()); ++i)
+         has_lengthened && i < std::min(loaded.blocks.size(), given_model.spec.blocks.size()); ++i)
       loaded.blocks[i].attention.rotary = given_model.spec.blocks[i].attention.rotary;
     if (resumes()) loaded.vocab = std::min(loaded.vocab, given_model.spec.vocab);
     if (loaded == given_model.spec.base()) return;
-    refuse("--model-config {} contradicts the loaded model ({}); leave the flag out", name,
-           describe(source->config().spec));
+    refuse("--model-config {} contradicts the loaded model ({}); leave the flag out{}", name,
+           describe(source->config().spec),
+           long_range_rotary(loaded) != long_range_rotary(given_model.spec)
+               ? ", and give new rotary settings as flags, such as --rotary-base"
+               : "");
   }
   if (given_model.is_tower)
     info("{} starts from random weights, so only its text model is made", name);

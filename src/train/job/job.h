@@ -76,8 +76,9 @@ struct Job {
   std::string validation_digest;
   std::string train_size;                            // The size of the training data, in words.
   int64_t validation_samples = 0, test_samples = 0;  // In one evaluation.
-  std::string sample_prompt;  // The prompt of one example, if the data has prompts.
-  bool chats = false;         // Whether the data is rendered with a chat template.
+  bool validates_in_full = false;  // Each evaluation is one whole pass over the documents.
+  std::string sample_prompt;       // The prompt of one example, if the data has prompts.
+  bool chats = false;              // Whether the data is rendered with a chat template.
   // The source of the data sets: either examples or a corpus. A corpus is kept only for a dry run.
   std::array<std::shared_ptr<const PackedExamples>, 3> examples;
   std::unique_ptr<const Corpus> corpus;
@@ -105,14 +106,16 @@ struct Job {
   // These are in documents.cc.
   std::unique_ptr<const Corpus> open_corpus(const DataConfig& data, const ModelSpec& spec);
   const Corpus& documents(const ModelSpec& spec);
+  const Corpus& earlier_corpus();
   void open_documents();
   std::optional<BlendState> earlier_blend();
   BlendState continue_blend(BlendState first);
-  void keep_held_out_data();
+  void keep_held_out_data(const BlendState& earlier, const BlendState& now);
   void measure_orders();
   void prepare_orders();
 
   std::optional<DataCache> cache_;
+  std::unique_ptr<const Corpus> earlier_corpus_;  // Only if it differs from `corpus`.
   std::vector<Blend*> blends_;
   std::optional<ModelConfig> fresh_;  // From --model-config, if no weights are loaded.
   fs::path fresh_folder_;             // Where its tokenizer may be.

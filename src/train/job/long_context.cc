@@ -51,6 +51,8 @@ void lengthen_context(Job& job) {
     refuse("--yarn-factor needs a model with rotary positions; leave it out");
   if (!before) return;
   const RotarySpec wanted = with_rotary_flags(config.model, *before);
+  if (config.yarn_factor && wanted.factor != before->factor)
+    refuse("--yarn-factor and another scaling of the rotary positions are both given; keep one");
   const bool adds_yarn =
       config.yarn_factor && !(before->yarn && before->yarn->factor == config.yarn_factor);
   if (wanted == *before && !adds_yarn) return;

@@ -27,7 +27,7 @@ bool can_share(const RunConfig& config, int ranks) {
   int64_t unit = config.global_batch.value();
   for (size_t i = 0; i + 1 < config.batch_ramp.size(); ++i)
     unit = std::gcd(unit, integer_value("--rampup-batch-size", config.batch_ramp[i], kPositive));
-  return ranks % copy == 0 && unit % (ranks / copy * config.micro_batch.value_or(1)) == 0;
+  return ranks % copy == 0 && unit % (ranks / copy) == 0;
 }
 
 void precheck_start(const Job& job) {

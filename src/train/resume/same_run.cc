@@ -148,8 +148,10 @@ void require_stored_data(const Job& job) {
     if (!job.settings.contains(flag) || job.given.settings.contains(flag)) continue;
     for (const std::string& path : parse_paths(flag, job.settings.at(flag)).paths) {
       if (is_data_path(path, job.config.data)) continue;
-      refuse("{} was trained on {}, which does not exist; give {} again, with its place now",
-             job.source->folder().string(), path, flag);
+      refuse(
+          "{} was trained on {}, which does not exist; give {} again, with its place now. It was "
+          "{:.300}",
+          job.source->folder().string(), path, flag, on_one_line(join(job.settings.at(flag), " ")));
     }
   }
 }

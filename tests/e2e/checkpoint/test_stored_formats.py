@@ -67,3 +67,9 @@ def test_a_run_on_examples_goes_on_with_the_samples_that_it_would_have_had(megal
     assert rows(megalith.folder / "m")[-1]["validation_loss"] == pytest.approx(6.644738, abs=1e-5)
     anew = ["train", "--load", "examples", "--finetune", "--data-path", "examples.jsonl"]
     assert '"label" makes this a row of preferences' in megalith.error(*anew)
+
+
+def test_a_run_that_changed_course_keeps_its_blend_and_its_schedule(megalith):
+    shutil.copytree(GOLDENS / "format-2", megalith.folder, dirs_exist_ok=True)
+    ended = megalith.json(*resume("changed"))
+    assert (ended["iteration"], ended["loss"]) == (9, pytest.approx(4.482375144958496, abs=1e-5))

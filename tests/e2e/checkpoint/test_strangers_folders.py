@@ -84,7 +84,10 @@ def test_another_format_is_named(megalith, model, name):
         # `inspect` reads GGUF, and this is only its first bytes.
         assert ("its header" if "GGUF" in kind else kind) in megalith.error("inspect", path)
     report = megalith.json("inspect", f"model/{name}", status=2)
-    assert report["damaged"] == [] and kind in report["unread"][0]["reason"]
+    if "GGUF" in kind:
+        assert report["unread"] == [] and "its header" in report["damaged"][0]["reason"]
+    else:
+        assert report["damaged"] == [] and kind in report["unread"][0]["reason"]
 
 
 def test_a_pickle_cannot_hide_behind_another_formats_mark(megalith):

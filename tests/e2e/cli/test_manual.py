@@ -47,6 +47,9 @@ def stand_ins(tmp_path_factory):
     neox = "{num_layers: 1, hidden_size: 16, num_attention_heads: 2, seq_length: 64}"
     files = {
         "text.txt book.txt held-out.txt corpus data/a.txt": TEXT,
+        "web.txt": TEXT,
+        "code.txt": TEXT.upper(),
+        "maths.txt": TEXT.title(),
         "corpus.jsonl books.jsonl books.jsonl.zst": documents,
         "examples.jsonl test.jsonl questions.jsonl": "".join(pairs),
         "preferences.jsonl": '{"prompt": "Who?", "chosen": "I.", "rejected": "No."}\n' * 40,
@@ -81,6 +84,7 @@ def stand_ins(tmp_path_factory):
         *tiny(hidden_size=64, num_attention_heads=4, train_iters=1, save="wide"), *llama.split()
     )
     megalith("convert", "--load", "wide", "--save", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copy(folder / "HuggingFaceTB/SmolLM2-135M-Instruct/config.json", folder / "model.json")
     (folder / "meta-llama").mkdir()
     for size in ("7b", "70b"):
         (folder / f"meta-llama/Llama-2-{size}-hf").symlink_to(

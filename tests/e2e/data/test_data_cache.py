@@ -52,6 +52,18 @@ def test_the_order_and_the_tokens_are_made_once_and_mapped(megalith):
         )
 
 
+def test_cached_tokens_are_mended_and_kept_when_they_are_named(megalith):
+    (megalith.folder / "text.txt").write_text(TEXT * 500)
+    megalith(*job(**LONG, save="run"))
+    (tokens,) = megalith.folder.glob("run/data-cache/*.bin")
+    whole, own = tokens.read_bytes(), tokens.with_name("my_text_document.bin")
+    own.touch()
+    os.truncate(tokens, 1000)
+    megalith(*resume(), "--exit-interval", 3)
+    megalith(*resume(), "--exit-interval", 4, "--data-path", tokens.with_suffix(""))
+    assert tokens.read_bytes() == whole and own.exists()
+
+
 def test_a_file_that_changes_is_checked_again(megalith):
     (megalith.folder / "text.txt").write_text(TEXT * 250)
     megalith(

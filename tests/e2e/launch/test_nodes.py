@@ -90,6 +90,26 @@ def test_a_node_that_cannot_share_the_batch_is_left_over(megalith, start_nodes):
     assert_trained_as_one(megalith, lr=0.01, global_batch_size=8)
 
 
+def test_a_micro_batch_is_lowered_for_the_nodes_that_there_are(megalith, start_nodes):
+    batches = {"train_iters": 3, "global_batch_size": 12, "micro_batch_size": 2}
+    nodes = start_nodes(2, **ELASTIC | batches, nnodes="1:2")
+    assert "ranks: 4 " in nodes[0].end(0)
+    assert_trained_as_one(megalith, lr=0.01, **batches)
+
+
+def test_a_first_node_that_comes_back_resumes_the_job(megalith, hosts, start_nodes):
+    flags = ELASTIC | {"train_iters": 100, "nnodes": "1:2"}
+    first, second = start_nodes(2, **flags)
+    wait_until(lambda: saved(megalith.folder / "run"))
+    os.kill(second.pid, signal.SIGSTOP)
+    end_node(first)
+    first.process.wait()
+    again = start_nodes(1, **flags)[0]
+    run_on(hosts[0], "timeout 60 sh -c 'until ss -lt | grep -q LISTEN; do sleep 0.05; done'")
+    os.kill(second.pid, signal.SIGCONT)
+    assert "resuming run/iter_" in again.end(0) and "ranks: 4 " in again.log
+
+
 def test_each_new_checkpoint_refills_the_restarts(megalith, start):
     run = start(
         job(**ENDLESS, save="run", save_interval=5, keep_last=2, nproc_per_node=2, max_restarts=1)

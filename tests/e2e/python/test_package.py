@@ -76,8 +76,7 @@ def test_leaving_the_loop_saves_and_a_resume_yields_only_new_rows(megalith):
         "load": "run",
         "save": "run",
         "metrics_file": "m",
-        "save_interval": 3,
-        "keep_last": 2,
+        "save_iters": 3,
     }
     with package.Training(**flags) as training:
         assert next(row for row in training if row["iteration"] == 5)

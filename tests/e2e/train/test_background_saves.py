@@ -1,8 +1,10 @@
 """Saves in the background equal those that block, and a damaged checkpoint is skipped."""
 
+import json
+
 import pytest
 from support.jobs import job
-from support.runs import contents, latest, resume, saved, tiny
+from support.runs import await_steps, contents, latest, resume, running, saved, tiny
 
 pytestmark = pytest.mark.usefixtures("text")
 
@@ -51,6 +53,56 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(megalith, pattern,
         "warning: the latest checkpoint is damaged, so the run goes back to run/iter_0000004" in log
     )
     assert contents(latest(run)) == whole and saved(run / "damaged-1") == [6]
+
+
+@pytest.mark.parametrize(
+    ("name", "zeroed"), [("config.json", True), ("config.json", False), ("megalith.json", False)]
+)
+def test_a_small_file_of_zeros_or_a_missing_one_is_damage(megalith, name, zeroed):
+    run = megalith.folder / "run"
+    megalith(*tiny(save="run", save_interval=4))
+    whole, path = contents(latest(run)), latest(run) / name
+    path.write_bytes(bytes(len(whole[name]))) if zeroed else path.unlink()
+    assert "goes back to run/iter_0000004" in megalith(*resume()).stderr
+    assert contents(latest(run)) == whole and saved(run / "damaged-1") == [8]
+
+
+def test_nothing_moves_for_a_slip_in_an_edit_or_to_a_checkpoint_with_no_optimizer(megalith):
+    run = megalith.folder / "run"
+    megalith(*tiny(save="run", save_interval=4))
+    config = latest(run) / "config.json"
+    whole = config.read_text()
+    config.write_text(whole.replace(",", ",,", 1))
+    assert "config.json" in megalith.error(*resume())
+    config.write_text(whole)
+    for path in run.glob("iter_0000004/optimizer*"):
+        path.unlink()
+    next(latest(run).glob("optimizer*.safetensors")).write_bytes(b"")
+    assert "iter_0000008/optimizer" in megalith.error(*resume())
+    assert saved(run) == [4, 8]
+
+
+def test_going_back_does_not_undo_a_change_of_course(megalith):
+    run, cool = megalith.folder / "run", ["--reschedule", "--train-iters", 6]
+    megalith(*tiny(save="run", exit_interval=4))
+    megalith(*resume(), *cool)
+    whole = contents(latest(run))
+    next(latest(run).glob("model*.safetensors")).write_bytes(b"")
+    assert "changed --train-iters after iter_0000004" in megalith.error(*resume())
+    megalith(*resume(), *cool)
+    assert contents(latest(run)) == whole
+
+
+def test_a_best_that_could_not_be_saved_does_not_replace_the_one_before(megalith):
+    best = {"keep_best": True, "keep_last": 1, "eval_interval": 200, "split": "9,1", "lr": 1e-4}
+    run = megalith.folder / "run"
+    with running(megalith, *tiny(**best, save="run", train_iters=10**6)) as process:
+        await_steps(process, 1)
+        (run / ".megalith-saving-400").touch()
+        log = process.communicate()[1]
+    assert process.returncode == 1, log
+    assert (run / "best").resolve(strict=True).name == "iter_0000200"
+    assert json.loads((latest(run) / "megalith.json").read_text())["best"]["iteration"] == 200
 
 
 def test_nothing_moves_if_every_checkpoint_is_damaged(megalith):

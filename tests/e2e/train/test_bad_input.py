@@ -136,7 +136,8 @@ def test_damaged_tensors(megalith, checkpoint, name, damage):
     megalith(*resume(), "--exit-interval", 6)
     path = latest(checkpoint.parent) / name
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
-    for words in [resume(), EVAL, GENERATE] if name == WEIGHTS else [resume()]:
+    elsewhere = ["train", "--load", "run", "--save", "other"]
+    for words in [elsewhere, EVAL, GENERATE] if name == WEIGHTS else [elsewhere]:
         message = megalith.error(*words)
         assert_names(message, "[checkpoint-corrupt]", f"iter_0000006/{name}", "earlier iter_")
     assert megalith.json("train", "--load", checkpoint, "--save", "run")["iteration"] == 8
@@ -207,7 +208,7 @@ def test_a_loss_that_is_not_finite_spares_the_last_checkpoint(megalith, text, tm
     megalith(*tiny(save="run", exit_interval=4, **flags))
     before = contents(latest(tmp_path / "run"))
     message = megalith.error(*resume(), "--lr", 1e30, status=1)
-    assert_names(message, "[non-finite-loss]", "iteration 5", "--lr (now 1e+30)", "iter_0000004")
+    assert_names(message, "[non-finite-loss]", "iteration 6", "--lr (now 1e+30)", "iter_0000004")
     assert saved(tmp_path / "run") == [4] and contents(latest(tmp_path / "run")) == before
 
 
@@ -229,7 +230,7 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
         )
     elif can_mount():
         # Room for one more checkpoint, and not for two.
-            pages = 2 * pages_of(checkpoint) + pages_beside(checkpoint) + 4
+        pages = 2 * pages_of(checkpoint) + pages_beside(checkpoint) + 4
         last = "iter_0000005"
         words += ["--ignore-finding", "disk-full"]
         message = on_tmpfs(megalith, f"nr_blocks={pages}", words, status=1)
@@ -243,7 +244,12 @@ def test_a_disk_that_fills_in_a_save_spares_the_last_checkpoint(megalith, checkp
 
 @pytest.mark.skipif(not can_mount(), reason="user namespaces are not allowed here")
 def test_a_disk_without_room_for_one_checkpoint_is_refused(megalith, checkpoint):
-    message = on_tmpfs(megalith, f"nr_blocks={pages_of(checkpoint) + pages_beside(checkpoint) + 2}", resume(), status=2)
+    message = on_tmpfs(
+        megalith,
+        f"nr_blocks={pages_of(checkpoint) + pages_beside(checkpoint) + 2}",
+        resume(),
+        status=2,
+    )
     assert_names(message, "[disk-full]", "disk of run", "KiB", "--save at another disk")
 
 
@@ -251,7 +257,8 @@ def test_a_disk_without_room_for_one_checkpoint_is_refused(megalith, checkpoint)
 def test_checkpoints_that_would_fill_the_disk_are_foreseen_and_the_cure_works(megalith, checkpoint):
     words = [*resume(), "--save-interval", 1]
     megalith(*words, "--exit-interval", 6)
-    full = f"nr_blocks={3 * pages_of(checkpoint) + 6}"  # The three that are there, and no fourth.
+    # The three that are there, and no fourth.
+    full = f"nr_blocks={3 * pages_of(checkpoint) + pages_beside(checkpoint) + 6}"
     message = on_tmpfs(megalith, full, words, status=2)
     assert_names(message, "[disk-full]", "up to 5 checkpoints", "add --keep-last 2")
     assert saved(checkpoint.parent) == [4, 5, 6]

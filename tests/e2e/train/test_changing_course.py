@@ -176,6 +176,74 @@ def test_a_new_warm_up_starts_from_the_present_step(megalith):
     assert "jumps from 0.0001 to 0.0006" in megalith(*resume("other"), "--train-iters", 9).stderr
 
 
+@pytest.mark.parametrize("batch", [2, 8])
+@pytest.mark.parametrize("length", ["--train-iters", "--train-samples"])
+def test_a_cool_down_at_another_batch_ends_with_the_run(megalith, batch, length):
+    first = {"lr": 1e-3, "global_batch_size": 4, "train_iters": 20, "exit_interval": 10}
+    megalith(*tiny(**first, save="run", metrics_file="m"))
+    end = 14 if length == "--train-iters" else 40 + 4 * batch
+    cool = ["--reschedule", "--global-batch-size", batch, length, end, "--exit-interval", 12]
+    megalith(*resume(), *cool, "--metrics-file", "m")
+    assert "before this resume" not in megalith(*resume(), "--metrics-file", "m").stderr
+    assert rates(megalith)[10:] == pytest.approx([5e-4, 3.75e-4, 2.5e-4, 1.25e-4])
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_run_in_epochs_cools_down_from_its_own_rate(megalith, is_old):
+    first = WATCHED | {"lr": 1e-3, "lr_decay_style": "linear", "epochs": 2, "exit_interval": 6}
+    megalith(*tiny(**first, data_path="d", train_iters=None, metrics_file="m"))
+    if is_old:
+        manifest = latest(megalith.folder / "run") / "megalith.json"
+        edit_json(manifest, lambda it: (it.pop("training_blend"), it.pop("epoch_samples")))
+    cool = ["--reschedule", "--train-iters", 9, "--data-path", "d", "b"]
+    megalith(*resume(), *cool, "--metrics-file", "m")
+    assert rates(megalith)[6:] == pytest.approx([7.5e-4, 5e-4, 2.5e-4])
+
+
+def test_a_finished_schedule_does_not_go_on_at_no_rate(megalith):
+    megalith(*tiny(lr=1e-3, train_iters=2, save="run", metrics_file="m"))
+    more = [*resume(), "--reschedule", "--train-iters", 4, "--metrics-file", "m"]
+    assert "would stay there; add --lr" in megalith.error(*more)
+    megalith(*more, "--lr", 1e-3)
+    assert rates(megalith)[2:] == pytest.approx([1e-3, 5e-4])
+
+
+def test_a_decoupled_rate_cools_down_from_where_it_is(megalith):
+    first = {"lr": 1e-3, "min_lr": 5e-4, "decoupled_lr": 1e-2, "decoupled_min_lr": 0}
+    megalith(*tiny(**first, exit_interval=4, save="run"))
+    log = megalith(*resume(), "--reschedule", "--train-iters", 6).stderr
+    assert "decoupled learning rate: 0.005 before this resume, 0.005 now, and 0 at" in log
+
+
+def test_z_loss_and_a_decoupled_rate_are_the_same_on_tensor_ranks(megalith):
+    words = tiny(z_loss=0.1, lr=1e-2, decoupled_lr=1e-1)
+    one = megalith.json(*words)["loss"]
+    split = megalith.json(*words, "--nproc-per-node", 2, "--tensor-model-parallel-size", 2)["loss"]
+    assert split == pytest.approx(one, rel=1e-4) != megalith.json(*words, "--z-loss", 0)["loss"]
+
+
+def test_validation_data_may_move_as_the_blend_changes(megalith):
+    frozen = WATCHED | {"lr": 0, "weight_decay": 0, "split": "3,1", "eval_interval": 1}
+    megalith(*tiny(**frozen, data_path=[3, "a", 1, "d"], train_iters=2, metrics_file="m"))
+    (megalith.folder / "moved").mkdir()
+    for path in list(megalith.folder.glob("[ad].*")):
+        path.rename(megalith.folder / "moved" / path.name)
+    blend = ["--data-path", 1, "b", 1, "moved/d", 1, "moved/a", 1, "moved/a"]
+    log = megalith(*resume(), *blend, "--train-iters", 4, "--metrics-file", "m").stderr
+    assert "has the same tokens twice" in log
+    # The weights are frozen, and each validation is one whole pass.
+    found = [row["validation_loss"] for row in rows(megalith.folder / "m") if "loss" not in row]
+    assert found == [found[0]] * 4
+
+
+def test_an_edited_model_config_is_not_dropped(megalith):
+    megalith(*tiny(save="run", train_iters=2), *LLAMA.split())
+    shutil.copy(latest(megalith.folder / "run") / "config.json", megalith.folder / "edited.json")
+    edit_json(megalith.folder / "edited.json", lambda it: it.update(rope_theta=5e5))
+    longer = ["--model-config", "edited.json", "--max-position-embeddings", 64]
+    assert "such as --rotary-base" in megalith.error(*resume(), *longer)
+
+
 def test_a_longer_context_is_saved_and_resumed(megalith):
     megalith(*tiny(save="run", train_iters=2), *LLAMA.split())
     assert "contradicts" in megalith.error(*resume(), "--rotary-base", 5e5, "--train-iters", 4)

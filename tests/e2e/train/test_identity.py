@@ -69,13 +69,12 @@ def test_another_split_is_refused(megalith, checkpoint, save):
     assert "is not that run's" in megalith.error(*words)
 
 
-def test_other_weights_in_a_blend_are_refused(megalith, text):
-    shutil.copy(text, text.with_name("b.txt"))
+def test_other_weights_in_a_blend_begin_a_phase(megalith, text):
+    text.with_name("b.txt").write_text(text.read_text().upper())
     megalith(*tiny(data_path=[0.8, "text.txt", 0.2, "b.txt"], save="run", exit_interval=2))
-    other = [*resume(), "--data-path", 0.4, "text.txt", 0.6, "b.txt"]
-    assert "would repeat some samples" in megalith.error(*other)
-    megalith(*resume(), "--data-path", 4, "text.txt", 1, "b.txt", "--exit-interval", 2)
-    assert megalith.json(*other, "--allow-data-change")["iteration"] == 8
+    same = megalith(*resume(), "--data-path", 4, "text.txt", 1, "b.txt", "--exit-interval", 2)
+    other = megalith(*resume(), "--data-path", 0.4, "text.txt", 0.6, "b.txt")
+    assert "a new blend" not in same.stderr and "a new blend begins after sample 8" in other.stderr
 
 
 def test_another_tokenizer_is_refused(megalith, checkpoint, tmp_path):

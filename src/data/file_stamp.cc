@@ -1,4 +1,4 @@
-#include "io/file_stamp.h"
+#include "data/file_stamp.h"
 
 #include <fmt/core.h>
 #include <sys/stat.h>
