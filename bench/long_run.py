@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -60,10 +61,14 @@ def first_step(command: list[str]) -> str:
 
 
 def megatrons_seconds(blend: list[str], samples: int, cache: Path) -> float:
-    from megatron.core.datasets.blended_megatron_dataset_builder import (
-        BlendedMegatronDatasetBuilder,
-    )
-    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    import torch
+
+    # Its fused kernels name torch.jit.script on import, and PyTorch has dropped that.
+    with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
+        from megatron.core.datasets.blended_megatron_dataset_builder import (
+            BlendedMegatronDatasetBuilder,
+        )
+        from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
     config = GPTDatasetConfig(
         random_seed=1234,
@@ -77,12 +82,16 @@ def megatrons_seconds(blend: list[str], samples: int, cache: Path) -> float:
         reset_attention_mask=False,
         eod_mask_loss=False,
     )
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
     began = time.monotonic()
     BlendedMegatronDatasetBuilder(GPTDataset, [samples, 0, 0], lambda: True, config).build()
     return time.monotonic() - began
 
 
-def starts(program: str, folder: Path) -> None:
+def starts(program: str, folder: Path, has_peer: bool) -> None:
     for samples in (12_800_000, 128_000_000):
         (data := folder / str(samples)).mkdir()
         blend = write_sets(data, samples)
@@ -93,7 +102,8 @@ def starts(program: str, folder: Path) -> None:
             f"{samples:,} samples: first start {first_step(command)}; second {first_step(command)}",
             flush=True,
         )
-    print(f"megatron-core's builder: {megatrons_seconds(blend, samples, data / 'cache'):.1f} s")
+    if has_peer:
+        print(f"megatron-core's builder: {megatrons_seconds(blend, samples, data / 'cache'):.1f} s")
 
 
 def saves(program: str, folder: Path) -> None:
@@ -180,14 +190,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["starts", "saves", "deaths"])
     parser.add_argument("--minutes", type=int, default=10, help="of deaths")
+    parser.add_argument("--no-peer", action="store_true", help="leaves megatron-core out of starts")
     parser.add_argument("--build", type=Path, default=Path("build/release"))
     args = parser.parse_args()
     program = str(args.build.resolve() / "megalith")
     with tempfile.TemporaryDirectory() as scratch:
         if args.part == "deaths":
             deaths(program, Path(scratch), args.minutes)
+        elif args.part == "starts":
+            starts(program, Path(scratch), not args.no_peer)
         else:
-            {"starts": starts, "saves": saves}[args.part](program, Path(scratch))
+            saves(program, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,59 @@
-// Runs a job of many ranks as threads, with the real coordinator, heartbeats and Gloo connections,
-// and prints what each stage costs. Usage: many_ranks RANKS
+// Runs a job of many ranks as threads, with the real coordinator, heartbeats and collectives, and
+// prints what each stage costs. Usage: many_ranks RANKS
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 #include <thread>
 
 #include "base/strings.h"
-#include "comm/consensus.h"
-#include "comm/tcp_world.h"
+#include "comm/control/coordinator.h"
+#include "comm/transport/host_collectives.h"
 
 namespace megalith {
 namespace {
 
 constexpr int kRanksInProcess = 128, kIdleSeconds = 5;
+
+// One host has too few ports for Gloo's connections among thousands of ranks. These exchange their
+// addresses as Gloo's do, and then pass their data through the coordinator too.
+class RelayedConnections final : public Connections {
+ public:
+  RelayedConnections(Partition place, Heartbeat& heartbeat)
+      : membership_{.place = place}, heartbeat_(heartbeat) {}
+
+  const Membership& membership() const override { return membership_; }
+  size_t count() const { return peers_.size(); }
+
+  void connect(std::vector<int> peers) override {
+    std::erase_if(peers, [&](int peer) { return !peers_.emplace(peer, Counts()).second; });
+    for (const int peer : peers) send(peer, "an address");
+    for (const int peer : peers) receive(peer);
+  }
+
+  void transfer(const collective::SendRecv& exchange, uint64_t, uint64_t) override {
+    const auto& [out, to, in, from] = exchange;
+    if (out) send(to, {out.data<char>(), size_t(out.bytes())});
+    if (in) std::memcpy(in.data<char>(), receive(from).data(), in.bytes());
+  }
+
+ private:
+  void send(int to, std::string_view bytes) {
+    heartbeat_.post(to, fmt::format("{} {}", heartbeat_.rank(), peers_.at(to).sent++), bytes);
+  }
+  std::string receive(int from) {
+    return heartbeat_.collect(fmt::format("{} {}", from, peers_.at(from).received++));
+  }
+
+  struct Counts {
+    int sent = 0, received = 0;
+  };
+  Membership membership_;
+  Heartbeat& heartbeat_;
+  std::map<int, Counts> peers_;
+};
 
 double coordinator_seconds() {
   for (const std::string& id : names_in("/proc/self/task")) {
@@ -43,18 +82,26 @@ void run_rank(int rank, int size, int port) {
       fmt::print("a death: rank {} is named after {:.3f} s\n", failure.lost, clock.seconds());
     std::fflush(stdout);
   };
-  TcpWorld world({.place = {rank, size}, .ports = {port}, .id = "bench", .report = report});
-  const std::unique_ptr<World> saving = world.for_background("save");
-  Consensus consensus(*saving);
-  consensus.vote();
+  const Rendezvous rendezvous{
+      .place = {rank, size}, .ports = {port}, .id = "bench", .report = report};
+  const auto coordinator = rank == 0 ? std::make_unique<Coordinator>(rendezvous) : nullptr;
+  Heartbeat heartbeat(rendezvous, find_coordinator(rendezvous));
+  RelayedConnections connections(rendezvous.place, heartbeat);
+  HostCollectives collectives(connections);
+  const auto vote = [&] {
+    float ballot = 1;
+    collectives.run(collective::AllReduce{Tensor::on_host(&ballot, DType::kF32, 1)});
+    MEGALITH_CHECK(ballot == float(size));
+  };
+  vote();
   note("the start");
   std::this_thread::sleep_for(std::chrono::seconds(kIdleSeconds));
   note("heartbeats");
-  consensus.vote();
-  clock = {};
-  MEGALITH_CHECK(consensus.vote(1) == size);
+  vote();
   note("a save's vote");
-  if (rank == 0) fmt::print("rank 0's open files: {}\n", names_in("/proc/self/fd").size());
+  if (rank == 0) fmt::print("rank 0's peers: {}\n", connections.count());
+  std::this_thread::sleep_for(std::chrono::seconds(1));  // For the others to finish their votes.
+  clock = {};
   if (rank == size - 1) raise(SIGKILL);
   while (true) pause();
 }
@@ -66,6 +113,7 @@ int main(int count, char** words) {
   using namespace megalith;
   const int size = count == 2 ? int(parse_integer(words[1]).value_or(0)) : 0;
   if (size < 3) return 2;
+  raise_limits();
   const Descriptor reservation = bind_port(0, BindScope::kLoopback).value();
   const int port = local_endpoint(reservation).port;
   for (int first = 0, end = 1; first < size;

@@ -54,7 +54,7 @@ def save_rows(name: str, value: Any, folder: Path | None) -> dict[str, object]:
         return {SPLIT_FLAGS[split]: write_rows(rows, None) for split, rows in value.items()}
     if hasattr(value, "iterrows"):  # A DataFrame iterates over its columns' names.
         value = value.to_dict("records")
-    is_path = str | os.PathLike | int | float  # A list of paths may have weights.
+    is_path = (str, os.PathLike, int, float)  # A list of paths may have weights.
     if value is None or isinstance(value, is_path):
         return {name: value}
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping):

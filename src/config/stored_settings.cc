@@ -29,15 +29,8 @@ Values anchored(const Flag& flag, Values values) {
 
 // A hub name that is given again keeps the commit that the run began on.
 Values with_stored_commits(const Values& given, const Values& stored) {
-  Values values = path_words(given);
-  bool pinned = false;
-  for (std::string& value : values) {
-    const auto same = std::ranges::find_if(
-        stored, [&](const std::string& old) { return is_stored_hub_name(value, old); });
-    if (same != stored.end()) value = *same;
-    pinned |= same != stored.end();
-  }
-  return pinned ? values : given;
+  const Values words = path_words(given), pinned = with_revisions_of(stored, words);
+  return pinned == words ? given : pinned;
 }
 
 }  // namespace

@@ -184,11 +184,22 @@ std::string anchored_data_path(const std::string& path) {
   return hub_path(parsed.hub, parsed.words);
 }
 
-bool is_stored_hub_name(const std::string& path, const std::string& stored) {
-  const DataPath now = parse(path), then = parse(stored);
-  return now.kind == DataPath::Kind::kHub && then.kind == now.kind &&
-         now.hub.repository() == then.hub.repository() && now.words == then.words &&
-         !contains(now.base, "@");
+std::vector<std::string> with_revisions_of(const std::vector<std::string>& stored,
+                                           std::vector<std::string> paths) {
+  std::vector<std::pair<DataPath, std::string>> pinned;
+  for (const std::string& path : stored) {
+    if (DataPath then = parse(path); then.kind == DataPath::Kind::kHub)
+      pinned.emplace_back(std::move(then), path);
+  }
+  for (std::string& path : paths) {
+    const DataPath now = parse(path);
+    if (now.kind != DataPath::Kind::kHub || contains(now.base, "@")) continue;
+    const auto same = std::ranges::find_if(pinned, [&](const auto& then) {
+      return now.hub.repository() == then.first.hub.repository() && now.words == then.first.words;
+    });
+    if (same != pinned.end()) path = same->second;
+  }
+  return paths;
 }
 
 }  // namespace megalith

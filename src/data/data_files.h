@@ -27,7 +27,8 @@ bool names_data(const std::string& path);
 // A form of the path that means the same from any folder and at any time. A hub name is pinned to
 // the commit that locate_data uses, which may take a request to the hub.
 std::string anchored_data_path(const std::string& path);
-// Whether `path` is a hub name with no revision, and `stored` is that name pinned to a commit.
-bool is_stored_hub_name(const std::string& path, const std::string& stored);
+// Replaces each hub name that has no revision with its pinned form, if `stored` has that.
+std::vector<std::string> with_revisions_of(const std::vector<std::string>& stored,
+                                           std::vector<std::string> paths);
 
 }  // namespace megalith

@@ -170,6 +170,7 @@ void tokenise_into_cache(std::span<DataSource> sources, const DataContext& conte
                      [&](size_t i) { return key(i, true); });
 
   std::vector<std::string> prefixes;
+  prefixes.reserve(texts.size());
   for (size_t i = 0; i < texts.size(); ++i) {
     prefixes.push_back(cache.options().folder /
                        output_prefix_for(keys[i], texts[i]->text.value().json_keys[0]));

@@ -35,6 +35,7 @@ template <typename Row>
 void keep_spread(std::vector<Row>& rows, std::optional<int64_t> count) {
   if (!count || *count >= std::ssize(rows)) return;
   std::vector<Row> kept;
+  kept.reserve(*count);
   for (int64_t i = 0; i < *count; ++i)
     kept.push_back(std::move(rows[i * std::ssize(rows) / *count]));
   rows = std::move(kept);

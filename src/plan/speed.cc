@@ -6,7 +6,8 @@ namespace {
 // The shares of the published peaks that a step reaches. The first two are fitted to MosaicML's
 // benchmarks of MPT on A100s and H100s; a card with FP8 meets its power limit sooner. The rest are
 // usual figures.
-constexpr double kMatMulShare = 0.73, kPowerLimitedShare = 0.58, kFp8Share = 0.5, kAttentionShare = 0.45;
+constexpr double kMatMulShare = 0.73, kPowerLimitedShare = 0.58, kFp8Share = 0.5,
+                 kAttentionShare = 0.45;
 constexpr double kMemoryShare = 0.8, kLinkShare = 0.8, kNetworkShare = 0.9;
 constexpr double kLaunchSeconds = 3e-6;
 // Bytes/s to the host, and the parameters that a rank's CPU cores update in a second.

@@ -203,7 +203,7 @@ std::optional<std::string> forced_tool(const Json& choice, const Json& tools) {
     const Json::json_pointer name("/function/name");
     return tool.contains(name) && tool[name].is_string() ? tool[name].get<std::string>() : "";
   };
-  const std::string name = name_in(choice);
+  std::string name = name_in(choice);
   if (choice == "required" ? tools.empty()
                            : name.empty() || std::ranges::count(tools, name, name_in) == 0)
     refuse(R"("tool_choice" must be "auto", "none", "required" or a function among "tools")");

@@ -30,10 +30,10 @@ TEST(ToolCalls, EachSyntaxGivesTheSameCalls) {
   for (
       const auto& [syntax, answer] : std::vector<std::pair<CallSyntax, std::string>>{
           {kHermes,
-           "<tool_call>\n" + first + "\n</tool_call>\n<tool_call>" + second + "</tool_call>"},
-          {kGranite, "<|tool_call|>[" + first + ", " + second + "]"},
-          {kMistralList, "[TOOL_CALLS] [" + first + ", " + second + "]"},
-          {kLlama, "<|python_tag|>" + first + "; " + second},
+           fmt::format("<tool_call>\n{}\n</tool_call>\n<tool_call>{}</tool_call>", first, second)},
+          {kGranite, fmt::format("<|tool_call|>[{}, {}]", first, second)},
+          {kMistralList, fmt::format("[TOOL_CALLS] [{}, {}]", first, second)},
+          {kLlama, fmt::format("<|python_tag|>{}; {}", first, second)},
           {kMistral, "[TOOL_CALLS]f[CALL_ID]abc[ARGS]" + arguments + "[TOOL_CALLS]f[ARGS]{}"},
           {kQwenXml,
            "<tool_call>\n<function=f>\n<parameter=s>\n1\n</parameter>\n<parameter=l>\n[2.50, "

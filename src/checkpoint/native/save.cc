@@ -161,7 +161,7 @@ fs::path SaveFolder::skip_damaged(bool with_optimizer, const Settings& given) co
   Consensus consensus(world_);
   std::optional<SharedError> first_fault;
   for (auto name = names.rbegin(); name != names.rend(); ++name) {
-    const fs::path folder = iteration_folder(root_, std::stoll(*name));
+    fs::path folder = iteration_folder(root_, std::stoll(*name));
     const auto verify = [&](int shift) -> std::optional<SharedError> {
       const OptimizerFiles optimizer = !with_optimizer ? OptimizerFiles::kIgnored
                                        : first_fault   ? OptimizerFiles::kRequired

@@ -33,22 +33,31 @@ struct Network {
 
 // One group's connections. No call fails or times out: a broken connection is reported to the
 // heartbeat, which ends the job.
-class GlooConnections {
+class Connections {
  public:
-  GlooConnections(Membership membership, const Network& network, Heartbeat& heartbeat);
-
-  const Membership& membership() const { return membership_; }
+  virtual ~Connections() = default;
+  virtual const Membership& membership() const = 0;
 
   // Connects to any new `peers`, each of which must do the same. Connections are made on demand,
   // because a full mesh is too costly for a thousand ranks.
-  void connect(std::vector<int> peers);
+  virtual void connect(std::vector<int> peers) = 0;
 
   // Returns when both the send and the receive are complete; an empty one is skipped. A send
   // matches only a receive with the same tag, which must have the same size.
-  void transfer(const collective::SendRecv& exchange, uint64_t out_tag, uint64_t in_tag);
+  virtual void transfer(const collective::SendRecv& exchange, uint64_t out_tag,
+                        uint64_t in_tag) = 0;
   void transfer(const collective::SendRecv& exchange, uint64_t tag) {
     transfer(exchange, tag, tag);
   }
+};
+
+class GlooConnections final : public Connections {
+ public:
+  GlooConnections(Membership membership, const Network& network, Heartbeat& heartbeat);
+
+  const Membership& membership() const override { return membership_; }
+  void connect(std::vector<int> peers) override;
+  void transfer(const collective::SendRecv& exchange, uint64_t out_tag, uint64_t in_tag) override;
 
  private:
   Membership membership_;

@@ -63,7 +63,7 @@ void check_contract(const Collective& collective, Partition place) {
   }
 }
 
-HostCollectives::HostCollectives(GlooConnections& links)
+HostCollectives::HostCollectives(Connections& links)
     : links_(links),
       rank_(links.membership().place.index),
       size_(links.membership().place.count),

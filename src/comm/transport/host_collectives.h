@@ -17,7 +17,7 @@ void check_contract(const Collective& collective, Partition place);
 class HostCollectives {
  public:
   // Returns when the group's members are connected.
-  explicit HostCollectives(GlooConnections& links);
+  explicit HostCollectives(Connections& links);
 
   // Returns when this rank's part is complete. Only send/recv calls to connected peers may run
   // concurrently.
@@ -39,7 +39,7 @@ class HostCollectives {
   Tensor inbox_for(ConstTensor like) const;
   void add(ConstTensor a, ConstTensor b, Tensor sum);
 
-  GlooConnections& links_;
+  Connections& links_;
   int rank_, size_;
   std::unique_ptr<Backend> cpu_;  // For its vector kernels.
   std::unique_ptr<Queue> adder_;

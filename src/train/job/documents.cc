@@ -99,22 +99,20 @@ BlendState Job::continue_blend(BlendState first) {
   if (is_same_order && earlier->has_same_blend(first)) return *earlier;
 
   const auto sources = corpus->sources(Split::kTrain);
-  const Values old_paths = training_paths(parse_run_config(earlier_settings).data);
+  std::set<fs::path> old_paths;
+  for (const std::string& path : training_paths(parse_run_config(earlier_settings).data))
+    old_paths.insert(fs::weakly_canonical(fs::absolute(path)));
+  // A source that had no weight is not among those that are known.
+  const bool is_any_gone = std::ranges::any_of(
+      earlier->sources,
+      [&](const BlendState::Source& known) { return known.share > 0 && !first.find(known.id); });
   int64_t added = 0;
   std::string change;
   for (size_t i = 0; i < sources.size(); ++i) {
     first.sources[i].planned = sources[i].second;  // So that no document recurs within a pass.
     if (earlier->find(first.sources[i].id)) continue;
     ++added;
-    const auto is_it = [&](const std::string& old) {
-      return fs::weakly_canonical(fs::absolute(old)) ==
-             fs::weakly_canonical(fs::absolute(sources[i].first));
-    };
-    // A source that had no weight is not among those that are known.
-    const bool is_any_gone = std::ranges::any_of(
-        earlier->sources,
-        [&](const BlendState::Source& known) { return known.share > 0 && !first.find(known.id); });
-    if (is_any_gone && std::ranges::any_of(old_paths, is_it))
+    if (is_any_gone && old_paths.contains(fs::weakly_canonical(fs::absolute(sources[i].first))))
       change = fmt::format("{} is not as that run found it", sources[i].first);
   }
   if (added == std::ssize(sources))
