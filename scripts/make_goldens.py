@@ -12,6 +12,7 @@ Each variant gets a Hugging Face folder of random weights. Beside them lie:
 import argparse
 import copy
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ BETAS = (0.9, 0.95)
 # Adam scales any gradient up to a full step, even one that is only rounding error, as that of a
 # key's bias is. An epsilon far above rounding keeps such weights comparable.
 EPSILON = 1e-4
+LEAST_MARGIN = 2e-5  # Nearer to a tie than this, rounding could choose another expert.
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
         "global_head_dim": sizes.head + 6,
         "rope_parameters": {sliding: rope, full: proportional},
     }
-    return {
+    dense = {
         "gpt2": {
             "model_type": "gpt2",
             "n_embd": width,
@@ -206,6 +208,16 @@ def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
             "linear_value_head_dim": sizes.head + 1,
         },
     }
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    qwen = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": sizes.head + 1}
+    return dense | {
+        "mixtral": dense["mistral"] | experts | {"model_type": "mixtral"},
+        "qwen3_moe": dense["qwen3"] | qwen | {"model_type": "qwen3_moe", "mlp_only_layers": [1]},
+        "qwen3_5_moe": dense["qwen3_5"]
+        | qwen
+        | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": sizes.mlp},
+        "granite_moe": dense["granite"] | experts | {"model_type": "granitemoe", "mlp_bias": False},
+    }
 
 
 def random_model(config: dict[str, Any]) -> Any:
@@ -214,10 +226,13 @@ def random_model(config: dict[str, Any]) -> Any:
     # The default attention leaves out Gemma 2's cap on the scores.
     attention = "eager" if config["model_type"] == "gemma2" else None
     settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    model = auto.from_config(settings, attn_implementation=attention)
+    # The grouped matmul takes only aligned sizes.
+    model = auto.from_config(
+        settings, attn_implementation=attention, experts_implementation="eager"
+    )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 2:
+            if weight.ndim == 2 or ".experts." in name:
                 weight.normal_(0, model.config.hidden_size**-0.5)
             elif name.endswith("A_log"):  # Slow decay, so that distant tokens matter.
                 weight.normal_(-3, 1)
@@ -244,12 +259,27 @@ def save_like_weights(model: Any, tensors: list[torch.Tensor], path: Path) -> No
         path.write_bytes((Path(scratch) / "model.safetensors").read_bytes())
 
 
-def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path) -> None:
-    torch.manual_seed(0)
+def watch_margins(model: Any) -> list[float]:
+    """Collects how near each router comes to a tie between an expert that it takes and the next."""
+    margins = [math.inf]
+
+    def note(router: Any, inputs: Any, _: Any) -> None:
+        logits = (inputs[0] @ router.weight.T).topk(router.top_k + 1).values
+        margins.append((logits[..., -2] - logits[..., -1]).min().item())
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(note)
+    return margins
+
+
+def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path, seed: int = 0) -> None:
+    torch.manual_seed(seed)
     model = random_model({"vocab_size": sizes.vocab, "bos_token_id": 0, "eos_token_id": 1} | config)
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
 
+    margins = watch_margins(model)
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(
         [
@@ -278,6 +308,8 @@ def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path) -> None:
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights, max_norm).item())
         optimizer.step()
+        if min(margins) < LEAST_MARGIN:
+            return write_golden(config, sizes, folder, seed + 1)
     save_like_weights(model, weights, folder / "final.safetensors")
 
     run = {
@@ -293,6 +325,7 @@ def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path) -> None:
         "samples": ids.flatten(0, 1).tolist(),
     }
     (folder / "run.json").write_text(json.dumps(run, separators=(",", ":")) + "\n")
+    return None
 
 
 def main() -> None:

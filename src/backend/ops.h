@@ -16,6 +16,7 @@
 
 #include "backend/ops/attention.h"
 #include "backend/ops/delta_net.h"
+#include "backend/ops/experts.h"
 #include "backend/ops/four_bit.h"
 #include "backend/ops/fp8.h"
 #include "backend/ops/heads.h"
@@ -38,6 +39,8 @@
   X(Convolution) X(ConvolutionBackward) X(DeltaGates) X(DeltaGatesBackward)            \
   X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
+  X(Route) X(RouteBackward) X(CountChoices) X(SortByExpert)                            \
+  X(ScaleRows) X(DotRows) X(SumRows) X(GroupedMatMul)                                  \
   X(Amax) X(Quantize) X(Transpose) X(UpdateAmax) X(Dequantize) X(FourBitMatMul)        \
   X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Dpo) X(Sample) X(LogProbabilities)      \
   X(Sum) X(ClipFactor) X(AdamW)

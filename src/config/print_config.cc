@@ -18,6 +18,10 @@ std::vector<ResolvedFlag> resolved_flags(const Resolution& given, const Settings
       std::tie(spec.heads().query, spec.heads().kv, spec.heads().size);
   std::tie(model.norm, model.norm_epsilon, model.positions) =
       std::tuple(spec.final_norm.kind, spec.final_norm.epsilon, spec.positions());
+  if (const auto experts = spec.first_experts()) {
+    model.ffn_hidden_size.reset();
+    model.experts = {experts->count, experts->top_k, experts->hidden_size};
+  }
   FlagTable table;
   add_train_flags(table, config);
 

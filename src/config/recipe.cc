@@ -225,6 +225,18 @@ RolloutRecipe rollout_recipe(const RunConfig& c, const Recipe& recipe) {
   return {group, c.grpo.max_completion_length.value(), c.grpo.sampling_batch, c.grpo.sampling};
 }
 
+std::optional<RouterLosses> router_losses(const RunConfig& c, const ModelSpec& spec,
+                                          const Recipe& recipe) {
+  if (!spec.first_experts()) return std::nullopt;
+  if (recipe.fp8) refuse("a mixture of experts cannot be in FP8; add --fp8-format none");
+  if (spec.four_bit) refuse("a mixture of experts cannot be in 4 bits; leave --load-in-4bit out");
+  const RouterLosses losses = choose_router_losses(c.router);
+  if (!recipe.dpo_beta && !recipe.rollouts) return losses;
+  if (losses.balance > 0 || losses.z > 0)
+    refuse("the router's losses go only with next-token prediction; leave the --moe- flags out");
+  return std::nullopt;
+}
+
 void check_four_bits(const RunConfig& c, const ModelSpec& spec) {
   if (!spec.four_bit) return;
   if (!spec.lora) {
@@ -303,6 +315,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
   if (c.z_loss > 0 && (recipe.dpo_beta || recipe.rollouts))
     refuse("--z-loss goes only with next-token prediction; leave it out under this --objective");
   recipe.z_loss = float(c.z_loss);
+  recipe.router_losses = router_losses(c, spec, recipe);
   if (!c.phase_transitions.empty() && recipe.batch.increment > 0)
     refuse(
         "--phase-transition-iterations needs a fixed batch, as in Megatron; leave "

@@ -134,7 +134,8 @@ void list_unused_flags(const Settings& given, RunConfig& c, bool loads_weights) 
     }
   };
   for (const auto& [name, values] : given) {
-    if (is_ignored_flag(name)) c.without_effect.push_back(spelt(name, values));
+    if (is_ignored_flag(name) && !is_expert_flag(name))
+      c.without_effect.push_back(spelt(name, values));
   }
   if (!c.precision.fp16 || c.static_loss_scale) {
     unused(c.precision.fp16 ? "with --loss-scale" : "without --fp16",

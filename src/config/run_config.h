@@ -66,6 +66,7 @@ struct RunConfig {
   std::optional<double> decoupled_lr, decoupled_min_lr;
   bool reschedules = false;
   double z_loss = 0;
+  RouterFlags router;
   LrFormula lr_formula = LrFormula::kMegatron;
   std::optional<Decay> decay = Decay::kLinear;  // Empty means warmup-stable-decay (WSD).
   Decay final_decay = Decay::kExponential;

@@ -67,7 +67,7 @@ std::vector<LinearShape> linears_of(const ModelSpec& spec, const LayerSpec& laye
   };
   add(layer.delta_net ? delta_net_linears(spec.hidden_size, *layer.delta_net)
                       : attention_linears(spec.hidden_size, layer.attention));
-  add(mlp_linears(spec.hidden_size, layer.mlp));
+  if (layer.has_mlp()) add(mlp_linears(spec.hidden_size, layer.mlp));
   if (spec.per_layer_size > 0) add(per_layer_linears(spec));
   return linears;
 }
@@ -89,6 +89,7 @@ std::string why_not_split(const ModelSpec& spec, int64_t ranks) {
          {layer.delta_net ? std::pair("the linear key heads", layer.delta_net->key_heads)
                           : std::pair("the attention heads", heads.query),
           {"the MLP's width", layer.mlp.hidden_size},
+          {"an expert's width", layer.experts ? layer.experts->hidden_size : 0},
           {"the size of a layer's own input", spec.per_layer_size}}) {
       if (size % ranks != 0) return fmt::format("must divide {} ({})", name, size);
     }

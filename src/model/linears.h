@@ -34,6 +34,7 @@ LinearPair attention_linears(int64_t hidden_size, const AttentionSpec& attention
 LinearPair delta_net_linears(int64_t hidden_size, const DeltaNetSpec& net);
 LinearPair mlp_linears(int64_t hidden_size, const MlpSpec& mlp);
 LinearPair per_layer_linears(const ModelSpec& spec);
+// The routed experts are not among these.
 std::vector<LinearShape> linears_of(const ModelSpec& spec, const LayerSpec& layer);
 // The one that is in no block: it projects the embedding to every layer's own input.
 LinearShape per_layer_projection(const ModelSpec& spec);

@@ -13,7 +13,12 @@ namespace {
 
 // Sizes that are not a multiple of 8 take other kernels, so the miniature keeps the remainder.
 LayerSpec shrunk(LayerSpec layer, int64_t multiple) {
-  layer.mlp.hidden_size = 128 + layer.mlp.hidden_size % 8;
+  if (layer.has_mlp()) layer.mlp.hidden_size = 128 + layer.mlp.hidden_size % 8;
+  if (std::optional<ExpertsSpec>& experts = layer.experts) {
+    experts->count = std::min<int64_t>(experts->count, 8);
+    experts->top_k = std::min<int64_t>(experts->top_k, 3);
+    experts->hidden_size = 32 + experts->hidden_size % 8;
+  }
   Heads& heads = layer.attention.heads;
   const int64_t kv = std::lcm(2, multiple / std::gcd(multiple, heads.size));
   heads = {heads.group() > 1 ? 2 * kv : kv, kv, heads.size};

@@ -69,6 +69,13 @@ void validate(const DeltaNetSpec& net, std::string_view origin) {
            net.value_heads);
 }
 
+void validate(const ExpertsSpec& experts, std::string_view origin) {
+  require_within(origin, "the number of experts", experts.count, 1 << 10);
+  require_within(origin, "the number of experts that a token chooses", experts.top_k,
+                 experts.count);
+  require_within(origin, "an expert's hidden size", experts.hidden_size, 1 << 18);
+}
+
 }  // namespace
 
 void validate(const ModelSpec& spec, std::string_view origin) {
@@ -77,7 +84,9 @@ void validate(const ModelSpec& spec, std::string_view origin) {
   require_within(origin, "the number of positions", spec.max_positions, 1 << 24);
   validate(spec.final_norm, origin);
   for (int64_t common = 1; const LayerSpec& layer : spec.blocks) {
-    require_within(origin, "the MLP's hidden size", layer.mlp.hidden_size, 1 << 20);
+    if (layer.experts) validate(*layer.experts, origin);
+    if (layer.has_mlp())
+      require_within(origin, "the MLP's hidden size", layer.mlp.hidden_size, 1 << 20);
     validate(layer.norm, origin);
     validate(layer.attention, origin);
     // The KV cache is allocated in blocks of that width.
@@ -102,12 +111,15 @@ std::string describe(const ModelSpec& spec) {
       fmt::format("{} layers, width {}, {} heads of {}{}, {} {}, {}, {} positions, vocabulary {}",
                   spec.layers(), spec.hidden_size, heads.query, heads.size,
                   heads.group() > 1 ? fmt::format(" in {} groups", heads.kv) : "",
-                  kActivations[int(first.mlp.activation)], first.mlp.hidden_size,
+                  kActivations[int(first.mlp.activation)],
+                  first.experts ? first.experts->hidden_size : first.mlp.hidden_size,
                   first.norm.kind == NormKind::kLayer ? "LayerNorm" : "RMSNorm",
                   kPositions[int(spec.positions())], human_count(spec.vocab));
   if (const int64_t window = spec.widest_window()) text += fmt::format(", window {}", window);
   if (const int64_t count = spec.count_delta_nets())
     text += fmt::format(", Gated DeltaNet in {}", count_of(count, "layer"));
+  if (const auto experts = spec.first_experts())
+    text += fmt::format(", a choice of {} among {} experts", experts->top_k, experts->count);
   if (spec.lora) {
     text += fmt::format("; {} LoRA adapters of rank {}, alpha {}, dropout {}",
                         spec.lora.sites.size(), spec.lora.rank, spec.lora.alpha, spec.lora.dropout);
@@ -149,6 +161,22 @@ int64_t ModelSpec::count_delta_nets() const {
                                [](const LayerSpec& layer) { return layer.delta_net.has_value(); });
 }
 
+std::optional<ExpertsSpec> ModelSpec::first_experts() const {
+  for (const LayerSpec& layer : blocks) {
+    if (layer.experts) return layer.experts;
+  }
+  return std::nullopt;
+}
+
+int64_t ModelSpec::idle_parameters() const {
+  int64_t idle = 0;
+  for (const LayerSpec& layer : blocks) {
+    if (const auto& experts = layer.experts)
+      idle += (experts->count - experts->top_k) * layer.parameters_of_an_expert(hidden_size);
+  }
+  return idle;
+}
+
 ModelSpec ModelSpec::base() const {
   ModelSpec plain = *this;
   plain.lora = {};
@@ -165,6 +193,10 @@ double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length) 
   for (const LayerSpec& layer : spec.blocks) {
     for (const LinearShape& linear : linears_of(spec, layer))
       products += passes * double(linear.in * linear.out());
+    if (const auto& experts = layer.experts) {
+      products += passes * double(experts->top_k * layer.parameters_of_an_expert(spec.hidden_size) +
+                                  experts->count * spec.hidden_size);
+    }
     if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
       // Three products with the state, and four within a chunk.
       products += 3 * double(net->value_heads *

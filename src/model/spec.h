@@ -106,6 +106,16 @@ struct MlpSpec {
   bool operator==(const MlpSpec&) const = default;
 };
 
+// A dropless mixture of experts. Each is an MLP with its layer's activation, and no biases.
+struct ExpertsSpec {
+  int64_t count = 0, top_k = 0;
+  int64_t hidden_size = 0;  // Of one expert, as in MlpSpec.
+  Scoring scoring;
+  bool gates_shared = false;  // A sigmoid of the input multiplies the shared expert's output.
+
+  bool operator==(const ExpertsSpec&) const = default;
+};
+
 // One transformer block. The layers of a model may differ in anything.
 struct LayerSpec {
   NormSpec norm;
@@ -117,7 +127,13 @@ struct LayerSpec {
   double branch_scale = 1;  // Multiplies their outputs, before those join the residual stream.
   bool has_scalar = false;  // A stored number, never trained, multiplies the block's output.
   std::optional<DeltaNetSpec> delta_net;  // Takes the place of attention.
+  // With these, `mlp` is the shared expert, and there is none if its hidden size is 0.
+  std::optional<ExpertsSpec> experts;
 
+  bool has_mlp() const { return !experts || mlp.hidden_size != 0; }
+  int64_t parameters_of_an_expert(int64_t width) const {
+    return experts ? (mlp.gated() ? 3 : 2) * width * experts->hidden_size : 0;
+  }
   bool operator==(const LayerSpec&) const = default;
 };
 
@@ -148,7 +164,9 @@ struct ModelSpec {
   Positions positions() const;                     // kRotary if any layer is.
   int64_t widest_window() const;                   // 0 if no layer has one.
   int64_t count_delta_nets() const;
-  ModelSpec base() const;  // Without adapters, and not quantised.
+  std::optional<ExpertsSpec> first_experts() const;  // Those of the first layer that has any.
+  int64_t idle_parameters() const;                   // Of the experts that a token does not choose.
+  ModelSpec base() const;                            // Without adapters, and not quantised.
   bool operator==(const ModelSpec&) const = default;
 };
 

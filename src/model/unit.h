@@ -36,6 +36,28 @@ struct DelayedAmax {
   Tensor seen;       // The largest magnitudes so far in this step.
 };
 
+// What training adds to the loss for each layer that has experts; see op::RouteBackward.
+struct RouterLosses {
+  float balance = 0, z = 0;
+  bool by_sequence = true;  // Otherwise the experts' loads are those of a whole micro-batch.
+};
+
+// Where a step sums each layer's balance loss, and the weight of the tokens that chose each expert.
+struct RouterSums {
+  static constexpr int64_t kAligned = 64;
+  static int64_t size_for(const ModelSpec& spec) {
+    const std::optional<ExpertsSpec> experts = spec.first_experts();
+    return experts ? spec.layers() * (kAligned + round_up(experts->count, kAligned)) : 0;
+  }
+
+  Tensor all;  // [size_for(the model)] fp32
+  int64_t layers = 0;
+
+  Tensor balance_loss(int64_t layer) const { return of(layer).slice(0, 1); }
+  Tensor counts(int64_t layer, int64_t experts) const { return of(layer).slice(kAligned, experts); }
+  Tensor of(int64_t layer) const { return all.part({int(layer), int(layers)}); }
+};
+
 struct Pass;
 
 // A micro-batch: token ids, attention boundaries, labels and loss weights. Tensors are [tokens] and
@@ -72,6 +94,8 @@ struct Batch {
   ConstTensor step;         // [1] int32, which keys the dropout.
   int64_t first_token = 0;  // The first token's index in the global batch.
   DelayedAmax delayed;
+  RouterLosses router_losses;  // They apply only if there are sums.
+  RouterSums router_sums;
 
   const CacheView* cache = nullptr;  // For generation.
 

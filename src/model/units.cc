@@ -104,7 +104,7 @@ Block::Block(const LayerContext& context, int64_t layer)
       mixer_(make_mixer(context, layer)),
       post1_(context, "post_norm1", spec_),
       norm2_(pre_norm(context, "norm2", spec_)),
-      mlp_(context, spec_.mlp),
+      mlp_(context, layer),
       post2_(context, "post_norm2", spec_) {
   if (context.model.per_layer_size > 0) per_layer_.emplace(context, layer);
   if (spec_.has_scalar)

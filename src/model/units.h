@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "model/layers/mlp.h"
+#include "model/layers/feed_forward.h"
 #include "model/layers/per_layer.h"
 #include "model/layers/token_mixer.h"
 
@@ -47,7 +47,7 @@ class Block final : public Unit {
     PostNorm::Saved post1;
     Tensor middle;  // The residual stream between the mixer and the MLP.
     Tensor stats2;
-    Mlp::Saved mlp;
+    FeedForward::Saved mlp;
     PostNorm::Saved post2;
     PerLayerBranch::Saved per_layer;
     Dropout after_mixer, after_mlp;
@@ -60,7 +60,7 @@ class Block final : public Unit {
   std::unique_ptr<TokenMixer> mixer_;
   PostNorm post1_;
   std::optional<Norm> norm2_;
-  Mlp mlp_;
+  FeedForward mlp_;
   PostNorm post2_;
   std::optional<PerLayerBranch> per_layer_;
   Param scalar_;

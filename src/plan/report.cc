@@ -204,6 +204,9 @@ std::string plan_text(const Job& job, const Plan& plan, const std::optional<Fit>
       recipe.recomputed_blocks > 0 ? ", with recomputation" : "", recipe.batch.full,
       recipe.sequence_length, recipe.micro_batches(), recipe.micro_batches() == 1 ? "" : "es",
       recipe.micro_batch, memory_table(plan));
+  if (const int64_t idle = spec.idle_parameters(); idle > 0)
+    text += fmt::format("\nA token uses {} parameters.\n",
+                        human_count(plan.stages[0].parameters - idle));
   if (plan.reserve.total() > 0) text += reserve_text(plan.reserve);
   if (const int64_t bytes = plan.stages[0].snapshot_bytes; bytes > 0)
     text += fmt::format("\nOf rank 0's host memory, {} is for saving in the background.\n",
@@ -236,6 +239,7 @@ Json plan_json(const Job& job, const Plan& plan, const std::optional<Fit>& fit) 
   const Layout& layout = plan.recipe.layout;
   Json json = layout_json(plan.recipe, plan.bubble, plan.traffic, plan.reserve);
   json["parameters"] = plan.stages[0].parameters;
+  json["active_parameters"] = plan.stages[0].parameters - job.model.spec.idle_parameters();
   if (job.order_bytes.stored > 0)
     json["sample_order"] = {{"cache_bytes", job.order_bytes.stored},
                             {"build_bytes", job.order_bytes.to_build}};

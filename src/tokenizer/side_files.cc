@@ -127,8 +127,9 @@ std::string SideFiles::named_class() const {
 
 std::string SideFiles::rebuilding_class() const {
   const Json type = parsed(kModel).json().value("model_type", Json());
-  for (const char* overrules : {"granite", "ministral3", "mistral", "mistral3", "olmo2", "olmo3",
-                                "phi3", "qwen2", "qwen3_5"}) {
+  for (const char* overrules :
+       {"granite", "granitemoe", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3",
+        "phi3", "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}) {
     if (type == overrules) return {};
   }
   return named_class();

@@ -13,6 +13,10 @@ void announce(const Job& job, const Model& model) {
   const ParamTable& table = model.params().table();
   info("model: {} parameters in {}; {}", human_count(table.count()), recipe.precision(),
        describe(model.spec()));
+  if (const int64_t idle = model.spec().idle_parameters(); idle > 0) {
+    info("a token uses {} of them{}", human_count(table.count() - idle),
+         model.spec().lora ? "; the experts and the routers are frozen, and have no adapters" : "");
+  }
   if (model.spec().lora) {
     info("training {} of them ({:.2g}%){}", human_count(table.trained_count()),
          100 * double(table.trained_count()) / double(table.count()),
@@ -33,6 +37,15 @@ void announce(const Job& job, const Model& model) {
       "{}, dropout {} (attention {})",
       human_count(recipe.iterations), recipe.batch.full, recipe.sequence_length, recipe.micro_batch,
       recipe.lr.peak, recipe.weight_decay.end, recipe.dropout.hidden, recipe.dropout.attention);
+  if (const auto& losses = recipe.router_losses) {
+    if (losses->balance > 0 && !losses->by_sequence)
+      info("aux_loss balances each micro-batch, so the loss curve depends on --micro-batch-size");
+    if (losses->balance == 0 && !job.source && job.config.router.balancing.empty()) {
+      warn_of("doubtful-setting",
+              "nothing balances the experts, as in Megatron by default, so a few may get all the "
+              "tokens; add --moe-aux-loss-coeff 1e-2");
+    }
+  }
   if (const int64_t original = model.spec().first_rotary().value_or(RotarySpec()).short_positions) {
     info("LongRoPE: every sequence takes the {} factors, because --seq-length is {} {}",
          recipe.sequence_length > original ? "long" : "short",

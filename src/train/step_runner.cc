@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/timeline.h"
+#include "train/metrics/router_metrics.h"
 
 namespace megalith {
 
@@ -18,9 +19,11 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
   const auto column = [&](DType type) {
     return workspace_.host.take(type, own_samples(shape_.global_batch) * shape_.sequence_length);
   };
-  const auto scalars = [](Arena& arena) {
+  const int64_t sums =
+      shape_.router_losses ? RouterSums::kAligned + RouterSums::size_for(model.spec()) : 2;
+  const auto scalars = [&](Arena& arena) {
     return Scalars{arena.take(DType::kF32, 1), arena.take(DType::kI32, 1),
-                   arena.take(DType::kF32, 1), arena.take(DType::kF32, 2)};
+                   arena.take(DType::kF32, 1), arena.take(DType::kF32, sums)};
   };
   using enum DType;
   staged_ = {column(kI32), column(kI32), column(kI32), column(kI32),
@@ -31,6 +34,12 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
   if (shape_.dpo_beta)
     pairs_.emplace(workspace_, *shape_.dpo_beta, shape_.sequence_length, shape_.micro_batch,
                    own_samples(shape_.global_batch));
+}
+
+RouterSums StepRunner::router_sums(const Scalars& scalars) const {
+  if (!shape_.router_losses) return {};
+  return {scalars.sums.slice(RouterSums::kAligned, scalars.sums.size() - RouterSums::kAligned),
+          model_.spec().layers()};
 }
 
 int64_t StepRunner::own_samples(int64_t global_batch) const {
@@ -173,7 +182,9 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .seed = drawn.seed,
           .step = dropout ? device_.step : Tensor(),
           .first_token = (first_sample_ + sample) * length,
-          .delayed = dropout ? amax_history_.for_step() : DelayedAmax()};
+          .delayed = dropout ? amax_history_.for_step() : DelayedAmax(),
+          .router_losses = shape_.router_losses.value_or(RouterLosses()),
+          .router_sums = router_sums(device_)};
 }
 
 bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
@@ -187,7 +198,7 @@ bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
   queue.run(op::Fill{device_.norm});
   if (pairs_) pairs_->begin(queue);
 
-  const bool backward = dropout != nullptr;
+  const bool backward = has_run_backward_ = dropout != nullptr;
   PipelineExecutor::Work work{.schedule = schedule(samples_, backward),
                               .micro_batches = int(ceil_div(samples_, shape_.micro_batch)),
                               .backward = backward,
@@ -237,7 +248,8 @@ StepResult StepRunner::finish() {
   queue.wait();
   const double norm = host_.norm.host<float>()[0];
   if (pairs_) return {pairs_->loss(), counted_, norm, std::nullopt, pairs_->metrics()};
-  return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1]};
+  return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1],
+          has_run_backward_ ? router_metrics(model_.spec(), router_sums(host_)) : Metrics()};
 }
 
 void StepRunner::each_sample_loss(const std::function<void(int64_t, double, double)>& visit) const {

@@ -23,6 +23,7 @@ struct StepShape {
   std::optional<float> dpo_beta;  // If it is set, the data has pairs and the loss is DPO's.
   float temperature = 1;          // Divides the logits.
   float z_loss = 0;
+  std::optional<RouterLosses> router_losses;
 };
 
 // The dropout probabilities of a training step, and the seed and step that key its masks.
@@ -85,9 +86,10 @@ class StepRunner {
   };
   struct Scalars {
     Tensor loss_scale, step, norm;
-    Tensor sums;  // The loss, and the token accuracy.
+    Tensor sums;  // The loss and the token accuracy, and then any RouterSums.
   };
 
+  RouterSums router_sums(const Scalars& scalars) const;
   int64_t own_samples(int64_t global_batch) const;
   const Schedule& schedule(int64_t samples, bool backward);
   int64_t tokens_in(int micro_batch) const;
@@ -111,6 +113,7 @@ class StepRunner {
   // The number of loaded samples, and the index of the first in the global batch.
   int64_t samples_, first_sample_ = 0;
   double counted_ = 0;
+  bool has_run_backward_ = false;
   // How many tokens the head scores in each micro-batch. A dry run scores all.
   std::vector<int64_t> scored_;
   bool packed_ = shape_.packed;  // Whether attention is given each token's first key.

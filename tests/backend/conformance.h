@@ -48,7 +48,17 @@ class Conformance : public testing::TestWithParam<std::tuple<Subject, DType>> {
   Tensor upload(const void* data, DType type, Shape shape);
   Tensor put_ids(const std::vector<int32_t>& ids);
   std::vector<int32_t> random_ids(int64_t count, int32_t limit);
+  Tensor blank_ids(Shape shape) {
+    return upload(std::vector<int32_t>(shape.size(), -1).data(), DType::kI32, shape);
+  }
   Matrix get(ConstTensor tensor);
+  std::vector<int32_t> get_ids(ConstTensor tensor) {
+    const Buffer host = backend_->allocate(tensor.bytes(), Memory::kHost);
+    run(op::Copy{tensor, host.tensor().as(DType::kI32, tensor.shape())});
+    queue_->wait();
+    const std::span ids = host.tensor().host<int32_t>();
+    return {ids.begin(), ids.end()};
+  }
 
   void run(const Op& op) { queue_->run(op); }
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from support.families import COMMON, FAMILIES
+from support.families import COMMON, FAMILIES, MIXTURES
 from support.pytorch import PROSE, mean_loss, open_model
 from support.runs import GOLDENS, edit_json, latest, resume
 from support.token_files import write_token_file
@@ -80,7 +80,8 @@ def test_a_model_from_fresh_weights_and_its_adapters(megalith, family):
     megalith("convert", "--load", "ours", "--merge-lora", "--save", "merged")
     assert_same_loss(megalith, "ours", eager(open_model(megalith.folder / "merged")))
 
-    theirs = with_random_adapter(model, target_modules="all-linear", task_type="CAUSAL_LM")
+    targets = ["q_proj", "o_proj"] if family in MIXTURES else "all-linear"
+    theirs = with_random_adapter(model, target_modules=targets, task_type="CAUSAL_LM")
     theirs.save_pretrained(megalith.folder / "theirs")
     assert_same_loss(megalith, "theirs", theirs.eval())
 
@@ -189,7 +190,7 @@ def test_a_text_tower_trains_and_the_rest_is_written_back(megalith, kind):
     assert_same_loss(megalith, "fresh", open_model(latest(megalith.folder / "fresh")))
 
 
-# Of the text model, as transformers counts it. None: it has a mixture of experts.
+# Of the text model, as transformers counts it. None: its mixture of experts is refused.
 PUBLISHED = {
     "gemma2_2b": 2_614_341_888,
     "gemma3_1b_it": 999_885_952,
@@ -200,7 +201,9 @@ PUBLISHED = {
     "Qwen3.5-27B": 26_895_998_464,
     "Qwen3-VL-2B-Instruct": 1_720_574_976,
     "gemma-4-26B-A4B": None,
-    "Qwen3.5-35B-A3B": None,
+    "Qwen3.5-35B-A3B": 34_660_610_688,
+    "Qwen3-30B-A3B": 30_532_122_624,
+    "Mixtral-8x7B-v0.1": 46_702_792_704,
     "DeepSeek-V3": None,
 }
 

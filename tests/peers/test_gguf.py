@@ -59,7 +59,9 @@ CONFIGS["gemma4_small"] |= {"global_head_dim": 64}
 CONFIGS["phi3"] |= {"partial_rotary_factor": 0.5, "rope_scaling": LONGROPE}
 CONFIGS["smollm3"] |= {"num_hidden_layers": 4, "no_rope_layer_interval": 4}
 CONFIGS["olmo2"] |= {"attention_bias": False}
-CONFIGS["qwen3_5"] |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+for name in ("qwen3_5", "qwen3_5_moe"):
+    CONFIGS[name] |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+CONFIGS["qwen3_moe"] |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
 
 
 def llama_cpp(tool, *words, **options):
@@ -277,6 +279,7 @@ def test_inspect_reads_what_the_package_and_llama_cpp_write(megalith):
     ("config", "words"),
     [
         (FAMILIES["olmo2"], "biases"),
+        (FAMILIES["qwen3_moe"], "layers without experts"),
         (FAMILIES["smollm3"], "every fourth layer"),
         (FAMILIES["qwen3_5"], "different sizes"),
         (FAMILIES["gemma3"] | {"layer_types": [FULL, SLIDING]}, "irregular"),

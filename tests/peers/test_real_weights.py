@@ -15,8 +15,9 @@ from transformers import AutoTokenizer
 PROMPT = "The capital of France is"
 # Real logits reach the hundreds or more, where one fp32 step is already 1e-5.
 ROUNDING = 1e-4
-# These take 11 GB to download, and 13 GB of memory.
+# These take 14 GB to download, and 13 GB of memory.
 LARGE = ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"]
+LARGE += ["ibm-granite/granite-3.1-1b-a400m-instruct"]
 LARGE = LARGE if os.environ.get("MEGALITH_LARGE_MODELS") else []
 
 

@@ -79,3 +79,15 @@ FAMILIES = {
         "linear_value_head_dim": 3,
     },
 }
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+MIXTURES = {
+    "mixtral": COMMON | EXPERTS | {"model_type": "mixtral"},
+    "qwen3_moe": COMMON | QWEN_EXPERTS | {"model_type": "qwen3_moe", "decoder_sparse_step": 2},
+    "qwen3_5_moe": FAMILIES["qwen3_5"]
+    | QWEN_EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 20},
+    "granite_moe": FAMILIES["granite"] | EXPERTS | {"model_type": "granitemoe"},
+}
+FAMILIES |= MIXTURES

@@ -166,12 +166,12 @@ TEST_P(Parity, TenAdamWSteps) {
 
 INSTANTIATE_TEST_SUITE_P(
     Goldens, Parity,
-    testing::Combine(testing::Values("gpt2", "neox_parallel", "neox_sequential", "llama3",
-                                     "llama_biased", "mistral", "qwen2", "qwen3", "smollm3",
-                                     "gemma2", "gemma3", "gemma4", "gemma4_small", "phi3",
-                                     "granite", "olmo2", "olmo3", "ministral3", "qwen3_5"),
-                     testing::Values(std::string("cpu"), std::string("strict"),
-                                     std::string("emulated_gpu"))),
+    testing::Combine(
+        testing::Values("gpt2", "neox_parallel", "neox_sequential", "llama3", "llama_biased",
+                        "mistral", "qwen2", "qwen3", "smollm3", "gemma2", "gemma3", "gemma4",
+                        "gemma4_small", "phi3", "granite", "olmo2", "olmo3", "ministral3",
+                        "qwen3_5", "mixtral", "qwen3_moe", "qwen3_5_moe", "granite_moe"),
+        testing::Values(std::string("cpu"), std::string("strict"), std::string("emulated_gpu"))),
     [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
 }  // namespace

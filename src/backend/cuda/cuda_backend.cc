@@ -35,6 +35,7 @@ class CudaQueue final : public Queue {
     std::visit([this](const auto& o) { route(o); }, op);
   }
   void route(const op::MatMul& op) { multiply(op, *cublaslt_, stream_); }
+  void route(const op::GroupedMatMul& op) { multiply(op, *cublaslt_, stream_); }
   void route(const op::Attention& op) { attend(op); }
   void route(const op::AttentionBackward& op) { attend(op); }
   void route(const op::CachedAttention& op) {

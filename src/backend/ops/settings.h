@@ -29,6 +29,14 @@ struct Heads {
   bool operator==(const Heads&) const = default;
 };
 
+// How a router's logits become the weights of the experts that a token has chosen.
+struct Scoring {
+  bool is_sigmoid = false;  // Otherwise the scores are a softmax over all the experts.
+  bool normalises = true;   // The chosen scores are divided by their sum.
+
+  bool operator==(const Scoring&) const = default;
+};
+
 // Dynamic Memory Compression (Nawrot et al., 2024), as its authors' code has it.
 struct Dmc {
   static constexpr float kMinWeight = 0x1p-7F;

@@ -20,14 +20,18 @@ const GgufArchitecture& find_architecture(const std::string& family) {
       {"gpt2", "gpt2", kGeluTanh, kLikeGpt},
       {"gpt_neox", "gptneox", kGeluTanh, kLikeGpt | kNeedsHead},
       {"granite", "granite", kSwiglu, kLikeLlama},
+      {"granitemoe", "granitemoe", kSwiglu, kLikeLlama},
       {"llama", "llama", kSwiglu, kLikeLlama},
       {"ministral3", "mistral3", kSwiglu, kLikeLlama},
       {"mistral", "llama", kSwiglu, kLikeLlama},
+      {"mixtral", "llama", kSwiglu, kLikeLlama},
       {"olmo2", "olmo2", kSwiglu, kNeedsHead | kHasSquareAttention},
       {"olmo3", "olmo2", kSwiglu, kNeedsHead | kHasSquareAttention | kHasWindows},
       {"phi3", "phi3", kSwiglu, kFusesQkv | kFusesUp | kHasSquareAttention},
       {"qwen2", "qwen2", kSwiglu, kHasSquareAttention},
       {"qwen3", "qwen3", kSwiglu, 0},
+      {"qwen3_moe", "qwen3moe", kSwiglu, 0},
+      {"qwen3_5_moe_text", "qwen35moe", kSwiglu, 0},
       {"qwen3_5_text", "qwen35", kSwiglu, 0},
       {"smollm3", "smollm3", kSwiglu, kPairsNeighbours}};
   const auto* found = std::ranges::find(kAll, family, &GgufArchitecture::family);
@@ -56,7 +60,8 @@ class GgufKeys {
     if (name_ == "gptneox")
       header_.set("gptneox.use_parallel_residual", spec_.blocks[0].parallel_residual);
     if (name_ == "gemma4") write_gemma4();
-    if (name_ == "qwen35") write_delta_nets();
+    if (name_.starts_with("qwen35")) write_delta_nets();
+    if (name_.ends_with("moe") || spec_.first_experts()) write_experts();
     count("context_length", model_.context);
     return model_;
   }
@@ -123,8 +128,9 @@ class GgufKeys {
   void write_sizes() {
     count("block_count", spec_.layers());
     count("embedding_length", spec_.hidden_size);
-    count_by_layer("feed_forward_length",
-                   [](const LayerSpec& layer) { return layer.mlp.hidden_size; });
+    count_by_layer("feed_forward_length", [](const LayerSpec& layer) {
+      return layer.experts ? layer.experts->hidden_size : layer.mlp.hidden_size;
+    });
     count("attention.head_count", full_.heads.query);
     count_by_layer("attention.head_count_kv",
                    [](const LayerSpec& layer) { return layer.attention.heads.kv; });
@@ -209,7 +215,7 @@ class GgufKeys {
   void write_factors() {
     const Heads& heads = full_.heads;
     const double scale = full_.query_scale.factor / std::sqrt(heads.size);
-    if (name_ == "granite") {
+    if (name_.starts_with("granite")) {
       real("attention.scale", scale);
       real("embedding_scale", spec_.embedding_scale);
       real("residual_scale", spec_.blocks[0].branch_scale);
@@ -250,6 +256,18 @@ class GgufKeys {
       count(key, sliding_.heads.size);
   }
 
+  void write_experts() {
+    for (const LayerSpec& layer : spec_.blocks) {
+      require(layer.experts.has_value(), "layers without experts");
+      require(layer.experts->scoring.normalises, "a router without norm_topk_prob");
+    }
+    const LayerSpec& layer = spec_.blocks[0];
+    count("expert_count", layer.experts->count);
+    count("expert_used_count", layer.experts->top_k);
+    count("expert_feed_forward_length", layer.experts->hidden_size);
+    if (layer.has_mlp()) count("expert_shared_feed_forward_length", layer.mlp.hidden_size);
+  }
+
   void write_delta_nets() {
     const auto period = period_of([](const LayerSpec& layer) { return !layer.delta_net; });
     require(period > 1, "full attention in this pattern");
@@ -263,7 +281,7 @@ class GgufKeys {
     count("ssm.inner_size", net.value_width());
     // The pairs of channels are dealt out to time, height and width, which agree on text.
     const auto pairs = int32_t(spec_.first_rotary().value().channels / 2);
-    header_.set_list<int32_t>("qwen35.rope.dimension_sections",
+    header_.set_list<int32_t>(name_ + ".rope.dimension_sections",
                               {(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0});
   }
 

@@ -29,6 +29,11 @@ std::string gguf_name(const std::string& ours) {
       {"mlp.gate", "ffn_gate"},
       {"mlp.value", "ffn_up"},
       {"mlp.down", "ffn_down"},
+      {"experts.router", "ffn_gate_inp"},
+      {"experts.gate", "ffn_gate_exps"},
+      {"experts.value", "ffn_up_exps"},
+      {"experts.down", "ffn_down_exps"},
+      {"shared_gate", "ffn_gate_inp_shexp"},
       {"per_layer.tokens", "per_layer_token_embd"},
       {"per_layer.projection", "per_layer_model_proj"},
       {"per_layer.input_norm", "per_layer_proj_norm"},
@@ -82,6 +87,7 @@ class GgufTensorList {
       words.pop_back();
     }
     const std::string module = join(words, ".");
+    if (module == "experts.up") return add_expert_branches(values);
     const bool is_split = module == "delta_net.in" ||
                           (module == "attention.qkv" && !has(GgufArchitecture::kFusesQkv)) ||
                           (module == "mlp.up" && !has(GgufArchitecture::kFusesUp));
@@ -106,11 +112,25 @@ class GgufTensorList {
     for (const auto& [name, own] : rows) add(name, values.rows(own));
   }
 
+  // We keep each expert's two branches together, and llama.cpp all the experts of each branch.
+  void add_expert_branches(const LazyTensor& values) {
+    const ExpertsSpec& experts = layer_->experts.value();
+    for (const int64_t branch : {0, 1}) {
+      RowRuns runs;
+      for (int64_t expert = 0; expert < experts.count; ++expert)
+        runs.push_back({(2 * expert + branch) * experts.hidden_size, experts.hidden_size});
+      add(branch == 0 ? "experts.gate" : "experts.value", values.gather(runs));
+    }
+  }
+
   void add(const std::string& module, const LazyTensor& values) {
     // Its Qwen3.5 keeps transformers' name for the MLP's norm.
-    const bool is_renamed = module == "norm2" && model_.architecture.name == "qwen35";
-    ExportedTensor& tensor = tensors.emplace_back(
-        ExportedTensor{prefix_ + gguf_name(is_renamed ? "post_norm1" : module) + ending_, values});
+    const bool is_renamed = module == "norm2" && model_.architecture.name.starts_with("qwen35");
+    const bool is_shared = module.starts_with("mlp.") && layer_->experts;
+    const std::string name =
+        gguf_name(is_renamed ? "post_norm1" : module) + (is_shared ? "_shexp" : "");
+    ExportedTensor& tensor = tensors.emplace_back(ExportedTensor{prefix_ + name + ending_, values});
+    if (name.ends_with("_exps")) tensor.experts = layer_->experts.value().count;
     if (module.starts_with("delta_net.")) return arrange_delta_net(module, tensor);
 
     // The query factor goes after any norm on the queries.

@@ -155,6 +155,8 @@ NamedLazyTensors take_four_bit_tensors(StoredTensors& tensors, const ModelConfig
 // quantised apart.
 Source in_four_bits(Source source) {
   if (source.config.spec.four_bit) return source;
+  if (source.config.spec.first_experts())
+    refuse("a mixture of experts cannot be in 4 bits; leave --load-in-4bit out");
   source.config.spec.four_bit = FourBitSpec();
   source.config.is_quantized_on_load = true;
   source.weights = [original = source.weights, config = source.config](const ParamTable& table) {

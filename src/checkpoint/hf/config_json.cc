@@ -37,12 +37,18 @@ void find_other_maths(ConfigReader& keys) {
   if (keys.holds(kQuantization) && !is_four_bit(keys.use(kQuantization).at(kQuantization)))
     keys.unsupported(kQuantization, "load the original model, with --load-in-4bit if you like");
   forbid({"pruned_heads"}, "load the original model");
+  // Only some families read these.
+  const Values unused = keys.unused();
+  const auto forbid_unused = [&](Values names, std::string_view way_out) {
+    std::erase_if(names,
+                  [&](const std::string& key) { return std::ranges::count(unused, key) == 0; });
+    forbid(names, way_out);
+  };
   if (keys.flag("enable_moe_block", true))
-    forbid({"num_experts", "num_local_experts", "n_routed_experts"},
-           "use a dense model, with no mixture of experts");
+    forbid_unused({"num_experts", "num_local_experts", "n_routed_experts"},
+                  "a mixture of experts must be Mixtral, Qwen3, Qwen3.5 or Granite");
   forbid({"kv_lora_rank"}, "use a model with no latent attention");
-  if (std::ranges::count(keys.unused(), "per_layer_config") > 0)
-    forbid({"per_layer_config"}, "use a model without it");
+  forbid_unused({"per_layer_config"}, "use a model without it");
 }
 
 struct Match {
@@ -124,9 +130,12 @@ ModelConfig parse_model_config(std::string text, const std::string& origin) {
   config.family = family->model_type;
   if (tower) config.file_prefix = config.module_prefix = tower->module_prefix;
   if (tower) config.second_prefix = tower->second_prefix;
-  if (is_four_bit(json.value(kQuantization, Json())))
+  if (is_four_bit(json.value(kQuantization, Json()))) {
+    if (config.spec.first_experts())
+      refuse("{}: a mixture of experts cannot be in 4 bits; load the original model", origin);
     config.spec.four_bit =
         read_four_bit_config(JsonObject(json, origin).object(kQuantization), config);
+  }
   config.end_tokens = end_tokens_of(json);
   if (config.end_tokens.empty()) config.end_tokens = end_tokens_of(settings);
   const Json& given = tower && json.contains(kText) ? json[kText] : json;

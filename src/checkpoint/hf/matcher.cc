@@ -6,16 +6,47 @@ namespace {
 constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight",
                                 "language_model.lm_head.weight"};
 
+// Takes an [experts, out, in] tensor. Granite's is one matrix to us. Qwen's is divided under the
+// names that its files have if they are saved expert by expert.
+bool take_experts(const std::string& name, StoredTensor tensor, const std::string& label,
+                  NamedLazyTensors& weights) {
+  const bool is_whole = name.ends_with("put_linear.weight");
+  const bool is_up = name.ends_with(".experts.gate_up_proj");
+  if (tensor.shape.size() != 3 || !(is_whole || is_up || name.ends_with(".experts.down_proj")))
+    return false;
+  const int64_t experts = tensor.shape[0], rows = tensor.shape[1];
+  if (experts > 1 << 10 || rows < 1 || rows > 1 << 20 || (is_up && rows % 2 != 0)) return false;
+  if (const auto& strides = tensor.strides;
+      !strides.empty() && (strides[0] % rows != 0 || strides[0] / rows != strides[1]))
+    return false;
+  tensor.shape = {experts * rows, tensor.shape[2]};
+  if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin());
+  const LazyTensor all(tensor, label);
+  if (is_whole) weights[name] = all;
+  const std::string folder = name.substr(0, name.rfind('.'));
+  for (int expert = 0; !is_whole && expert < experts; ++expert) {
+    const Span own{expert * rows, (expert + 1) * rows};
+    const auto add = [&](std::string_view matrix, Span span) {
+      weights[fmt::format("{}.{}.{}.weight", folder, expert, matrix)] = all.rows(span);
+    };
+    add(is_up ? "gate_proj" : "down_proj", is_up ? own.part({0, 2}) : own);
+    if (is_up) add("up_proj", own.part({1, 2}));
+  }
+  return true;
+}
+
 }  // namespace
 
 NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& origin) {
   NamedLazyTensors weights;
   for (auto [name, tensor] : tensors) {
+    const std::string label = fmt::format("{}: {}", origin, name);
+    if (take_experts(name, tensor, label, weights)) continue;
     if (tensor.shape.size() == 3 && tensor.shape[1] == 1) {  // A convolution of each channel.
       tensor.shape.erase(tensor.shape.begin() + 1);
       if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin() + 1);
     }
-    if (!is_derived_buffer(name)) weights[name] = {tensor, fmt::format("{}: {}", origin, name)};
+    if (!is_derived_buffer(name)) weights[name] = {tensor, label};
   }
   return weights;
 }

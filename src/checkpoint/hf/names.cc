@@ -65,6 +65,26 @@ void add_modules(const Naming& naming, const ModelSpec& spec, int64_t layer,
   }
 }
 
+// `whole` has all the rows of a layer's "experts.up" or "experts.down".
+void add_experts(const Naming& naming, int64_t layer, const std::string& module, int64_t experts,
+                 NamedTensor whole, std::vector<NamedTensor>& tensors) {
+  std::vector<const NameRule*> rules{find_rule(naming, module)};
+  if (!rules[0]) rules = {find_rule(naming, "experts.gate"), find_rule(naming, "experts.value")};
+  if (rules[0]->layout == Arrangement::kAllExperts) {
+    whole.name = their_name(naming, layer, rules[0]->theirs) + ".weight";
+    whole.experts = experts;
+    return tensors.push_back(std::move(whole));
+  }
+  const int64_t rows = whole.runs[0].count / experts / std::ssize(rules);
+  for (int64_t expert = 0, row = 0; expert < experts; ++expert) {
+    for (const NameRule* rule : rules) {
+      const std::string name = fmt::format(fmt::runtime(rule->theirs), expert) + ".weight";
+      tensors.push_back({their_name(naming, layer, name), whole.param, {{row, rows}}});
+      row += rows;
+    }
+  }
+}
+
 }  // namespace
 
 Shape NamedTensor::shape(const ParamTable& table) const {
@@ -76,6 +96,7 @@ Shape NamedTensor::shape(const ParamTable& table) const {
 
 std::vector<int64_t> NamedTensor::dimensions(const ParamTable& table) const {
   const Shape flat = shape(table);
+  if (experts > 0) return {experts, flat.rows() / experts, flat.columns()};
   if (is_convolution) return {flat.rows(), 1, flat.columns()};
   return flat.rank() == 1 ? std::vector{flat.rows()} : std::vector{flat.rows(), flat.columns()};
 }
@@ -108,8 +129,13 @@ std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spe
       continue;
     }
     const int64_t layer = path.starts_with(block_prefix(ours.unit - 1)) ? ours.unit - 1 : -1;
-    const NameRule* rule =
-        find_rule(naming, layer < 0 ? path : path.substr(block_prefix(layer).size()));
+    const std::string module = layer < 0 ? path : path.substr(block_prefix(layer).size());
+    if (module == "experts.up" || module == "experts.down") {
+      add_experts(naming, layer, module, spec.blocks[layer].experts.value().count,
+                  {.param = param, .runs = all_rows}, tensors);
+      continue;
+    }
+    const NameRule* rule = find_rule(naming, module);
     MEGALITH_CHECK(rule != nullptr);
     tensors.push_back({.name = their_name(naming, layer, rule->theirs) + ending,
                        .param = param,

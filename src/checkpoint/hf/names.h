@@ -17,6 +17,7 @@ struct NamedTensor {
   std::vector<Run> runs;
   bool transposed = false;      // The file has the whole matrix as [in, out].
   bool is_convolution = false;  // The file has it as [channels, 1, taps].
+  int64_t experts = 0;          // If not 0, the file has it as [experts, out, in].
 
   Shape shape(const ParamTable& table) const;  // In the file, as a vector or a matrix.
   std::vector<int64_t> dimensions(const ParamTable& table) const;  // In the file's header.

@@ -304,6 +304,8 @@ std::string pickled_args(const ModelConfig& config, DType type) {
     refuse(
         "Megatron has no arguments for this model's rotary positions on some layers only; use --to "
         "hf");
+  if (config.spec.first_experts())
+    refuse("Megalith cannot write a mixture of experts in Megatron's format; use --to hf");
   std::string args = pickled::object("argparse.Namespace", args_for(config, type));
   const std::string origin = "Megatron's arguments", pickle = pickled::whole(args);
   std::string_view rest = pickle;

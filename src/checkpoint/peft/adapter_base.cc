@@ -64,6 +64,10 @@ std::map<std::string, std::string> settings_of_layer(const LayerSpec& layer) {
       {"kv_source", text(attention.kv_source.value_or(-1))},
       {"values_from_keys", text(attention.values_from_keys)},
       {"norm_unit_offset", text(layer.norm.unit_offset)},
+      {"routing", layer.experts ? fmt::format("{},{},{}", layer.experts->top_k,
+                                              layer.experts->scoring.is_sigmoid,
+                                              layer.experts->scoring.normalises)
+                                : "none"},
       {"branch_scale", text(layer.branch_scale)},
       {"linear_key_heads", text(layer.delta_net.value_or(DeltaNetSpec()).key_heads)}};
 }

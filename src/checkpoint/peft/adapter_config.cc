@@ -47,7 +47,10 @@ std::string last_word(const std::string& name) { return name.substr(name.rfind('
 
 // PEFT's rule: a target matches a module's whole name, or a suffix that follows a dot.
 std::set<std::string> sites_named(const Values& targets, const ModelConfig& model) {
-  const std::vector<Module> modules = block_modules(model.in_adapters(), model.spec);
+  std::vector<Module> modules = block_modules(model.in_adapters(), model.spec);
+  // PEFT would take the names of an MLP's matrices for those of the routed experts.
+  if (model.spec.first_experts())
+    std::erase_if(modules, [](const Module& module) { return contains(module.matrix, ".mlp."); });
   std::set<std::string> sites;
   for (const std::string& target : targets) {
     bool found = false;

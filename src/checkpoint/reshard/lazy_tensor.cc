@@ -102,8 +102,10 @@ LazyTensor::LazyTensor(const StoredTensor& stored, const std::string& label) {
   if (!stored.type)
     not_loaded("{} has the type {:.40}; use weights in F32, BF16 or F16", label, stored.type_name);
   if (sizes.size() != 1 && sizes.size() != 2) {
-    not_loaded("{} is [{}], and the model has no place for that; use a dense model", label,
-               fmt::join(sizes, ", "));
+    not_loaded(
+        "{} is [{}], and the model has no place for that; use the config that came with the "
+        "weights",
+        label, fmt::join(sizes, ", "));
   }
   shape_ = sizes.size() == 1 ? Shape(sizes[0]) : Shape(sizes[0], sizes[1]);
   if (shape_.size() == 0) return;

@@ -131,9 +131,9 @@ constexpr KnownSetting kFlags[] = {
      "FP8's scales are updated in every step and over all ranks, and attention stays in bf16"},
 
     {kRefused,
-     "--num-experts=0|1 --expert-model-parallel-size=1 --moe-expert-parallel-size=1 "
-     "--expert-tensor-parallel-size=1 --num-experts-switch",
-     "mixture of experts"},
+     "--expert-model-parallel-size=1 --moe-expert-parallel-size=1 --expert-tensor-parallel-size=1",
+     "expert parallelism; --zero-stage 3 and --tensor-model-parallel-size divide the experts"},
+    {kRefused, "--num-experts-switch", "Switch layers; use --num-experts"},
     {kRefused, "--hybrid-* --is-hybrid-model", "Mamba and hybrid models"},
     {kRefused, "--fp4-format", "FP4; use --fp8-format hybrid, or --bf16 alone"},
     {kRefused,

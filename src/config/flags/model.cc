@@ -34,7 +34,7 @@ void overlay(const ModelFlags& f, LayerSpec& layer) {
            f.head_size.value_or(heads.size)};
   if (f.window) attention.window = f.window_layers.empty() ? *f.window : 0;
   if (attention.rotary) overlay(f, heads.size, *attention.rotary);
-  mlp.hidden_size = f.ffn_hidden_size.value_or(mlp.hidden_size);
+  if (!layer.experts) mlp.hidden_size = f.ffn_hidden_size.value_or(mlp.hidden_size);
   if (f.tanh_gelu) mlp.activation = ActivationKind::kGeluTanh;
   if (f.swiglu) mlp.activation = ActivationKind::kSwiglu;
   if (f.no_biases) attention.out_bias = mlp.bias = false;
@@ -64,6 +64,7 @@ ModelSpec overlay(const ModelFlags& f, ModelSpec spec) {
       attention.rotary = RotarySpec{.channels = attention.heads.size};
     overlay(f, layer);
   }
+  overlay_experts(f.experts, spec);
   for (const int64_t layer : f.window_layers) {
     if (!f.window) refuse("--window-layers needs a window; add --window-size");
     if (layer >= spec.layers()) {
@@ -150,6 +151,7 @@ void add_model_flags(FlagTable& table, ModelFlags& f) {
                      "Attention and MLP side by side, as in Pythia");
   table.unstored.add("--untie-embeddings-and-output-weights", f.untied,
                      "Give the head its own weight");
+  add_expert_flags(table, f.experts);
 }
 
 ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) {
@@ -183,11 +185,19 @@ ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) 
   gpt2.set_layers(4, layer, kOrigin);
   ModelSpec spec = overlay(f, std::move(gpt2));
   validate(spec, kOrigin);
+  if (const auto experts = spec.first_experts()) {
+    if (spec.blocks[0].mlp.bias) refuse("experts have no biases; add --disable-bias-linear");
+    if (experts->top_k == 1 && experts->scoring.normalises)
+      refuse(
+          "a softmax over one expert gives the router no gradient; add --moe-router-pre-softmax");
+    if (experts->gates_shared && !spec.blocks[0].has_mlp())
+      refuse("--moe-shared-expert-gate needs --moe-shared-expert-intermediate-size; add it");
+  }
   return spec;
 }
 
 Values unused_model_flags(const Settings& given, const ModelSpec& spec) {
-  Values idle;
+  Values idle = check_expert_flags(given, spec);
   const bool turns = spec.positions() == Positions::kRotary;
   for (const std::string flag : {"--rotary-percent", "--rotary-base", "--use-rope-scaling",
                                  "--rotary-seq-len-interpolation-factor"}) {
@@ -236,6 +246,8 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
     const bool wrong_gelu = one.unfused_gelu &&
                             spec.blocks[0].mlp.activation == ActivationKind::kGeluTanh &&
                             !given.contains("--openai-gelu");
+    if (one.ffn_hidden_size && !given.contains("--moe-ffn-hidden-size"))
+      one.experts.hidden_size = one.ffn_hidden_size;
     if (one.grouped_queries && !given.contains("--num-query-groups")) one.kv_heads = 1;
     if (const auto rotary = long_range_rotary(spec);
         rotary && with_rotary_flags(one, *rotary) == rotary) {

@@ -1,8 +1,7 @@
 // Megatron's flags for a model's shape.
 #pragma once
 
-#include "config/flags/table.h"
-#include "model/spec.h"
+#include "config/flags/experts.h"
 
 namespace megalith {
 
@@ -18,6 +17,7 @@ struct ModelFlags {
   bool rotary = false, llama3_scaling = false, no_biases = false, qkv_bias = false;
   bool attention_bias = false, mlp_bias = false, no_position_table = false;
   bool qk_norm = false, parallel_residual = false, untied = false;
+  ExpertFlags experts;
 };
 
 void add_model_flags(FlagTable& table, ModelFlags& flags);

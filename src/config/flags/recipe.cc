@@ -94,6 +94,7 @@ void add_optimizer_flags(FlagTable& table, RunConfig& c) {
                    "Their final rate (default --min-lr)");
   table.stored.add("--z-loss", c.z_loss, kFraction,
                    "Weight of the squared log of the softmax's denominator, such as 1e-4");
+  add_router_flags(table, c.router);
   table.stored.add("--weight-decay", c.weight_decay, kAny, "AdamW's decay of the weights");
   table.stored.add_choice<bool, bool>("--weight-decay-on", c.adam.decays_all,
                                       {{"matrices", false}, {"all", true}},

@@ -225,6 +225,23 @@ TensorNames gemma_tensor_names() {
                                     {"post_norm2", "post_feedforward_layernorm"}});
 }
 
+void use_experts(LayerSpec& layer, const ExpertsSpec& experts, int64_t shared_size) {
+  layer.experts = experts;
+  layer.mlp.hidden_size = shared_size;
+}
+
+ExpertsSpec read_experts(ConfigReader& keys, int64_t usual_count, int64_t usual_top_k) {
+  return {.count = keys.size("num_local_experts", keys.size("num_experts", usual_count)),
+          .top_k = keys.size("num_experts_per_tok", usual_top_k)};
+}
+
+std::vector<NameRule> qwen_expert_names() {
+  return {{"experts.router", "mlp.gate"},
+          {"experts.gate", "mlp.experts.{}.gate_proj", Arrangement::kEachExpert},
+          {"experts.value", "mlp.experts.{}.up_proj", Arrangement::kEachExpert},
+          {"experts.down", "mlp.experts.{}.down_proj", Arrangement::kEachExpert}};
+}
+
 void use_olmo_norms(ModelSpec& spec) {
   for (LayerSpec& layer : spec.blocks) {
     layer.pre_norms = false;

@@ -55,6 +55,16 @@ void write_qwen_windows(const ModelSpec& spec, Json& json);
 void read_gemma_layers(ConfigReader& keys, ModelConfig& config, bool unit_offset);
 TensorNames gemma_tensor_names();
 
+// Gives a layer these experts in place of its MLP, or beside a shared expert of that hidden size.
+void use_experts(LayerSpec& layer, const ExpertsSpec& experts, int64_t shared_size = 0);
+// Reads their number, under either of its names, and how many a token chooses.
+ExpertsSpec read_experts(ConfigReader& keys, int64_t usual_count, int64_t usual_top_k);
+std::vector<NameRule> qwen_expert_names();
+
+// The dense families on which others build.
+Family granite_family();
+Family qwen3_5_family();
+
 // What OLMo 2 and 3 share: norms only after each branch, and on all query and key heads as one.
 void use_olmo_norms(ModelSpec& spec);
 TensorNames olmo_tensor_names();

@@ -18,6 +18,8 @@ enum class Arrangement {
   kTransposed,   // [in, out], as in GPT-2's Conv1D.
   kByHead,       // Q, K and V interleaved head by head, as in GPT-NeoX.
   kConvolution,  // [channels, 1, taps]
+  kEachExpert,   // A tensor for each expert, whose number takes the place of "{}" in the name.
+  kAllExperts,   // [experts, out, in]
 };
 
 // Maps one of our names to the family's. Ours is a module, or a section of a fused matrix as in

@@ -5,6 +5,33 @@
 namespace megalith {
 namespace {
 
+void read_own_experts(ConfigReader& keys, ModelSpec& spec) {
+  ExpertsSpec experts = read_experts(keys, 0, 2);
+  if (experts.count == 0) return;
+  experts.hidden_size = keys.size("moe_intermediate_size");
+  experts.scoring = {keys.flag("sigmoid_router", false), keys.flag("norm_topk_prob", true)};
+  const int64_t shared_size = keys.size("shared_expert_intermediate_size", 0);
+  experts.gates_shared = keys.flag("shared_expert_gate", false) && shared_size > 0;
+  const int64_t period = std::clamp<int64_t>(keys.size("moe_layer_freq", 1), 1, spec.layers());
+  for (int64_t layer = 0; layer < spec.layers(); layer += period)
+    use_experts(spec.blocks[layer], experts, shared_size);
+}
+
+void write_own_experts(const ModelSpec& spec, const ExpertsSpec& experts, Json& json) {
+  int64_t period = 1;
+  while (period < spec.layers() && !spec.blocks[period].experts) ++period;
+  json.update(
+      {{"intermediate_size", period > 1 ? spec.blocks[1].mlp.hidden_size : experts.hidden_size},
+       {"num_experts", experts.count},
+       {"num_experts_per_tok", experts.top_k},
+       {"moe_intermediate_size", experts.hidden_size},
+       {"sigmoid_router", experts.scoring.is_sigmoid},
+       {"norm_topk_prob", experts.scoring.normalises},
+       {"shared_expert_intermediate_size", spec.blocks[0].mlp.hidden_size},
+       {"shared_expert_gate", experts.gates_shared},
+       {"moe_layer_freq", period}});
+}
+
 void read_megalith(ConfigReader& keys, ModelConfig& config) {
   ModelSpec& spec = config.spec;
   LayerSpec layer = read_sizes(keys, spec);
@@ -31,6 +58,7 @@ void read_megalith(ConfigReader& keys, ModelConfig& config) {
     keys.unsupported("position_embedding_type", "the types are learned_absolute, rope and none");
   }
   spec.set_layers(keys.size("num_hidden_layers"), layer, keys.origin());
+  read_own_experts(keys, spec);
   read_windows(
       keys, [](int64_t) { return true; }, spec);
   const double hidden = keys.probability("hidden_dropout", 0);
@@ -51,6 +79,7 @@ Json write_megalith(const ModelSpec& spec, const DropoutProbabilities& dropout) 
                {"qk_norm", layer.attention.qk_norm},
                {"use_parallel_residual", layer.parallel_residual},
                {"hidden_dropout", dropout.hidden}});
+  if (layer.experts) write_own_experts(spec, *layer.experts, json);
   if (spec.first_rotary()) json["partial_rotary_factor"] = rotary_fraction(spec);
   return json;
 }

@@ -412,6 +412,9 @@ void Job::choose_model(TuningSetup& tuning) {
   const int64_t vocab = tokenizer ? tokenizer->vocab_size() : kAnyVocabulary;
   tuning.read(config.model.vocab.value_or(vocab),
               config.model.max_positions.value_or(int64_t(kSize.most)), {});
+  if (config.model.experts.count > 1 && given.settings.contains("--deepspeed"))
+    refuse(
+        "Megatron-DeepSpeed's experts drop tokens, and Megalith's do not; leave --deepspeed out");
   ModelSpec spec = new_spec(config.model, vocab, config.sequence_length.value_or(256));
   choose_adapters(spec, make_model_config(spec, {}, {}));
   choose_recipe(spec, tuning);

@@ -20,6 +20,7 @@ StepShape MemoryPlanInput::step_shape() const {
   StepShape shape{recipe.sequence_length, recipe.micro_batch, batch.full, recipe.recomputed_blocks};
   shape.packed = packed;
   shape.z_loss = recipe.z_loss;
+  shape.router_losses = recipe.router_losses;
   shape.dpo_beta = recipe.dpo_beta;
   if (recipe.rollouts) shape.temperature = float(recipe.rollouts->sampling.temperature);
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;

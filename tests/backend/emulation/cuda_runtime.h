@@ -38,6 +38,7 @@ inline float __shfl_xor_sync(unsigned mask, float value, int step) {
   const uint32_t* lanes = emulation::exchange(mask, std::bit_cast<uint32_t>(value));
   return std::bit_cast<float>(lanes[threadIdx.x % 32 ^ step]);
 }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   const uint32_t* lanes = emulation::exchange(mask, vote);
   unsigned votes = 0;

@@ -16,16 +16,16 @@ def test_megatron_flags_are_honoured_listed_or_refused_by_name(megalith, text):
     idle = ["--use-mcore-models", "--transformer-impl", "local", "--profile-ranks", 0, 1]
     log = megalith(*tiny(), *idle, "--num-experts", 1, "--optimizer", "adam").stderr
     assert "no effect here: --transformer-impl, --use-mcore-models, --profile-ranks\n" in log
-    assert "mixture of experts" in megalith.error(*tiny(num_experts=8))
+    assert "expert parallelism" in megalith.error(*tiny(expert_model_parallel_size=8))
     assert "use --micro-batch-size" in megalith.error(*tiny(batch_size=2))
     assert "did you mean --overlap-grad-reduce?" in megalith.error(*tiny(overlap_grad_reduse=True))
 
 
 def test_one_message_names_every_flag_that_cannot_be_used(megalith):
-    bad = ["--site-tag", "a", "--num-experts", 8, "--squared-relu", "--pager=b", "--offset", -1]
+    bad = ["--site-tag", "a", "--mtp-num-layers", 8, "--squared-relu", "--pager=b", "--offset", -1]
     message = megalith.error(*tiny(position_embedding_type="alibi"), *bad)
     assert "6 settings cannot be used" in message
-    names = ["--site-tag", "--num-experts", "--squared-relu", "--pager", "--offset", "alibi"]
+    names = ["--site-tag", "--mtp-num-layers", "--squared-relu", "--pager", "--offset", "alibi"]
     assert all(name in message for name in names)
 
 
