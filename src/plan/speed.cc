@@ -26,10 +26,11 @@ double compute_seconds(const WorkByOperation& work, const GpuModel& gpu, DType t
                          : name.starts_with("Attention") ? kAttentionShare
                          : gpu.has_fp8                   ? kPowerLimitedShare
                                                          : kMatMulShare;
-    // A roofline with a rounded corner.
-    seconds += std::hypot(each.flops / (share * peak_flops(gpu, type)),
-                          each.bytes / (kMemoryShare * 1e9 * gpu.memory_bandwidth)) +
-               double(each.calls) * kLaunchSeconds;
+    const double computing = each.flops / (share * peak_flops(gpu, type));
+    const double moving = each.bytes / (kMemoryShare * 1e9 * gpu.memory_bandwidth);
+    // A roofline with a rounded corner. std::hypot would need a newer glibc than the wheel may.
+    seconds +=
+        std::sqrt(computing * computing + moving * moving) + double(each.calls) * kLaunchSeconds;
   }
   return seconds;
 }
