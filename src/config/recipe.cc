@@ -225,12 +225,14 @@ RolloutRecipe rollout_recipe(const RunConfig& c, const Recipe& recipe) {
   return {group, c.grpo.max_completion_length.value(), c.grpo.sampling_batch, c.grpo.sampling};
 }
 
-std::optional<RouterLosses> router_losses(const RunConfig& c, const ModelSpec& spec,
+std::optional<RouterLosses> router_losses(RunConfig& c, const ModelSpec& spec,
                                           const Recipe& recipe) {
   if (!spec.first_experts()) return std::nullopt;
   if (recipe.fp8) refuse("a mixture of experts cannot be in FP8; add --fp8-format none");
   if (spec.four_bit) refuse("a mixture of experts cannot be in 4 bits; leave --load-in-4bit out");
   const RouterLosses losses = choose_router_losses(c.router);
+  if (c.router.balancing == Values{"none"} && !c.router.balance_weight.empty())
+    c.without_effect.emplace_back("--moe-aux-loss-coeff (with the balancing type none)");
   if (!recipe.dpo_beta && !recipe.rollouts) return losses;
   if (losses.balance > 0 || losses.z > 0)
     refuse("the router's losses go only with next-token prediction; leave the --moe- flags out");

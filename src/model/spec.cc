@@ -118,8 +118,18 @@ std::string describe(const ModelSpec& spec) {
   if (const int64_t window = spec.widest_window()) text += fmt::format(", window {}", window);
   if (const int64_t count = spec.count_delta_nets())
     text += fmt::format(", Gated DeltaNet in {}", count_of(count, "layer"));
-  if (const auto experts = spec.first_experts())
-    text += fmt::format(", a choice of {} among {} experts", experts->top_k, experts->count);
+  const auto has_experts = [](const LayerSpec& layer) { return layer.experts.has_value(); };
+  if (const auto layer = std::ranges::find_if(spec.blocks, has_experts);
+      layer != spec.blocks.end()) {
+    const ExpertsSpec& experts = *layer->experts;
+    text += fmt::format(", {} with {} of {} experts by {}",
+                        count_of(std::ranges::count_if(spec.blocks, has_experts), "layer"),
+                        experts.top_k, experts.count,
+                        experts.scoring.is_sigmoid   ? "sigmoid"
+                        : experts.scoring.normalises ? "softmax"
+                                                     : "a softmax over all");
+    if (layer->has_mlp()) text += fmt::format(" and a shared one of {}", layer->mlp.hidden_size);
+  }
   if (spec.lora) {
     text += fmt::format("; {} LoRA adapters of rank {}, alpha {}, dropout {}",
                         spec.lora.sites.size(), spec.lora.rank, spec.lora.alpha, spec.lora.dropout);

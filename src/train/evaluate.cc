@@ -87,7 +87,8 @@ StepRunner make_self_check_runner(const Model& model, const StepShape& job) {
                             .global_batch = kSamples,
                             .dpo_beta = job.dpo_beta,
                             .temperature = job.temperature,
-                            .z_loss = job.z_loss});
+                            .z_loss = job.z_loss,
+                            .router_losses = job.router_losses});
   // The scale keeps fp16 gradients clear of the subnormals.
   runner.load_batch(*rows, 0, kSamples, /*loss_scale=*/256);
   return runner;

@@ -40,7 +40,7 @@ void announce(const Job& job, const Model& model) {
   if (const auto& losses = recipe.router_losses) {
     if (losses->balance > 0 && !losses->by_sequence)
       info("aux_loss balances each micro-batch, so the loss curve depends on --micro-batch-size");
-    if (losses->balance == 0 && !job.source && job.config.router.balancing.empty()) {
+    if (losses->balance == 0 && !job.source && job.config.router.balancing != Values{"none"}) {
       warn_of("doubtful-setting",
               "nothing balances the experts, as in Megatron by default, so a few may get all the "
               "tokens; add --moe-aux-loss-coeff 1e-2");

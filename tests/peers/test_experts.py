@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support.families import MIXTURES
 from support.pytorch import open_model
 from support.runs import LLAMA, latest, steps
@@ -47,15 +47,14 @@ def test_a_model_from_flags_has_its_losses_and_their_gradient(megalith, flags, f
     )
 
 
-def test_qwens_experts_load_when_they_are_saved_as_one_tensor(megalith):
-    (megalith.folder / "shape.json").write_text(json.dumps(MIXTURES["qwen3_5_moe"]))
+@pytest.mark.parametrize("family", MIXTURES)
+def test_the_names_that_transformers_has_in_memory_load_too(megalith, family):
+    (megalith.folder / "shape.json").write_text(json.dumps(MIXTURES[family]))
     megalith("train", "--model-config", "shape.json", *DATA, "--train-iters", 1, "--save", "run")
-    megalith("convert", "--load", "run", "--save", "fused")
-    path = megalith.folder / "fused/model.safetensors"
-    tensors = {name: each for name, each in load_file(path).items() if ".experts." not in name}
     model = open_model(latest(megalith.folder / "run"))
-    save_file(tensors | {n: w for n, w in model.state_dict().items() if ".experts." in n}, path)
-    assert load_file(path)["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    model.save_pretrained(megalith.folder / "fused", save_original_format=False)
+    tensors = load_file(megalith.folder / "fused/model.safetensors")
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
     data = ["--data-path", "ids", "--seq-length", LENGTH]
     losses = [megalith.json("eval", "--load", name, *data)["loss"] for name in ("run", "fused")]
     assert losses[0] == losses[1]

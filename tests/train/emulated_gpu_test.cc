@@ -116,6 +116,17 @@ TEST_F(EmulatedGpu, TrainsAndDecodesAFourBitModelAsTheCpuDoes) {
               AllOf(testing::SizeIs(5), tokens_from(*make_cpu_backend({}))));
 }
 
+TEST_F(EmulatedGpu, TrainsExpertsAsTheCpuDoes) {
+  const std::string flags =
+      "--swiglu --disable-bias-linear --num-experts 5 --moe-ffn-hidden-size 8 "
+      "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate --moe-aux-loss-coeff 0.5 "
+      "--moe-z-loss-coeff 0.1";
+  const double expected = cpu_loss(flags);
+  EXPECT_NEAR(loss(flags), expected, 1e-5);
+  EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), expected, 1e-5);
+  EXPECT_NEAR(loss(flags + " --bf16"), cpu_loss(flags + " --bf16"), 2e-2);
+}
+
 TEST_F(EmulatedGpu, LearnsFromRewardsAsTheCpuDoes) {
   const TempFolder base, data;
   cpu_loss(

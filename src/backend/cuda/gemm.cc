@@ -107,7 +107,10 @@ void multiply(const op::MatMul& op, GemmLibrary& library, Stream& stream) {
 }
 
 void multiply(const op::GroupedMatMul& op, GemmLibrary& library, Stream& stream) {
-  if (stream.preparing) return multiply(op.of(0, 0, op.a.rows()), library, stream);
+  if (stream.preparing) {  // The largest matmul, and one of the smallest and least aligned.
+    multiply(op.of(0, 0, op.a.rows()), library, stream);
+    return multiply(op.of(op.experts() - 1, op.a.rows() - 1, 1), library, stream);
+  }
   std::vector<int32_t> offsets(op.offsets.size());
   execute(op::Copy{op.offsets, Tensor::on_host(offsets.data(), DType::kI32, op.offsets.shape())},
           stream);

@@ -20,8 +20,10 @@ Shapes shapes_in(const PyValue& dict, const std::string& origin, size_t most = k
     if (shapes.size() == most) damaged_file(origin, "has more param_shapes than any model");
     const auto sizes = size->counts().value_or(std::vector<int64_t>());
     if (sizes.empty() || sizes.size() > 2 || std::ranges::max(sizes) > 1 << 26) {
-      not_loaded("{} gives {} the shape {}, which a dense model has no place for", origin,
-                 name->str(), size->str());
+      not_loaded(
+          "{} gives {} the shape {}, and only vectors and matrices are read from ZeRO's shards; "
+          "for a mixture of experts, run its zero_to_fp32.py first",
+          origin, name->str(), size->str());
     }
     shapes.emplace_back(name->str(),
                         sizes.size() == 1 ? Shape(sizes[0]) : Shape(sizes[0], sizes[1]));

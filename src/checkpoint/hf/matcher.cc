@@ -6,8 +6,8 @@ namespace {
 constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight",
                                 "language_model.lm_head.weight"};
 
-// Takes an [experts, out, in] tensor. Granite's is one matrix to us. Qwen's is divided under the
-// names that its files have if they are saved expert by expert.
+// Takes an [experts, out, in] tensor. Granite's is one matrix to us. Any other is divided under the
+// names that Qwen's files have if they are saved expert by expert.
 bool take_experts(const std::string& name, StoredTensor tensor, const std::string& label,
                   NamedLazyTensors& weights) {
   const bool is_whole = name.ends_with("put_linear.weight");
@@ -22,9 +22,14 @@ bool take_experts(const std::string& name, StoredTensor tensor, const std::strin
   tensor.shape = {experts * rows, tensor.shape[2]};
   if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin());
   const LazyTensor all(tensor, label);
-  if (is_whole) weights[name] = all;
   const std::string folder = name.substr(0, name.rfind('.'));
-  for (int expert = 0; !is_whole && expert < experts; ++expert) {
+  if (is_whole || folder.ends_with("block_sparse_moe.experts")) {
+    const std::string as_saved = folder.substr(0, folder.rfind('.')) +
+                                 (is_up ? ".input_linear.weight" : ".output_linear.weight");
+    weights[is_whole ? name : as_saved] = all;
+    return true;
+  }
+  for (int expert = 0; expert < experts; ++expert) {
     const Span own{expert * rows, (expert + 1) * rows};
     const auto add = [&](std::string_view matrix, Span span) {
       weights[fmt::format("{}.{}.{}.weight", folder, expert, matrix)] = all.rows(span);

@@ -166,6 +166,19 @@ bool stores_transposed(const std::string& family) {
 
 std::vector<std::string> other_spellings(const std::string& name) {
   if (name == "embed_out.weight") return {"lm_head.weight"};
+  // transformers has other names in memory for Mixtral's and Granite's experts.
+  constexpr std::string_view kBlock = "block_sparse_moe.";
+  if (const size_t at = name.find(kBlock); at != name.npos) {
+    const std::string layer = name.substr(0, at), rest = name.substr(at + kBlock.size());
+    if (rest == "router.layer.weight") return {layer + "block_sparse_moe.router.weight"};
+    for (const auto& [saved, held] :
+         {std::pair("w1.weight", "gate"), {"w3.weight", "up"}, {"w2.weight", "down"}}) {
+      if (rest.ends_with(saved))
+        return {
+            fmt::format("{}mlp.{}{}_proj.weight", layer, rest.substr(0, rest.rfind(saved)), held)};
+    }
+    return {layer + "mlp." + rest};
+  }
   // A model saved without its head has no outer prefix.
   for (const std::string_view outer : {"transformer.", "gpt_neox.", "model."}) {
     if (name.starts_with(outer)) return {name.substr(outer.size())};

@@ -296,6 +296,8 @@ void read_run(const PyValue& top, Source& source) {
 
 // Megatron expresses a model if its arguments read back as that model.
 std::string pickled_args(const ModelConfig& config, DType type) {
+  if (config.spec.first_experts())
+    refuse("Megalith cannot write a mixture of experts in Megatron's format; use --to hf");
   const auto& blocks = config.spec.blocks;
   const auto differs_in_rotary = [&](const LayerSpec& layer) {
     return layer.attention.rotary != blocks[0].attention.rotary;
@@ -304,8 +306,6 @@ std::string pickled_args(const ModelConfig& config, DType type) {
     refuse(
         "Megatron has no arguments for this model's rotary positions on some layers only; use --to "
         "hf");
-  if (config.spec.first_experts())
-    refuse("Megalith cannot write a mixture of experts in Megatron's format; use --to hf");
   std::string args = pickled::object("argparse.Namespace", args_for(config, type));
   const std::string origin = "Megatron's arguments", pickle = pickled::whole(args);
   std::string_view rest = pickle;

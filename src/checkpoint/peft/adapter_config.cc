@@ -101,6 +101,12 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
   const fs::path path = folder / kAdapterConfigName;
   const Json json = read_json(path);
   const JsonObject config(json, path);
+  if (!json.value("target_parameters", Json()).empty()) {
+    refuse(
+        "{}: its \"target_parameters\" adapt experts or routers, which Megalith cannot; merge it "
+        "with PEFT's merge_and_unload(), and load the result",
+        path.string());
+  }
   for (const auto& [key, value] : json.items()) {
     if (is_plain_lora(key, value)) continue;
     refuse(

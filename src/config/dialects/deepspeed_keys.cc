@@ -76,6 +76,7 @@ constexpr KnownSetting kDeepSpeedKeys[] = {
      "eigenvalue.* torch_autocast.* dataloader_drop_last vocabulary_size",
      "it tunes something that is not in use"},
 
+    {kNoEffect, "expert_parallel.*", "ZeRO divides the experts, with the same maths"},
     {kRefused, "curriculum_learning.enabled data_efficiency.enabled progressive_layer_drop.enabled",
      "curricula and dropping layers"},
     {kRefused, "amp.enabled torch_autocast.enabled", "Apex's AMP or autocast; enable fp16 or bf16"},

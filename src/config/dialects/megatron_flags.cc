@@ -125,13 +125,13 @@ constexpr KnownSetting kFlags[] = {
      "--kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
      "--ds-sequence-parallel-fpdt-* --inference-* --max-tokens-to-oom=",
      "it tunes something that is not in use"},
+    {kNoEffect, "--expert-tensor-parallel-size=", "the tensor ranks divide each expert"},
     {kNoEffect,
      "--fp8-interval= --tp-only-amax-red --fp8-quantizer-factory= --fp8-dot-product-attention "
      "--fp8-multi-head-attention",
      "FP8's scales are updated in every step and over all ranks, and attention stays in bf16"},
 
-    {kRefused,
-     "--expert-model-parallel-size=1 --moe-expert-parallel-size=1 --expert-tensor-parallel-size=1",
+    {kRefused, "--expert-model-parallel-size=1 --moe-expert-parallel-size=1",
      "expert parallelism; --zero-stage 3 and --tensor-model-parallel-size divide the experts"},
     {kRefused, "--num-experts-switch", "Switch layers; use --num-experts"},
     {kRefused, "--hybrid-* --is-hybrid-model", "Mamba and hybrid models"},

@@ -58,6 +58,8 @@ void add_expert_flags(FlagTable& table, ExpertFlags& f) {
 void overlay_experts(const ExpertFlags& f, ModelSpec& spec) {
   const bool is_new = !spec.first_experts();
   if (is_new && f.count.value_or(0) < 2) return;
+  if (contains(f.layer_period, "["))
+    refuse("--moe-layer-freq as a list is not implemented; give a number, or a --model-config");
   const int64_t period =
       f.layer_period.empty() ? 1 : integer_value("--moe-layer-freq", f.layer_period, kSize);
   for (int64_t index = 0; LayerSpec & layer : spec.blocks) {

@@ -92,11 +92,12 @@ struct Job {
   bool plans() const { return purpose != Purpose::kTrain; }
   void prepare();
   void open_source();
-  void open_model_config();
-  void choose_fresh_model(TuningSetup& tuning);
   void open_its_tokenizer(bool needs_none);
   void open_destination();
   void save_by_default();
+  // These are in model_choice.cc.
+  void open_model_config();
+  void choose_fresh_model(TuningSetup& tuning);
   void choose_adapters(ModelSpec& spec, const ModelConfig& base) const;
   void choose_model(TuningSetup& tuning);
   void choose_recipe(const ModelSpec& spec, const TuningSetup& tuning);

@@ -94,6 +94,7 @@ def test_the_balance_loss_spreads_the_tokens(megalith):
         ("--moe-router-load-balancing-type sinkhorn", "sinkhorn is not implemented"),
         ("--moe-router-topk 5", "chooses is 5; it must be from 1 to 4"),
         ("--moe-router-topk 1", "add --moe-router-pre-softmax"),
+        ("--moe-layer-freq [0,1]", "as a list is not implemented"),
         ("--add-mlp-bias", "experts have no biases"),
         ("--bf16 --fp8-format hybrid --ffn-hidden-size 64", "cannot be in FP8"),
     ],

@@ -175,6 +175,9 @@ class CublasLt final : public GemmLibrary {
 
  private:
   Plan& plan(const GemmLayout& layout) {
+    // Each count of an expert's tokens is another layout. A plan that is made again is the same.
+    constexpr size_t kMostPlans = 1 << 14;
+    if (plans_.size() == kMostPlans) plans_.clear();
     return plans_.try_emplace(layout, library_.get(), layout).first->second;
   }
 
