@@ -63,7 +63,7 @@ def test_unit_parity_holds_at_larger_shapes(megalith, goldens):
         *((variant, None) for variant in ["gpt2", "neox_parallel", "llama_biased", "qwen3"]),
         ("gpt2", "--nproc-per-node 3 --zero-stage 2"),
         ("neox_parallel", "--nproc-per-node 2 --pipeline-model-parallel-size 2"),
-        ("qwen3", "--nproc-per-node 2 --zero-stage 1 --offload-optimizer"),
+        ("qwen3", "--nproc-per-node 3 --zero-stage 1 --offload-optimizer"),
     ],
 )
 def test_train_matches_a_pytorch_loop(megalith, goldens, variant, layout):
