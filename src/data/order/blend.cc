@@ -122,6 +122,12 @@ SampleOrder Blend::Source::build(std::atomic<int64_t>* done) const {
   return megatron_order(lengths, request, done);
 }
 
+// A new time means nothing: another job that shares the cache may have replaced the file.
+bool Blend::Source::is_cut_short() const {
+  const FileWatch::Change change = watch ? watch->change() : FileWatch::Change::kNone;
+  return change == FileWatch::Change::kNewSize || change == FileWatch::Change::kUnreadable;
+}
+
 void Blend::use_cache(DataCache& cache, int threads) {
   const OrderBytes bytes = order_bytes();
   const int64_t at_once = available_memory() / cache.ranks_on_node() / bytes.to_build;
@@ -147,7 +153,8 @@ void Blend::use_cache(DataCache& cache, int threads) {
   };
   cache.build(work);
   for (size_t i = 0; i < paths.size(); ++i) {
-    if (work.is_done(i)) sources_[i].mapped.emplace(paths[i]);
+    if (work.is_done(i))
+      sources_[i].watch = std::make_unique<FileWatch>(sources_[i].mapped.emplace(paths[i]));
   }
   if (!paths.empty() && !cache.is_temporary()) {
     info("the order of {} samples takes {}, and is kept in {}", human_count(size_),
@@ -183,7 +190,7 @@ int64_t Blend::read_window(int64_t index, std::span<int32_t> window) const {
     rest = fill(rest, *slice.file, sequence, offset);
   }
   slice.file->require_unchanged();
-  if (!rest.empty() && source.mapped)
+  if (source.mapped && (!rest.empty() || source.is_cut_short()))
     fail("{} is damaged; delete it, and start again", source.mapped->path().string());
   MEGALITH_CHECK(rest.empty());
   return std::ssize(window);

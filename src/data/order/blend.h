@@ -4,6 +4,7 @@
 #include "data/data_cache.h"
 #include "data/datasets.h"
 #include "data/order/blend_state.h"
+#include "io/file_watch.h"
 
 namespace megalith {
 
@@ -47,9 +48,11 @@ class Blend final : public WindowDataset {
     std::string file_name;
 
     SampleOrder build(std::atomic<int64_t>* done) const;
+    bool is_cut_short() const;
 
     mutable SampleOrder own;
     std::optional<MappedFile> mapped;  // `starts`, and then `sequences`.
+    std::unique_ptr<FileWatch> watch;  // Of `mapped`.
   };
 
   int64_t read_window(int64_t index, std::span<int32_t> window) const override;

@@ -77,6 +77,25 @@ def test_data_that_changes_under_a_run_is_named_and_not_trained_on(
     assert contents(latest(tmp_path / "run")) == contents(latest(tmp_path / "alone"))
 
 
+@pytest.mark.parametrize(("change", "ranks"), [("emptied", 1), ("halved", 1), ("emptied", 2)])
+def test_a_sample_order_that_is_cut_short_under_a_run_loses_no_step(
+    megalith, pair, tmp_path, change, ranks
+):
+    flags = {**TOKENS, **ENDLESS, "nproc_per_node": ranks, "log_interval": 1}
+    flags["train_iters"] = 10**6  # A smaller order is kept in memory.
+    with running(megalith, *tiny(save="run", **flags)) as process:
+        await_steps(process, 2)
+        order = max(tmp_path.glob("run/data-cache/*.order"), key=os.path.getsize)
+        CHANGES[change](order)
+        log = process.stderr.read()
+        assert process.wait() == 1
+    (stopped,) = saved(tmp_path / "run")
+    assert f"{order.name} is damaged" in log.splitlines()[-1]
+
+    megalith(*tiny(save="alone", exit_interval=stopped, **flags))
+    assert contents(latest(tmp_path / "run")) == contents(latest(tmp_path / "alone"))
+
+
 def test_touching_or_replacing_the_data_does_not_stop_a_run(megalith, pair, tmp_path):
     with running(megalith, *tiny(**TOKENS, **ENDLESS)) as process:
         await_steps(process, 1)
