@@ -18,19 +18,24 @@ namespace {
 
 constexpr std::string_view kNotesName = "checked-files.txt";
 
-// A checksum, and then a line "KEY TEXT" for each note. A damaged file counts as an empty one.
-std::map<std::string, std::string> read_notes(const fs::path& path) {
+// A line "KEY TEXT" for each note.
+std::map<std::string, std::string> parse_notes(std::string_view lines) {
   std::map<std::string, std::string> notes;
-  if (std::error_code unreadable; !fs::is_regular_file(path, unreadable)) return notes;
-  const MappedFile file(path);
-  const size_t end = std::min(file.bytes().find('\n'), file.bytes().size());
-  const std::string_view lines = file.bytes().substr(end);
-  if (file.bytes().substr(0, end) != FileDigest::of(lines).xxh3) return notes;
   for (const std::string& line : split(lines, '\n')) {
     if (const size_t space = line.find(' '); space != line.npos)
       notes[line.substr(0, space)] = line.substr(space + 1);
   }
   return notes;
+}
+
+// A checksum, and then the notes. A damaged file counts as an empty one.
+std::map<std::string, std::string> read_notes(const fs::path& path) {
+  if (std::error_code unreadable; !fs::is_regular_file(path, unreadable)) return {};
+  const MappedFile file(path);
+  const size_t end = std::min(file.bytes().find('\n'), file.bytes().size());
+  const std::string_view lines = file.bytes().substr(end);
+  if (file.bytes().substr(0, end) != FileDigest::of(lines).xxh3) return {};
+  return parse_notes(lines);
 }
 
 }  // namespace
@@ -84,11 +89,7 @@ std::vector<std::string> DataCache::remember(std::span<const FileStamp> files,
                    ++done;
                  }},
             world_.host().place());
-  std::map<std::string, std::string> shared;
-  for (const std::string& line : split(join(world_.gather(mine), ""), '\n')) {
-    if (const size_t space = line.find(' '); space != line.npos)
-      shared[line.substr(0, space)] = line.substr(space + 1);
-  }
+  std::map<std::string, std::string> shared = parse_notes(join(world_.gather(mine), ""));
   for (size_t i = 0; i < files.size(); ++i) {
     // Nodes that have their own copies of a file give it different keys.
     if (lines[i].empty()) lines[i] = shared.contains(keys[i]) ? shared[keys[i]] : compute(i);
