@@ -210,7 +210,57 @@ def variants(sizes: Sizes) -> dict[str, dict[str, Any]]:
     }
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
     qwen = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": sizes.head + 1}
+    deepseek = {
+        "model_type": "deepseek_v3",
+        "hidden_size": 3 * sizes.head,
+        "intermediate_size": sizes.mlp,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 4 * sizes.length,
+        "q_lora_rank": sizes.head + 1,
+        "kv_lora_rank": sizes.head + 3,
+        "qk_nope_head_dim": sizes.head - 1,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": sizes.head + 1,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 5,
+        "n_routed_experts": 9,
+        "n_group": 3,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "rope_parameters": rope | yarn | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    }
     return dense | {
+        "gemma4_moe": dense["gemma4"]
+        | {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 7,
+        },
+        "gpt_oss": windowed
+        | experts
+        | {
+            "model_type": "gpt_oss",
+            "head_dim": sizes.head + 2,
+            "swiglu_limit": 1.2,
+            "rope_parameters": rope | yarn | {"truncate": False},
+        },
+        "deepseek_v3": deepseek,
+        # As Moonlight is, but for the biases and the order of the rotary channels.
+        "moonlight": deepseek
+        | {
+            "q_lora_rank": None,
+            "n_routed_experts": 4,
+            "n_group": 1,
+            "topk_group": 1,
+            "n_shared_experts": 2,
+            "norm_topk_prob": False,
+            "attention_bias": True,
+            "rope_interleave": False,
+            "rope_parameters": rope,
+        },
         "mixtral": dense["mistral"] | experts | {"model_type": "mixtral"},
         "qwen3_moe": dense["qwen3"] | qwen | {"model_type": "qwen3_moe", "mlp_only_layers": [1]},
         "qwen3_5_moe": dense["qwen3_5"]
@@ -246,6 +296,8 @@ def random_model(config: dict[str, Any]) -> Any:
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2)
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.1)
     return model.train()
 
 
@@ -263,9 +315,23 @@ def watch_margins(model: Any) -> list[float]:
     """Collects how near each router comes to a tie between an expert that it takes and the next."""
     margins = [math.inf]
 
-    def note(router: Any, inputs: Any, _: Any) -> None:
-        logits = (inputs[0] @ router.weight.T).topk(router.top_k + 1).values
-        margins.append((logits[..., -2] - logits[..., -1]).min().item())
+    def note_gap(scores: torch.Tensor, count: int) -> None:
+        if count < scores.shape[-1]:
+            best = scores.topk(count + 1).values
+            margins.append((best[..., -2] - best[..., -1]).min().item())
+
+    def note(router: Any, inputs: Any, outputs: Any) -> None:
+        if hasattr(router, "per_expert_scale"):
+            return note_gap(outputs[0].log(), outputs[2].shape[-1])
+        logits = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+        if hasattr(router, "topk_group"):
+            scores = logits.sigmoid() + router.e_score_correction_bias
+            groups = 4 * scores.unflatten(-1, (router.num_group, -1))  # A sigmoid's slope is 1/4.
+            sums = groups.topk(2).values.sum(-1, keepdim=True)
+            note_gap(sums[..., 0], router.topk_group)
+            is_shut = sums < sums.topk(router.topk_group, dim=-2).values[..., -1:, :]
+            logits = groups.masked_fill(is_shut, -math.inf).flatten(-2)
+        return note_gap(logits, router.top_k)
 
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
@@ -283,8 +349,8 @@ def write_golden(config: dict[str, Any], sizes: Sizes, folder: Path, seed: int =
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(
         [
-            {"params": [w for w in weights if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
-            {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0},
+            {"params": [w], "weight_decay": WEIGHT_DECAY * (w.ndim > 1 and "bias" not in name)}
+            for name, w in model.named_parameters()
         ],
         lr=LEARNING_RATE,
         betas=BETAS,

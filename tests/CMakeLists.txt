@@ -23,7 +23,8 @@ share_headers(test_helpers)
 # The CUDA back end's own sources, compiled for the CPU against the emulation's headers.
 set(cuda ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${cuda}/*.cu)
-file(GLOB emulated CONFIGURE_DEPENDS ${cuda}/*.cc ${cuda}/attention/*.cc backend/emulation/*.cc)
+file(GLOB emulated CONFIGURE_DEPENDS ${cuda}/*.cc ${cuda}/attention/*.cc ${cuda}/experts/*.cc
+  backend/emulation/*.cc)
 add_library(emulated_cuda STATIC ${kernels} ${emulated})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 target_compile_options(emulated_cuda PRIVATE -Og)

@@ -1,4 +1,4 @@
-// The collective operations, as plain values. All work in place, on equal shapes and types.
+// The collective operations, as plain values. The ranks give equal shapes and types.
 #pragma once
 
 #include <variant>
@@ -35,9 +35,16 @@ struct SendRecv {
   int from = 0;
 };
 
+// The rows of both tensors are split as in ReduceScatter. Part j of rank i's `out` becomes part i
+// of rank j's `in`. Any type. The two may not overlap.
+struct AllToAll {
+  ConstTensor out;
+  Tensor in;
+};
+
 }  // namespace collective
 
 using Collective = std::variant<collective::AllReduce, collective::ReduceScatter,
-                                collective::AllGather, collective::SendRecv>;
+                                collective::AllGather, collective::SendRecv, collective::AllToAll>;
 
 }  // namespace megalith

@@ -39,8 +39,10 @@
   X(Convolution) X(ConvolutionBackward) X(DeltaGates) X(DeltaGatesBackward)            \
   X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
-  X(Route) X(RouteBackward) X(CountChoices) X(SortByExpert)                            \
-  X(ScaleRows) X(DotRows) X(SumRows) X(GroupedMatMul)                                  \
+  X(AttentionSinks) X(AttentionSinksBackward) X(JoinLatentHeads)                       \
+  X(Route) X(RouteBackward) X(CountChoices) X(ScaleRows)                               \
+  X(SortByExpert) X(SpreadRows) X(SumRows) X(GroupedMatMul)                            \
+  X(ExpertActivation) X(ExpertActivationBackward) X(ExpertBias) X(ExpertBiasBackward)  \
   X(Amax) X(Quantize) X(Transpose) X(UpdateAmax) X(Dequantize) X(FourBitMatMul)        \
   X(SoftCap) X(CrossEntropy) X(LogitSummary) X(Dpo) X(Sample) X(LogProbabilities)      \
   X(Sum) X(ClipFactor) X(AdamW)

@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "checkpoint/disk.h"
 #include "checkpoint/gguf/export.h"
+#include "checkpoint/hf/matcher.h"
 #include "checkpoint/megatron/args.h"
 #include "checkpoint/native/run_folder.h"
 #include "formats/safetensors.h"
@@ -31,8 +32,7 @@ class Writer {
     if (conversion.target == Conversion::Target::kHuggingFace) {
       for (const NamedTensor& layout :
            name_tensors(conversion.config.in_weights(), spec, conversion.table)) {
-        const LazyTensor rows = conversion.weights[layout.param.index].gather(layout.runs);
-        add(layout.name, layout.transposed ? rows.transposed() : rows);
+        add(layout.name, layout.param, as_in_file(layout, conversion.weights[layout.param.index]));
         headings_.back().shape = layout.dimensions(conversion.table);
       }
       bytes_ += bytes_in(conversion.other_towers);
@@ -45,7 +45,7 @@ class Writer {
     for (const Param param : conversion.table.all()) {
       const ParamSpec& ours = conversion.table[param];
       const RowOrder order = ours.sections.size() == 3 ? RowOrder::kByGroup : RowOrder::kParts;
-      add(to_megatron_name(ours.name),
+      add(to_megatron_name(ours.name), param,
           conversion.weights[param.index].gather(runs_in_order(order, ours, spec.heads(), 1)));
     }
   }
@@ -64,9 +64,11 @@ class Writer {
   }
 
  private:
-  void add(const std::string& name, LazyTensor values) {
+  void add(const std::string& name, Param param, LazyTensor values) {
     const Shape shape = values.shape();
-    const DType type = conversion_.type.value_or(values.type());
+    const DType type = conversion_.table[param].is_always_fp32
+                           ? DType::kF32
+                           : conversion_.type.value_or(values.type());
     headings_.push_back({name, type, {shape.rows(), shape.columns()}});
     headings_.back().shape.resize(shape.rank());
     values_.push_back(std::move(values));

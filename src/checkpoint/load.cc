@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "checkpoint/hf/bitsandbytes.h"
 #include "checkpoint/hf/matcher.h"
+#include "checkpoint/hf/quantized.h"
 #include "checkpoint/peft/adapter_base.h"
 #include "checkpoint/peft/trainable_tokens.h"
 #include "checkpoint/reshard/shard_loader.h"
@@ -18,6 +19,16 @@ namespace {
 
 NamedLazyTensors weights_in(const fs::path& path) {
   return weights_among(TensorFiles(path).tensors(), path);
+}
+
+// DeepSeek's files have further layers, which predict the tokens after the next.
+void drop_prediction_layers(StoredTensors& tensors, int64_t layer) {
+  for (std::string prefix;
+       prefix = fmt::format("model.layers.{}.", layer), tensors.contains(prefix + "eh_proj.weight");
+       ++layer) {
+    info("{}* is a multi-token prediction layer, which is left out, as in transformers", prefix);
+    std::erase_if(tensors, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+  }
 }
 
 Source read_hugging_face(const Location& location, const std::string& name, HubFiles needs) {
@@ -55,7 +66,9 @@ Source read_hugging_face(const Location& location, const std::string& name, HubF
   source.weights = [file = location.file, config = source.config](const ParamTable& table) {
     StoredTensors tensors = TensorFiles(file).tensors();
     if (config.is_tower) split_off_other_towers(tensors, config, file);
+    drop_prediction_layers(tensors, config.spec.layers());
     NamedLazyTensors named = take_four_bit_tensors(tensors, config, file);
+    named.merge(take_quantized_tensors(tensors, config, file));
     named.merge(weights_among(tensors, file));
     return match_weights(std::move(named), file, config, table);
   };
@@ -255,7 +268,7 @@ std::map<Role, Weights> Checkpoint::optimizer_state(const ModelSpec& spec, const
   TensorMatcher matcher(weights_in(*path), *path, spec, table);
   std::map<Role, Weights> state;
   for (const auto& [role, prefix] : saved_state(table, matcher.has("master.tokens.weight"))) {
-    state[role] = matcher.take({"megalith"}, fmt::format("{}.", prefix));
+    state[role] = matcher.take({"megalith"}, fmt::format("{}.", prefix), /*with_buffers=*/false);
   }
   matcher.require_none_left();
   return state;

@@ -106,7 +106,7 @@ class BenchCommand final : public Command {
     const Mesh mesh({int(layout_.tensor), int(world.size() / copy), int(layout_.pipeline)}, world,
                     device);
     for (const auto& [name, group] : {std::pair("tensor", &mesh.tensor()),
-                                      {"data", &mesh.data()},
+                                      {"data", &mesh.replicas()},
                                       {"pipeline", &mesh.pipeline()}}) {
       for (const TrialKind pattern : {kAllReduce, kAllGather, kReduceScatter, kSendReceive}) {
         const bool is_used = (pattern == kSendReceive) == (group == &mesh.pipeline());

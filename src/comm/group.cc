@@ -18,22 +18,32 @@ int64_t sent(const collective::AllReduce& c, int ranks) {
 int64_t sent(const collective::ReduceScatter& c, int ranks) { return others_parts(c.whole, ranks); }
 int64_t sent(const collective::AllGather& c, int ranks) { return others_parts(c.whole, ranks); }
 int64_t sent(const collective::SendRecv& c, int) { return c.out.bytes(); }
+int64_t sent(const collective::AllToAll& c, int ranks) { return others_parts(c.out, ranks); }
 
 }  // namespace
 
+void AsyncWork::add(const AsyncWork& other) {
+  ends_.insert(ends_.end(), other.ends_.begin(), other.ends_.end());
+}
+
 void AsyncWork::join(Queue& queue) {
-  if (!end_) return;
-  const bool is_timed = Timeline::is_recording();
-  const Timeline::Mark mark(name_);
-  queue.wait_for(std::exchange(end_, nullptr));
-  if (is_timed) queue.wait();
+  for (const auto& [event, name] : std::exchange(ends_, {})) {
+    const bool is_timed = Timeline::is_recording();
+    const Timeline::Mark mark(name);
+    queue.wait_for(event);
+    if (is_timed) queue.wait();
+  }
 }
 
 AsyncWork Group::start(const Collective& collective, Queue& queue) {
   constexpr std::array kWaits{"Wait for all-reduce", "Wait for reduce-scatter",
-                              "Wait for all-gather", "Wait for a neighbour"};
+                              "Wait for all-gather", "Wait for a neighbour", "Wait for all-to-all"};
   static_assert(kWaits.size() == std::variant_size_v<Collective>);
-  if (size() == 1) return {};
+  if (size() == 1) {
+    if (const auto* c = std::get_if<collective::AllToAll>(&collective))
+      queue.run(op::Copy{c->out, c->in});
+    return {};
+  }
   const char* name = kWaits[collective.index()];
   const Timeline::Mark mark(name);
   return {submit(collective, queue), name};

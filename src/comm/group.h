@@ -13,14 +13,20 @@ namespace megalith {
 class AsyncWork {
  public:
   AsyncWork() = default;
-  AsyncWork(std::shared_ptr<Event> end, const char* name) : end_(std::move(end)), name_(name) {}
+  AsyncWork(std::shared_ptr<Event> end, const char* name) {
+    if (end) ends_.push_back({std::move(end), name});
+  }
 
+  void add(const AsyncWork& other);  // It then stands for both.
   // Makes all later work on `queue` wait for this operation.
   void join(Queue& queue);
 
  private:
-  std::shared_ptr<Event> end_;
-  const char* name_ = "";  // The name of the wait in a profile.
+  struct End {
+    std::shared_ptr<Event> event;
+    const char* name;  // Of the wait, in a profile.
+  };
+  std::vector<End> ends_;
 };
 
 // A handle for all the copies submitted to `queue` so far.

@@ -21,22 +21,35 @@ struct Span {
   }
 };
 
-// A rank's position along the tensor, data and pipeline axes.
-struct MeshCoordinate {
-  Partition tensor, data, stage;
+// The axes of the mesh of ranks. The first four are independent, and are in Megatron's order, which
+// keeps a tensor group on one node.
+enum class Axis {
+  kTensor,
+  kContext,  // These ranks divide the tokens of a micro-batch.
+  kData,
+  kStage,
+  kReplica,  // The context and data ranks together. They hold the same weights, but for experts.
+  // The replicas again, divided another way: those that hold different experts, and the same ones.
+  kExpert,
+  kExpertReplica,
+};
 
-  // Megatron's order, which keeps a tensor group on one node.
-  int rank() const { return (stage.index * data.count + data.index) * tensor.count + tensor.index; }
+// A rank's position along each axis.
+struct MeshCoordinate {
+  Partition tensor, context, data, stage, replica, expert, expert_replica;
+
+  Partition replica_of(bool experts) const { return experts ? expert_replica : replica; }
 };
 
 // The parallelism of a job: the size of each axis, and what is sharded or offloaded.
 struct Layout {
-  int tensor = 1, data = 1, pipeline = 1;
+  int tensor = 1, data = 1, pipeline = 1, context = 1;
+  int expert = 1;  // It divides replicas(), and takes no ranks of its own.
 
   bool sequence_parallel = false;  // Tensor ranks split the tokens between the linear layers.
   bool overlap = false;            // Those matmuls run in chunks that overlap their collectives.
 
-  // What the data ranks shard: 1 the optimizer state, 2 also the gradients, 3 also the weights.
+  // What the replicas shard: 1 the optimizer state, 2 also the gradients, 3 also the weights.
   int zero_stage = 0;
   bool offload_optimizer = false, offload_weights = false;
 
@@ -44,11 +57,39 @@ struct Layout {
   // first units of all chunks but the first.
   std::vector<int> split_points;
 
-  int ranks() const { return tensor * data * pipeline; }
-  MeshCoordinate place_of(int rank) const {
-    return {
-        {rank % tensor, tensor}, {rank / tensor % data, data}, {rank / tensor / data, pipeline}};
+  // The most working memory for a rank's experts. With more tokens they take turns.
+  int64_t expert_bytes = int64_t{4} << 30;
+
+  int replicas() const { return context * data; }
+  int ranks() const { return tensor * replicas() * pipeline; }
+  // How many ranks lie along an axis, and how far apart their numbers are.
+  struct Extent {
+    int size, stride;
+  };
+  Extent extent(Axis axis) const {
+    const Extent extents[] = {{tensor, 1},
+                              {context, tensor},
+                              {data, tensor * context},
+                              {pipeline, tensor * replicas()},
+                              {replicas(), tensor},
+                              {expert, tensor},
+                              {replicas() / expert, tensor * expert}};
+    return extents[int(axis)];
   }
+  Partition place_of(int rank, Axis axis) const {
+    return {rank / extent(axis).stride % extent(axis).size, extent(axis).size};
+  }
+  MeshCoordinate place_of(int rank) const {
+    using enum Axis;
+    const auto along = [&](Axis axis) { return place_of(rank, axis); };
+    return {along(kTensor),  along(kContext), along(kData),         along(kStage),
+            along(kReplica), along(kExpert),  along(kExpertReplica)};
+  }
+  // The rank that has this index along the axis, and is otherwise where `rank` is.
+  int moved(int rank, Axis axis, int64_t index) const {
+    return rank + (int(index) - place_of(rank, axis).index) * extent(axis).stride;
+  }
+  int first_rank_of(int stage) const { return moved(0, Axis::kStage, stage); }
 
   int chunks() const { return int(split_points.size()) + 1; }
   Span units_of(int chunk, int units) const {

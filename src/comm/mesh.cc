@@ -5,15 +5,6 @@
 namespace megalith {
 namespace {
 
-// The ranks whose place differs from `place` along one axis only.
-std::vector<int> along(Partition MeshCoordinate::*axis, MeshCoordinate place) {
-  std::vector<int> ranks;
-  for (Partition& at = place.*axis = {0, (place.*axis).count}; at.index < at.count; ++at.index) {
-    ranks.push_back(place.rank());
-  }
-  return ranks;
-}
-
 std::unique_ptr<Group> dry_group(const std::vector<int>& members, int rank) {
   const auto index = std::ranges::find(members, rank) - members.begin();
   return std::make_unique<DryGroup>(Partition{int(index), int(members.size())});
@@ -33,17 +24,27 @@ std::vector<int> others(Partition me, const Wanted& wanted) {
 
 template <typename Make>
 void Mesh::make_groups(const Make& make) {
-  const int rank = place_.rank();
+  const int rank = world_.rank();
   const auto group = [&](std::string_view name, const std::vector<int>& members) {
     return members.size() == 1 ? dry_group(members, rank) : make(name, members);
   };
-  const std::vector<int> stages = along(&MeshCoordinate::stage, place_);
+  const auto along = [&](Axis axis) {
+    std::vector<int> ranks(layout_.extent(axis).size);
+    for (int index = 0; int& member : ranks) member = layout_.moved(rank, axis, index++);
+    return ranks;
+  };
+  const std::vector<int> stages = along(Axis::kStage);
   const bool at_an_end = stages.size() > 1 && (rank == stages.front() || rank == stages.back());
   std::vector<int> everyone(layout_.ranks());
   std::iota(everyone.begin(), everyone.end(), 0);
 
-  tensor_ = group("tensor", along(&MeshCoordinate::tensor, place_));
-  data_ = group("data", along(&MeshCoordinate::data, place_));
+  tensor_ = group("tensor", along(Axis::kTensor));
+  context_ = group("context", along(Axis::kContext));
+  experts_ = group("expert", along(Axis::kExpert));
+  replicas_ = group("data", along(Axis::kReplica));
+  // Experts that are not divided share the buckets and the group of the dense weights.
+  expert_replicas_ =
+      group("expert data", layout_.expert > 1 ? along(Axis::kExpertReplica) : std::vector{rank});
   pipeline_ = group("pipeline", stages);
   ends_ = group("embedding",
                 at_an_end ? std::vector{stages.front(), stages.back()} : std::vector{rank});
@@ -60,6 +61,7 @@ Mesh::Mesh(const Layout& layout, World& world, Backend& device)
   const bool all_to_all = layout.sequence_parallel && layout.overlap;
   const bool ring = layout.chunks() > layout.pipeline;
   tensor_->expect_send_recv(others(place_.tensor, [&](int) { return all_to_all; }));
+  context_->expect_send_recv(others(place_.context, [](int) { return true; }));
   pipeline_->expect_send_recv(others(place_.stage, [&](int distance) {
     return distance == 1 || (ring && distance == layout.pipeline - 1);
   }));

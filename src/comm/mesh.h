@@ -21,7 +21,12 @@ class Mesh {
 
   // These groups work on device memory.
   Group& tensor() const { return *tensor_; }
-  Group& data() const { return *data_; }
+  Group& context() const { return *context_; }
+  Group& experts() const { return *experts_; }
+  // The ranks that hold the same dense weights, or the same share of divided experts.
+  Group& replicas(bool of_experts = false) const {
+    return of_experts ? *expert_replicas_ : *replicas_;
+  }
   Group& pipeline() const { return *pipeline_; }
   // The first and last pipeline stages. A middle stage is in a group of its own.
   Group& ends() const { return *ends_; }
@@ -35,7 +40,8 @@ class Mesh {
   MeshCoordinate place_;
   std::unique_ptr<World> dry_world_;
   World& world_;
-  std::unique_ptr<Group> tensor_, data_, pipeline_, ends_, all_;
+  std::unique_ptr<Group> tensor_, context_, experts_, replicas_, expert_replicas_, pipeline_, ends_,
+      all_;
 };
 
 }  // namespace megalith

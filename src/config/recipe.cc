@@ -207,6 +207,8 @@ RolloutRecipe rollout_recipe(const RunConfig& c, const Recipe& recipe) {
   for (const auto& [flag, is_given] :
        {std::pair("--tensor-model-parallel-size", recipe.layout.tensor > 1),
         {"--pipeline-model-parallel-size", recipe.layout.pipeline > 1},
+        {"--context-parallel-size", recipe.layout.context > 1},
+        {"--expert-model-parallel-size", recipe.layout.expert > 1},
         {"--fp8-format", recipe.fp8.has_value()},
         {"--rampup-batch-size", !c.batch_ramp.empty()}}) {
     if (is_given)
@@ -228,13 +230,20 @@ RolloutRecipe rollout_recipe(const RunConfig& c, const Recipe& recipe) {
 std::optional<RouterLosses> router_losses(RunConfig& c, const ModelSpec& spec,
                                           const Recipe& recipe) {
   if (!spec.first_experts()) return std::nullopt;
-  if (recipe.fp8) refuse("a mixture of experts cannot be in FP8; add --fp8-format none");
   if (spec.four_bit) refuse("a mixture of experts cannot be in 4 bits; leave --load-in-4bit out");
   const RouterLosses losses = choose_router_losses(c.router);
+  if (losses.bias_rate > 0 && spec.lora)
+    refuse(
+        "an adapter cannot hold a changed expert bias; leave --moe-router-enable-expert-bias out");
+  if (losses.bias_rate > 0 && !spec.first_experts().value().has_choice_bias)
+    refuse("the loaded model has no expert bias; leave --moe-router-enable-expert-bias out");
+  if (c.router.bias_rate && !c.router.moves_bias)
+    c.without_effect.emplace_back(
+        "--moe-router-bias-update-rate (without --moe-router-enable-expert-bias)");
   if (c.router.balancing == Values{"none"} && !c.router.balance_weight.empty())
     c.without_effect.emplace_back("--moe-aux-loss-coeff (with the balancing type none)");
   if (!recipe.dpo_beta && !recipe.rollouts) return losses;
-  if (losses.balance > 0 || losses.z > 0)
+  if (losses.balance > 0 || losses.z > 0 || losses.bias_rate > 0)
     refuse("the router's losses go only with next-token prediction; leave the --moe- flags out");
   return std::nullopt;
 }

@@ -10,6 +10,7 @@
 #include "base/strings.h"
 #include "comm/consensus.h"
 #include "comm/transport/socket.h"
+#include "data/checksum_file.h"
 #include "io/digest.h"
 #include "io/scratch_file.h"
 
@@ -163,13 +164,15 @@ void DataCache::run_share(const Work& work, Partition share) {
 void DataCache::prune() const {
   Consensus(world_).vote();  // Every rank has now mapped its files.
   if (options_.is_named || !options_.writes || world_.rank() != 0) return;
-  for (const std::string& name : names_in(options_.folder)) {
+  for (const std::string& file : names_in(options_.folder)) {
+    const std::string name = file.substr(
+        0, file.size() - (file.ends_with(kChecksumEnding) ? kChecksumEnding.size() : 0));
     const size_t hash = name.find_first_not_of("0123456789abcdef");
     const bool is_ours =
         (hash == 16 && name.ends_with(".order")) ||
         (hash == 32 && (name.ends_with("_document.bin") || name.ends_with("_document.idx")));
     if (std::error_code kept; is_ours && !used_.contains(name))
-      fs::remove(options_.folder / name, kept);
+      fs::remove(options_.folder / file, kept);
   }
 }
 

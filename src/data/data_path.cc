@@ -13,6 +13,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "base/version.h"
+#include "data/checksum_file.h"
 #include "data/data_files.h"
 #include "data/preprocess.h"
 #include "io/untrusted.h"
@@ -175,13 +176,18 @@ void tokenise_into_cache(std::span<DataSource> sources, const DataContext& conte
     prefixes.push_back(cache.options().folder /
                        output_prefix_for(keys[i], texts[i]->text.value().json_keys[0]));
   }
-  const auto is_cached = [&](size_t i) { return TokenFile::has_both_ends(prefixes[i]); };
+  const auto pair = [&](size_t i) {
+    return std::vector<fs::path>{prefixes[i] + ".bin", prefixes[i] + ".idx"};
+  };
+  const auto is_cached = [&](size_t i) { return matches_checksum(pair(i)); };
   const auto write = [&](size_t i, std::atomic<int64_t>&) {
     PreprocessJob job = texts[i]->text.value();
     // The node's other ranks are idle, unless they have texts of their own.
     job.threads *= std::max(1, cache.ranks_on_node() / int(texts.size()));
     Preprocessed tokens = preprocess(job, *context.tokenizer, cache.options().folder / keys[i]);
-    if (!is_cached(i)) tokens.writers.front().publish();  // Another job may have been quicker.
+    if (is_cached(i)) return;  // Another job was quicker.
+    tokens.writers.front().publish();
+    write_checksum(pair(i));
   };
   cache.build({.sizes = std::vector<int64_t>(texts.size(), 1), .is_done = is_cached, .run = write});
   for (size_t i = 0; i < texts.size(); ++i) {

@@ -85,15 +85,6 @@ TokenFile::TokenFile(MappedFile index, MappedFile data, std::string name, std::s
   digest_ = compute_digest();
 }
 
-bool TokenFile::has_both_ends(const std::string& prefix) try {
-  const TokenFile file(map_untrusted(prefix + ".idx"), map_untrusted(prefix + ".bin"), prefix, "-");
-  const int64_t last = file.sequences_ - 1;
-  return last < 0 || load<int64_t>(file.offsets_, last) ==
-                         std::ssize(file.data_.bytes()) - file.length(last) * file.token_bytes();
-} catch (const Error&) {
-  return false;
-}
-
 // The index lists where each document starts, and where the last one ends.
 int64_t TokenFile::documents() const {
   return std::max<int64_t>(0, unpacked<int64_t>(index_.bytes(), kDocumentsAt) - 1);

@@ -21,8 +21,6 @@ class TokenFile {
   // `name` stands for the pair in errors about its ids.
   // With the `digest` from an earlier opening of the same files, only the header is read.
   TokenFile(MappedFile index, MappedFile data, std::string name, std::string digest = "");
-  // A quick test that a pair which we wrote exists, and has not been cut short.
-  static bool has_both_ends(const std::string& prefix);
 
   const std::string& name() const { return name_; }
   int64_t sequences() const { return sequences_; }

@@ -14,12 +14,17 @@ struct Size {
 std::vector<Size> sizes_of(const ModelSpec& spec, const LayerSpec& layer, int ranks) {
   std::vector<Size> sizes{{"the hidden size", spec.hidden_size, spec.hidden_size}};
   for (const LinearShape& linear : linears_of(spec, layer)) {
+    if (linear.shard_dim == ShardDim::kNone) continue;
+    if (linear.shard_dim == ShardDim::kRows)
+      sizes.push_back({"a latent rank", linear.in, linear.in});
     int64_t rows = 0;
     for (const NamedSection& each : linear.sections) rows += each.section.rows_on_one_of(ranks);
     sizes.push_back(linear.shard_dim == ShardDim::kRows
                         ? Size{linear.sharded_size, rows, linear.out()}
                         : Size{linear.sharded_size, linear.in / ranks, linear.in});
   }
+  if (const std::optional<ExpertsSpec>& experts = layer.experts)
+    sizes.push_back({"an expert's width", experts->hidden_size / ranks, experts->hidden_size});
   return sizes;
 }
 
@@ -41,11 +46,14 @@ std::string why_not_fp8(const Fp8Settings& fp8, const ModelSpec& spec, const Lay
     }
   }
   const int parts = layout.sequence_parallel || layout.overlap ? layout.tensor : 1;
-  const int64_t multiple = fp8.length_multiple(parts);
+  const int64_t multiple = layout.context * fp8.length_multiple(parts);
   if (sequence_length % multiple == 0) return {};
   return fmt::format(
       "{} a --seq-length that is a multiple of {}{}, and it is {}; use --seq-length {}", needs,
-      multiple, parts > 1 ? fmt::format(" when {} tensor ranks divide it", parts) : "",
+      multiple,
+      parts * layout.context > 1 ? fmt::format(" when {} {}ranks divide it", parts * layout.context,
+                                               layout.context > 1 ? "" : "tensor ")
+                                 : "",
       sequence_length, std::max<int64_t>(1, sequence_length / multiple) * multiple);
 }
 

@@ -30,6 +30,31 @@ LinearPair attention_linears(int64_t hidden_size, const AttentionSpec& attention
                     "the width of the query heads")};
 }
 
+LatentLinears latent_linears(int64_t hidden_size, const AttentionSpec& attention) {
+  const LatentSpec& latent = attention.latent.value();
+  const LatentHead& head = latent.head;
+  const int64_t heads = attention.heads.query;
+  const auto down = [&](const std::string& name, int64_t out) {
+    return LinearShape{name, hidden_size, {{name, {out}}}, attention.qkv_bias, ShardDim::kNone};
+  };
+  const auto to_heads = [&](const std::string& name, int64_t in, int64_t size) {
+    return LinearShape{name,
+                       in,
+                       {{name, {heads * size}}},
+                       false,
+                       ShardDim::kRows,
+                       "the width of the attention heads"};
+  };
+  const bool has_rank = latent.query_rank > 0;
+  return {has_rank ? std::optional(down("attention.query_down", latent.query_rank)) : std::nullopt,
+          has_rank ? to_heads("attention.query_up", latent.query_rank, head.size())
+                   : to_heads("attention.query", hidden_size, head.size()),
+          down("attention.kv_down", latent.kv_rank + head.rotary),
+          to_heads("attention.kv_up", latent.kv_rank, head.plain + head.value),
+          to_stream("attention.out", heads * head.value, hidden_size, attention.out_bias,
+                    "the width of the value heads")};
+}
+
 LinearPair delta_net_linears(int64_t hidden_size, const DeltaNetSpec& net) {
   const std::vector<NamedSection> sections{
       {"delta_net.qkv", {net.key_width()}},   {"delta_net.qkv", {net.key_width()}},
@@ -65,8 +90,14 @@ std::vector<LinearShape> linears_of(const ModelSpec& spec, const LayerSpec& laye
   const auto add = [&](const LinearPair& pair) {
     linears.insert(linears.end(), {pair.in, pair.out});
   };
-  add(layer.delta_net ? delta_net_linears(spec.hidden_size, *layer.delta_net)
-                      : attention_linears(spec.hidden_size, layer.attention));
+  if (layer.attention.latent) {
+    const LatentLinears all = latent_linears(spec.hidden_size, layer.attention);
+    linears = {all.query, all.kv_down, all.kv_up, all.out};
+    if (all.query_down) linears.push_back(*all.query_down);
+  } else {
+    add(layer.delta_net ? delta_net_linears(spec.hidden_size, *layer.delta_net)
+                        : attention_linears(spec.hidden_size, layer.attention));
+  }
   if (layer.has_mlp()) add(mlp_linears(spec.hidden_size, layer.mlp));
   if (spec.per_layer_size > 0) add(per_layer_linears(spec));
   return linears;
@@ -81,21 +112,32 @@ LinearShape per_layer_projection(const ModelSpec& spec) {
 
 std::string block_prefix(int64_t layer) { return fmt::format("blocks.{}.", layer); }
 
-std::string why_not_split(const ModelSpec& spec, int64_t ranks) {
-  if (ranks > spec.vocab) return fmt::format("must not exceed the vocabulary ({})", spec.vocab);
+std::string why_not_split_heads(const ModelSpec& spec, int64_t ranks) {
   for (const LayerSpec& layer : spec.blocks) {
     const Heads& heads = layer.attention.heads;
+    if (const std::optional<DeltaNetSpec>& net = layer.delta_net) {
+      if (net->key_heads % ranks != 0)
+        return fmt::format("must divide the linear key heads ({})", net->key_heads);
+    } else if (heads.query % ranks != 0) {
+      return fmt::format("must divide the attention heads ({})", heads.query);
+    } else if (heads.kv % ranks != 0 && ranks % heads.kv != 0) {
+      return fmt::format("must divide the key and value heads ({}), or be a multiple of them",
+                         heads.kv);
+    }
+  }
+  return {};
+}
+
+std::string why_not_split(const ModelSpec& spec, int64_t ranks) {
+  if (ranks > spec.vocab) return fmt::format("must not exceed the vocabulary ({})", spec.vocab);
+  if (std::string why = why_not_split_heads(spec, ranks); !why.empty()) return why;
+  for (const LayerSpec& layer : spec.blocks) {
     for (const auto& [name, size] :
-         {layer.delta_net ? std::pair("the linear key heads", layer.delta_net->key_heads)
-                          : std::pair("the attention heads", heads.query),
-          {"the MLP's width", layer.mlp.hidden_size},
+         {std::pair("the MLP's width", layer.mlp.hidden_size),
           {"an expert's width", layer.experts ? layer.experts->hidden_size : 0},
           {"the size of a layer's own input", spec.per_layer_size}}) {
       if (size % ranks != 0) return fmt::format("must divide {} ({})", name, size);
     }
-    if (!layer.delta_net && heads.kv % ranks != 0 && ranks % heads.kv != 0)
-      return fmt::format("must divide the key and value heads ({}), or be a multiple of them",
-                         heads.kv);
   }
   return {};
 }

@@ -31,6 +31,11 @@ struct LinearPair {
   LinearShape in, out;
 };
 LinearPair attention_linears(int64_t hidden_size, const AttentionSpec& attention);
+struct LatentLinears {
+  std::optional<LinearShape> query_down;
+  LinearShape query, kv_down, kv_up, out;
+};
+LatentLinears latent_linears(int64_t hidden_size, const AttentionSpec& attention);
 LinearPair delta_net_linears(int64_t hidden_size, const DeltaNetSpec& net);
 LinearPair mlp_linears(int64_t hidden_size, const MlpSpec& mlp);
 LinearPair per_layer_linears(const ModelSpec& spec);
@@ -48,6 +53,8 @@ inline Heads heads_on_one_rank(Heads heads, int64_t ranks) {
 
 // Says which size that many tensor ranks cannot divide. Empty if they can divide the model.
 std::string why_not_split(const ModelSpec& spec, int64_t ranks);
+// The same for the heads alone, which the tensor and context ranks divide together.
+std::string why_not_split_heads(const ModelSpec& spec, int64_t ranks);
 
 // The columns of Batch::shared on one tensor rank. Each layer's own input comes first, and then the
 // keys and values of each layer that is another's `kv_source`.

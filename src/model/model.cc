@@ -82,6 +82,7 @@ const ParamTable& Model::build_units(const ModelOptions& options) {
     param.optimizer = frozen ? Optimizer::kFrozen : Optimizer::kAdamW;
     param.type =
         frozen && param.shape.rank() == 2 ? options.frozen_matrix_type.value_or(type_) : type_;
+    if (param.is_always_fp32) param.type = DType::kF32;
     if (frozen && suits_four_bits(param)) {
       param.type = DType::k4Bit;
       param.four_bit = spec_.four_bit->format;

@@ -54,8 +54,8 @@ class Model {
   void call(int index, const Batch& batch, Arena& slot, const Body& body) const {
     const Arena::Scope scope(workspace_.scratch);
     body(*units_[index],
-         Pass{workspace_.queue(), mesh_.tensor(), local_tokens(), mesh_.layout().overlap, params_,
-              batch, rotary_tables_[index], type_, fp8_, slot, workspace_.scratch});
+         Pass{workspace_.queue(), mesh_, mesh_.tensor(), local_tokens(), mesh_.layout().overlap,
+              params_, batch, rotary_tables_[index], type_, fp8_, slot, workspace_.scratch});
   }
 
   Tensor take_hidden_states(int64_t tokens, Arena& arena) const {

@@ -17,11 +17,21 @@ LayerSpec shrunk(LayerSpec layer, int64_t multiple) {
   if (std::optional<ExpertsSpec>& experts = layer.experts) {
     experts->count = std::min<int64_t>(experts->count, 8);
     experts->top_k = std::min<int64_t>(experts->top_k, 3);
-    experts->hidden_size = 32 + experts->hidden_size % 8;
+    experts->hidden_size = round_up(32, multiple) + experts->hidden_size % 8;
+    if (Scoring& scoring = experts->scoring; scoring.groups > 0) {
+      experts->count = 8;
+      std::tie(scoring.groups, scoring.top_groups, scoring.group_best) = std::tuple(4, 2, 2);
+    }
   }
   Heads& heads = layer.attention.heads;
   const int64_t kv = std::lcm(2, multiple / std::gcd(multiple, heads.size));
   heads = {heads.group() > 1 ? 2 * kv : kv, kv, heads.size};
+  if (std::optional<LatentSpec>& latent = layer.attention.latent) {
+    heads.query = heads.kv = std::lcm(kv, multiple / std::gcd(multiple, latent->head.value));
+    latent->kv_rank = round_up(32, multiple) + latent->kv_rank % 8;
+    if (latent->query_rank > 0)
+      latent->query_rank = round_up(48, multiple) + latent->query_rank % 8;
+  }
   if (layer.attention.window > 0) layer.attention.window = kMiniatureLength / 4;
   if (std::optional<DeltaNetSpec>& net = layer.delta_net) {
     net->value_heads = std::lcm(2, multiple);

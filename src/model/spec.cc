@@ -36,6 +36,13 @@ void validate(const AttentionSpec& attention, std::string_view origin) {
   if (!(std::isnormal(float(attention.query_scale.factor)) && attention.query_scale.factor > 0 &&
         attention.soft_cap >= 0))
     refuse("{}: attention's scale and its soft cap must be finite and above 0", origin);
+  if (const std::optional<LatentSpec>& latent = attention.latent) {
+    if (latent->query_rank != 0)
+      require_within(origin, "the queries' rank", latent->query_rank, 1 << 16);
+    require_within(origin, "the rank of the keys and values", latent->kv_rank, 1 << 16);
+    require_within(origin, "the part of a head that does not turn", latent->head.plain, heads.size);
+    require_within(origin, "the size of a value head", latent->head.value, heads.size);
+  }
   if (!attention.rotary) return;
   const RotarySpec& rotary = *attention.rotary;
   if (rotary.channels < 2 || rotary.channels > heads.size || rotary.channels % 2 != 0) {
@@ -74,6 +81,27 @@ void validate(const ExpertsSpec& experts, std::string_view origin) {
   require_within(origin, "the number of experts that a token chooses", experts.top_k,
                  experts.count);
   require_within(origin, "an expert's hidden size", experts.hidden_size, 1 << 18);
+  const Scoring& scoring = experts.scoring;
+  if (!(std::isnormal(scoring.factor) && scoring.factor > 0))
+    refuse("{}: the factor of the experts' weights must be finite and above 0", origin);
+  if (!scoring.is_sigmoid && (scoring.groups != 0 || experts.has_choice_bias)) {
+    refuse(
+        "{}: groups of experts and expert bias need sigmoid scores; add "
+        "--moe-router-score-function sigmoid",
+        origin);
+  }
+  if (scoring.groups == 0) return;
+  require_within(origin, "the number of groups of experts", scoring.groups,
+                 std::min(experts.count, Scoring::kMostGroups));
+  require_within(origin, "the number of groups that a token chooses", scoring.top_groups,
+                 scoring.groups);
+  const int64_t size = experts.count / scoring.groups;
+  if (experts.count % scoring.groups != 0 || scoring.top_groups * size < experts.top_k ||
+      scoring.group_best < 1 || scoring.group_best > size) {
+    refuse(
+        "{}: a token cannot choose {} of {} experts from {} of {} equal groups; change the groups",
+        origin, experts.top_k, experts.count, scoring.top_groups, scoring.groups);
+  }
 }
 
 }  // namespace
@@ -116,6 +144,8 @@ std::string describe(const ModelSpec& spec) {
                   first.norm.kind == NormKind::kLayer ? "LayerNorm" : "RMSNorm",
                   kPositions[int(spec.positions())], human_count(spec.vocab));
   if (const int64_t window = spec.widest_window()) text += fmt::format(", window {}", window);
+  if (first.attention.latent) text += ", latent attention";
+  if (first.attention.has_sinks) text += ", attention sinks";
   if (const int64_t count = spec.count_delta_nets())
     text += fmt::format(", Gated DeltaNet in {}", count_of(count, "layer"));
   const auto has_experts = [](const LayerSpec& layer) { return layer.experts.has_value(); };
@@ -217,7 +247,10 @@ double training_flops_per_token(const ModelSpec& spec, int64_t sequence_length) 
     const double window =
         layer.attention.window ? std::min(length, double(layer.attention.window)) : length;
     const double mean_keys = window - window * window / (2 * length);
-    products += 3 * 2 * mean_keys * double(layer.attention.heads.query_width());
+    const Heads& heads = layer.attention.heads;
+    const int64_t value_size =
+        layer.attention.latent ? layer.attention.latent->head.value : heads.size;
+    products += 3 * mean_keys * double(heads.query * (heads.size + value_size));
   }
   return 2 * products;  // A multiply and an add.
 }

@@ -63,6 +63,16 @@ struct NormSpec {
   bool operator==(const NormSpec&) const = default;
 };
 
+// Multi-head latent attention, whose keys and values come from a vector of low rank.
+struct LatentSpec {
+  int64_t query_rank = 0;  // If it is not 0, so do the queries.
+  int64_t kv_rank = 0;
+  LatentHead head;
+  double query_factor = 1;  // On top of the usual 1 / sqrt(head size).
+
+  bool operator==(const LatentSpec&) const = default;
+};
+
 struct AttentionSpec {
   Heads heads;
   std::optional<RotarySpec> rotary;
@@ -78,6 +88,9 @@ struct AttentionSpec {
   bool gated = false;
   bool values_from_keys = false;     // The values are the keys, before their norm and rotation.
   std::optional<int64_t> kv_source;  // An earlier layer, whose keys and values this one uses.
+  bool has_sinks = false;  // Each head has a trained score that only adds to its softmax's sum.
+  // With it, every head has its own key, and `qkv_bias` is that of the projections to low rank.
+  std::optional<LatentSpec> latent;
 
   // Replaces the 1 / sqrt(head size) that multiplies the scores.
   void set_scale(double scale) { query_scale.factor = scale / std::pow(heads.size, -0.5); }
@@ -106,12 +119,19 @@ struct MlpSpec {
   bool operator==(const MlpSpec&) const = default;
 };
 
-// A dropless mixture of experts. Each is an MLP with its layer's activation, and no biases.
+// A dropless mixture of experts. Each is an MLP with its layer's activation.
 struct ExpertsSpec {
   int64_t count = 0, top_k = 0;
   int64_t hidden_size = 0;  // Of one expert, as in MlpSpec.
   Scoring scoring;
   bool gates_shared = false;  // A sigmoid of the input multiplies the shared expert's output.
+  bool bias = false;          // In the router and in the experts.
+  // Megatron's expert bias, which sways the choice towards idle experts and has no gradient.
+  bool has_choice_bias = false;
+  ClampedSwiglu clamp;
+  // As in Gemma 4: the router and the experts have their own norms on the stream, the experts and
+  // the shared one each have a norm on their output, and each expert has a trained factor.
+  bool has_own_norms = false;
 
   bool operator==(const ExpertsSpec&) const = default;
 };

@@ -3,7 +3,7 @@
 // live and which activations are saved for the backward pass.
 #pragma once
 
-#include "comm/group.h"
+#include "comm/mesh.h"
 #include "model/fp8.h"
 #include "params/store.h"
 
@@ -38,16 +38,20 @@ struct DelayedAmax {
 
 // What training adds to the loss for each layer that has experts; see op::RouteBackward.
 struct RouterLosses {
+  // The tokens whose choices make up the experts' loads. A step's are those so far, on all ranks.
+  enum class Loads { kOfSequence, kOfMicroBatch, kOfStep };
+
   float balance = 0, z = 0;
-  bool by_sequence = true;  // Otherwise the experts' loads are those of a whole micro-batch.
+  Loads loads = Loads::kOfSequence;
+  float bias_rate = 0;  // How far a step moves the experts' choice bias.
 };
 
-// Where a step sums each layer's balance loss, and the weight of the tokens that chose each expert.
+// Where a step sums each layer's balance loss, and counts the tokens that chose each expert.
 struct RouterSums {
   static constexpr int64_t kAligned = 64;
   static int64_t size_for(const ModelSpec& spec) {
     const std::optional<ExpertsSpec> experts = spec.first_experts();
-    return experts ? spec.layers() * (kAligned + round_up(experts->count, kAligned)) : 0;
+    return experts ? spec.layers() * (kAligned + 2 * round_up(experts->count, kAligned)) : 0;
   }
 
   Tensor all;  // [size_for(the model)] fp32
@@ -55,13 +59,17 @@ struct RouterSums {
 
   Tensor balance_loss(int64_t layer) const { return of(layer).slice(0, 1); }
   Tensor counts(int64_t layer, int64_t experts) const { return of(layer).slice(kAligned, experts); }
+  Tensor loads_so_far(int64_t layer, int64_t experts) const {  // For Loads::kOfStep.
+    return of(layer).slice(kAligned + round_up(experts, kAligned), experts);
+  }
   Tensor of(int64_t layer) const { return all.part({int(layer), int(layers)}); }
 };
 
 struct Pass;
 
 // A micro-batch: token ids, attention boundaries, labels and loss weights. Tensors are [tokens] and
-// on the device unless noted.
+// on the device unless noted. The context ranks each take an equal run of its tokens, in order, and
+// only `first_key` then covers them all.
 struct Batch {
   int64_t sequence_length = 0;
   ConstTensor tokens, positions;
@@ -105,7 +113,8 @@ struct Batch {
 // The context of one forward or backward call to one unit.
 struct Pass {
   Queue& queue;
-  Group& tensor;           // The tensor-parallel group.
+  const Mesh& mesh;
+  Group& tensor;           // The mesh's.
   Partition local_tokens;  // The tokens whose rows of the residual stream this rank holds.
   bool overlap;
   const ParamStore& params;
@@ -119,6 +128,8 @@ struct Pass {
   Arena& scratch;
 
   void run(const Op& op) const { queue.run(op); }
+  Partition context() const { return mesh.place().context; }
+  int64_t all_tokens() const { return batch.size() * context().count; }  // Of all context ranks.
   Tensor keep(int64_t width) const { return slot.take(type, {batch.size(), width}); }
   Tensor temporary(int64_t width) const { return scratch.take(type, {batch.size(), width}); }
   // transformers rounds some constants to the model's type, and the weights were trained so.

@@ -1,8 +1,9 @@
 #include "model/units.h"
 
-#include "model/layers/delta_net.h"
-#include "model/layers/self_attention.h"
 #include "model/layers/stream.h"
+#include "model/mixers/delta_net.h"
+#include "model/mixers/latent_attention.h"
+#include "model/mixers/self_attention.h"
 
 namespace megalith {
 namespace {
@@ -44,6 +45,8 @@ void back_through(const std::optional<Norm>& norm, const Pass& pass, ConstTensor
 
 std::unique_ptr<TokenMixer> make_mixer(const LayerContext& context, int64_t layer) {
   if (context.model.blocks[layer].delta_net) return std::make_unique<DeltaNet>(context, layer);
+  if (context.model.blocks[layer].attention.latent)
+    return std::make_unique<LatentAttention>(context, layer, block_site(layer, 0));
   return std::make_unique<SelfAttention>(context, layer, block_site(layer, 0));
 }
 
@@ -138,12 +141,12 @@ void Block::forward(const Pass& pass, ConstTensor x, Tensor y) const {
                   PostNorm::input(s.post1, branch));
   post1_.forward(pass, s.post1, branch);
   const op::DropoutAdd add_mixer{branch, s.after_mixer, x, s.middle};
-  ConstTensor mlp_input = normed;
+  FeedForward::Input mlp_input{spec_.parallel_residual ? x : s.middle, normed};
   if (norm2_ && !spec_.parallel_residual) {
     norm2_->forward(pass, add_mixer, s.stats2, normed);
   } else {
     pass.run(add_mixer);
-    mlp_input = through(norm2_, pass, spec_.parallel_residual ? x : s.middle, s.stats2, normed);
+    mlp_input.normed = through(norm2_, pass, mlp_input.stream, s.stats2, normed);
   }
 
   const Tensor sum = per_layer_ ? s.per_layer.x : y;
@@ -172,9 +175,10 @@ void Block::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx)
   const ConstTensor d_middle = spec_.parallel_residual ? dy : ConstTensor(d_stream);
 
   ConstTensor input = through(norm2_, pass, before_mlp, s.stats2, normed, mlp_.needs_input(pass));
-  mlp_.backward(pass, input, s.mlp, post2_.backward(pass, s.post2, pass.dropped(s.after_mlp, dy)),
-                d_normed);
-  back_through(norm2_, pass, before_mlp, s.stats2, d_normed, dy, d_stream);
+  const ConstTensor d_branch = post2_.backward(pass, s.post2, pass.dropped(s.after_mlp, dy));
+  const ConstTensor d_residual =
+      mlp_.backward(pass, {before_mlp, input}, s.mlp, d_branch, d_normed, dy);
+  back_through(norm2_, pass, before_mlp, s.stats2, d_normed, d_residual, d_stream);
 
   input = through(norm1_, pass, x, s.stats1, normed, mixer_->needs_input(pass));
   mixer_->backward(pass, input,

@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "model/layers/feed_forward.h"
+#include "model/experts/feed_forward.h"
 #include "model/layers/per_layer.h"
-#include "model/layers/token_mixer.h"
+#include "model/mixers/token_mixer.h"
 
 namespace megalith {
 

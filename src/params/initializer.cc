@@ -101,7 +101,7 @@ void ParamInitializer::fill(Param param, const std::vector<LocalShard>& targets,
                             const Source& source) const {
   const Span kept = targets.back().span();
   const ParamTable& table = params_.table();
-  for (const Tile& tile : table[param].tiles(table.place().tensor)) {
+  for (const Tile& tile : table[param].tiles(table.place().tensor, table.place().expert)) {
     const int64_t width = table.shape_in_memory(param).columns(),
                   most = kPiece / tile.columns.size();
     const int64_t origin =

@@ -85,7 +85,7 @@ Bucket ParamStore::take_bucket(const BucketLayout& layout, Tensor weights, Tenso
   const Layout& job = table_.layout();
   Bucket bucket{&layout, weights, gradients};
   const auto span_of = [&](Role role) {
-    return layout.part(sharded(role) ? table_.place().data : Partition());
+    return layout.part(sharded(role) ? table_.replica_of(layout) : Partition());
   };
   const auto keep = [&](Role role, DType type, bool on_host, int64_t& tally) {
     const Span span = span_of(role);
@@ -126,8 +126,9 @@ bool ParamStore::sharded(Role role) const {
 
 bool ParamStore::windowed(Role role) const {
   const Layout& job = table_.layout();
-  return role == Role::kWeight ? job.zero_stage >= 3 && (job.data > 1 || job.offload_weights)
-                               : job.zero_stage >= 2 && (job.data > 1 || job.offload_optimizer);
+  return role == Role::kWeight
+             ? job.zero_stage >= 3 && (job.replicas() > 1 || job.offload_weights)
+             : job.zero_stage >= 2 && (job.replicas() > 1 || job.offload_optimizer);
 }
 
 // Blocks alternate between two windows. The embedding and the head are far larger and never run one

@@ -62,7 +62,7 @@ class ParamStore {
   std::span<const Bucket> buckets_of(int unit) const;
   const Bucket* bucket_of(Param param) const;  // Null if it is mapped, or another stage has it.
 
-  bool sharded(Role role) const;   // Whether each data rank stores only its own shard.
+  bool sharded(Role role) const;   // Whether each replica stores only its own shard.
   bool windowed(Role role) const;  // Whether the weights or the gradients lie in windows.
   // Returns a unit's window. Units that are needed together or in succession never share one.
   int window_of(int unit) const;

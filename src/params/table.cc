@@ -6,27 +6,33 @@
 
 namespace megalith {
 
-Shape ParamSpec::stored_shape(int tensor_ranks) const {
-  if (shard_dim == ShardDim::kColumns) return {shape.rows(), shape.columns() / tensor_ranks};
-  int64_t rows = shape.rows();
+Shape ParamSpec::stored_shape(int tensor_ranks, int expert_ranks) const {
+  const int64_t own_experts = experts > 0 ? experts / expert_ranks : 1;
+  int64_t rows = shape.rows() / std::max<int64_t>(experts, 1);
+  if (shard_dim == ShardDim::kColumns) return {own_experts * rows, shape.columns() / tensor_ranks};
   if (shard_dim == ShardDim::kRows) {
     rows = sections.empty() ? ceil_div(rows, tensor_ranks) : 0;
     for (const Section& section : sections) rows += section.rows_on_one_of(tensor_ranks);
   }
-  return shape.with_rows(round_up(rows, row_multiple));
+  return shape.with_rows(round_up(own_experts * rows, row_multiple));
 }
 
-std::vector<Tile> ParamSpec::tiles(Partition tensor) const {
-  const Span rows{0, shape.rows()}, columns{0, shape.columns()};
-  if (shard_dim == ShardDim::kNone) return {{rows, columns}};
+std::vector<Tile> ParamSpec::tiles(Partition tensor, Partition expert) const {
+  const Span rows = Span{0, shape.rows()}.part(experts > 0 ? expert : Partition());
+  const Span columns{0, shape.columns()};
+  if (shard_dim == ShardDim::kNone || (experts > 0 && tensor.count == 1)) return {{rows, columns}};
   if (shard_dim == ShardDim::kColumns) return {{rows, columns.part(tensor)}};
+  const std::vector parts = sections.empty()
+                                ? std::vector{Section{shape.rows() / std::max<int64_t>(experts, 1)}}
+                                : sections;
   std::vector<Tile> tiles;
-  int64_t row = 0, stored_row = 0;
-  for (const Section& section : sections.empty() ? std::vector{Section{shape.rows()}} : sections) {
-    tiles.push_back(
-        {Span{row, row + section.rows}.part(section.shard_of(tensor)), columns, stored_row});
-    row += section.rows;
-    stored_row += tiles.back().rows.size();
+  for (int64_t row = rows.first, stored_row = 0; row < rows.end;) {
+    for (const Section& section : parts) {
+      tiles.push_back(
+          {Span{row, row + section.rows}.part(section.shard_of(tensor)), columns, stored_row});
+      row += section.rows;
+      stored_row += tiles.back().rows.size();
+    }
   }
   return tiles;
 }
@@ -58,18 +64,19 @@ void ParamTable::assign(const std::function<void(ParamSpec&)>& policy) {
 void ParamTable::pack() {
   positions_.resize(specs_.size());
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
-    std::set<std::pair<Optimizer, DType>> policies;  // The frozen come last.
-    for (const Param param : units_[unit].own)
-      policies.emplace((*this)[param].optimizer, (*this)[param].type);
-    for (const auto& [optimizer, type] : policies) {
+    const auto policy_of = [&](const ParamSpec& spec) {
+      return std::tuple(spec.optimizer, spec.type, spec.experts > 0 && layout_.expert > 1);
+    };
+    std::set<std::tuple<Optimizer, DType, bool>> policies;  // The frozen come last.
+    for (const Param param : units_[unit].own) policies.insert(policy_of((*this)[param]));
+    for (const auto& policy : policies) {
+      const auto [optimizer, type, of_experts] = policy;
       const int64_t aligned = size_of(type) == 1 ? kAlignment : kAlignment / 2;  // In elements.
-      BucketLayout bucket{.unit = unit, .optimizer = optimizer, .type = type};
+      BucketLayout bucket{unit, optimizer, type, of_experts};
       for (const bool decays : {true, false}) {
         for (const Param param : units_[unit].own) {
           const ParamSpec& spec = (*this)[param];
-          if (spec.mapped || spec.optimizer != optimizer || spec.type != type ||
-              spec.decays() != decays)
-            continue;
+          if (spec.mapped || policy_of(spec) != policy || spec.decays() != decays) continue;
           const int64_t first = bucket.size;
           bucket.size += round_up(shape_in_memory(param).size(), aligned);
           bucket.params.push_back(param);
@@ -77,7 +84,7 @@ void ParamTable::pack() {
         }
         if (decays) bucket.decayed = bucket.size;
       }
-      bucket.size = round_up(bucket.size, aligned * layout_.data);
+      bucket.size = round_up(bucket.size, aligned * replica_of(bucket).count);
       if (bucket.size > 0) buckets_.push_back(std::move(bucket));
     }
   }

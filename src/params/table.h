@@ -50,7 +50,10 @@ struct ParamSpec {
   Shape shape;  // The unsharded, unpadded shape, as in a checkpoint. Matrices are [out, in].
   ShardDim shard_dim = ShardDim::kNone;
   std::vector<Section> sections;  // Empty, unless it is fused or its shards are limited.
-  int64_t row_multiple = 1;       // Memory holds rows of zeros up to a multiple of this.
+  // If not 0, the rows are those of this many experts, one below another, which the expert ranks
+  // divide. The sharding above is then that of each expert.
+  int64_t experts = 0;
+  int64_t row_multiple = 1;  // Memory holds rows of zeros up to a multiple of this.
   ReductionGroup reduction = ReductionGroup::kData;
   float constant = 0;            // The initial value, if the next two are 0.
   float init_std = 0;            // If not 0, initialise from a normal distribution.
@@ -60,6 +63,7 @@ struct ParamSpec {
   bool is_linear = false;        // The weight of a block's linear layer.
   bool is_vocabulary = false;    // Has a row for each token, and so may take a decoupled rate.
   bool is_buffer = false;        // Saved with the model, but never trained or counted.
+  bool is_always_fp32 = false;
 
   // Layers do not set the rest.
   int unit = 0;
@@ -74,17 +78,18 @@ struct ParamSpec {
   bool decays() const { return shape.rank() == 2 && !no_weight_decay; }
   bool frozen() const { return optimizer == Optimizer::kFrozen; }
   DType saved_type() const { return is_fp8(type) ? wide_type : type; }
-  Shape stored_shape(int tensor_ranks) const;  // One tensor rank's padded shard.
-  std::vector<Tile> tiles(Partition tensor) const;
+  Shape stored_shape(int tensor_ranks, int expert_ranks = 1) const;  // One rank's padded shard.
+  std::vector<Tile> tiles(Partition tensor, Partition expert = {}) const;
 };
 
-// A flat buffer of those parameters of a unit that share a type and an optimizer. Reduction, ZeRO
-// and offload work bucket by bucket. The parameters with weight decay lie first. Each data rank's
-// part starts on an aligned address.
+// A flat buffer of those parameters of a unit that share a type, an optimizer and their replicas.
+// Reduction, ZeRO and offload work bucket by bucket. The parameters with weight decay lie first.
+// Each replica's part starts on an aligned address.
 struct BucketLayout {
   int unit = 0;
   Optimizer optimizer = Optimizer::kAdamW;
   DType type = DType::kF32;
+  bool of_experts = false;  // It holds a share of experts that the ranks divide.
   std::vector<Param> params;
   int64_t decayed = 0, size = 0;  // In elements.
 
@@ -125,7 +130,9 @@ class ParamTable {
   void pack();
 
   const ParamSpec& operator[](Param param) const { return specs_[param.index]; }
-  Shape stored_shape(Param param) const { return (*this)[param].stored_shape(layout_.tensor); }
+  Shape stored_shape(Param param) const {
+    return (*this)[param].stored_shape(layout_.tensor, layout_.expert);
+  }
   // The same in elements of its type, which differs only for a 4-bit matrix.
   Shape shape_in_memory(Param param) const;
   FourBitRow four_bit_row(Param param) const {
@@ -142,6 +149,10 @@ class ParamTable {
 
   const std::vector<BucketLayout>& buckets() const { return buckets_; }
   const Position& position(Param param) const { return positions_[param.index]; }
+  // This rank among those that hold the same bucket, and so which part of it ZeRO gives it.
+  Partition replica_of(const BucketLayout& bucket) const {
+    return place_.replica_of(bucket.of_experts);
+  }
   // Returns the ranges of a bucket that the chosen parameters occupy, with adjacent ranges merged.
   std::vector<Span> spans(const BucketLayout& bucket,
                           const std::function<bool(const ParamSpec&)>& chosen) const;

@@ -11,7 +11,7 @@ namespace {
 RankPlan dry_run_stage(const MemoryPlanInput& plan_input, int stage) {
   const Layout& layout = plan_input.recipe.layout;
   Workspace dry(Workspace::Notes::kNone);
-  return dry_run(plan_input, stage * layout.tensor * layout.data, dry);
+  return dry_run(plan_input, layout.first_rank_of(stage), dry);
 }
 
 GpuReserve reserve_on(const Target& target, const RankPlan& rank, const Layout& layout) {
@@ -36,21 +36,27 @@ Traffic heaviest_traffic(const MemoryPlanInput& plan_input) {
   const Layout& layout = plan_input.recipe.layout;
   Traffic most;
   for (int stage = 0; stage < std::min(layout.pipeline, 2); ++stage) {
-    const Traffic traffic = count_traffic(plan_input, stage * layout.tensor * layout.data);
+    const Traffic traffic = count_traffic(plan_input, layout.first_rank_of(stage));
     if (traffic.total() > most.total()) most = traffic;
   }
   return most;
 }
 
-struct Choice {
-  int tensor, pipeline;
+struct Axes {
+  int tensor = 1, pipeline = 1, context = 1, expert = 1;
+};
+
+struct Choice : Axes {
   bool interleaved, recomputes;
   int zero_stage, offloads;       // offloads: 1 for the optimizer, 2 for the weights too.
   int64_t recomputed_blocks = 0;  // In each chunk, if not all.
 };
 
 std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInput& plan_input) {
-  LayoutFlags flags{.tensor = choice.tensor, .pipeline = choice.pipeline};
+  LayoutFlags flags{.tensor = choice.tensor,
+                    .pipeline = choice.pipeline,
+                    .context = choice.context,
+                    .expert = choice.expert};
   Values words;
   const auto add = [&](bool wanted, const std::string& text) {
     if (wanted) words.push_back(text);
@@ -61,12 +67,19 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInp
   const std::optional<Fp8Settings>& fp8 = plan_input.recipe.fp8;
   add(choice.tensor > 1 || own.tensor > 1,
       fmt::format("--tensor-model-parallel-size {}", choice.tensor));
-  const int64_t multiple = fp8 ? fp8->length_multiple(choice.tensor) : choice.tensor;
+  const int64_t multiple =
+      choice.context * (fp8 ? fp8->length_multiple(choice.tensor) : choice.tensor);
   flags.sequence_parallel =
       add(choice.tensor > 1 && plan_input.recipe.sequence_length % multiple == 0,
           "--sequence-parallel");
   add(choice.pipeline > 1 || own.pipeline > 1,
       fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
+  add(choice.context > 1 || own.context > 1,
+      fmt::format("--context-parallel-size {}", choice.context));
+  if (add(choice.expert > 1 || own.expert > 1,
+          fmt::format("--expert-model-parallel-size {}", choice.expert)))
+    add(choice.tensor > 1 || own.tensor > 1,
+        fmt::format("--expert-tensor-parallel-size {}", choice.tensor));
   if (choice.interleaved) {
     flags.blocks_per_chunk = ceil_div(plan_input.spec.layers(), 2 * choice.pipeline);
     add(true, fmt::format("--num-layers-per-virtual-pipeline-stage {}", *flags.blocks_per_chunk));
@@ -133,7 +146,7 @@ Candidate weigh(Choice choice, const MemoryPlanInput& base, const Search& search
 // Lists the choices in the order of rising memory savings and rising cost in time, so only the
 // first that fits needs to be evaluated.
 std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& search) {
-  const int data_ranks = search.ranks / choice.tensor / choice.pipeline;
+  const int replicas = search.ranks / choice.tensor / choice.pipeline;
   std::vector<Choice> steps;
   // No flag switches offload off again.
   const int min_offloads = own.offload_weights ? 2 : own.offload_optimizer ? 1 : 0;
@@ -143,8 +156,7 @@ std::vector<Choice> ladder(Choice choice, const Layout& own, const Search& searc
     steps.push_back(choice);
   };
   // ZeRO 1 sends no more than plain data parallelism does.
-  for (int stage = data_ranks > 1 ? 1 : 0; stage <= (data_ranks > 1 ? 3 : 0); ++stage)
-    add(stage, 0);
+  for (int stage = replicas > 1 ? 1 : 0; stage <= (replicas > 1 ? 3 : 0); ++stage) add(stage, 0);
   // Offload frees nothing if the device is the CPU.
   if (!choice.recomputes || !search.target.gpu) return steps;
   add(2, 1);
@@ -170,15 +182,15 @@ Choice recomputing_less(Choice choice, int64_t blocks, const MemoryPlanInput& ba
   return choice;
 }
 
-Candidate best_for(int tensor, int pipeline, const MemoryPlanInput& base, const Search& search) {
-  const bool can_interleave = pipeline > 1 && base.spec.layers() >= 2 * pipeline;
+Candidate best_for(Axes axes, const MemoryPlanInput& base, const Search& search) {
+  const bool can_interleave = axes.pipeline > 1 && base.spec.layers() >= 2 * axes.pipeline;
   std::vector<Candidate> weighed;
   std::vector<Choice> choices;
   for (const bool interleaved : {false, true}) {
     for (const bool recomputes : {false, true}) {
       if (interleaved && !can_interleave) break;
       for (const Choice choice :
-           ladder({tensor, pipeline, interleaved, recomputes}, base.recipe.layout, search)) {
+           ladder({axes, interleaved, recomputes}, base.recipe.layout, search)) {
         choices.push_back(choice);
         if (!weighed.emplace_back(weigh(choice, base, search)).fits) continue;
         if (!recomputes || !search.tries_micro_batches || base.recipe.recomputed_blocks > 0) break;
@@ -199,7 +211,7 @@ Candidate best_for(int tensor, int pipeline, const MemoryPlanInput& base, const 
 }
 
 // A larger micro-batch saves traffic and launches, until it costs recomputation or a bubble.
-Candidate best_micro_batch(int tensor, int pipeline, int64_t samples, const MemoryPlanInput& base,
+Candidate best_micro_batch(Axes axes, int64_t samples, const MemoryPlanInput& base,
                            const Search& search) {
   constexpr int64_t kAmpleTokens = 32768;
   constexpr double kWorthIt = 0.995;
@@ -210,12 +222,67 @@ Candidate best_micro_batch(int tensor, int pipeline, int64_t samples, const Memo
     if (samples % recipe.micro_batch != 0 ||
         (best && recipe.micro_batch < 2 * best->recipe.micro_batch))
       continue;
-    Candidate candidate = best_for(tensor, pipeline, base.with(recipe), search);
+    Candidate candidate = best_for(axes, base.with(recipe), search);
     if (best && (!candidate.fits || candidate.time.total() > kWorthIt * best->time.total())) break;
     best = std::move(candidate);
     if (!best->fits) break;
   }
   return best.value();
+}
+
+// Whether the model, the sequence and the job's own switches allow these axes.
+bool is_possible(Axes axes, const MemoryPlanInput& plan_input) {
+  const Recipe& own = plan_input.recipe;
+  Layout appended = own.layout;  // The job's own switches stay on its command line.
+  appended.tensor = axes.tensor;
+  appended.context = axes.context;
+  const bool splits_tokens = appended.sequence_parallel || appended.overlap;
+  return splits_evenly(plan_input.spec, axes.tensor) &&
+         why_not_split_heads(plan_input.spec, int64_t{axes.tensor} * axes.context).empty() &&
+         own.sequence_length % (int64_t{axes.context} * (splits_tokens ? axes.tensor : 1)) == 0 &&
+         (!own.rollouts || axes.tensor * axes.pipeline * axes.context == 1) &&
+         (!own.fp8 ||
+          why_not_fp8(*own.fp8, plan_input.spec, appended, own.sequence_length).empty());
+}
+
+// The ways to divide the ranks, but for the experts.
+std::vector<Axes> factorings(const MemoryPlanInput& plan_input, const Search& search) {
+  constexpr int64_t kFewestTokens = 8192;  // For a context rank. Fewer do not pay for its traffic.
+  const Recipe& own = plan_input.recipe;
+  const int64_t most_context =
+      std::max<int64_t>(own.layout.context, own.sequence_length / kFewestTokens);
+  std::vector<Axes> all;
+  for (int tensor = 1; tensor <= search.target.cluster.gpus_per_node; ++tensor) {
+    for (int pipeline = 1; pipeline <= plan_input.spec.layers(); ++pipeline) {
+      for (int context = 1; context <= most_context && tensor * pipeline * context <= search.ranks;
+           ++context) {
+        const Axes axes{tensor, pipeline, context};
+        if (search.ranks % (tensor * pipeline * context) == 0 && is_possible(axes, plan_input))
+          all.push_back(axes);
+      }
+    }
+  }
+  return all;
+}
+
+// More expert ranks save memory and send more, so the search ends when a size that fits is slower.
+Candidate best_expert_ranks(Axes axes, const MemoryPlanInput& base, const Search& search,
+                            const std::function<Candidate(Axes)>& best_of) {
+  const std::optional<ExpertsSpec> experts = base.spec.first_experts();
+  const int64_t most = experts && !base.recipe.rollouts
+                           ? std::gcd(experts->count, search.ranks / axes.tensor / axes.pipeline)
+                           : 1;
+  Candidate best = best_of(axes);
+  for (axes.expert = 2; axes.expert <= most; ++axes.expert) {
+    if (most % axes.expert != 0) continue;
+    Candidate next = best_of(axes);
+    if (is_better(next, best)) {
+      best = std::move(next);
+    } else if (best.fits && axes.tensor * axes.expert > search.target.cluster.gpus_per_node) {
+      break;
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -225,7 +292,7 @@ int64_t micro_batch_of_run(const MemoryPlanInput& plan_input, const Search& sear
   const Layout& layout = plan_input.recipe.layout;
   int64_t least = INT64_MAX;
   for (const int stage : demanding_stages(layout, plan_input.spec.layers()))
-    least = std::min(least, search.micro_batch_on(plan_input, stage * layout.tensor * layout.data));
+    least = std::min(least, search.micro_batch_on(plan_input, layout.first_rank_of(stage)));
   return least;
 }
 
@@ -238,7 +305,7 @@ Plan make_plan(const MemoryPlanInput& plan_input, const Target& target) {
   }
   const Layout& layout = plan_input.recipe.layout;
   for (const int stage : demanding_stages(layout, plan_input.spec.layers())) {
-    WorkByOperation work = count_work(plan_input, stage * layout.tensor * layout.data);
+    WorkByOperation work = count_work(plan_input, layout.first_rank_of(stage));
     if (total_of(work).flops > total_of(plan.work).flops) plan.work = std::move(work);
   }
   // A stage with no blocks has no attention, so each category is taken at its maximum over stages.
@@ -253,35 +320,26 @@ Plan make_plan(const MemoryPlanInput& plan_input, const Target& target) {
 }
 
 std::vector<Candidate> search_layouts(const MemoryPlanInput& plan_input, const Search& search) {
-  const int ranks = search.ranks;
   const BatchRamp& batch = plan_input.recipe.batch;
   const int64_t unit = std::gcd(batch.full, std::gcd(batch.start, batch.increment));
   std::vector<Candidate> found;
-  for (int tensor = 1; tensor <= search.target.cluster.gpus_per_node; ++tensor) {
-    if (ranks % tensor != 0 || !splits_evenly(plan_input.spec, tensor)) continue;
-    const Recipe& own = plan_input.recipe;
-    Layout appended = own.layout;  // The job's own switches stay on its command line.
-    appended.tensor = tensor;
-    if (own.rollouts && tensor > 1) break;
-    if (own.fp8 && !why_not_fp8(*own.fp8, plan_input.spec, appended, own.sequence_length).empty())
-      continue;
-    for (int pipeline = 1; pipeline <= plan_input.spec.layers(); ++pipeline) {
-      if (ranks / tensor % pipeline != 0 || (own.rollouts && pipeline > 1)) continue;
-      const int64_t data = ranks / tensor / pipeline;
-      Recipe recipe = plan_input.recipe;
-      while (search.may_lower_micro_batch && recipe.micro_batch > 1 &&
-             unit % (data * recipe.micro_batch) != 0)
-        --recipe.micro_batch;
-      if (unit % (data * recipe.micro_batch) != 0) continue;
-      found.push_back(search.tries_micro_batches && search.may_lower_micro_batch
-                          ? best_micro_batch(tensor, pipeline, unit / data, plan_input, search)
-                          : best_for(tensor, pipeline, plan_input.with(recipe), search));
-      if (search.states_global_batch || search.tries_micro_batches ||
-          recipe.micro_batch != plan_input.recipe.micro_batch) {
-        std::string& flags = found.back().flags;
-        flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",
-                             flags.empty() ? "" : " ", found.back().recipe.micro_batch, batch.full);
-      }
+  for (const Axes axes : factorings(plan_input, search)) {
+    const int64_t data = search.ranks / axes.tensor / axes.pipeline / axes.context;
+    Recipe recipe = plan_input.recipe;
+    while (search.may_lower_micro_batch && recipe.micro_batch > 1 &&
+           unit % (data * recipe.micro_batch) != 0)
+      --recipe.micro_batch;
+    if (unit % (data * recipe.micro_batch) != 0) continue;
+    found.push_back(best_expert_ranks(axes, plan_input, search, [&](Axes all) {
+      return search.tries_micro_batches && search.may_lower_micro_batch
+                 ? best_micro_batch(all, unit / data, plan_input, search)
+                 : best_for(all, plan_input.with(recipe), search);
+    }));
+    if (search.states_global_batch || search.tries_micro_batches ||
+        recipe.micro_batch != plan_input.recipe.micro_batch) {
+      std::string& flags = found.back().flags;
+      flags += fmt::format("{}--micro-batch-size {} --global-batch-size {}",
+                           flags.empty() ? "" : " ", found.back().recipe.micro_batch, batch.full);
     }
   }
   std::ranges::stable_sort(found, is_better);

@@ -80,22 +80,29 @@ std::string speed_text(const ModelSpec& spec, const Recipe& recipe, const StepTi
 
 std::string layouts_table(const ModelSpec& spec, const Fit& fit) {
   constexpr size_t kMostShown = 5;
-  constexpr std::string_view kRow = "{:>3}{:>4}{:>6}{:>6}{:>5}{:>10}{:>8}{:>11}{:>7}";
-  std::string text = fmt::format(kRow, "TP", "PP", "DP", "micro", "ZeRO", "recompute", "offload",
-                                 "memory", "bubble") +
+  constexpr std::string_view kRow = "{:>3}{:>4}{}{:>6}{:>6}{:>5}{:>10}{:>8}{:>11}{:>7}";
+  const bool has_context = std::ranges::any_of(
+      fit.candidates, [](const Candidate& c) { return c.recipe.layout.context > 1; });
+  const auto other_axes = [&](auto context, auto expert) {
+    return (has_context ? fmt::format("{:>4}", context) : "") +
+           (spec.first_experts() ? fmt::format("{:>4}", expert) : "");
+  };
+  std::string text = fmt::format(kRow, "TP", "PP", other_axes("CP", "EP"), "DP", "micro", "ZeRO",
+                                 "recompute", "offload", "memory", "bubble") +
                      (fit.cluster ? " tok/s/GPU     days\n" : "   time\n");
   for (const Candidate& c :
        std::span(fit.candidates).first(std::min(kMostShown, fit.candidates.size()))) {
     const Layout& layout = c.recipe.layout;
     const int64_t recomputed =
         std::min(spec.layers(), c.recipe.recomputed_blocks * layout.chunks());
-    text += fmt::format(kRow, layout.tensor, layout.pipeline, layout.data, c.recipe.micro_batch,
-                        layout.zero_stage, fmt::format("{}%", 100 * recomputed / spec.layers()),
-                        layout.offload_weights     ? "all"
-                        : layout.offload_optimizer ? "Adam"
-                                                   : "no",
-                        human_bytes(c.memory.device() + c.reserve.total()),
-                        fmt::format("{:.0f}%", 100 * c.bubble));
+    text += fmt::format(
+        kRow, layout.tensor, layout.pipeline, other_axes(layout.context, layout.expert),
+        layout.data, c.recipe.micro_batch, layout.zero_stage,
+        fmt::format("{}%", 100 * recomputed / spec.layers()),
+        layout.offload_weights     ? "all"
+        : layout.offload_optimizer ? "Adam"
+                                   : "no",
+        human_bytes(c.memory.device() + c.reserve.total()), fmt::format("{:.0f}%", 100 * c.bubble));
     if (fit.cluster) {
       const SpeedEstimate speed = speed_of(spec, c.recipe, c.time.total(), fit.cluster->gpu);
       text += fmt::format(" {:>9} {:>8}\n", human_count(std::llround(speed.tokens_per_gpu)),
@@ -175,6 +182,8 @@ Json layout_json(const Recipe& recipe, double bubble, const Traffic& traffic,
   const Layout& layout = recipe.layout;
   return {{"tensor_parallel", layout.tensor},
           {"pipeline_parallel", layout.pipeline},
+          {"context_parallel", layout.context},
+          {"expert_parallel", layout.expert},
           {"data_parallel", layout.data},
           {"zero_stage", layout.zero_stage},
           {"recomputed_layers", recipe.recomputed_blocks},
@@ -224,10 +233,15 @@ std::string plan_text(const Job& job, const Plan& plan, const std::optional<Fit>
         "Sampling comes on top of that. Its KV cache shares the activations' memory, and is "
         "counted there.\n";
   if (recipe.layout.ranks() > 1) {
+    const Traffic& sent = plan.traffic;
+    const auto if_any = [](int64_t bytes, std::string_view ranks) {
+      return bytes > 0 ? fmt::format("{} to {} ranks, ", human_bytes(bytes), ranks) : "";
+    };
     text += fmt::format(
-        "A rank sends up to {} a step: {} to tensor ranks, {} to stages, {} to data ranks.\n",
-        human_bytes(plan.traffic.total()), human_bytes(plan.traffic.tensor),
-        human_bytes(plan.traffic.pipeline), human_bytes(plan.traffic.data));
+        "A rank sends up to {} a step: {} to tensor ranks, {}{}{} to stages, {} to data ranks.\n",
+        human_bytes(sent.total()), human_bytes(sent.tensor), if_any(sent.context, "context"),
+        if_any(sent.expert, "expert"), human_bytes(sent.pipeline),
+        human_bytes(sent.data + sent.expert_data));
   }
   if (recipe.layout.pipeline > 1) {
     text += fmt::format("The pipeline's bubble is {:.0f}% of a step.\n", 100 * plan.bubble);

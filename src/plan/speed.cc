@@ -22,7 +22,7 @@ double peak_flops(const GpuModel& gpu, DType type) {
 double compute_seconds(const WorkByOperation& work, const GpuModel& gpu, DType type) {
   double seconds = 0;
   for (const auto& [name, each] : work) {
-    const double share = name == "MatMul FP8"            ? 2 * kFp8Share
+    const double share = name.ends_with(" FP8")          ? 2 * kFp8Share
                          : name.starts_with("Attention") ? kAttentionShare
                          : gpu.has_fp8                   ? kPowerLimitedShare
                                                          : kMatMulShare;
@@ -35,9 +35,9 @@ double compute_seconds(const WorkByOperation& work, const GpuModel& gpu, DType t
   return seconds;
 }
 
-// For a group of `size` ranks that lie `stride` apart. Its rings leave a node through the network
-// ports of all its ranks there.
-double bandwidth_of(int size, int stride, const Cluster& cluster) {
+// A group's rings leave a node through the network ports of all its ranks there.
+double bandwidth_of(Layout::Extent group, const Cluster& cluster) {
+  const auto [size, stride] = group;
   const double within = kLinkShare * 1e9 * cluster.gpu.link_bandwidth;
   if (size * stride <= cluster.gpus_per_node) return within;
   const int on_a_node = std::max(1, cluster.gpus_per_node / stride);
@@ -45,10 +45,18 @@ double bandwidth_of(int size, int stride, const Cluster& cluster) {
                   kNetworkShare * cluster.node_bandwidth * on_a_node / cluster.gpus_per_node);
 }
 
+// Between nodes, each rank sends through its own port.
+double all_to_all_bandwidth(Layout::Extent group, const Cluster& cluster) {
+  const bool is_on_a_node = group.size * group.stride <= cluster.gpus_per_node;
+  return bandwidth_of(is_on_a_node ? group : Layout::Extent{group.size, cluster.gpus_per_node},
+                      cluster);
+}
+
 }  // namespace
 
-// Tensor- and pipeline-parallel traffic adds to the step's time. Data-parallel traffic overlaps
-// computation: the whole step's if it is sent with every micro-batch, and else one micro-batch's.
+// The traffic inside layers and between stages adds to the step's time. Data-parallel traffic
+// overlaps computation: the whole step's if it is sent with every micro-batch, and else one
+// micro-batch's.
 StepTime estimate_step(const MemoryPlanInput& plan_input, const WorkByOperation& work,
                        const Traffic& traffic, double bubble, int64_t trained_parameters,
                        const Cluster& cluster) {
@@ -56,19 +64,26 @@ StepTime estimate_step(const MemoryPlanInput& plan_input, const WorkByOperation&
   const Layout& layout = recipe.layout;
   const auto micro_batches = double(recipe.micro_batches());
   const double compute = compute_seconds(work, cluster.gpu, recipe.type);
-  const double tensor = double(traffic.tensor) / bandwidth_of(layout.tensor, 1, cluster) *
-                        (layout.overlap ? kUnhiddenTensorTraffic : 1);
+  const auto seconds = [&](int64_t bytes, Axis axis) {
+    return double(bytes) / bandwidth_of(layout.extent(axis), cluster);
+  };
+  const double in_layers =
+      seconds(traffic.tensor, Axis::kTensor) * (layout.overlap ? kUnhiddenTensorTraffic : 1) +
+      double(traffic.context) / all_to_all_bandwidth(layout.extent(Axis::kContext), cluster) +
+      seconds(traffic.expert, Axis::kExpert);
   const double pipeline =
       double(traffic.pipeline) /
-      bandwidth_of(layout.pipeline,
-                   layout.ranks() > cluster.gpus_per_node ? cluster.gpus_per_node : 1, cluster);
-  const double data = double(traffic.data) / bandwidth_of(layout.data, layout.tensor, cluster);
+      bandwidth_of(
+          {layout.pipeline, layout.ranks() > cluster.gpus_per_node ? cluster.gpus_per_node : 1},
+          cluster);
+  const double data =
+      seconds(traffic.data, Axis::kReplica) + seconds(traffic.expert_data, Axis::kExpertReplica);
   const double hidden = layout.zero_stage >= 2 ? compute : compute / micro_batches;
   const double own = double(trained_parameters) / layout.ranks();
   return {
       .compute = compute,
-      .traffic = tensor + pipeline + std::max(kNeverHidden * data, data - hidden),
-      .bubble = (compute + tensor + pipeline) * bubble / (1 - bubble),
+      .traffic = in_layers + pipeline + std::max(kNeverHidden * data, data - hidden),
+      .bubble = (compute + in_layers + pipeline) * bubble / (1 - bubble),
       .offload =
           (layout.offload_optimizer ? own / kHostUpdates + 8 * micro_batches * own / kToHost : 0) +
           (layout.offload_weights ? 4 * micro_batches * own / kToHost : 0)};

@@ -36,7 +36,7 @@ void announce_layout(const Job& job, const MemoryPlan& plan) {
        human_bytes(plan.activations + plan.scratch),
        offloads(layout) ? fmt::format(", and {} on the host", human_bytes(plan.host)) : "");
   if (job.recipe.rollouts &&
-      (layout.offload_weights || (layout.zero_stage == 3 && layout.data > 1))) {
+      (layout.offload_weights || (layout.zero_stage == 3 && layout.replicas() > 1))) {
     warn_of("slow",
             "sampling fetches all the weights again for each token; if they fit, use --zero-stage "
             "2 and no --offload-param");

@@ -38,9 +38,15 @@ void announce(const Job& job, const Model& model) {
       human_count(recipe.iterations), recipe.batch.full, recipe.sequence_length, recipe.micro_batch,
       recipe.lr.peak, recipe.weight_decay.end, recipe.dropout.hidden, recipe.dropout.attention);
   if (const auto& losses = recipe.router_losses) {
-    if (losses->balance > 0 && !losses->by_sequence)
+    if (losses->balance > 0 && losses->loads == RouterLosses::Loads::kOfMicroBatch)
       info("aux_loss balances each micro-batch, so the loss curve depends on --micro-batch-size");
-    if (losses->balance == 0 && !job.source && job.config.router.balancing != Values{"none"}) {
+    if (losses->balance > 0 && losses->loads == RouterLosses::Loads::kOfStep) {
+      info(
+          "global_aux_loss balances a step's micro-batches so far, so the loss curve depends on "
+          "--micro-batch-size and on the number of data ranks");
+    }
+    if (losses->balance == 0 && losses->bias_rate == 0 && !job.source &&
+        job.config.router.balancing != Values{"none"}) {
       warn_of("doubtful-setting",
               "nothing balances the experts, as in Megatron by default, so a few may get all the "
               "tokens; add --moe-aux-loss-coeff 1e-2");

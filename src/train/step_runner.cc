@@ -14,6 +14,7 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
       shape_(std::move(shape)),
       shards_(model.params(), model.mesh()),
       amax_history_(model),
+      choice_bias_(model, shape_.router_losses.value_or(RouterLosses()).bias_rate),
       consensus_(model.mesh().world()),
       samples_(shape_.micro_batch) {
   const auto column = [&](DType type) {
@@ -80,7 +81,7 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
 
   // Dividing here makes the loss a mean over the global batch, however that is divided.
   const std::span<float> weights = staged_.weights.slice(0, samples_ * length).host<float>();
-  const bool counts = place.tensor.index == 0 && place.stage.index == 0;
+  const bool counts = place.tensor.index == 0 && place.context.index == 0 && place.stage.index == 0;
   const double own =
       pairs_ ? double(pairs_->count()) : std::accumulate(weights.begin(), weights.end(), 0.0);
   counted_ = divisor.value_or(consensus_.vote(counts ? own : 0));
@@ -94,7 +95,7 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
     if (!pairs_) continue;
     const std::span<const int32_t> tokens =
         staged_.scored_tokens.host<int32_t>().subspan(i * shape_.micro_batch * length);
-    pairs_->stage(i, tokens.first(scored_[i] < tokens_in(i) ? scored_[i] : 0), counted_);
+    pairs_->stage(i, tokens.first(scored_[i] < tokens_of(i).size() ? scored_[i] : 0), counted_);
   }
 
   packed_ = shape_.packed ||
@@ -113,19 +114,20 @@ const Schedule& StepRunner::schedule(int64_t samples, bool backward) {
   return entry->second;
 }
 
-int64_t StepRunner::tokens_in(int micro_batch) const {
-  const int64_t left = samples_ - micro_batch * shape_.micro_batch;
-  return std::min(shape_.micro_batch, left) * shape_.sequence_length;
+Span StepRunner::all_tokens_of(int micro_batch) const {
+  const int64_t first = micro_batch * shape_.micro_batch,
+                end = std::min(first + shape_.micro_batch, samples_);
+  return {first * shape_.sequence_length, end * shape_.sequence_length};
 }
 
 // Moves the labels and weights of the counted tokens to the front of a staged micro-batch. Returns
 // how many the head is to score, which is rounded up so that its matmuls have few shapes.
 int64_t StepRunner::keep_counted_tokens(int micro_batch) const {
   constexpr int64_t kMultiple = 32;
-  const int64_t size = tokens_in(micro_batch);
-  const auto own = [&](Tensor all) {
-    return all.slice(micro_batch * shape_.micro_batch * shape_.sequence_length, size);
-  };
+  const int64_t size = tokens_of(micro_batch).size();
+  // The context ranks gather the losses of DPO's answers, token for token.
+  if (pairs_ && model_.mesh().layout().context > 1) return size;
+  const auto own = [&](Tensor all) { return all.slice(tokens_of(micro_batch).first, size); };
   const auto weights = own(staged_.weights).host<float>();
   const auto labels = own(staged_.labels).host<int32_t>();
   const auto tokens = own(staged_.scored_tokens).host<int32_t>();
@@ -148,23 +150,24 @@ int64_t StepRunner::keep_counted_tokens(int micro_batch) const {
 
 Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena& arena,
                              bool upload) const {
-  const int64_t length = shape_.sequence_length, sample = micro_batch * shape_.micro_batch;
-  const int64_t count = tokens_in(micro_batch);
+  const Span all = all_tokens_of(micro_batch), own = tokens_of(micro_batch);
+  const int64_t count = own.size();
   const StepDropout drawn = dropout ? *dropout : StepDropout();
   // Allocates each tensor at its full size, so that the memory plan holds for any data. The result
   // is absent if `used` is 0.
-  const auto take = [&](Tensor staged, int64_t used) {
-    const Tensor tensor = arena.take(staged.type(), count).slice(0, used);
+  const auto take_of = [&](Span tokens, Tensor staged, int64_t used) {
+    const Tensor tensor = arena.take(staged.type(), tokens.size()).slice(0, used);
     if (used == 0) return Tensor();
-    if (upload) workspace_.queue().run(op::Copy{staged.slice(sample * length, used), tensor});
+    if (upload) workspace_.queue().run(op::Copy{staged.slice(tokens.first, used), tensor});
     return tensor;
   };
+  const auto take = [&](Tensor staged, int64_t used) { return take_of(own, staged, used); };
   const int64_t scored = scored_.empty() ? count : scored_[micro_batch];
-  return {.sequence_length = length,
+  return {.sequence_length = shape_.sequence_length,
           .tokens = take(staged_.tokens, count),
           .positions = take(staged_.positions, count),
-          .first_key = take(staged_.first_key, packed_ ? count : 0),
-          .host_first_key = packed_ ? staged_.first_key.slice(sample * length, count) : Tensor(),
+          .first_key = take_of(all, staged_.first_key, packed_ ? all.size() : 0),
+          .host_first_key = packed_ ? staged_.first_key.slice(all.first, all.size()) : Tensor(),
           .scored_tokens = take(staged_.scored_tokens, scored < count ? scored : 0),
           .scored_rows = take(staged_.scored_rows, scored < count ? count : 0),
           .labels = take(staged_.labels, scored),
@@ -181,7 +184,7 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .training = dropout != nullptr,
           .seed = drawn.seed,
           .step = dropout ? device_.step : Tensor(),
-          .first_token = (first_sample_ + sample) * length,
+          .first_token = first_sample_ * shape_.sequence_length + own.first,
           .delayed = dropout ? amax_history_.for_step() : DelayedAmax(),
           .router_losses = shape_.router_losses.value_or(RouterLosses()),
           .router_sums = router_sums(device_)};
@@ -203,7 +206,7 @@ bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
                               .micro_batches = int(ceil_div(samples_, shape_.micro_batch)),
                               .backward = backward,
                               .recomputed = shape_.recomputed,
-                              .tokens = [this](int index) { return tokens_in(index); },
+                              .tokens = [this](int index) { return tokens_of(index).size(); },
                               .batch = std::bind_front(&StepRunner::take_batch, this, dropout),
                               .loss = device_.sums.slice(0, 1),
                               .accuracy = device_.sums.slice(1, 1)};
@@ -235,6 +238,7 @@ bool StepRunner::queue_gradients(const StepDropout& dropout) { return run(&dropo
 void StepRunner::queue_update(const Update& update) {
   amax_history_.queue_update();
   shards_.queue_update(update, device_.loss_scale, device_.norm);
+  has_updated_ = true;
 }
 
 StepResult StepRunner::finish() {
@@ -247,6 +251,8 @@ StepResult StepRunner::finish() {
   if (pairs_) pairs_->end(model_.mesh(), queue);
   queue.wait();
   const double norm = host_.norm.host<float>()[0];
+  if (std::exchange(has_updated_, false) && std::isfinite(norm))
+    choice_bias_.update(router_sums(host_));
   if (pairs_) return {pairs_->loss(), counted_, norm, std::nullopt, pairs_->metrics()};
   return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1],
           has_run_backward_ ? router_metrics(model_.spec(), router_sums(host_)) : Metrics()};
@@ -258,12 +264,13 @@ void StepRunner::each_sample_loss(const std::function<void(int64_t, double, doub
   const int64_t length = shape_.sequence_length;
   std::vector<std::pair<double, double>> sums(samples_);
   for (int i = 0; i < std::ssize(scored_); ++i) {
-    const int64_t first = i * shape_.micro_batch * length;
+    const int64_t first = tokens_of(i).first;
     for (int64_t row = first; row < first + scored_[i]; ++row) {
       const float weight = staged_.weights.host<float>()[row];
       if (weight == 0) continue;
-      const int64_t token =
-          scored_[i] < tokens_in(i) ? first + staged_.scored_tokens.host<int32_t>()[row] : row;
+      const int64_t token = scored_[i] < tokens_of(i).size()
+                                ? first + staged_.scored_tokens.host<int32_t>()[row]
+                                : row;
       sums[token / length].first += losses_.host<float>()[row];
       sums[token / length].second += weight;
     }

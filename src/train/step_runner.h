@@ -7,6 +7,7 @@
 #include "comm/consensus.h"
 #include "data/dataset.h"
 #include "train/amax_history.h"
+#include "train/choice_bias.h"
 #include "train/objective/step_pairs.h"
 #include "train/pipeline/executor.h"
 
@@ -73,7 +74,7 @@ class StepRunner {
 
   StepResult finish();
   // After queue_loss(true) and finish(): gives the summed loss and the counted tokens of each
-  // sample, by its index in the batch. Each sample is visited on only one rank.
+  // sample, by its index in the batch. Each token is counted on only one rank.
   void each_sample_loss(
       const std::function<void(int64_t, double loss, double tokens)>& visit) const;
   // Waits for the all-gather of the updated weights, which may still be running after finish().
@@ -92,7 +93,11 @@ class StepRunner {
   RouterSums router_sums(const Scalars& scalars) const;
   int64_t own_samples(int64_t global_batch) const;
   const Schedule& schedule(int64_t samples, bool backward);
-  int64_t tokens_in(int micro_batch) const;
+  // A micro-batch's range of the staged tokens, and this context rank's part of that.
+  Span all_tokens_of(int micro_batch) const;
+  Span tokens_of(int micro_batch) const {
+    return all_tokens_of(micro_batch).part(model_.mesh().place().context);
+  }
   int64_t keep_counted_tokens(int micro_batch) const;
   // If `dropout` is null, these two run a forward pass only.
   Batch take_batch(const StepDropout* dropout, int micro_batch, Arena& arena, bool upload) const;
@@ -103,6 +108,7 @@ class StepRunner {
   StepShape shape_;
   ShardedState shards_;
   AmaxHistory amax_history_;
+  ChoiceBias choice_bias_;
   Consensus consensus_;
   std::map<std::pair<int64_t, bool>, Schedule> schedules_;
 
@@ -113,7 +119,7 @@ class StepRunner {
   // The number of loaded samples, and the index of the first in the global batch.
   int64_t samples_, first_sample_ = 0;
   double counted_ = 0;
-  bool has_run_backward_ = false;
+  bool has_run_backward_ = false, has_updated_ = false;
   // How many tokens the head scores in each micro-batch. A dry run scores all.
   std::vector<int64_t> scored_;
   bool packed_ = shape_.packed;  // Whether attention is given each token's first key.

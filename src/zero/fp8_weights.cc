@@ -72,7 +72,7 @@ void queue_fp8_weights(const ParamStore& params, const Mesh& mesh) {
   // Each rank leaves zeros where it has no part, so the maximum also spreads the scales.
   const auto agree_on = [&](Tensor values) {
     if (params.sharded(Role::kMaster))
-      mesh.data().run(collective::AllReduce{values, /*maximum=*/true}, queue);
+      mesh.replicas().run(collective::AllReduce{values, /*maximum=*/true}, queue);
   };
 
   queue.run(op::Fill{amax});

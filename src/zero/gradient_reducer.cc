@@ -60,10 +60,11 @@ void GradientReducer::end(int unit, bool last) {
   Staging& staging = staging_of(unit);
   if (!staging.open || staging.unit != unit || !(windowed_ || last)) return;
   staging.open = false;
-  for (const Bucket& bucket : trained_buckets(unit)) {  // A group's collectives end in order.
-    staging.traffic = params_.sharded(Role::kGradient)
-                          ? mesh_.data().start(collective::ReduceScatter{bucket.gradients}, queue_)
-                          : mesh_.data().start(collective::AllReduce{bucket.gradients}, queue_);
+  for (const Bucket& bucket : trained_buckets(unit)) {
+    const Collective sum = params_.sharded(Role::kGradient)
+                               ? Collective(collective::ReduceScatter{bucket.gradients})
+                               : collective::AllReduce{bucket.gradients};
+    staging.traffic.add(mesh_.replicas(bucket.layout->of_experts).start(sum, queue_));
   }
   if (!offloaded_) return;
   Queue& via = params_.workspace().copy_queue(Memory::kHost);
@@ -147,8 +148,8 @@ bool GradientReducer::sum_across_the_model(const Bucket& bucket, const LocalShar
   const int unit = bucket.layout->unit;
   if (table.units().back().tied_to == unit) sum_over(mesh_.ends(), gradient.values);
 
-  if (!table.runs(unit) || (place.data.index > 0 && !params_.sharded(Role::kGradient)))
-    return changed;
+  const bool is_first = table.replica_of(*bucket.layout).index == 0;
+  if (!table.runs(unit) || !(is_first || params_.sharded(Role::kGradient))) return changed;
   const auto count = [&](Span span) {
     if (const Span part = span.within(gradient.span()); !part.empty())
       queue_.run(op::Sum{gradient.at(part), squares, /*squares=*/true});

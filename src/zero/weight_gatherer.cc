@@ -4,17 +4,18 @@ namespace megalith {
 
 WeightGatherer::WeightGatherer(const ParamStore& params, const Mesh& mesh)
     : params_(params),
-      data_(mesh.data()),
+      mesh_(mesh),
       queue_(params.workspace().queue()),
       windowed_(params.windowed(Role::kWeight)),
       stagings_(windowed_ ? ParamStore::kWindows : params.table().units().size()) {}
 
-// Copies this rank's shard, and then all-gathers the other shards if `gathered` is given.
-AsyncWork WeightGatherer::send(ConstTensor from, Tensor to, Tensor gathered) {
+// Copies this rank's shard, and then all-gathers the bucket's other shards if it `gathers`.
+AsyncWork WeightGatherer::send(ConstTensor from, Tensor to, const Bucket& bucket, bool gathers) {
   Queue& via = from.memory() == to.memory() ? queue_ : params_.workspace().copy_queue(to.memory());
   via.run(op::Copy{from, to});
-  return gathered && data_.size() > 1 ? data_.start(collective::AllGather{gathered}, via)
-                                      : copies_of(via);
+  Group& replicas = replicas_of(bucket);
+  return gathers && replicas.size() > 1 ? replicas.start(collective::AllGather{bucket.weights}, via)
+                                        : copies_of(via);
 }
 
 void WeightGatherer::prefetch(int unit) {
@@ -24,8 +25,8 @@ void WeightGatherer::prefetch(int unit) {
   staging.arrival.join(queue_);
   staging.unit = unit;
   for (const Bucket& bucket : params_.buckets_of(unit)) {
-    staging.arrival =
-        send(bucket[Role::kWeight].values, bucket.weights.part(data_.place()), bucket.weights);
+    const Tensor own = bucket.weights.part(replicas_of(bucket).place());
+    staging.arrival.add(send(bucket[Role::kWeight].values, own, bucket, /*gathers=*/true));
   }
 }
 
@@ -37,13 +38,13 @@ void WeightGatherer::acquire(int unit) {
 
 void WeightGatherer::publish(const Bucket& bucket) {
   const Tensor weight = bucket[Role::kWeight].at(bucket[Role::kMaster].span());
-  const Tensor gathered = params_.sharded(Role::kMaster) && !windowed_ ? bucket.weights : Tensor();
+  const bool gathers = params_.sharded(Role::kMaster) && !windowed_;
   Staging& staging = staging_of(bucket.layout->unit);
   staging.unit = -1;
   if (weight.memory() != bucket.updated_weights.memory()) {
-    staging.arrival = send(bucket.updated_weights, weight, gathered);
-  } else if (gathered && data_.size() > 1) {
-    staging.arrival = data_.start(collective::AllGather{gathered}, queue_);
+    staging.arrival.add(send(bucket.updated_weights, weight, bucket, gathers));
+  } else if (gathers) {
+    staging.arrival.add(replicas_of(bucket).start(collective::AllGather{bucket.weights}, queue_));
   }
 }
 

@@ -34,10 +34,13 @@ class WeightGatherer {
     AsyncWork arrival;
   };
   Staging& staging_of(int unit) { return stagings_[windowed_ ? params_.window_of(unit) : unit]; }
-  AsyncWork send(ConstTensor from, Tensor to, Tensor gathered);
+  Group& replicas_of(const Bucket& bucket) const {
+    return mesh_.replicas(bucket.layout->of_experts);
+  }
+  AsyncWork send(ConstTensor from, Tensor to, const Bucket& bucket, bool gathers);
 
   const ParamStore& params_;
-  Group& data_;
+  const Mesh& mesh_;
   Queue& queue_;
   bool windowed_;
   std::vector<Staging> stagings_;

@@ -57,21 +57,30 @@ TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
     Heads heads;
     int64_t window = 0;
     bool tells_the_host = false;  // Which lets a GPU use cuDNN.
+    bool has_sinks = false;
   };
-  for (const auto& [heads, window, tells_the_host] :
+  for (const auto& [heads, window, tells_the_host, has_sinks] :
        {Case{{4, 2, 13}}, Case{{2, 1, 72}, 41}, Case{{1, 1, 64}}, Case{{1, 1, 256}},
-        Case{{1, 1, 512}, 70}, Case{{4, 2, 64}, 0, true}, Case{{2, 2, 16}, 41, true}}) {
+        Case{{1, 1, 512}, 70}, Case{{4, 2, 64}, 0, true}, Case{{2, 2, 16}, 41, true},
+        Case{{4, 2, 8}, 0, false, true}}) {
     const std::vector<int32_t> table = shuffled_table(heads);
     const PagedCache cache{blank({std::ssize(table) * 2 * PagedCache::kPage, heads.size}),
                            put_ids(table).as(kI32, {kSlots * kPages, 2 * heads.kv}), kPages,
                            heads.kv};
     const op::Attention whole{.heads = heads,
                               .attention_mask = {.sequence_length = kLength, .window = window}};
+    const Operand sinks = has_sinks ? random(heads.query, 3) : Operand();
     std::vector<Matrix> inputs, outputs;
     for (int slot = 0; slot < kSlots; ++slot) {
       inputs.push_back(random({kLength, heads.qkv_width()}));
-      outputs.push_back(
-          attention(whole, inputs[slot], {}, Matrix(Shape(kLength, heads.query_width()))).out);
+      AttentionResult all =
+          attention(whole, inputs[slot], {}, Matrix(Shape(kLength, heads.query_width())));
+      for (int64_t i = 0; has_sinks && i < all.out.shape.size(); ++i) {
+        const int64_t head = i / heads.size % heads.query;
+        all.out.values[i] /=
+            1 + std::exp(sinks(head) - all.log_sums(head, i / heads.query_width()));
+      }
+      outputs.push_back(all.out);
     }
     int32_t fed[kSlots] = {};
     for (const auto& counts : kPasses) {
@@ -80,8 +89,15 @@ TEST_P(Conformance, CachedAttentionInPiecesEqualsTheWhole) {
       TokenSlots token_slots{put_ids(rows.slots), put_ids(rows.indices)};
       if (tells_the_host)
         token_slots.host_slots = ConstTensor::on_host(rows.slots.data(), kI32, out.rows());
-      run(op::CachedAttention{
-          heads, window, token_slots, {}, put(rows.of(inputs)).tensor, cache, out});
+      run(op::CachedAttention{heads,
+                              window,
+                              token_slots,
+                              {},
+                              put(rows.of(inputs)).tensor,
+                              cache,
+                              out,
+                              0,
+                              sinks.tensor});
       // cuDNN's tensor cores round the probabilities, as they do in training.
       const bool rounds = tells_the_host && backend_->is_gpu();
       EXPECT_TRUE(near(out, rows.of(outputs), 2e-6 + (rounds ? rounding(type()) : 0)))

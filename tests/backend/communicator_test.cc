@@ -143,6 +143,16 @@ TEST_P(Nccl, PassesRoundARingAndDownALine) {
   });
 }
 
+TEST_P(Nccl, SendsEachRankItsOwnPart) {
+  on_connected(GetParam(), [](Peer& peer) {
+    const int64_t size = int64_t{11} * peer.place.count;
+    const Tensor out = peer.own_values(kBF16, size), in = peer.own_values(kBF16, size);
+    peer.run(AllToAll{out, in});
+    peer.expect(in,
+                [&](int64_t i) { return brought(int(i / 11), peer.place.first(size) + i % 11); });
+  });
+}
+
 TEST_P(Nccl, TwoCommunicatorsOverlapWhileAnotherThreadWatches) {
   const std::string id = GetParam().open({})->new_communicator_id();
   on_connected(GetParam(), [&](Peer& peer) {

@@ -223,6 +223,54 @@ TEST_P(Fp8Conformance, MatMul) {
   }
 }
 
+TEST_P(Fp8Conformance, GroupedMatMulCastsEachExpertApart) {
+  using Form = op::GroupedMatMul::Form;
+  using reference::product, reference::transposed;
+  const double slack = std::get<Subject>(GetParam()).name == "gpu" ? 4e-3 : 2e-6;
+  const auto rows_of = [](const Matrix& m, int64_t first, int64_t count) {
+    return transposed(reference::columns_of(transposed(m), first, count));
+  };
+  for (const bool by_blocks : {false, true}) {
+    try {
+      backend_->require_fp8(by_blocks ? kBlock : kTensor);
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+    const int64_t size = by_blocks ? 128 : 16;  // Of each side of each expert's matrices.
+    op::SortByExpert order{put_ids({1, 0}).as(kI32, {2, 1}),
+                           blank_ids(3),
+                           blank_ids({2, 1}),
+                           blank_ids(2 * size),
+                           {},
+                           size};
+    run(order);
+    const Operand a = random({2 * size, size}), b = random(a.shape, 1 / std::sqrt(size));
+    for (const Form form : {Form::kOutput, Form::kInputGradient, Form::kWeightGradient}) {
+      const bool sums_rows = form == Form::kWeightGradient;
+      const DType a_type = form == Form::kOutput ? kE4M3 : kE5M2;
+      op::GroupedMatMul matmul{order,
+                               form,
+                               a.tensor,
+                               b.tensor,
+                               put(Matrix(a.shape), sums_rows ? kF32 : type()).tensor,
+                               {{a_type, by_blocks}}};
+      matmul.fp8->casts = blank(matmul.cast_bytes() / 4, kF32).as(kU8, matmul.cast_bytes());
+      run(matmul);
+      for (const int expert : {0, 1}) {
+        const Matrix left = rows_of(a, expert * size, size),
+                     right = rows_of(b, expert * size, size);
+        const Matrix want = product(
+            through_fp8(sums_rows ? transposed(left) : left, a_type, by_blocks ? kVector : kTensor),
+            transposed(through_fp8(form == Form::kOutput ? right : transposed(right), kE4M3,
+                                   !by_blocks  ? kTensor
+                                   : sums_rows ? kVector
+                                               : kBlock)));
+        EXPECT_TRUE(near(matmul.c.part({expert, 2}), want, slack));
+      }
+    }
+  }
+}
+
 TEST_P(Fp8Conformance, UpdateAmax) {
   Matrix history(Shape(3, 4)), seen(4);
   history.values = {1, 1, 1, 0, 5, 5, 5, 0, 9, 9, 9, 0};

@@ -131,6 +131,12 @@ TEST_P(Groups, WorkThroughTensorsLargerThanTheirBuffers) {
     const Tensor values = rig.put(mine), whole = rig.put(mine), in = rig.put(mine);
     rig.group->run(SendRecv{values, (rank + 1) % 3, in, (rank + 2) % 3}, *rig.queue);
     EXPECT_EQ(rig.get(in) == first, rank == 1);
+    rig.group->run(AllToAll{values, in}, *rig.queue);
+    for (int from = 0; from < 3; ++from) {
+      const Floats theirs = numbers_of(from, 3 * kEach);
+      EXPECT_TRUE(std::ranges::equal(rig.get(in.part({from, 3})),
+                                     std::span(theirs).subspan(rank * kEach, kEach)));
+    }
     rig.group->run(AllReduce{values}, *rig.queue);
     rig.group->run(ReduceScatter{whole}, *rig.queue);
     rig.group->run(AllGather{whole}, *rig.queue);

@@ -47,9 +47,20 @@ Json routes_of(const Json& request, const Json& wanted) {
       bytes = std::max(bytes, route.bytes);
     }
   };
-  for (const Op& op : dry.noted()) std::visit(note, op);
+  const auto grouped =
+      cuda::open_grouped_gemms_without_device(request.at("sm"), request.at("properties").dump());
+  std::set<std::string> on_device;  // The experts' matmuls for which the host need not wait.
+  for (const Op& op : dry.noted()) {
+    std::visit(note, op);
+    const auto* matmul = std::get_if<op::GroupedMatMul>(&op);
+    const auto graph = matmul ? cuda::describe_grouped(*matmul) : std::nullopt;
+    if (graph && !grouped->plan(*graph).refusal &&
+        grouped->plan(*graph).workspace_bytes <= kGemmWorkspaceBytes)
+      on_device.insert(graph->transposes_weights ? "output" : "input gradient");
+  }
   return {{"cudnn", router.cudnn().gpu().cudnn},
           {"routes", routes},
+          {"grouped", on_device},
           {"bytes", bytes},
           {"why_unrepeatable", router.why_unrepeatable()}};
 }

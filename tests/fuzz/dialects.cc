@@ -1,3 +1,4 @@
+#include "config/flags/experts.h"
 #include "fuzz/targets.h"
 #include "train/job/job.h"
 
@@ -15,6 +16,11 @@ void dialects(std::string_view input) {
   }
   DryWorld world({0, 2});
   const Job job(given, world, Job::Purpose::kPrint);
+}
+
+void expert_layers(std::string_view input) {
+  constexpr int64_t kLayers = 6;
+  MEGALITH_CHECK(std::ssize(parse_expert_layers(input, kLayers)) == kLayers);
 }
 
 }  // namespace megalith::fuzz

@@ -18,6 +18,7 @@ void token_files(std::string_view input);
 void tokenizer(std::string_view input);
 void chat_template(std::string_view input);
 void dialects(std::string_view input);
+void expert_layers(std::string_view input);
 void examples(std::string_view input);
 void cached_examples(std::string_view input);
 void columns(std::string_view input);
@@ -64,6 +65,7 @@ inline constexpr Target kTargets[] = {{"pickle", pickle},
                                       {"gguf", gguf},
                                       {"curves", curves},
                                       {"jobs", job_file},
+                                      {"experts", expert_layers},
                                       {"questions", questions}};
 
 // False if the input was refused.

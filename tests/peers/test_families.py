@@ -190,7 +190,7 @@ def test_a_text_tower_trains_and_the_rest_is_written_back(megalith, kind):
     assert_same_loss(megalith, "fresh", open_model(latest(megalith.folder / "fresh")))
 
 
-# Of the text model, as transformers counts it. None: its mixture of experts is refused.
+# Of the text model, as transformers counts it.
 PUBLISHED = {
     "gemma2_2b": 2_614_341_888,
     "gemma3_1b_it": 999_885_952,
@@ -200,11 +200,12 @@ PUBLISHED = {
     "ministral3_3b_2512": 3_429_006_336,
     "Qwen3.5-27B": 26_895_998_464,
     "Qwen3-VL-2B-Instruct": 1_720_574_976,
-    "gemma-4-26B-A4B": None,
+    "gemma-4-26B-A4B": 25_233_141_760,
     "Qwen3.5-35B-A3B": 34_660_610_688,
     "Qwen3-30B-A3B": 30_532_122_624,
     "Mixtral-8x7B-v0.1": 46_702_792_704,
-    "DeepSeek-V3": None,
+    "DeepSeek-V3": 671_026_404_352,
+    "gpt-oss-20b": 20_914_757_184,
 }
 
 
@@ -212,9 +213,6 @@ PUBLISHED = {
 def test_published_configs_plan_with_their_parameter_counts(megalith, real_data, name):
     file = real_data / "models" / f"{name}.json"
     words = ["plan", "--model-config", file, "--seq-length", 2048]
-    if PUBLISHED[name] is None:
-        assert "mixture of experts" in megalith.error(*words)
-        return
     assert megalith.json(*words)["parameters"] == PUBLISHED[name]
     config = json.loads(file.read_text())
     text = config.get("text_config", config)

@@ -81,7 +81,7 @@ FAMILIES = {
 }
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
 MIXTURES = {
     "mixtral": COMMON | EXPERTS | {"model_type": "mixtral"},
     "qwen3_moe": COMMON | QWEN_EXPERTS | {"model_type": "qwen3_moe", "decoder_sparse_step": 2},
@@ -89,5 +89,25 @@ MIXTURES = {
     | QWEN_EXPERTS
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 20},
     "granite_moe": FAMILIES["granite"] | EXPERTS | {"model_type": "granitemoe"},
+    "gemma4_moe": FAMILIES["gemma4"]
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12},
+    "gpt_oss": WINDOWED | EXPERTS | {"model_type": "gpt_oss", "head_dim": 10, "swiglu_limit": 1.0},
+    "deepseek_v3": COMMON
+    | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "q_lora_rank": 10,
+        "kv_lora_rank": 9,
+        "qk_nope_head_dim": 6,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 8,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 12,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
 }
 FAMILIES |= MIXTURES

@@ -36,6 +36,7 @@ class LateGroup final : public Group {
   Touched touched(const collective::AllReduce& c) const { return {{c.values, true}}; }
   Touched touched(const collective::ReduceScatter& c) const { return {{c.whole, true}}; }
   Touched touched(const collective::SendRecv& c) const { return {{c.out, false}, {c.in, true}}; }
+  Touched touched(const collective::AllToAll& c) const { return {{c.out, false}, {c.in, true}}; }
   Touched touched(const collective::AllGather& c) const {
     Touched parts;
     for (int i = 0; i < size(); ++i) parts.emplace_back(c.whole.part({i, size()}), i != rank());

@@ -125,6 +125,11 @@ TEST_F(EmulatedGpu, TrainsExpertsAsTheCpuDoes) {
   EXPECT_NEAR(loss(flags), expected, 1e-5);
   EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), expected, 1e-5);
   EXPECT_NEAR(loss(flags + " --bf16"), cpu_loss(flags + " --bf16"), 2e-2);
+  EXPECT_TRUE(take_graphs().contains("grouped output"));
+  const std::string fp8 = flags +
+                          " --bf16 --fp8-format hybrid --seq-length 16 --train-iters 2 "
+                          "--moe-ffn-hidden-size 16 --moe-shared-expert-intermediate-size 16";
+  EXPECT_NEAR(loss(fp8), cpu_loss(fp8), 2e-2);
 }
 
 TEST_F(EmulatedGpu, LearnsFromRewardsAsTheCpuDoes) {

@@ -38,6 +38,7 @@ std::vector<Case> cases() {
                     recompute = " --recompute-granularity full";
   // The strict back end pays for every page at every collective, and tensor ranks make many.
   const std::string brief = " --num-layers 2 --global-batch-size 2", qwen = kQwen;
+  const std::string experts = " --disable-bias-linear --num-experts 8 --moe-aux-loss-coeff 0.1";
   return {{"data", 2, "", ""},
           {"zero1_offloaded", 3, "", "--zero-stage 1 --offload-optimizer"},
           {"zero2", 2, kQwen, "--zero-stage 2" + recompute},
@@ -51,7 +52,12 @@ std::vector<Case> cases() {
           {"three_stages", 3, "", "--pipeline-model-parallel-size 3" + recompute},
           {"interleaved_zero3", 4, "", interleaved + " --zero-stage 3 --offload-param"},
           {"all_three", 8, qwen + brief + " --global-batch-size 8",
-           tensor + pipeline + " --sequence-parallel --zero-stage 1"}};
+           tensor + pipeline + " --sequence-parallel --zero-stage 1"},
+          {"context", 2, brief, "--context-parallel-size 2 --zero-stage 2"},
+          {"experts_in_turns", 4, experts + brief,
+           "--context-parallel-size 2 --micro-batch-size 1 --expert-model-parallel-size 4"},
+          {"experts_zero3", 4, experts + brief + " --global-batch-size 8",
+           "--expert-model-parallel-size 2 --zero-stage 3"}};
 }
 
 class Layouts : public testing::TestWithParam<std::tuple<std::string, Case>> {
@@ -83,7 +89,8 @@ TEST_P(Layouts, MatchOneRankAndTheirPlan) {
   train(Job(settings("one", spread.model)), *make_cpu_backend({}));
   run_ranks(spread.ranks, [&, late = harshness == "late", &spread = spread](World& real) {
     LateWorld late_world(real);
-    const Job job(settings("many", spread.model + " " + spread.layout), late ? late_world : real);
+    Job job(settings("many", spread.model + " " + spread.layout), late ? late_world : real);
+    job.recipe.layout.expert_bytes = 4000;  // So that four expert ranks' tokens take two turns.
     const Outcome outcome =
         train(job, *(late ? make_cpu_backend({}) : make_test_backend("strict")));
     EXPECT_TRUE(outcome.planned == outcome.used) << "rank " << real.rank();

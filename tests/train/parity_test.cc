@@ -71,7 +71,7 @@ class Parity : public testing::TestWithParam<std::tuple<std::string, std::string
     const TensorFiles golden(folder_ / (kind + ".safetensors"));
     const auto ours = rig_.as_saved(checkpoint_.config().in_weights(), role);
     const auto is_trained = [](const auto& entry) {
-      return !entry.first.ends_with("layer_scalar");
+      return !entry.first.ends_with("layer_scalar") && !entry.first.ends_with("correction_bias");
     };
     ASSERT_EQ(std::ssize(ours), std::ranges::count_if(golden.tensors(), is_trained));
     for (const auto& [name, bytes] : ours) {
@@ -170,7 +170,8 @@ INSTANTIATE_TEST_SUITE_P(
         testing::Values("gpt2", "neox_parallel", "neox_sequential", "llama3", "llama_biased",
                         "mistral", "qwen2", "qwen3", "smollm3", "gemma2", "gemma3", "gemma4",
                         "gemma4_small", "phi3", "granite", "olmo2", "olmo3", "ministral3",
-                        "qwen3_5", "mixtral", "qwen3_moe", "qwen3_5_moe", "granite_moe"),
+                        "qwen3_5", "mixtral", "qwen3_moe", "qwen3_5_moe", "granite_moe",
+                        "gemma4_moe", "gpt_oss", "deepseek_v3", "moonlight"),
         testing::Values(std::string("cpu"), std::string("strict"), std::string("emulated_gpu"))),
     [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 

@@ -1,6 +1,5 @@
 // Operations that fill, move or add rows.
 #include "backend/cpu/kernels.h"
-#include "backend/routing.h"
 
 #define HWY_TARGET_INCLUDE "backend/cpu/movement.cc"
 #include <hwy/foreach_target.h>
@@ -84,39 +83,6 @@ void scatter_add(const op::ScatterAdd& op, KernelContext& context) {
 }
 
 template <typename Values>
-void scale_rows_on(const op::ScaleRows& op, KernelContext& context) {
-  context.for_each_row(op.x.rows(), op.x.columns(), [&](int64_t choice) HWY_ATTR {
-    const int64_t row = routing::row_of_choice(op.rows, choice);
-    const Values x(op.x, row), out(op.out, row);
-    const Vec weight = splat(op.weights.data<float>()[choice]);
-    for (const Part p : Parts{op.x.columns()}) out.set(p, weight * x[p]);
-  });
-}
-MEGALITH_CHOOSE_ROWS(op::ScaleRows, scale_rows, out)
-
-void dot_rows(const op::DotRows& op, KernelContext& context) {
-  context.for_each_row(op.a.rows(), op.a.columns(), [&](int64_t choice) HWY_ATTR {
-    const int64_t row = routing::row_of_choice(op.rows, choice);
-    op.sums.data<float>()[choice] = dot(Row(op.a, row), Row(op.b, row), op.a.columns());
-  });
-}
-
-template <typename Values>
-void sum_rows_on(const op::SumRows& op, KernelContext& context) {
-  const int64_t k = op.rows.columns();
-  context.for_each_row(op.out.rows(), k * op.out.columns(), [&](int64_t t) HWY_ATTR {
-    const int32_t* rows = op.rows.data<int32_t>() + t * k;
-    const Values out(op.out, t);
-    for (const Part p : Parts{op.out.columns()}) {
-      Vec sum = op.accumulate ? out[p] : splat(0);
-      for (int64_t j = 0; j < k; ++j) sum = sum + Values(op.x, rows[j])[p];
-      out.set(p, sum);
-    }
-  });
-}
-MEGALITH_CHOOSE_ROWS(op::SumRows, sum_rows, out)
-
-template <typename Values>
 void dropout_add_on(const op::DropoutAdd& op, KernelContext& context) {
   context.for_each_row(op.out.rows(), op.out.columns(),
                        [&](int64_t row) HWY_ATTR { dropout_add_row<Values>(op, row); });
@@ -135,9 +101,6 @@ MEGALITH_DISPATCH(op::Fill, fill)
 MEGALITH_DISPATCH(op::FillNormal, fill_normal)
 MEGALITH_DISPATCH(op::Embedding, gather)
 MEGALITH_DISPATCH(op::ScatterAdd, scatter_add)
-MEGALITH_DISPATCH(op::ScaleRows, scale_rows)
-MEGALITH_DISPATCH(op::DotRows, dot_rows)
-MEGALITH_DISPATCH(op::SumRows, sum_rows)
 MEGALITH_DISPATCH(op::DropoutAdd, dropout_add)
 }  // namespace megalith::cpu
 #endif

@@ -1,6 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/experts/grouped.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/nccl_communicator.h"
 #include "backend/gpu_models.h"
@@ -12,7 +13,9 @@ namespace {
 class CudaQueue final : public Queue {
  public:
   CudaQueue(int gpu, std::shared_ptr<AttentionRouter> router)
-      : stream_(gpu), router_(std::move(router)) {}
+      : stream_(gpu),
+        router_(std::move(router)),
+        grouped_(open_grouped_gemms(router_->cudnn().gpu().sm)) {}
   ~CudaQueue() override { cudaSetDevice(stream_.gpu()); }  // For the libraries' handles.
 
   std::shared_ptr<Event> record() override { return stream_.record(); }
@@ -35,7 +38,7 @@ class CudaQueue final : public Queue {
     std::visit([this](const auto& o) { route(o); }, op);
   }
   void route(const op::MatMul& op) { multiply(op, *cublaslt_, stream_); }
-  void route(const op::GroupedMatMul& op) { multiply(op, *cublaslt_, stream_); }
+  void route(const op::GroupedMatMul& op) { multiply(op, *grouped_, *cublaslt_, stream_); }
   void route(const op::Attention& op) { attend(op); }
   void route(const op::AttentionBackward& op) { attend(op); }
   void route(const op::CachedAttention& op) {
@@ -60,6 +63,7 @@ class CudaQueue final : public Queue {
   Stream stream_;
   std::unique_ptr<GemmLibrary> cublaslt_ = open_cublaslt();
   std::shared_ptr<AttentionRouter> router_;
+  std::unique_ptr<GroupedGemmLibrary> grouped_;
 };
 
 std::string dotted(int cuda_version) {

@@ -106,19 +106,4 @@ void multiply(const op::MatMul& op, GemmLibrary& library, Stream& stream) {
   if (op.bias_gradient) execute(*op.bias_gradient, stream);
 }
 
-void multiply(const op::GroupedMatMul& op, GemmLibrary& library, Stream& stream) {
-  if (stream.preparing) {  // The largest matmul, and one of the smallest and least aligned.
-    multiply(op.of(0, 0, op.a.rows()), library, stream);
-    return multiply(op.of(op.experts() - 1, op.a.rows() - 1, 1), library, stream);
-  }
-  std::vector<int32_t> offsets(op.offsets.size());
-  execute(op::Copy{op.offsets, Tensor::on_host(offsets.data(), DType::kI32, op.offsets.shape())},
-          stream);
-  stream.record()->wait();
-  for (int64_t expert = 0; expert < op.experts(); ++expert) {
-    if (const int64_t count = offsets[expert + 1] - offsets[expert]; count > 0)
-      multiply(op.of(expert, offsets[expert], count), library, stream);
-  }
-}
-
 }  // namespace megalith::cuda

@@ -69,7 +69,5 @@ std::unique_ptr<GemmLibrary> open_cublaslt();
 // Runs a matmul. Its epilogue is fused if cuBLASLt supports it, and otherwise runs as our own
 // kernel.
 void multiply(const op::MatMul& op, GemmLibrary& library, Stream& stream);
-// Runs a matmul for each expert. cuBLASLt takes its sizes from the host, so this waits for the GPU.
-void multiply(const op::GroupedMatMul& op, GemmLibrary& library, Stream& stream);
 
 }  // namespace megalith::cuda

@@ -160,6 +160,20 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  void start(const collective::AllToAll& c) {
+    const int64_t bytes = own_part(c.in).bytes();
+    call("starting an all-to-all", [&] {
+      nccl_.group_start();
+      for (Partition peer{0, group_rank_.count}; peer.index < peer.count; ++peer.index) {
+        nccl_.send(on_device(c.out.part(peer)), bytes, ncclUint8, peer.index, handle_,
+                   stream_.handle());
+        nccl_.receive(on_device(c.in.part(peer)), bytes, ncclUint8, peer.index, handle_,
+                      stream_.handle());
+      }
+      return nccl_.group_end();
+    });
+  }
+
   Tensor own_part(Tensor whole) const {
     MEGALITH_CHECK(whole.rows() % group_rank_.count == 0);
     return whole.part(group_rank_);

@@ -33,6 +33,8 @@ struct Attention {
   Tensor out;          // [tokens, query_width]
   Tensor log_sums;     // [sequences · query heads, sequence length] fp32: each log-sum-exp.
   float soft_cap = 0;  // If not 0, the scaled scores go through an op::SoftCap.
+  // If not 0, a promise that each head of the values and of d_out is zero from this channel on.
+  int64_t value_size = 0;
 
   static constexpr std::string_view kName = "Attention";
   Operands operands() const {
@@ -71,6 +73,67 @@ struct AttentionBackward {
   void check() const {
     forward.check();
     MEGALITH_CHECK(is_like(d_out, forward.out) && is_like(d_qkv, forward.qkv));
+  }
+};
+
+// Adds exp(sink) to the denominator of each head's softmax, as gpt-oss does, by correcting the
+// outputs of an Attention that has run. AttentionBackward is then right for the corrected ones.
+struct AttentionSinks {
+  Attention attention;
+  ConstTensor sinks;  // [query heads]
+
+  static constexpr std::string_view kName = "AttentionSinks";
+  Operands operands() const {
+    return {input(sinks), in_place(attention.out), in_place(attention.log_sums)};
+  }
+  void check() const {
+    attention.check();
+    MEGALITH_CHECK(has_form(sinks, attention.out.type(), attention.heads.query));
+  }
+};
+
+struct AttentionSinksBackward {
+  AttentionSinks forward;  // As it was run; its outputs are only read.
+  ConstTensor d_out;
+  Tensor d_sinks;  // [tokens, query heads] fp32: each token's term.
+
+  static constexpr std::string_view kName = "AttentionSinksBackward";
+  Operands operands() const {
+    return {input(forward.sinks), input(forward.attention.out), input(forward.attention.log_sums),
+            input(d_out), output(d_sinks)};
+  }
+  void check() const {
+    forward.check();
+    MEGALITH_CHECK(is_like(d_out, forward.attention.out));
+    MEGALITH_CHECK(has_form(d_sinks, DType::kF32, {d_out.rows(), forward.sinks.size()}));
+  }
+};
+
+// Makes ordinary heads from the parts of latent attention. Their rotary channels come first, in the
+// order that Rotary takes. Every key gets the one rotary part, and zeros follow each value.
+struct JoinLatentHeads {
+  LatentHead head;
+  float query_factor = 1;
+  Tensor queries;         // [tokens, heads · (plain + rotary)]
+  Tensor keys_values;     // [tokens, heads · (plain + value)]
+  Tensor rotary_key;      // [tokens, rotary]
+  Tensor qkv;             // [tokens, 3 · heads · (plain + rotary)]
+  bool backward = false;  // Makes the gradients of the parts from that of qkv.
+
+  constexpr int64_t heads() const { return queries.columns() / head.size(); }
+
+  static constexpr std::string_view kName = "JoinLatentHeads";
+  Operands operands() const {
+    if (backward) return {output(queries), output(keys_values), output(rotary_key), input(qkv)};
+    return {input(queries), input(keys_values), input(rotary_key), output(qkv)};
+  }
+  void check() const {
+    const int64_t tokens = qkv.rows();
+    MEGALITH_CHECK(holds_heads(qkv, {heads(), heads(), head.size()}) && head.value <= head.size());
+    MEGALITH_CHECK(has_form(queries, qkv.type(), {tokens, heads() * head.size()}));
+    MEGALITH_CHECK(
+        has_form(keys_values, qkv.type(), {tokens, heads() * (head.plain + head.value)}));
+    MEGALITH_CHECK(has_form(rotary_key, qkv.type(), {tokens, head.rotary}) && head.rotary % 2 == 0);
   }
 };
 

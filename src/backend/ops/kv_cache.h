@@ -90,6 +90,7 @@ struct CachedAttention {
   PagedCache cache;
   Tensor out;          // [tokens, query_width]
   float soft_cap = 0;  // As in Attention.
+  ConstTensor sinks;   // As in AttentionSinks. Optional.
 
   static constexpr std::string_view kName = "CachedAttention";
   Operands operands() const {
@@ -99,6 +100,7 @@ struct CachedAttention {
             cache_positions ? in_place(qkv) : input(qkv),
             input(cache.table).moving(0),
             scratch(cache.pool),
+            input(sinks),
             output(out)};
   }
   void check() const {
@@ -109,6 +111,7 @@ struct CachedAttention {
     MEGALITH_CHECK(has_form(pool, qkv.type(), {pool.rows(), heads.size}));
     MEGALITH_CHECK(has_form(table, DType::kI32, table.shape()) &&
                    first_head + heads.kv <= table.columns());
+    MEGALITH_CHECK(!sinks || has_form(sinks, qkv.type(), heads.query));
     MEGALITH_CHECK(max_pages > 0 && table.rows() % max_pages == 0);
     MEGALITH_CHECK(has_form(out, qkv.type(), {qkv.rows(), heads.query_width()}));
   }

@@ -33,8 +33,32 @@ struct Heads {
 struct Scoring {
   bool is_sigmoid = false;  // Otherwise the scores are a softmax over all the experts.
   bool normalises = true;   // The chosen scores are divided by their sum.
+  float factor = 1;         // It then multiplies them.
+  // If there are groups, the experts form that many equal runs. A token chooses among those of the
+  // `top_groups` groups whose best `group_best` scores have the largest sums.
+  int64_t groups = 0, top_groups = 0, group_best = 0;
+  static constexpr int64_t kMostGroups = 64;
 
   bool operator==(const Scoring&) const = default;
+};
+
+// gpt-oss's SwiGLU, if `limit` is not 0: g · sigmoid(alpha · g) · (u + 1), where g is the gate up
+// to the limit, and u is the other branch within ±limit.
+struct ClampedSwiglu {
+  float limit = 0, alpha = 1;
+
+  constexpr explicit operator bool() const { return limit > 0; }
+  bool operator==(const ClampedSwiglu&) const = default;
+};
+
+// The channels of a head of multi-head latent attention. Its queries and keys have a plain part and
+// then a rotary one, and its values are no wider than both.
+struct LatentHead {
+  int64_t plain = 0, rotary = 0, value = 0;
+  bool pairs_are_adjacent = true;  // Otherwise they are half the rotary part apart.
+
+  constexpr int64_t size() const { return plain + rotary; }
+  bool operator==(const LatentHead&) const = default;
 };
 
 // Dynamic Memory Compression (Nawrot et al., 2024), as its authors' code has it.

@@ -2,6 +2,7 @@
 
 #include "base/strings.h"
 #include "checkpoint/hf/bitsandbytes.h"
+#include "checkpoint/hf/quantized.h"
 #include "hub/symlinks.h"
 #include "io/whole_file.h"
 #include "model/config/family.h"
@@ -34,7 +35,8 @@ void find_other_maths(ConfigReader& keys) {
     }
   };
   forbid({"attention_chunk_size"}, "use a model without it");
-  if (keys.holds(kQuantization) && !is_four_bit(keys.use(kQuantization).at(kQuantization)))
+  if (keys.holds(kQuantization) && !is_four_bit(keys.use(kQuantization).at(kQuantization)) &&
+      !is_decoded_on_load(keys.use(kQuantization).at(kQuantization)))
     keys.unsupported(kQuantization, "load the original model, with --load-in-4bit if you like");
   forbid({"pruned_heads"}, "load the original model");
   // Only some families read these.
@@ -46,8 +48,8 @@ void find_other_maths(ConfigReader& keys) {
   };
   if (keys.flag("enable_moe_block", true))
     forbid_unused({"num_experts", "num_local_experts", "n_routed_experts"},
-                  "a mixture of experts must be Mixtral, Qwen3, Qwen3.5 or Granite");
-  forbid({"kv_lora_rank"}, "use a model with no latent attention");
+                  "this family has no mixture of experts");
+  forbid_unused({"kv_lora_rank"}, "this family has no latent attention");
   forbid_unused({"per_layer_config"}, "use a model without it");
 }
 
@@ -85,10 +87,14 @@ Json text_settings(const JsonObject& config) {
   if (tower) text.update(Json::parse(tower->defaults));
   const bool is_nested = (tower || !family) && config.has(kText);
   // For these keys null is a value, and for the others it leaves the default.
-  static const std::set<std::string> kNullable{
-      "attn_logit_softcapping", "eos_token_id", "final_logit_softcapping",
-      "num_key_value_heads",    "pad_token_id", "per_layer_config",
-      "sliding_window"};
+  static const std::set<std::string> kNullable{"attn_logit_softcapping",
+                                               "eos_token_id",
+                                               "final_logit_softcapping",
+                                               "num_key_value_heads",
+                                               "pad_token_id",
+                                               "per_layer_config",
+                                               "q_lora_rank",
+                                               "sliding_window"};
   for (const auto& [key, value] : (is_nested ? config.object(kText) : config).json().items()) {
     if (!value.is_null() || kNullable.contains(key)) text[key] = value;
   }
@@ -224,6 +230,7 @@ std::string saved_config_text(const ModelConfig& config, DType type) {
   }
   text["vocab_size"] = spec.vocab;
   if (spec.per_layer_size > 0) text["vocab_size_per_layer_input"] = spec.vocab;
+  if (text.contains("num_nextn_predict_layers")) text["num_nextn_predict_layers"] = 0;
   // It names Python files that are not saved, and transformers has its own class for the family.
   json.erase("auto_map");
   return dump_json(json, 2) + "\n";

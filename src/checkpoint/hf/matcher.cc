@@ -1,52 +1,60 @@
 #include "checkpoint/hf/matcher.h"
 
+#include "base/strings.h"
+
 namespace megalith {
 namespace {
 
 constexpr std::array kHeadNames{"lm_head.weight", "embed_out.weight",
                                 "language_model.lm_head.weight"};
 
-// Takes an [experts, out, in] tensor. Granite's is one matrix to us. Any other is divided under the
-// names that Qwen's files have if they are saved expert by expert.
-bool take_experts(const std::string& name, StoredTensor tensor, const std::string& label,
-                  NamedLazyTensors& weights) {
-  const bool is_whole = name.ends_with("put_linear.weight");
-  const bool is_up = name.ends_with(".experts.gate_up_proj");
-  if (tensor.shape.size() != 3 || !(is_whole || is_up || name.ends_with(".experts.down_proj")))
-    return false;
+// Puts the experts of an [experts, …] tensor one below another, if its strides allow that.
+void stack_experts(const std::string& name, StoredTensor& tensor) {
+  const bool is_bias = name.ends_with("_proj_bias");
+  if (!(contains(name, ".experts.") || name.ends_with("put_linear.weight")) ||
+      tensor.shape.size() != (is_bias ? 2 : 3))
+    return;
   const int64_t experts = tensor.shape[0], rows = tensor.shape[1];
-  if (experts > 1 << 10 || rows < 1 || rows > 1 << 20 || (is_up && rows % 2 != 0)) return false;
-  if (const auto& strides = tensor.strides;
-      !strides.empty() && (strides[0] % rows != 0 || strides[0] / rows != strides[1]))
-    return false;
-  tensor.shape = {experts * rows, tensor.shape[2]};
-  if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin());
-  const LazyTensor all(tensor, label);
-  const std::string folder = name.substr(0, name.rfind('.'));
-  if (is_whole || folder.ends_with("block_sparse_moe.experts")) {
-    const std::string as_saved = folder.substr(0, folder.rfind('.')) +
-                                 (is_up ? ".input_linear.weight" : ".output_linear.weight");
-    weights[is_whole ? name : as_saved] = all;
-    return true;
+  if (experts > 1 << 10 || rows < 1 || rows > 1 << 20) return;
+  if (std::vector<int64_t>& strides = tensor.strides; !strides.empty()) {
+    if (strides[0] % rows != 0 || strides[0] / rows != strides[1]) return;
+    strides.erase(strides.begin());
   }
-  for (int expert = 0; expert < experts; ++expert) {
-    const Span own{expert * rows, (expert + 1) * rows};
-    const auto add = [&](std::string_view matrix, Span span) {
-      weights[fmt::format("{}.{}.{}.weight", folder, expert, matrix)] = all.rows(span);
-    };
-    add(is_up ? "gate_proj" : "down_proj", is_up ? own.part({0, 2}) : own);
-    if (is_up) add("up_proj", own.part({1, 2}));
-  }
-  return true;
+  tensor.shape.erase(tensor.shape.begin());
+  tensor.shape[0] *= experts;
+}
+
+// Stacks change(matrix) for each of the file's matrices.
+template <typename Change>
+LazyTensor change_each(const NamedTensor& layout, const LazyTensor& all, const Change& change) {
+  if (!layout.transposed && !layout.alternates) return all;
+  std::vector<LazyTensor> changed;
+  for (Partition each{0, int(layout.matrices())}; each.index < each.count; ++each.index)
+    changed.push_back(change(all.rows(Span{0, all.shape().rows()}.part(each))));
+  return LazyTensor::stacked(changed);
+}
+
+LazyTensor from_file(const NamedTensor& layout, const LazyTensor& stored) {
+  return change_each(layout, stored, [&](LazyTensor matrix) {
+    if (layout.transposed) matrix = matrix.transposed();
+    return layout.alternates ? matrix.even_then_odd() : matrix;
+  });
 }
 
 }  // namespace
+
+LazyTensor as_in_file(const NamedTensor& layout, const LazyTensor& parameter) {
+  return change_each(layout, parameter.gather(layout.runs), [&](LazyTensor matrix) {
+    if (layout.alternates) matrix = matrix.halves_in_turn();
+    return layout.transposed ? matrix.transposed() : matrix;
+  });
+}
 
 NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& origin) {
   NamedLazyTensors weights;
   for (auto [name, tensor] : tensors) {
     const std::string label = fmt::format("{}: {}", origin, name);
-    if (take_experts(name, tensor, label, weights)) continue;
+    stack_experts(name, tensor);
     if (tensor.shape.size() == 3 && tensor.shape[1] == 1) {  // A convolution of each channel.
       tensor.shape.erase(tensor.shape.begin() + 1);
       if (!tensor.strides.empty()) tensor.strides.erase(tensor.strides.begin() + 1);
@@ -56,18 +64,41 @@ NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& 
   return weights;
 }
 
+// transformers can also save a layer's experts as it holds them, in two tensors. Those are divided
+// under the names of Qwen's files.
+void TensorMatcher::split_fused_experts() {
+  const int experts = int(spec_.first_experts().value_or(ExpertsSpec()).count);
+  NamedLazyTensors parts;
+  std::erase_if(left_, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const LazyTensor& all = entry.second;
+    const bool is_up = name.ends_with(".experts.gate_up_proj");
+    if (!is_up && !name.ends_with(".experts.down_proj")) return false;
+    for (int expert = 0; expert < experts; ++expert) {
+      const Span own = Span{0, all.shape().rows()}.part({expert, experts});
+      const auto add = [&](std::string_view matrix, Span span) {
+        parts[fmt::format("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, matrix)] =
+            all.rows(span);
+      };
+      add(is_up ? "gate_proj" : "down_proj", is_up ? own.part({0, 2}) : own);
+      if (is_up) add("up_proj", own.part({1, 2}));
+    }
+    return experts > 0;
+  });
+  left_.merge(parts);
+}
+
 Weights TensorMatcher::take(const Naming& naming, const std::string& prefix, bool with_buffers) {
   const Param tied = spec_.tied_head ? table_.find("tokens.weight") : Param();
   Weights weights(table_.all().size());
-  for (NamedTensor& layout : name_tensors(naming, spec_, table_)) {
+  if (stores_each_expert(naming.family)) split_fused_experts();
+  for (NamedTensor& layout : name_tensors(naming, spec_, table_, with_buffers)) {
     const ParamSpec& param = table_[layout.param];
-    if (param.is_buffer && !with_buffers) continue;
     if (weights[layout.param.index].shape().rank() == 0)
       weights[layout.param.index] = LazyTensor(param.shape);
     layout.name.insert(0, prefix);
     const LazyTensor found = take_one(layout, layout.param == tied);
-    weights[layout.param.index].scatter(layout.transposed ? found.transposed() : found,
-                                        layout.runs);
+    weights[layout.param.index].scatter(from_file(layout, found), layout.runs);
   }
   if (tied && !table_[tied].frozen()) drop_tied_head(weights[tied.index]);
   return weights;

@@ -8,6 +8,9 @@ namespace megalith {
 // Returns the tensors without buffers such as attention masks, which follow from the config.
 NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& origin);
 
+// The part of a parameter that one tensor of a file holds, in that tensor's order.
+LazyTensor as_in_file(const NamedTensor& layout, const LazyTensor& parameter);
+
 // Takes tensors by name and checks their shapes, so that every fault is found before any is loaded.
 class TensorMatcher {
  public:
@@ -21,6 +24,7 @@ class TensorMatcher {
   void require_none_left() const;
 
  private:
+  void split_fused_experts();
   LazyTensor take_one(const NamedTensor& layout, bool tied);
   void drop_tied_head(const LazyTensor& embedding);
 

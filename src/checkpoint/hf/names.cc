@@ -46,7 +46,13 @@ Runs interleaved_by_head(const Heads& heads) {
 void add_modules(const Naming& naming, const ModelSpec& spec, int64_t layer,
                  const LinearShape& linear, std::vector<Module>& modules) {
   const std::string prefix = layer < 0 ? "" : block_prefix(layer), matrix = prefix + linear.name;
-  const NameRule* whole = find_rule(naming, linear.name);
+  const auto rule_for = [&](const std::string& name) {
+    const bool is_shared = name.starts_with("mlp.") && spec.blocks[layer].experts;
+    const NameRule* own =
+        is_shared ? find_rule(naming, "shared" + name.substr(name.find('.'))) : nullptr;
+    return own ? own : find_rule(naming, name);
+  };
+  const NameRule* whole = rule_for(linear.name);
   if (whole && (naming.family != kOwnFamily || linear.sections.size() == 1)) {
     modules.push_back({their_name(naming, layer, whole->theirs), matrix, matrix,
                        whole->layout == Arrangement::kByHead ? interleaved_by_head(spec.heads())
@@ -55,7 +61,7 @@ void add_modules(const Naming& naming, const ModelSpec& spec, int64_t layer,
     return;
   }
   for (int64_t row = 0; const auto& [name, section] : linear.sections) {
-    const NameRule* rule = find_rule(naming, name);
+    const NameRule* rule = rule_for(name);
     MEGALITH_CHECK(rule != nullptr);
     if (row == 0 || modules.back().site != prefix + name)
       modules.push_back(
@@ -65,20 +71,32 @@ void add_modules(const Naming& naming, const ModelSpec& spec, int64_t layer,
   }
 }
 
+// The rule for a module or for one of its tensors, and the ending that its name still needs.
+std::pair<const NameRule*, std::string> rule_and_ending(const Naming& naming,
+                                                        const std::string& module,
+                                                        const std::string& ending) {
+  if (const NameRule* exact = find_rule(naming, module + ending)) return {exact, ""};
+  return {find_rule(naming, module), ending};
+}
+
 // `whole` has all the rows of a layer's "experts.up" or "experts.down".
-void add_experts(const Naming& naming, int64_t layer, const std::string& module, int64_t experts,
-                 NamedTensor whole, std::vector<NamedTensor>& tensors) {
-  std::vector<const NameRule*> rules{find_rule(naming, module)};
-  if (!rules[0]) rules = {find_rule(naming, "experts.gate"), find_rule(naming, "experts.value")};
-  if (rules[0]->layout == Arrangement::kAllExperts) {
-    whole.name = their_name(naming, layer, rules[0]->theirs) + ".weight";
+void add_experts(const Naming& naming, int64_t layer, const std::string& module,
+                 const std::string& our_ending, int64_t experts, NamedTensor whole,
+                 std::vector<NamedTensor>& tensors) {
+  const auto [own_rule, ending] = rule_and_ending(naming, module, our_ending);
+  std::vector<const NameRule*> rules{own_rule};
+  if (!own_rule) rules = {find_rule(naming, "experts.gate"), find_rule(naming, "experts.value")};
+  if (const Arrangement layout = rules[0]->layout; layout != Arrangement::kEachExpert) {
+    whole.name = their_name(naming, layer, rules[0]->theirs) + ending;
     whole.experts = experts;
+    whole.transposed = layout == Arrangement::kTransposedExperts && our_ending == ".weight";
+    whole.alternates = layout == Arrangement::kTransposedExperts && module == "experts.up";
     return tensors.push_back(std::move(whole));
   }
   const int64_t rows = whole.runs[0].count / experts / std::ssize(rules);
   for (int64_t expert = 0, row = 0; expert < experts; ++expert) {
     for (const NameRule* rule : rules) {
-      const std::string name = fmt::format(fmt::runtime(rule->theirs), expert) + ".weight";
+      const std::string name = fmt::format(fmt::runtime(rule->theirs), expert) + ending;
       tensors.push_back({their_name(naming, layer, name), whole.param, {{row, rows}}});
       row += rows;
     }
@@ -91,18 +109,19 @@ Shape NamedTensor::shape(const ParamTable& table) const {
   const Shape ours = table[param].shape;
   int64_t rows = 0;
   for (const Run& run : runs) rows += run.count;
-  return transposed ? Shape(ours.columns(), rows) : ours.with_rows(rows);
+  return transposed ? Shape(matrices() * ours.columns(), rows / matrices()) : ours.with_rows(rows);
 }
 
 std::vector<int64_t> NamedTensor::dimensions(const ParamTable& table) const {
   const Shape flat = shape(table);
+  if (experts > 0 && flat.rank() == 1) return {experts, flat.rows() / experts};
   if (experts > 0) return {experts, flat.rows() / experts, flat.columns()};
   if (is_convolution) return {flat.rows(), 1, flat.columns()};
   return flat.rank() == 1 ? std::vector{flat.rows()} : std::vector{flat.rows(), flat.columns()};
 }
 
 std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spec,
-                                      const ParamTable& table) {
+                                      const ParamTable& table, bool with_buffers) {
   const bool is_ours = naming.family == kOwnFamily;
   std::map<std::string, std::vector<Module>> by_matrix;
   for (const Module& module : is_ours ? std::vector<Module>() : block_modules(naming, spec))
@@ -111,7 +130,7 @@ std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spe
   std::vector<NamedTensor> tensors;
   for (const Param param : table.all()) {
     const ParamSpec& ours = table[param];
-    if (ours.frozen() && (is_ours || !ours.is_buffer)) continue;
+    if (ours.frozen() && !(with_buffers && ours.is_buffer)) continue;
     const Runs all_rows{{0, ours.shape.rows()}};
     if (is_ours) {
       tensors.push_back({ours.name, param, all_rows});
@@ -130,14 +149,14 @@ std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spe
     }
     const int64_t layer = path.starts_with(block_prefix(ours.unit - 1)) ? ours.unit - 1 : -1;
     const std::string module = layer < 0 ? path : path.substr(block_prefix(layer).size());
-    if (module == "experts.up" || module == "experts.down") {
-      add_experts(naming, layer, module, spec.blocks[layer].experts.value().count,
-                  {.param = param, .runs = all_rows}, tensors);
+    if (ours.experts > 0) {
+      add_experts(naming, layer, module, ending, ours.experts, {.param = param, .runs = all_rows},
+                  tensors);
       continue;
     }
-    const NameRule* rule = find_rule(naming, module);
+    const auto [rule, their_ending] = rule_and_ending(naming, module, ending);
     MEGALITH_CHECK(rule != nullptr);
-    tensors.push_back({.name = their_name(naming, layer, rule->theirs) + ending,
+    tensors.push_back({.name = their_name(naming, layer, rule->theirs) + their_ending,
                        .param = param,
                        .runs = all_rows,
                        .is_convolution = rule->layout == Arrangement::kConvolution});
@@ -164,6 +183,11 @@ bool stores_transposed(const std::string& family) {
                             &NameRule::layout) > 0;
 }
 
+bool stores_each_expert(const std::string& family) {
+  return std::ranges::count(names_of_family(family).rules, Arrangement::kEachExpert,
+                            &NameRule::layout) > 0;
+}
+
 std::vector<std::string> other_spellings(const std::string& name) {
   if (name == "embed_out.weight") return {"lm_head.weight"};
   // transformers has other names in memory for Mixtral's and Granite's experts.
@@ -171,6 +195,8 @@ std::vector<std::string> other_spellings(const std::string& name) {
   if (const size_t at = name.find(kBlock); at != name.npos) {
     const std::string layer = name.substr(0, at), rest = name.substr(at + kBlock.size());
     if (rest == "router.layer.weight") return {layer + "block_sparse_moe.router.weight"};
+    if (rest == "input_linear.weight") return {layer + "block_sparse_moe.experts.gate_up_proj"};
+    if (rest == "output_linear.weight") return {layer + "block_sparse_moe.experts.down_proj"};
     for (const auto& [saved, held] :
          {std::pair("w1.weight", "gate"), {"w3.weight", "up"}, {"w2.weight", "down"}}) {
       if (rest.ends_with(saved))

@@ -15,18 +15,21 @@ struct NamedTensor {
   std::string name;
   Param param;
   std::vector<Run> runs;
-  bool transposed = false;      // The file has the whole matrix as [in, out].
+  bool transposed = false;      // The file has each matrix as [in, out].
   bool is_convolution = false;  // The file has it as [channels, 1, taps].
-  int64_t experts = 0;          // If not 0, the file has it as [experts, out, in].
+  int64_t experts = 0;      // If not 0, the file has it as one matrix or vector for each expert.
+  bool alternates = false;  // Each of those takes rows from its two halves in turn.
+
+  int64_t matrices() const { return std::max<int64_t>(experts, 1); }
 
   Shape shape(const ParamTable& table) const;  // In the file, as a vector or a matrix.
   std::vector<int64_t> dimensions(const ParamTable& table) const;  // In the file's header.
 };
 
 // The family "megalith" gives our own names and layouts, one tensor for each parameter.
-// Frozen parameters are left out, except for the buffers that another family's files hold.
+// Frozen parameters are left out, except for buffers. An optimizer's state has none of those.
 std::vector<NamedTensor> name_tensors(const Naming& naming, const ModelSpec& spec,
-                                      const ParamTable& table);
+                                      const ParamTable& table, bool with_buffers = true);
 
 // A linear module other than the head, as the family's class in transformers has it and PEFT would
 // adapt it.
@@ -43,6 +46,8 @@ std::vector<Module> block_modules(const Naming& naming, const ModelSpec& spec);
 std::string vocabulary_module(const Naming& naming, std::string_view ours);
 
 bool stores_transposed(const std::string& family);  // PEFT's fan_in_fan_out.
+
+bool stores_each_expert(const std::string& family);
 
 // Other names that published files use for the same tensor.
 std::vector<std::string> other_spellings(const std::string& name);

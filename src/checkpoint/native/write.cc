@@ -184,8 +184,9 @@ void write_checkpoint(const fs::path& folder, CheckpointContents contents, Shard
     optimizer.emplace_back(role, std::string(prefix) + ".");
   }
   if (contents.with_optimizer) {
-    plan_files("optimizer", name_tensors({"megalith"}, spec, params.table()), optimizer, contents,
-               gatherer, plan);
+    plan_files("optimizer",
+               name_tensors({"megalith"}, spec, params.table(), /*with_buffers=*/false), optimizer,
+               contents, gatherer, plan);
     if (!contents.amax_history.empty())
       plan.small_files[std::string(kAmaxHistoryName)] = contents.amax_history;
   }

@@ -39,6 +39,8 @@ std::map<std::string, std::string> settings_of_layer(const LayerSpec& layer) {
   const AttentionSpec& attention = layer.attention;
   const RotarySpec rotary = attention.rotary.value_or(RotarySpec{.base = 0});
   const ActivationKind activation = layer.mlp.activation;
+  const ExpertsSpec experts = layer.experts.value_or(ExpertsSpec());
+  const LatentSpec latent = attention.latent.value_or(LatentSpec());
   return {
       {"norm", layer.norm.kind == NormKind::kRms ? "rms" : "layer"},
       {"norm_epsilon", text(layer.norm.epsilon)},
@@ -64,10 +66,14 @@ std::map<std::string, std::string> settings_of_layer(const LayerSpec& layer) {
       {"kv_source", text(attention.kv_source.value_or(-1))},
       {"values_from_keys", text(attention.values_from_keys)},
       {"norm_unit_offset", text(layer.norm.unit_offset)},
-      {"routing", layer.experts ? fmt::format("{},{},{}", layer.experts->top_k,
-                                              layer.experts->scoring.is_sigmoid,
-                                              layer.experts->scoring.normalises)
+      {"routing", layer.experts ? fmt::format("{},{},{}", experts.top_k, experts.scoring.is_sigmoid,
+                                              experts.scoring.normalises)
                                 : "none"},
+      {"routing_groups", fmt::format("{},{},{}", experts.scoring.groups, experts.scoring.top_groups,
+                                     experts.scoring.factor)},
+      {"swiglu_limit", fmt::format("{},{}", experts.clamp.limit, experts.clamp.alpha)},
+      {"latent_head", fmt::format("{},{},{}", latent.head.plain, latent.head.pairs_are_adjacent,
+                                  latent.query_factor)},
       {"branch_scale", text(layer.branch_scale)},
       {"linear_key_heads", text(layer.delta_net.value_or(DeltaNetSpec()).key_heads)}};
 }

@@ -39,6 +39,60 @@ void LazyTensor::Quantized::write_to(float* to, Span some_rows, Span some_column
     tensor.dequantize(own.rows.first + i, own.columns, to + i * down, across);
 }
 
+LazyTensor::LazyTensor(Shape shape, DType type, Compute compute) : shape_(shape) {
+  computed_.push_back({{{0, shape.rows()}, {0, shape.columns()}},
+                       type,
+                       std::make_shared<const Compute>(std::move(compute))});
+}
+
+std::optional<LazyTensor::Patch> LazyTensor::Computed::patch_of(Span some_rows,
+                                                                Span some_columns) const {
+  const Region wanted{rows.within(some_rows), columns.within(some_columns)};
+  if (wanted.rows.empty() || wanted.columns.empty()) return std::nullopt;
+  Region own = wanted;
+  own.shift(-row_origin, -column_origin);
+  if (is_transposed) own.transpose();
+  const int64_t width = own.columns.size();
+  const auto values = std::make_shared<std::vector<float>>(own.rows.size() * width);
+  (*compute)(own.rows, own.columns, values->data());
+  return Patch{.rows = wanted.rows,
+               .columns = wanted.columns,
+               .data = reinterpret_cast<const char*>(values->data()),
+               .row_stride = is_transposed ? 1 : width,
+               .column_stride = is_transposed ? width : 1,
+               .type = DType::kF32,
+               .computed = values};
+}
+
+LazyTensor LazyTensor::halves_in_turn() const {
+  return {shape_, type(), [whole = *this](Span rows, Span columns, float* to) {
+            for (const int64_t half : {0, 1}) {
+              const Span own{(rows.first + 1 - half) / 2, (rows.end + 1 - half) / 2};
+              const int64_t start = half * whole.shape_.rows() / 2, width = columns.size();
+              std::vector<float> values(own.size() * width);
+              whole.read_rectangle({start + own.first, start + own.end}, columns, values.data());
+              for (int64_t i = 0; i < own.size(); ++i)
+                std::copy_n(&values[i * width], width,
+                            to + (2 * (own.first + i) + half - rows.first) * width);
+            }
+          }};
+}
+
+LazyTensor LazyTensor::even_then_odd() const {
+  const auto every_other = [&](int64_t parity) {
+    return LazyTensor(
+        shape_.with_rows(shape_.rows() / 2), type(),
+        [whole = *this, parity](Span rows, Span columns, float* to) {
+          const int64_t width = columns.size();
+          std::vector<float> values(2 * rows.size() * width);
+          whole.read_rectangle({2 * rows.first, 2 * rows.end}, columns, values.data());
+          for (int64_t i = 0; i < rows.size(); ++i)
+            std::copy_n(&values[(2 * i + parity) * width], width, to + i * width);
+        });
+  };
+  return stacked(std::array{every_other(0), every_other(1)});
+}
+
 void LazyTensor::read_four_bit(Span rows, Span columns, char* to) const {
   MEGALITH_CHECK(patches_.empty() && products_.empty());
   for (const Quantized& part : quantized_) {

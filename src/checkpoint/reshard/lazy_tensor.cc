@@ -148,13 +148,14 @@ LazyTensor LazyTensor::stacked(std::span<const LazyTensor> parts) {
 }
 
 DType LazyTensor::type() const {
-  const auto plain = [&](const Patch& patch) {
-    return patch.type == patches_[0].type && !patch.adds;
-  };
-  return !patches_.empty() && products_.empty() && quantized_.empty() &&
-                 std::ranges::all_of(patches_, plain)
-             ? patches_[0].type
-             : DType::kF32;
+  if (!products_.empty() || !quantized_.empty() || (patches_.empty() && computed_.empty()))
+    return DType::kF32;
+  const DType first = patches_.empty() ? computed_[0].type : patches_[0].type;
+  const auto is_plain = [&](const Patch& patch) { return patch.type == first && !patch.adds; };
+  const bool are_alike =
+      std::ranges::all_of(patches_, is_plain) &&
+      std::ranges::count(computed_, first, &Computed::type) == std::ssize(computed_);
+  return are_alike ? first : DType::kF32;
 }
 
 void LazyTensor::place(const LazyTensor& part, int64_t row, int64_t column) {
@@ -166,6 +167,7 @@ void LazyTensor::place(const LazyTensor& part, int64_t row, int64_t column) {
     patches_.push_back(std::move(patch));
   }
   for (const Quantized& each : part.quantized_) quantized_.emplace_back(each).shift(row, column);
+  for (const Computed& each : part.computed_) computed_.emplace_back(each).shift(row, column);
   for (const Product& each : part.products_) products_.emplace_back(each).shift(row, column);
 }
 
@@ -204,6 +206,7 @@ LazyTensor LazyTensor::rows(Span rows) const {
     }
   };
   keep(quantized_, some.quantized_);
+  keep(computed_, some.computed_);
   keep(products_, some.products_);
   return some;
 }
@@ -215,10 +218,14 @@ LazyTensor LazyTensor::transposed() const {
     std::swap(patch.rows, patch.columns);
     std::swap(patch.row_stride, patch.column_stride);
   }
-  for (Quantized& part : other.quantized_) {
-    part.transpose();
-    part.is_transposed = !part.is_transposed;
-  }
+  const auto turn = [](auto& parts) {
+    for (auto& part : parts) {
+      part.transpose();
+      part.is_transposed = !part.is_transposed;
+    }
+  };
+  turn(other.quantized_);
+  turn(other.computed_);
   for (Product& product : other.products_) {
     product.transpose();
     std::swap(product.by_row, product.by_column);
@@ -247,7 +254,8 @@ LazyTensor LazyTensor::folded(Shape shape) const {
 }
 
 std::string_view LazyTensor::as_stored() const {
-  if (patches_.empty() || !products_.empty() || !quantized_.empty()) return {};
+  if (patches_.empty() || !products_.empty() || !quantized_.empty() || !computed_.empty())
+    return {};
   const Patch& first = patches_[0];
   const int64_t size = size_of(first.type), width = shape_.columns();
   const auto origin = [&](const Patch& patch) {
@@ -263,6 +271,15 @@ std::string_view LazyTensor::as_stored() const {
 
 void LazyTensor::read(Span rows, Span columns, char* to) const {
   const DType to_type = type();
+  const auto copy = [&](const Patch& part) {
+    const int64_t corner =
+        (part.rows.first - rows.first) * columns.size() + part.columns.first - columns.first;
+    part.copy_to(to + corner * size_of(to_type), columns.size(), to_type);
+    part.evict();
+  };
+  for (const Computed& region : computed_) {
+    if (const auto part = region.patch_of(rows, columns)) copy(*part);
+  }
   for (const Patch& patch : patches_) {
     // In the file's own order, so that each band is a short stretch of it.
     const bool by_rows = patch.row_stride >= patch.column_stride;
@@ -272,10 +289,7 @@ void LazyTensor::read(Span rows, Span columns, char* to) const {
       const Span band = major.within({at, at + step});
       const auto part = by_rows ? patch.within(band, columns) : patch.within(rows, band);
       if (!part) break;
-      const int64_t corner =
-          (part->rows.first - rows.first) * columns.size() + part->columns.first - columns.first;
-      part->copy_to(to + corner * size_of(to_type), columns.size(), to_type);
-      part->evict();
+      copy(*part);
     }
   }
   for (const Quantized& part : quantized_)
@@ -301,10 +315,11 @@ void LazyTensor::stream(DType to_type, const ByteSink& sink) const {
   });
 }
 
-void LazyTensor::read_floats(Span rows, float* to) const {
+void LazyTensor::read_rectangle(Span rows, Span columns, float* to) const {
   const DType own = type();
-  const std::string bytes = read_rows(*this, rows);
-  const int64_t count = rows.size() * shape_.columns();
+  const int64_t count = rows.size() * columns.size();
+  std::string bytes(count * size_of(own), '\0');
+  read(rows, columns, bytes.data());
   // Nearly all weights are bf16, and this loop is vectorised.
   for (int64_t i = 0; own == DType::kBF16 && i < count; ++i)
     to[i] = load(&bytes[2 * i], DType::kBF16);

@@ -24,6 +24,9 @@ class LazyTensor {
   // A 4-bit matrix, which reads as its dequantised values. Each read calls `open`.
   using OpenFourBit = std::function<FourBitTensor()>;
   LazyTensor(Shape shape, OpenFourBit open);
+  // A tensor whose rectangles `compute` writes densely. They are then rounded to `type`.
+  using Compute = std::function<void(Span rows, Span columns, float* to)>;
+  LazyTensor(Shape shape, DType type, Compute compute);
   static LazyTensor ones(Shape shape);
   // Returns `count` rows that each hold the mean of this tensor's rows.
   LazyTensor mean_rows(int64_t count) const;
@@ -43,6 +46,9 @@ class LazyTensor {
 
   LazyTensor rows(Span rows) const;
   LazyTensor transposed() const;
+  // Takes rows from the two halves in turn. even_then_odd() is its inverse.
+  LazyTensor halves_in_turn() const;
+  LazyTensor even_then_odd() const;
   LazyTensor folded(Shape shape) const;  // Reshapes a vector into a matrix.
 
   bool is_zero() const {  // It reads the whole tensor into memory.
@@ -55,7 +61,7 @@ class LazyTensor {
   // These two leave none of the files' pages in the resident set.
   void read(Span rows, Span columns, char* to) const;   // Writes them densely, in type().
   void stream(DType type, const ByteSink& sink) const;  // Sends all of it, in bounded pieces.
-  void read_floats(Span rows, float* to) const;
+  void read_floats(Span rows, float* to) const { read_rectangle(rows, {0, shape_.columns()}, to); }
   // Writes each row as a FourBitRow. All of the tensor must be quantised.
   void read_four_bit(Span rows, Span columns, char* to) const;
 
@@ -101,11 +107,22 @@ class LazyTensor {
     void write_to(float* to, Span some_rows, Span some_columns) const;
   };
 
+  struct Computed : Region {
+    DType type;
+    std::shared_ptr<const Compute> compute;
+    bool is_transposed = false;
+
+    // Computes what it has of that rectangle.
+    std::optional<Patch> patch_of(Span some_rows, Span some_columns) const;
+  };
+
+  void read_rectangle(Span rows, Span columns, float* to) const;
   std::vector<float> floats() const;
 
   Shape shape_;
   std::vector<Patch> patches_;
   std::vector<Quantized> quantized_;
+  std::vector<Computed> computed_;
   std::vector<Product> products_;
 };
 

@@ -9,6 +9,19 @@ namespace {
 
 constexpr int64_t kPiece = ParamInitializer::kPiece;
 
+// A vector that alternates is rearranged as a matrix of one column.
+bool is_rearranged(const NamedTensor& layout) { return layout.transposed || layout.alternates; }
+
+// In each line of `width` elements, takes elements from the two halves in turn.
+std::string alternated(std::string_view lines, int64_t width, int64_t size) {
+  std::string result;
+  for (int64_t line = 0; line < std::ssize(lines); line += width * size) {
+    for (int64_t i = 0; i < width; ++i)
+      result += lines.substr(line + (i % 2 * width / 2 + i / 2) * size, size);
+  }
+  return result;
+}
+
 }  // namespace
 
 ShardGatherer::ShardGatherer(const ParamStore& params, const Mesh& mesh, Group& host,
@@ -27,16 +40,21 @@ std::vector<ShardGatherer::Piece> ShardGatherer::pieces(const NamedTensor& layou
                                                         Role role) const {
   const Shape shape = params_.table()[layout.param].shape;
   const int64_t most = kPiece / shape.columns();
-  // Rows of a transposed tensor in the file are our columns, so each band reads the whole matrix.
-  const int64_t band = layout.transposed ? 16 * kPiece / shape.rows() + 1 : shape.columns();
+  // Rows of a transposed tensor in the file are our columns, so each band reads a whole matrix.
+  const int64_t matrices = is_rearranged(layout) ? layout.matrices() : 1;
+  const int64_t band =
+      layout.transposed ? 16 * kPiece * matrices / shape.rows() + 1 : shape.columns();
   std::vector<Piece> pieces;
-  for (int64_t column = 0; column < shape.columns(); column += band) {
-    for (const auto [first, count] : layout.runs) {
-      for (int64_t row = first; row < first + count; row += most) {
-        pieces.push_back({&layout,
-                          role,
-                          {row, std::min(row + most, first + count)},
-                          {column, std::min(column + band, shape.columns())}});
+  for (Partition matrix{0, int(matrices)}; matrix.index < matrix.count; ++matrix.index) {
+    for (int64_t column = 0; column < shape.columns(); column += band) {
+      for (const auto [first, count] : layout.runs) {
+        const Span rows = Span{first, first + count}.part(matrix);
+        for (int64_t row = rows.first; row < rows.end; row += most) {
+          pieces.push_back({&layout,
+                            role,
+                            rows.within({row, row + most}),
+                            {column, std::min(column + band, shape.columns())}});
+        }
       }
     }
   }
@@ -47,15 +65,18 @@ void ShardGatherer::collect(const Piece& piece, int writer) {
   const ParamTable& table = params_.table();
   const Param param = piece.layout->param;
   // If several ranks hold a replica, the one nearest to the writer sends it.
-  MeshCoordinate keeper = mesh_.layout().place_of(writer);
-  keeper.stage.index = mesh_.layout().stage_of(table.buckets()[table.position(param).bucket].unit);
-  const Span ranks = table[param].shard_dim == ShardDim::kNone
-                         ? Span{keeper.tensor.index, keeper.tensor.index + 1}
-                         : Span{0, keeper.tensor.count};
-  for (keeper.tensor.index = int(ranks.first); keeper.tensor.index < ranks.end;
-       ++keeper.tensor.index) {
-    for (const Tile& tile : table[param].tiles(keeper.tensor)) {
-      collect_tile(piece, tile, keeper, writer);
+  const ParamSpec& spec = table[param];
+  const Layout& layout = mesh_.layout();
+  int keeper = layout.moved(writer, Axis::kStage, layout.stage_of(spec.unit));
+  const int64_t share = spec.shape.rows() / (spec.experts > 0 ? layout.expert : 1);
+  for (int64_t index = piece.rows.first / share; index * share < piece.rows.end; ++index) {
+    if (spec.experts > 0) keeper = layout.moved(keeper, Axis::kExpert, index);
+    const bool is_sharded = spec.shard_dim != ShardDim::kNone;
+    for (int shard = 0; shard < (is_sharded ? layout.tensor : 1); ++shard) {
+      if (is_sharded) keeper = layout.moved(keeper, Axis::kTensor, shard);
+      const MeshCoordinate place = layout.place_of(keeper);
+      for (const Tile& tile : spec.tiles(place.tensor, place.expert))
+        collect_tile(piece, tile, keeper, writer);
     }
   }
 }
@@ -75,7 +96,7 @@ void ShardGatherer::download(ConstTensor from, Tensor to) const {
   std::ranges::transform(landed.host<float>(), to.host<uint16_t>().begin(), to_bf16);
 }
 
-void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, MeshCoordinate keeper,
+void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, int keeper,
                                  int writer) const {
   const Span rows = piece.rows.within(tile.rows);
   if (rows.empty()) return;
@@ -92,18 +113,21 @@ void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, MeshCoord
   for (Span rest = passing.span(); !rest.empty();) {
     Span part = rest;
     if (snapshot_ || params_.sharded(role)) {
-      keeper.data.index = int(rest.first / (bucket.size / keeper.data.count));
-      part = rest.within(bucket.part(keeper.data));
+      Partition replica = table.replica_of(bucket);
+      replica.index = int(rest.first / (bucket.size / replica.count));
+      keeper = mesh_.layout().moved(
+          keeper, bucket.of_experts ? Axis::kExpertReplica : Axis::kReplica, replica.index);
+      part = rest.within(bucket.part(replica));
     }
     rest.first = part.end;
-    if (self == keeper.rank()) {
+    if (self == keeper) {
       const LocalShard& kept =
           snapshot_ ? snapshot_->of(param, role) : (*params_.bucket_of(param))[role];
       download(kept.at(part), passing.at(part));
     }
     // It travels over the connections that the group has, or each writer would need one to every
     // rank.
-    for (int from = keeper.rank(), to = 0; from != writer; from = to) {
+    for (int from = keeper, to = 0; from != writer; from = to) {
       to = next_hop(from, writer, host_.size());
       if (self == from) host_.run(collective::SendRecv{.out = passing.at(part), .to = to});
       if (self == to) host_.run(collective::SendRecv{.in = passing.at(part), .from = from});
@@ -123,15 +147,17 @@ void ShardGatherer::emit(const Piece& piece, const ByteSink& sink) {
   const DType type = type_of(piece.layout->param, piece.role);
   const std::span<char> rows =
       collected_.as(type, piece.rows.size() * shape.columns()).host<char>();
-  if (!piece.layout->transposed) return sink(as_chars(rows));
+  if (!is_rearranged(*piece.layout)) return sink(as_chars(rows));
 
-  band_.resize(piece.columns.size() * shape.rows() * size_of(type));
+  const int64_t height = shape.rows() / piece.layout->matrices();
+  band_.resize(piece.columns.size() * height * size_of(type));
   Strided{rows.data() + piece.columns.first * size_of(type),
           shape.columns(),
           {piece.rows.size(), piece.columns.size()},
           type}
-      .transpose_to(band_.data() + piece.rows.first * size_of(type), shape.rows());
-  if (piece.rows.end == shape.rows()) sink(band_);
+      .transpose_to(band_.data() + piece.rows.first % height * size_of(type), height);
+  if (piece.rows.end % height != 0) return;
+  piece.layout->alternates ? sink(alternated(band_, height, size_of(type))) : sink(band_);
 }
 
 }  // namespace megalith

@@ -39,7 +39,7 @@ class ShardGatherer {
 
  private:
   void download(ConstTensor from, Tensor to) const;
-  void collect_tile(const Piece& piece, const Tile& tile, MeshCoordinate keeper, int writer) const;
+  void collect_tile(const Piece& piece, const Tile& tile, int keeper, int writer) const;
 
   const ParamStore& params_;
   const Mesh& mesh_;

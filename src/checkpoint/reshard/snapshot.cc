@@ -8,7 +8,7 @@ Snapshot::Snapshot(const ParamStore& params, std::span<const Role> roles)
   Workspace& workspace = params.workspace();
   for (const Bucket& bucket : params.buckets()) {
     if (!table.runs(bucket.layout->unit)) continue;  // The other end saves a tied weight.
-    const Span mine = bucket.layout->part(table.place().data);
+    const Span mine = bucket.layout->part(table.replica_of(*bucket.layout));
     for (const Role wanted : roles) {
       const Role role = stored_role(*bucket.layout, wanted);
       LocalShard& copy = copies_[bucket.layout - table.buckets().data()][int(role)];

@@ -6,7 +6,7 @@
 
 namespace megalith {
 
-// Each data rank copies an equal part of every bucket, whether ZeRO shards it or not, so the ranks
+// Each replica copies an equal part of every bucket, whether ZeRO shards it or not, so the ranks
 // together hold the state once. The memory comes from the workspace's host arena.
 class Snapshot {
  public:

@@ -106,6 +106,14 @@ class StagedGroup final : public GlooGroup {
     });
   }
 
+  void run_through_host(const AllToAll& c) {
+    copy(c.out.part(place()), c.in.part(place()));
+    for (int hop = 1; hop < size(); ++hop) {
+      const int to = (rank() + hop) % size(), from = (rank() + size() - hop) % size();
+      run_through_host(SendRecv{c.out.part({to, size()}), to, c.in.part({from, size()}), from});
+    }
+  }
+
   // The send and the receive advance independently. In lockstep, a late receiver would block the
   // rank that is sending to us, which may be the rank that it is waiting for.
   void run_through_host(const SendRecv& c) {

@@ -1,6 +1,8 @@
 #include "comm/transport/host_collectives.h"
 
 #include <bit>
+#include <cstring>
+#include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/strings.h"
@@ -38,6 +40,7 @@ std::string describe(const Collective& collective, const Membership& membership)
     what = whole("reduce-scatter", c->whole);
   }
   if (const auto* c = std::get_if<AllGather>(&collective)) what = whole("all-gather", c->whole);
+  if (const auto* c = std::get_if<AllToAll>(&collective)) what = whole("all-to-all", c->out);
   if (const auto* c = std::get_if<SendRecv>(&collective)) {
     if (c->out) what = fmt::format("a send to rank {}", membership.members[c->to]);
     if (c->out && c->in) what += " and ";
@@ -56,6 +59,9 @@ void check_contract(const Collective& collective, Partition place) {
   }
   if (const auto* c = std::get_if<AllGather>(&collective)) {
     MEGALITH_CHECK(c->whole.rows() % place.count == 0);
+  }
+  if (const auto* c = std::get_if<AllToAll>(&collective)) {
+    MEGALITH_CHECK(c->out.rows() % place.count == 0 && c->out.bytes() == c->in.bytes());
   }
   if (const auto* c = std::get_if<SendRecv>(&collective)) {
     MEGALITH_CHECK(!c->out || (is_member(c->to) && c->to != place.index));
@@ -111,6 +117,19 @@ void HostCollectives::run_one(const AllGather& c) {
 void HostCollectives::run_one(const SendRecv& c) {
   links_.connect({c.out ? c.to : rank_, c.in ? c.from : rank_});
   links_.transfer(c, tag_of(c, c.out), tag_of(c, c.in));
+}
+
+void HostCollectives::run_one(const AllToAll& c) {
+  std::memcpy(c.in.part({rank_, size_}).data<char>(), c.out.part({rank_, size_}).data<char>(),
+              c.in.bytes() / size_);
+  std::vector<int> everyone(size_);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  links_.connect(everyone);
+  for (int hop = 1; hop < size_; ++hop) {
+    const int to = behind(size_ - hop), from = behind(hop);
+    links_.transfer({c.out.part({to, size_}), to, c.in.part({from, size_}), from},
+                    tag_of(c, c.out));
+  }
 }
 
 // Recursive doubling. Each rank beyond the largest power of two sends its values to a lower rank

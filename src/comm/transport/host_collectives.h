@@ -28,6 +28,7 @@ class HostCollectives {
   void run_one(const collective::ReduceScatter& c);
   void run_one(const collective::AllGather& c);
   void run_one(const collective::SendRecv& c);
+  void run_one(const collective::AllToAll& c);
 
   void reduce_by_doubling(Tensor values, uint64_t tag, bool maximum);
   template <typename Parts>

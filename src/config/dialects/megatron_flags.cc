@@ -44,7 +44,7 @@ constexpr KnownSetting kFlags[] = {
      "--train-sync-interval= --pipeline-model-parallel-comm-backend= "
      "--disable-symmetric-registration --use-nccl-ub "
      "--high-priority-stream-groups=+ --microbatch-group-size-per-virtual-pipeline-stage= "
-     "--num-distributed-optimizer-instances= --cp-comm-type=+ --no-pipeline-parallel "
+     "--num-distributed-optimizer-instances= --no-pipeline-parallel "
      "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split "
      "--standalone-embedding-stage --lazy-mpu-init= --deepspeed_mpi --force-ds-sequence-parallel",
      "communication is scheduled and overlapped by Megalith itself"},
@@ -125,20 +125,18 @@ constexpr KnownSetting kFlags[] = {
      "--kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
      "--ds-sequence-parallel-fpdt-* --inference-* --max-tokens-to-oom=",
      "it tunes something that is not in use"},
-    {kNoEffect, "--expert-tensor-parallel-size=", "the tensor ranks divide each expert"},
+    {kNoEffect, "--cp-comm-type=+ --hierarchical-context-parallel-sizes=+",
+     "context ranks always exchange heads, as with a2a"},
     {kNoEffect,
      "--fp8-interval= --tp-only-amax-red --fp8-quantizer-factory= --fp8-dot-product-attention "
      "--fp8-multi-head-attention",
      "FP8's scales are updated in every step and over all ranks, and attention stays in bf16"},
 
-    {kRefused, "--expert-model-parallel-size=1 --moe-expert-parallel-size=1",
-     "expert parallelism; --zero-stage 3 and --tensor-model-parallel-size divide the experts"},
     {kRefused, "--num-experts-switch", "Switch layers; use --num-experts"},
     {kRefused, "--hybrid-* --is-hybrid-model", "Mamba and hybrid models"},
     {kRefused, "--fp4-format", "FP4; use --fp8-format hybrid, or --bf16 alone"},
-    {kRefused,
-     "--context-parallel-size=1 --ds-sequence-parallel-size=1 --ds-sequence-parallel-fpdt",
-     "context parallelism; use --tensor-model-parallel-size with --sequence-parallel"},
+    {kRefused, "--ds-sequence-parallel-fpdt",
+     "chunked attention; use --context-parallel-size alone"},
     {kRefused,
      "--use-torch-fsdp2 --use-custom-fsdp --use-megatron-fsdp "
      "--data-parallel-sharding-strategy=no_shard",

@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::string_view kTensor = "--tensor-model-parallel-size";
 constexpr std::string_view kPipeline = "--pipeline-model-parallel-size";
+constexpr std::string_view kContext = "--context-parallel-size";
+constexpr std::string_view kExpert = "--expert-model-parallel-size";
 constexpr std::string_view kChunk = "--num-layers-per-virtual-pipeline-stage";
 constexpr std::string_view kEnds =
     "--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers";
@@ -31,8 +33,58 @@ std::string nearest_sizes(const LayoutFlags& flags, const ModelSpec& spec, int r
   return fmt::format("{} {} {} {}", kTensor, best.first, kPipeline, best.second);
 }
 
+// The largest size up to `most` that `works`, or else 1.
+int64_t largest_size(int64_t most, const std::function<bool(int64_t)>& works) {
+  while (most > 1 && !works(most)) --most;
+  return most;
+}
+
+void check_context(const LayoutFlags& flags, const ModelSpec& spec, int64_t sequence_length) {
+  const auto why_not = [&](int64_t size) { return why_not_split_heads(spec, flags.tensor * size); };
+  if (const std::string why = why_not(flags.context); !why.empty()) {
+    refuse_layout(fmt::format(
+        "{} {}{} {}; use {} {}", kContext, flags.context,
+        flags.tensor > 1 ? fmt::format(" times {} {}", kTensor, flags.tensor) : "", why, kContext,
+        largest_size(flags.context, [&](int64_t size) { return why_not(size).empty(); })));
+  }
+  if (sequence_length % flags.context == 0) return;
+  refuse_layout(fmt::format("{} {} does not divide --seq-length {}; use --seq-length {}", kContext,
+                            flags.context, sequence_length,
+                            std::max<int64_t>(1, sequence_length / flags.context) * flags.context));
+}
+
+// Our tensor ranks always divide each expert. If Megatron's do not, fewer expert ranks give each
+// rank the share of the experts' weights that it would have there.
+int expert_ranks(const LayoutFlags& flags, const ModelSpec& spec, int replicas,
+                 Values& without_effect) {
+  if (!spec.first_experts()) {
+    if (flags.expert > 1) without_effect.push_back(fmt::format("{} (without experts)", kExpert));
+    return 1;
+  }
+  const int64_t holders = flags.expert * flags.expert_tensor.value_or(flags.tensor);
+  const int64_t size = holders / std::gcd(holders, flags.tensor),
+                count = spec.first_experts().value().count;
+  const int64_t most = std::gcd(count, replicas);
+  if (most % size == 0) return int(size);
+  refuse_layout(fmt::format(
+      "{} expert ranks ({} {}{}) must divide the {} experts, and the {} data and context ranks; "
+      "{}use {} {}",
+      size, kExpert, flags.expert,
+      size == flags.expert ? "" : ", with this --expert-tensor-parallel-size", count, replicas,
+      count % size == 0
+          ? fmt::format(
+                "start {} ranks (--nproc-per-node; for plan, --world-size), or ",
+                flags.tensor * flags.pipeline * round_up(replicas, std::lcm(size, flags.context)))
+          : "",
+      kExpert, largest_size(size, [&](int64_t other) { return most % other == 0; })));
+}
+
 void check_sizes(const LayoutFlags& flags, const ModelSpec& spec, int ranks) {
-  const auto nearest = [&] { return nearest_sizes(flags, spec, ranks); };
+  const auto nearest = [&] {
+    const bool keeps_context = ranks % flags.context == 0;
+    return nearest_sizes(flags, spec, keeps_context ? ranks / int(flags.context) : ranks) +
+           (keeps_context ? "" : fmt::format(" {} 1", kContext));
+  };
   if (const std::string why = why_not_split(spec, flags.tensor); !why.empty())
     refuse_layout(fmt::format("{} {} {}; the nearest that works is {}", kTensor, flags.tensor, why,
                               nearest()));
@@ -40,12 +92,13 @@ void check_sizes(const LayoutFlags& flags, const ModelSpec& spec, int ranks) {
     refuse_layout(fmt::format("{} {} is more than the {} layers; the nearest that works is {}",
                               kPipeline, flags.pipeline, spec.layers(), nearest()));
   }
-  if (const int64_t copy = flags.tensor * flags.pipeline; ranks % copy != 0) {
+  if (const int64_t copy = flags.tensor * flags.pipeline * flags.context; ranks % copy != 0) {
     refuse_layout(fmt::format(
-        "one copy of the model takes {} ranks ({} {} x {} {}), and the job has {}; start {} "
+        "one copy of the model takes {} ranks ({} {} x {} {}{}), and the job has {}; start {} "
         "(--nproc-per-node; for plan, --world-size), or use {}",
-        copy, kTensor, flags.tensor, kPipeline, flags.pipeline, ranks, round_up(ranks, copy),
-        nearest()));
+        copy, kTensor, flags.tensor, kPipeline, flags.pipeline,
+        flags.context > 1 ? fmt::format(" x {} {}", kContext, flags.context) : "", ranks,
+        round_up(ranks, copy), nearest()));
   }
 }
 
@@ -121,6 +174,14 @@ void add_layout_flags(FlagTable& table, LayoutFlags& flags) {
                      "Layers on the first stage (default its share)");
   table.unstored.add("--decoder-last-pipeline-num-layers", flags.last_stage_blocks, kBlocks,
                      "Layers on the last");
+  table.unstored.add(std::string(kContext), flags.context, kRanks, "Ranks that split each sequence")
+      .alias("--ds-sequence-parallel-size");
+  table.unstored
+      .add(std::string(kExpert), flags.expert, kRanks,
+           "Data and context ranks that split the experts")
+      .alias("--moe-expert-parallel-size");
+  table.unstored.add("--expert-tensor-parallel-size", flags.expert_tensor, kRanks,
+                     "Megatron's ranks for one expert (default the tensor ranks)");
   table.unstored.add(
       "--zero-stage", flags.zero_stage, {0, 3},
       "Data ranks split 1 the optimizer's state, 2 the gradients too, 3 the weights too");
@@ -141,30 +202,35 @@ bool splits_evenly(const ModelSpec& spec, int64_t tensor_ranks) {
 Layout make_layout(const LayoutFlags& flags, const ModelSpec& spec, int64_t sequence_length,
                    int ranks, Values& without_effect) {
   check_sizes(flags, spec, ranks);
+  check_context(flags, spec, sequence_length);
+  const int replicas = int(ranks / (flags.tensor * flags.pipeline));
   const auto effective = [&](bool given, std::string_view flag, int64_t size, const char* where) {
     if (given && size == 1) without_effect.push_back(fmt::format("{} (with one {})", flag, where));
     return given && size > 1;
   };
   Layout layout{
       .tensor = int(flags.tensor),
-      .data = int(ranks / (flags.tensor * flags.pipeline)),
+      .data = replicas / int(flags.context),
       .pipeline = int(flags.pipeline),
+      .context = int(flags.context),
+      .expert = expert_ranks(flags, spec, replicas, without_effect),
       .sequence_parallel =
           effective(flags.sequence_parallel, "--sequence-parallel", flags.tensor, "tensor rank"),
       .overlap = effective(flags.overlap, "--tp-comm-overlap", flags.tensor, "tensor rank"),
       .zero_stage = zero_stage(flags),
       .offload_optimizer = flags.offload_optimizer,
       .offload_weights = flags.offload_weights};
-  if ((layout.sequence_parallel || layout.overlap) && sequence_length % layout.tensor != 0) {
+  if (const int parts = layout.tensor * layout.context;
+      (layout.sequence_parallel || layout.overlap) && sequence_length % parts != 0) {
     const char* flag = layout.sequence_parallel ? "--sequence-parallel" : "--tp-comm-overlap";
     refuse_layout(fmt::format(
-        "{} divides --seq-length {} among {} tensor ranks; use --seq-length {}, or leave it out",
-        flag, sequence_length, layout.tensor,
-        std::max<int64_t>(1, sequence_length / layout.tensor) * layout.tensor));
+        "{} divides --seq-length {} among {} tensor {}ranks; use --seq-length {}, or leave it out",
+        flag, sequence_length, parts, layout.context > 1 ? "and context " : "",
+        std::max<int64_t>(1, sequence_length / parts) * parts));
   }
 
   if (!layout.offload_optimizer && !layout.offload_weights) {
-    effective(layout.zero_stage > 0, fmt::format("ZeRO stage {}", layout.zero_stage), layout.data,
+    effective(layout.zero_stage > 0, fmt::format("ZeRO stage {}", layout.zero_stage), replicas,
               "data rank");
   }
   effective(flags.blocks_per_chunk || flags.chunks_per_stage, kChunk, flags.pipeline, "stage");
@@ -182,6 +248,8 @@ std::string describe(const Layout& layout, int64_t blocks) {
   Values parts{fmt::format("{} rank{}: tensor {} x pipeline {} x data {}", layout.ranks(),
                            layout.ranks() == 1 ? "" : "s", layout.tensor, layout.pipeline,
                            layout.data)};
+  if (layout.context > 1) parts[0] += fmt::format(" x context {}", layout.context);
+  if (layout.expert > 1) parts.push_back(fmt::format("experts over {} ranks", layout.expert));
   if (layout.pipeline > 1) {
     Values sizes;
     for (int chunk = 0; chunk < layout.chunks(); ++chunk) {

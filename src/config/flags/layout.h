@@ -8,7 +8,8 @@
 namespace megalith {
 
 struct LayoutFlags {
-  int64_t tensor = 1, pipeline = 1;
+  int64_t tensor = 1, pipeline = 1, context = 1, expert = 1;
+  std::optional<int64_t> expert_tensor;
   std::optional<int64_t> blocks_per_chunk, chunks_per_stage, first_stage_blocks, last_stage_blocks;
   bool sequence_parallel = false, overlap = false;
   std::optional<int64_t> zero_stage;

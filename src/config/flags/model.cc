@@ -190,7 +190,7 @@ ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) 
     if (experts->top_k == 1 && experts->scoring.normalises)
       refuse(
           "a softmax over one expert gives the router no gradient; add --moe-router-pre-softmax");
-    if (experts->gates_shared && !spec.blocks[0].has_mlp())
+    if (experts->gates_shared && f.experts.shared_size.value_or(0) == 0)
       refuse("--moe-shared-expert-gate needs --moe-shared-expert-intermediate-size; add it");
   }
   return spec;

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
+#include "data/checksum_file.h"
 #include "io/digest.h"
 
 namespace megalith {
@@ -122,10 +123,16 @@ SampleOrder Blend::Source::build(std::atomic<int64_t>* done) const {
   return megatron_order(lengths, request, done);
 }
 
-// A new time means nothing: another job that shares the cache may have replaced the file.
-bool Blend::Source::is_cut_short() const {
-  const FileWatch::Change change = watch ? watch->change() : FileWatch::Change::kNone;
-  return change == FileWatch::Change::kNewSize || change == FileWatch::Change::kUnreadable;
+// A new time may only mean that another job which shares the cache has replaced the file.
+bool Blend::Source::is_damaged() const {
+  const FileWatch::Change change = watch->change();
+  if (change != FileWatch::Change::kNewTime) return change != FileWatch::Change::kNone;
+  return !watch->accept_new_time([&] {
+    const SampleOrder order = build(nullptr);
+    const std::string_view stored = mapped.value().bytes();
+    return stored.starts_with(as_chars(std::span(order.starts))) &&
+           stored.ends_with(as_chars(std::span(order.sequences)));
+  });
 }
 
 void Blend::use_cache(DataCache& cache, int threads) {
@@ -141,7 +148,8 @@ void Blend::use_cache(DataCache& cache, int threads) {
   }
   work.is_done = [&](size_t i) {
     std::error_code missing;
-    return fs::file_size(paths[i], missing) == uintmax_t(sources_[i].shape.bytes());
+    return fs::file_size(paths[i], missing) == uintmax_t(sources_[i].shape.bytes()) &&
+           matches_checksum({paths[i]});
   };
   work.run = [&](size_t i, std::atomic<int64_t>& done) {
     const SampleOrder order = sources_[i].build(&done);
@@ -150,6 +158,7 @@ void Blend::use_cache(DataCache& cache, int threads) {
     file.append(as_chars(std::span(order.sequences)));
     file.sync();
     file.rename_to_destination();
+    write_checksum({paths[i]});
   };
   cache.build(work);
   for (size_t i = 0; i < paths.size(); ++i) {
@@ -190,7 +199,7 @@ int64_t Blend::read_window(int64_t index, std::span<int32_t> window) const {
     rest = fill(rest, *slice.file, sequence, offset);
   }
   slice.file->require_unchanged();
-  if (source.mapped && (!rest.empty() || source.is_cut_short()))
+  if (source.mapped && (!rest.empty() || source.is_damaged()))
     fail("{} is damaged; delete it, and start again", source.mapped->path().string());
   MEGALITH_CHECK(rest.empty());
   return std::ssize(window);

@@ -48,7 +48,7 @@ class Blend final : public WindowDataset {
     std::string file_name;
 
     SampleOrder build(std::atomic<int64_t>* done) const;
-    bool is_cut_short() const;
+    bool is_damaged() const;
 
     mutable SampleOrder own;
     std::optional<MappedFile> mapped;  // `starts`, and then `sequences`.

@@ -164,11 +164,16 @@ std::function<bool(int64_t layer)> all_but_every(ConfigReader& keys, const std::
   return [period](int64_t layer) { return period > 0 && (layer + 1) % period != 0; };
 }
 
+int64_t read_window(ConfigReader& keys) {
+  const int64_t window = keys.size("sliding_window", 0);
+  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
+  return window;
+}
+
 void read_windows(ConfigReader& keys, const std::function<bool(int64_t layer)>& is_windowed,
                   ModelSpec& spec) {
   keys.use("layer_types");
-  const int64_t window = keys.size("sliding_window", 0);
-  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
+  const int64_t window = read_window(keys);
   if (window <= 0) return;
   const std::vector<bool> slides =
       read_layer_types(keys, "sliding_attention", spec.layers(), is_windowed);
@@ -233,6 +238,24 @@ void use_experts(LayerSpec& layer, const ExpertsSpec& experts, int64_t shared_si
 ExpertsSpec read_experts(ConfigReader& keys, int64_t usual_count, int64_t usual_top_k) {
   return {.count = keys.size("num_local_experts", keys.size("num_experts", usual_count)),
           .top_k = keys.size("num_experts_per_tok", usual_top_k)};
+}
+
+std::vector<bool> read_dense_layers(ConfigReader& keys, int64_t layers) {
+  const std::string key = "mlp_only_layers";
+  const Json listed = keys.holds(key) ? keys.use(key).array(key) : Json::array();
+  std::vector<bool> is_dense(layers);
+  for (const Json& layer : listed) {
+    if (layer.is_number_unsigned() && layer < layers) is_dense[layer.get<size_t>()] = true;
+  }
+  return is_dense;
+}
+
+void write_dense_layers(const ModelSpec& spec, Json& json) {
+  for (int64_t index = 0; index < spec.layers(); ++index) {
+    if (spec.blocks[index].experts) continue;
+    json["mlp_only_layers"].push_back(index);
+    json["intermediate_size"] = spec.blocks[index].mlp.hidden_size;
+  }
 }
 
 std::vector<NameRule> qwen_expert_names() {

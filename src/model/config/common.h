@@ -40,6 +40,7 @@ std::vector<bool> read_layer_types(ConfigReader& keys, const std::string& specia
 std::function<bool(int64_t layer)> all_but_every(ConfigReader& keys, const std::string& key,
                                                  int64_t fallback);
 
+int64_t read_window(ConfigReader& keys);  // sliding_window, or 0 if it is null.
 // Gives sliding_window to the layers that layer_types names. Without that key, `is_windowed`
 // chooses them by number.
 void read_windows(ConfigReader& keys, const std::function<bool(int64_t layer)>& is_windowed,
@@ -59,6 +60,9 @@ TensorNames gemma_tensor_names();
 void use_experts(LayerSpec& layer, const ExpertsSpec& experts, int64_t shared_size = 0);
 // Reads their number, under either of its names, and how many a token chooses.
 ExpertsSpec read_experts(ConfigReader& keys, int64_t usual_count, int64_t usual_top_k);
+// Whether mlp_only_layers lists each layer. The writer also gives those layers' intermediate_size.
+std::vector<bool> read_dense_layers(ConfigReader& keys, int64_t layers);
+void write_dense_layers(const ModelSpec& spec, Json& json);
 std::vector<NameRule> qwen_expert_names();
 
 // The dense families on which others build.

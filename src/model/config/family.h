@@ -20,11 +20,15 @@ enum class Arrangement {
   kConvolution,  // [channels, 1, taps]
   kEachExpert,   // A tensor for each expert, whose number takes the place of "{}" in the name.
   kAllExperts,   // [experts, out, in]
+  // gpt-oss's [experts, in, out], or [experts, out] for a bias. Gate and value rows take turns.
+  kTransposedExperts,
 };
 
 // Maps one of our names to the family's. Ours is a module, or a section of a fused matrix as in
 // model/linears.h. Both omit ".weight" or ".bias" if the parameter has such an ending, and inside a
-// block they omit the block's prefix and number. A rule for what the model lacks is ignored.
+// block they omit the block's prefix and number. A rule for what the model lacks is ignored. If
+// ours has the ending, theirs is the whole name. In a layer with experts, a rule for "shared.down"
+// comes before that for "mlp.down".
 struct NameRule {
   std::string_view ours, theirs;
   Arrangement layout = Arrangement::kPlain;

@@ -1,5 +1,6 @@
 // Gemma 4. Its layers with no window have wider heads. In the small models each layer has an
-// embedding of its own, and the last layers use the keys and values of earlier ones.
+// embedding of its own, and the last layers use the keys and values of earlier ones. A
+// large one has routed experts beside each MLP.
 #include "model/config/common.h"
 
 namespace megalith {
@@ -79,6 +80,14 @@ void read_gemma4(ConfigReader& keys, ModelConfig& config) {
     layer.attention.set_scale(1);
   }
   read_shared_layers(keys, spec);
+  if (keys.flag("enable_moe_block", false)) {
+    const ExpertsSpec experts{.count = keys.size("num_experts"),
+                              .top_k = keys.size("top_k_experts"),
+                              .hidden_size = keys.size("moe_intermediate_size"),
+                              .has_own_norms = true};
+    if (keys.size("intermediate_size") < 1) keys.unsupported("intermediate_size", "use 1 or more");
+    for (LayerSpec& layer : spec.blocks) layer.experts = experts;
+  }
   spec.per_layer_size = keys.size("hidden_size_per_layer_input", 0);
   if (keys.size("vocab_size_per_layer_input", spec.vocab) != spec.vocab && spec.per_layer_size > 0)
     keys.unsupported("vocab_size_per_layer_input", "it must equal vocab_size");
@@ -98,6 +107,14 @@ Family gemma4_family() {
                {"per_layer.gate", "per_layer_input_gate"},
                {"per_layer.out", "per_layer_projection"},
                {"per_layer.norm", "post_per_layer_input_norm"},
+               {"mlp.post_norm", "post_feedforward_layernorm_1"},
+               {"experts.norm", "pre_feedforward_layernorm_2"},
+               {"experts.post_norm", "post_feedforward_layernorm_2"},
+               {"experts.router", "router.proj"},
+               {"experts.router_norm.weight", "router.scale"},
+               {"experts.factors", "router.per_expert_scale"},
+               {"experts.up.weight", "experts.gate_up_proj", Arrangement::kAllExperts},
+               {"experts.down.weight", "experts.down_proj", Arrangement::kAllExperts},
                {"scalar", "layer_scalar"}}),
           .towers = {{"gemma4"},
                      {"gemma4_text", "", "{}", "model."},

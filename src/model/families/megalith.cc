@@ -9,27 +9,37 @@ void read_own_experts(ConfigReader& keys, ModelSpec& spec) {
   ExpertsSpec experts = read_experts(keys, 0, 2);
   if (experts.count == 0) return;
   experts.hidden_size = keys.size("moe_intermediate_size");
-  experts.scoring = {keys.flag("sigmoid_router", false), keys.flag("norm_topk_prob", true)};
+  experts.scoring = {keys.flag("sigmoid_router", false), keys.flag("norm_topk_prob", true),
+                     float(keys.real("routed_scaling_factor", 1)), keys.size("n_group", 0),
+                     keys.size("topk_group", 0)};
+  if (Scoring& scoring = experts.scoring; scoring.top_groups > 0)
+    scoring.group_best = experts.top_k / scoring.top_groups;
+  experts.has_choice_bias = keys.flag("expert_bias", false);
   const int64_t shared_size = keys.size("shared_expert_intermediate_size", 0);
   experts.gates_shared = keys.flag("shared_expert_gate", false) && shared_size > 0;
   const int64_t period = std::clamp<int64_t>(keys.size("moe_layer_freq", 1), 1, spec.layers());
-  for (int64_t layer = 0; layer < spec.layers(); layer += period)
-    use_experts(spec.blocks[layer], experts, shared_size);
+  const std::vector<bool> is_dense = read_dense_layers(keys, spec.layers());
+  for (int64_t layer = 0; layer < spec.layers(); layer += period) {
+    if (!is_dense[layer]) use_experts(spec.blocks[layer], experts, shared_size);
+  }
 }
 
 void write_own_experts(const ModelSpec& spec, const ExpertsSpec& experts, Json& json) {
-  int64_t period = 1;
-  while (period < spec.layers() && !spec.blocks[period].experts) ++period;
-  json.update(
-      {{"intermediate_size", period > 1 ? spec.blocks[1].mlp.hidden_size : experts.hidden_size},
-       {"num_experts", experts.count},
-       {"num_experts_per_tok", experts.top_k},
-       {"moe_intermediate_size", experts.hidden_size},
-       {"sigmoid_router", experts.scoring.is_sigmoid},
-       {"norm_topk_prob", experts.scoring.normalises},
-       {"shared_expert_intermediate_size", spec.blocks[0].mlp.hidden_size},
-       {"shared_expert_gate", experts.gates_shared},
-       {"moe_layer_freq", period}});
+  const auto has_experts = [](const LayerSpec& layer) { return layer.experts.has_value(); };
+  json.update({{"intermediate_size", experts.hidden_size},
+               {"num_experts", experts.count},
+               {"num_experts_per_tok", experts.top_k},
+               {"moe_intermediate_size", experts.hidden_size},
+               {"sigmoid_router", experts.scoring.is_sigmoid},
+               {"norm_topk_prob", experts.scoring.normalises},
+               {"routed_scaling_factor", experts.scoring.factor},
+               {"n_group", experts.scoring.groups},
+               {"topk_group", experts.scoring.top_groups},
+               {"expert_bias", experts.has_choice_bias},
+               {"shared_expert_intermediate_size",
+                std::ranges::find_if(spec.blocks, has_experts)->mlp.hidden_size},
+               {"shared_expert_gate", experts.gates_shared}});
+  write_dense_layers(spec, json);
 }
 
 void read_megalith(ConfigReader& keys, ModelConfig& config) {
@@ -79,7 +89,7 @@ Json write_megalith(const ModelSpec& spec, const DropoutProbabilities& dropout) 
                {"qk_norm", layer.attention.qk_norm},
                {"use_parallel_residual", layer.parallel_residual},
                {"hidden_dropout", dropout.hidden}});
-  if (layer.experts) write_own_experts(spec, *layer.experts, json);
+  if (const auto experts = spec.first_experts()) write_own_experts(spec, *experts, json);
   if (spec.first_rotary()) json["partial_rotary_factor"] = rotary_fraction(spec);
   return json;
 }

@@ -9,8 +9,7 @@ void read_mixtral(ConfigReader& keys, ModelConfig& config) {
   ExpertsSpec experts = read_experts(keys, 8, 2);
   experts.hidden_size = keys.size("intermediate_size");
   if (keys.real("router_jitter_noise", 0) != 0) keys.unsupported("router_jitter_noise", "use 0");
-  const int64_t window = keys.size("sliding_window", 0);
-  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
+  const int64_t window = read_window(keys);
   for (LayerSpec& layer : config.spec.blocks) {
     use_experts(layer, experts);
     layer.attention.window = window;

@@ -25,9 +25,9 @@ Family qwen3_5_moe_family() {
           .read = read_qwen3_5_moe,
           .names = qwen3_5_family()
                        .names.with(qwen_expert_names())
-                       .with({{"mlp.gate", "mlp.shared_expert.gate_proj"},
-                              {"mlp.value", "mlp.shared_expert.up_proj"},
-                              {"mlp.down", "mlp.shared_expert.down_proj"},
+                       .with({{"shared.gate", "mlp.shared_expert.gate_proj"},
+                              {"shared.value", "mlp.shared_expert.up_proj"},
+                              {"shared.down", "mlp.shared_expert.down_proj"},
                               {"shared_gate", "mlp.shared_expert_gate"}}),
           .towers = {{"qwen3_5_moe", "", "{}", "model.", "model.language_model."},
                      {"qwen3_5_moe_text", "", "{}", "model."}}};

@@ -11,17 +11,13 @@ void read_qwen3_moe(ConfigReader& keys, ModelConfig& config) {
   experts.hidden_size = keys.size("moe_intermediate_size", 768);
   experts.scoring.normalises = keys.flag("norm_topk_prob", false);
   const auto is_between = all_but_every(keys, "decoder_sparse_step", 1);
-  const Json dense = keys.holds("mlp_only_layers")
-                         ? keys.use("mlp_only_layers").array("mlp_only_layers")
-                         : Json::array();
-  const int64_t window = keys.size("sliding_window", 0);
-  if (window < 0) keys.unsupported("sliding_window", "use a positive window, or null");
+  const std::vector<bool> is_dense = read_dense_layers(keys, config.spec.layers());
+  const int64_t window = read_window(keys);
   const bool slides = keys.flag("use_sliding_window", false);
   for (int64_t index = 0; LayerSpec & layer : config.spec.blocks) {
     layer.attention.qk_norm = true;
     layer.attention.window = slides ? window : 0;
-    if (!is_between(index) && std::count(dense.begin(), dense.end(), Json(index)) == 0)
-      use_experts(layer, experts);
+    if (!is_between(index) && !is_dense[index]) use_experts(layer, experts);
     ++index;
   }
 }
@@ -37,11 +33,7 @@ Json write_qwen3_moe(const ModelSpec& spec, const DropoutProbabilities& dropout)
                {"num_experts", experts.count},
                {"num_experts_per_tok", experts.top_k},
                {"norm_topk_prob", experts.scoring.normalises}});
-  for (int64_t index = 0; index < spec.layers(); ++index) {
-    if (spec.blocks[index].experts) continue;
-    json["mlp_only_layers"].push_back(index);
-    json["intermediate_size"] = spec.blocks[index].mlp.hidden_size;
-  }
+  write_dense_layers(spec, json);
   return json;
 }
 

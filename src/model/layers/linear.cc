@@ -10,13 +10,15 @@ std::vector<Section> fused_sections(const LinearShape& shape) {
 }
 
 Param add_weight(const LayerContext& context, const LinearShape& shape) {
+  const bool is_sharded = shape.shard_dim != ShardDim::kNone;
   return context.table.add(
       {.name = context.prefix + shape.name + ".weight",
        .shape = {shape.out(), shape.in},
        .shard_dim = shape.shard_dim,
        .sections = fused_sections(shape),
-       .init_std = shape.shard_dim == ShardDim::kRows ? context.input_std : context.output_std,
-       .is_linear = true});
+       .reduction = is_sharded ? ReductionGroup::kData : context.of_stream(),
+       .init_std = shape.shard_dim == ShardDim::kColumns ? context.output_std : context.input_std,
+       .is_linear = is_sharded});
 }
 
 // A row-parallel bias is added to the residual stream, so its gradient is summed as a norm's is.
@@ -27,8 +29,7 @@ Param add_bias(const LayerContext& context, const LinearShape& shape) {
                             .shape = shape.out(),
                             .shard_dim = is_sharded ? ShardDim::kRows : ShardDim::kNone,
                             .sections = fused_sections(shape),
-                            .reduction = summed_over_tensor_ranks(
-                                !is_sharded && context.table.layout().sequence_parallel)});
+                            .reduction = is_sharded ? ReductionGroup::kData : context.of_stream()});
 }
 
 // c = a·b, with the given transposes. In FP8 the quantizers have made those already.
@@ -58,6 +59,27 @@ void fuse(std::optional<Op>& next, Partition tokens, std::optional<Epilogue>& ep
 
 // How many calls reduce_rows() makes.
 int parts_in(const Pass& pass) { return pass.overlap ? pass.tensor.size() : 1; }
+
+// Calls body() with a pass in which this rank's rows of the residual stream are the whole batch.
+template <typename Body>
+auto on_own_rows(const Pass& pass, const Body& body) {
+  Batch batch = pass.batch;
+  batch.first_token += pass.local_tokens.first(batch.size());
+  batch.tokens = batch.tokens.part(pass.local_tokens);
+  const Mesh& alone = Mesh::single();
+  return body(Pass{pass.queue,
+                   alone,
+                   alone.tensor(),
+                   {},
+                   /*overlap=*/false,
+                   pass.params,
+                   batch,
+                   pass.rotary,
+                   pass.type,
+                   pass.fp8,
+                   pass.slot,
+                   pass.scratch});
+}
 
 }  // namespace
 
@@ -181,6 +203,20 @@ std::optional<op::Quantize> ColumnLinear::fuse_cast(const Pass& pass,
   const Quantizer gradient(pass, weight_, Quantizer::Operand::kGradient, {});
   if (adapters_ || (is_trained(pass) && (bias_ || !gradient.can_transpose()))) return std::nullopt;
   return gradient.fused_with(makes_dy);
+}
+
+Linear::Saved ReplicatedLinear::reserve(const Pass& pass) const {
+  return on_own_rows(pass, [&](const Pass& own) { return whole_.reserve(own); });
+}
+
+void ReplicatedLinear::forward(const Pass& pass, ConstTensor x, const Linear::Saved& s,
+                               Tensor y) const {
+  on_own_rows(pass, [&](const Pass& own) { whole_.forward(own, x, s, y); });
+}
+
+void ReplicatedLinear::backward(const Pass& pass, ConstTensor x, const Linear::Saved& s,
+                                ConstTensor dy, Tensor dx) const {
+  on_own_rows(pass, [&](const Pass& own) { whole_.backward(own, x, s, dy, dx); });
 }
 
 void RowLinear::forward(const Pass& pass, const ConstScaled& x, const Saved& s, Tensor y,

@@ -68,6 +68,23 @@ class ColumnLinear : public Linear {
                                         const op::ActivationBackward& makes_dy) const;
 };
 
+// A small linear layer that every tensor rank holds whole, and never in FP8 or in 4 bits. x and y
+// have this rank's rows of the residual stream.
+class ReplicatedLinear {
+ public:
+  ReplicatedLinear(const LayerContext& context, const LinearShape& shape)
+      : whole_(context, shape) {}
+  Linear::Saved reserve(const Pass& pass) const;
+  bool needs_input(const Pass& pass) const { return whole_.needs_input(pass); }
+
+  void forward(const Pass& pass, ConstTensor x, const Linear::Saved& s, Tensor y) const;
+  void backward(const Pass& pass, ConstTensor x, const Linear::Saved& s, ConstTensor dy,
+                Tensor dx) const;
+
+ private:
+  ColumnLinear whole_;
+};
+
 // A linear layer whose input features are sharded. It maps this rank's input features to the
 // residual stream, summing over the tensor ranks.
 class RowLinear : public Linear {

@@ -62,7 +62,7 @@ bool trained_with(const LoraSpec& lora, std::string_view param) {
 }
 
 Adapters::Adapters(const LayerContext& context, const LinearShape& linear)
-    : lora_(context.model.lora), by_outputs_(linear.shard_dim == ShardDim::kRows) {
+    : lora_(context.model.lora), by_outputs_(linear.shard_dim != ShardDim::kColumns) {
   ParamTable& table = context.table;
   const Partition tensor = table.place().tensor;
   struct Site {
@@ -79,13 +79,17 @@ Adapters::Adapters(const LayerContext& context, const LinearShape& linear)
   }
   std::erase_if(sites, [&](const Site& site) { return !lora_.sites.contains(site.name); });
 
+  const auto reduction = [&](bool is_partial) {
+    return linear.shard_dim == ShardDim::kNone ? context.of_stream()
+                                               : summed_over_tensor_ranks(is_partial);
+  };
   // All A matrices are added first, so that they are contiguous in memory.
   for (const Site& site : sites) {
     adapters_.push_back(
         {.a = table.add({.name = site.name + std::string(kLoraA),
                          .shape = {lora_.rank, linear.in},
                          .shard_dim = by_outputs_ ? ShardDim::kNone : ShardDim::kColumns,
-                         .reduction = summed_over_tensor_ranks(by_outputs_),
+                         .reduction = reduction(by_outputs_),
                          .bound = 1 / std::sqrt(float(linear.in))}),
          .low_column = std::ssize(adapters_) * lora_.rank,
          .first = site.first});
@@ -96,9 +100,9 @@ Adapters::Adapters(const LayerContext& context, const LinearShape& linear)
     for (const Section& section : sites[i].sections) rows += section.rows;
     adapters_[i].b = table.add({.name = sites[i].name + std::string(kLoraB),
                                 .shape = {rows, lora_.rank},
-                                .shard_dim = by_outputs_ ? ShardDim::kRows : ShardDim::kNone,
+                                .shard_dim = by_outputs_ ? linear.shard_dim : ShardDim::kNone,
                                 .sections = sites[i].sections,
-                                .reduction = summed_over_tensor_ranks(!by_outputs_)});
+                                .reduction = reduction(!by_outputs_)});
     adapters_[i].rows = table.stored_shape(adapters_[i].b).rows();
   }
 

@@ -20,6 +20,11 @@ struct LayerContext {
   float input_std, output_std;
 
   int tensor_ranks() const { return table.layout().tensor; }
+  int context_ranks() const { return table.layout().context; }
+  // For a parameter that sees only this rank's rows of the residual stream.
+  ReductionGroup of_stream() const {
+    return summed_over_tensor_ranks(table.layout().sequence_parallel);
+  }
 };
 
 // The sections of a linear layer that have a name, or all of them.

@@ -10,11 +10,10 @@ float offset_of(const NormSpec& spec) { return spec.unit_offset ? 1 : 0; }
 Norm::Norm(const LayerContext& context, const std::string& name, const NormSpec& spec)
     : spec_(spec) {
   const auto add = [&](const std::string& ending, float constant) {
-    return context.table.add(
-        {.name = context.prefix + name + ending,
-         .shape = context.model.hidden_size,
-         .reduction = summed_over_tensor_ranks(context.table.layout().sequence_parallel),
-         .constant = constant});
+    return context.table.add({.name = context.prefix + name + ending,
+                              .shape = context.model.hidden_size,
+                              .reduction = context.of_stream(),
+                              .constant = constant});
   };
   gain_ = add(".weight", 1 - offset_of(spec));
   if (spec.kind == NormKind::kLayer) bias_ = add(".bias", 0);
@@ -62,11 +61,11 @@ void Norm::backward(const Pass& pass, ConstTensor x, ConstTensor stats, ConstTen
 }
 
 HeadNorm::HeadNorm(const LayerContext& context, const std::string& name, const NormSpec& spec,
-                   int64_t size)
+                   int64_t size, ReductionGroup reduction)
     : HeadNorm(spec.epsilon, offset_of(spec)) {
   gain_ = context.table.add({.name = context.prefix + name + ".weight",
                              .shape = size,
-                             .reduction = ReductionGroup::kDataAndTensor,
+                             .reduction = reduction,
                              .constant = 1 - gain_offset_});
 }
 

@@ -32,8 +32,8 @@ class HeadNorm {
   // With a constant gain.
   HeadNorm(double epsilon, double gain) : epsilon_(float(epsilon)), gain_offset_(float(gain)) {}
   // With a trained gain. Every tensor rank has whole heads of `size`.
-  HeadNorm(const LayerContext& context, const std::string& name, const NormSpec& spec,
-           int64_t size);
+  HeadNorm(const LayerContext& context, const std::string& name, const NormSpec& spec, int64_t size,
+           ReductionGroup reduction = ReductionGroup::kDataAndTensor);
   // The tensor ranks divide each head, as they do the rows of `head`.
   HeadNorm(const LayerContext& context, const std::string& name, const NormSpec& spec,
            Section head);

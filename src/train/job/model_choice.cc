@@ -113,6 +113,7 @@ void Job::choose_model(TuningSetup& tuning) {
   if (config.model.experts.count > 1 && given.settings.contains("--deepspeed"))
     refuse(
         "Megatron-DeepSpeed's experts drop tokens, and Megalith's do not; leave --deepspeed out");
+  config.model.experts.has_choice_bias = config.router.moves_bias;
   ModelSpec spec = new_spec(config.model, vocab, config.sequence_length.value_or(256));
   choose_adapters(spec, make_model_config(spec, {}, {}));
   choose_recipe(spec, tuning);

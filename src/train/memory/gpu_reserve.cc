@@ -10,9 +10,12 @@ constexpr int64_t kContext = int64_t{2} << 30;
 int64_t nccl_buffers(const Layout& layout) {
   constexpr int64_t kConnection = int64_t{32} * 12 << 20;
   // The two ends of a pipeline have a group of their own.
-  const int communicators =
-      (layout.ranks() > 1) + (layout.tensor > 1) + (layout.data > 1) + 2 * (layout.pipeline > 1);
-  const int peers = std::min(layout.pipeline - 1, 2) + (layout.overlap ? layout.tensor - 1 : 0);
+  const int communicators = (layout.ranks() > 1) + (layout.tensor > 1) + (layout.replicas() > 1) +
+                            (layout.context > 1) + (layout.expert > 1) +
+                            (layout.expert > 1 && layout.replicas() > layout.expert) +
+                            2 * (layout.pipeline > 1);
+  const int peers = std::min(layout.pipeline - 1, 2) + (layout.overlap ? layout.tensor - 1 : 0) +
+                    layout.context - 1;
   return (2 * communicators + peers) * kConnection;
 }
 

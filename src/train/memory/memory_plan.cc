@@ -75,14 +75,17 @@ Traffic count_traffic(const MemoryPlanInput& plan_input, int rank) {
     runner.set_dry_run_micro_batches(micro_batches);
     runner.queue_gradients({});
     runner.queue_update({});
-    return Traffic{sent(mesh.tensor()), sent(mesh.pipeline()) + sent(mesh.ends()),
-                   sent(mesh.data())};
+    return Traffic{sent(mesh.tensor()),   sent(mesh.pipeline()) + sent(mesh.ends()),
+                   sent(mesh.replicas()), sent(mesh.context()),
+                   sent(mesh.experts()),  sent(mesh.replicas(/*of_experts=*/true))};
   };
   const int64_t more = plan_input.recipe.micro_batches() - 1;
   const Traffic one = step(1), two = more > 0 ? step(2) : one;
-  return {one.tensor + more * (two.tensor - one.tensor),
-          one.pipeline + more * (two.pipeline - one.pipeline),
-          one.data + more * (two.data - one.data)};
+  const auto all = [&](int64_t Traffic::*kind) {
+    return one.*kind + more * (two.*kind - one.*kind);
+  };
+  return {all(&Traffic::tensor),  all(&Traffic::pipeline), all(&Traffic::data),
+          all(&Traffic::context), all(&Traffic::expert),   all(&Traffic::expert_data)};
 }
 
 // As for traffic, a step of n micro-batches is (2 - n) steps of one, and (n - 1) steps of two.
@@ -101,10 +104,9 @@ WorkByOperation count_work(const MemoryPlanInput& plan_input, int rank) {
     runner.queue_update({});
     for (const Op& op : dry.noted().subspan(before)) {
       const Activity activity = activity_of(op);
-      const auto* matmul = std::get_if<op::MatMul>(&op);
-      Work& work = all[!matmul       ? activity.name.substr(0, activity.name.find(' '))
-                       : matmul->fp8 ? "MatMul FP8"
-                                     : "MatMul"];
+      // The calls of one kind count together whatever their sizes, but FP8 has a speed of its own.
+      Work& work = all[activity.name.substr(0, activity.name.find(' ')) +
+                       (activity.name.ends_with(" FP8") ? " FP8" : "")];
       work.calls += times;
       work.flops += double(times) * activity.flops;
       work.bytes += double(times) * activity.bytes;

@@ -35,9 +35,9 @@ RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry);
 
 // The bytes that a rank sends in a step, assuming ring collectives.
 struct Traffic {
-  int64_t tensor = 0, pipeline = 0, data = 0;
+  int64_t tensor = 0, pipeline = 0, data = 0, context = 0, expert = 0, expert_data = 0;
 
-  int64_t total() const { return tensor + pipeline + data; }
+  int64_t total() const { return tensor + pipeline + data + context + expert + expert_data; }
 };
 Traffic count_traffic(const MemoryPlanInput& plan_input, int rank);
 

@@ -50,7 +50,7 @@ MlperfLog::MlperfLog(const Job& job, const std::string& device)
       {"micro_batch_size", recipe.micro_batch},
       {"tensor_parallelism", recipe.layout.tensor},
       {"pipeline_parallelism", recipe.layout.pipeline},
-      {"context_parallelism", 1},
+      {"context_parallelism", recipe.layout.context},
       {"train_samples", job.train->samples_per_epoch()},
       {"eval_samples", job.validation_samples},
       {"opt_base_learning_rate", recipe.lr.peak},

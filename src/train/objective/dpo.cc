@@ -117,7 +117,7 @@ bool Dpo::prepare() {
       runner_.queue_loss();
       runner_.finish();
       if (runner_.consensus().signal()) return false;
-      if (mesh_.place().tensor.index == 0) runner_.pairs().copy_log_probs(reference_.of(split));
+      if (StepPairs::reports(mesh_)) runner_.pairs().copy_log_probs(reference_.of(split));
       progress.update(std::min(rows, done + batch));
     }
   }

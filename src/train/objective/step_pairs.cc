@@ -75,21 +75,31 @@ std::function<ConstTensor(const Pass&)> StepPairs::take(int micro_batch, Arena& 
   const Tensor bounds = on_device(bounds_), reference = on_device(reference_);
   return [=, this](const Pass& pass) {
     const Batch& batch = pass.batch;
-    const Tensor weights =
-        pass.scratch.take(DType::kF32, batch.size()).slice(0, batch.weights.size());
+    const Partition context = pass.context();
+    const auto take_floats = [&] {
+      return pass.scratch.take(DType::kF32, pass.all_tokens())
+          .slice(0, context.count * batch.weights.size());
+    };
+    const auto gathered = [&](ConstTensor own) -> ConstTensor {
+      if (context.count == 1) return own;
+      const Tensor all = take_floats();
+      pass.run(op::Copy{own, all.part(context)});
+      pass.mesh.context().run(collective::AllGather{all}, pass.queue);
+      return all;
+    };
+    const Tensor weights = take_floats();
     const Tensor metrics =
-        pass.scratch.take(DType::kF32, {batch.size(), op::Dpo::kMetrics}).slice(0, count);
+        pass.scratch.take(DType::kF32, {pass.all_tokens(), op::Dpo::kMetrics}).slice(0, count);
     pass.run(op::Fill{weights});
-    pass.run(op::Dpo{beta_, batch.losses, batch.weights, bounds, reference, share_,
-                     log_probs_.slice(first_of(micro_batch), count), metrics, weights});
+    pass.run(op::Dpo{beta_, gathered(batch.losses), gathered(batch.weights), bounds, reference,
+                     share_, log_probs_.slice(first_of(micro_batch), count), metrics, weights});
     pass.run(op::ColumnSum{metrics, totals_});
-    return weights;
+    return weights.part(context);
   };
 }
 
 void StepPairs::end(const Mesh& mesh, Queue& queue) const {
-  if (mesh.place().tensor.index > 0)
-    queue.run(op::Fill{totals_});  // The tensor ranks all found the same.
+  if (!reports(mesh)) queue.run(op::Fill{totals_});
   mesh.all().run(collective::AllReduce{totals_}, queue);
   queue.run(op::Copy{totals_, host_totals_});
   queue.run(op::Copy{log_probs_, host_log_probs_});

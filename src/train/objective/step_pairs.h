@@ -28,6 +28,11 @@ class StepPairs {
   // Queues the sum of the metrics over the ranks, and their copy to the host.
   void end(const Mesh& mesh, Queue& queue) const;
 
+  // The tensor and context ranks all find the same, and only one of them reports it.
+  static bool reports(const Mesh& mesh) {
+    return mesh.place().tensor.index == 0 && mesh.place().context.index == 0;
+  }
+
   // These three are valid once the queue has finished.
   double loss() const { return host_totals_.host<float>()[op::Dpo::kLoss]; }
   Metrics metrics() const;  // Means over the pairs.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cuda/attention/sdpa_library.h"
+#include "backend/cuda/experts/grouped.h"
 #include "controls.h"
 #include "elements.h"
 
@@ -28,7 +29,10 @@ std::optional<std::string> refusal_of(const SdpaGraph& graph, GpuProperties gpu)
   MEGALITH_CHECK(!graph.has(kBias) || graph.operands.at(kBias).strides[2] % 8 == 0);
   if (size > 256) return "no engine for such heads";
   if (graph.pass == SdpaPass::kForward) return std::nullopt;
-  if (!controls.cudnn_has_backward || size > 128 || length == 1) return "no backward engine";
+  const bool is_deepseeks =
+      size == 192 && graph.operands.at(kV).sizes[3] == 128 && gpu.has_own_kernels();
+  if (!controls.cudnn_has_backward || (size > 128 && !is_deepseeks) || length == 1)
+    return "no backward engine";
   if (gpu.is_blackwell() && graph.has(kBias)) return "no engine with a bias";
   if (!gpu.has_own_kernels() && graph.has(kLogSumOffsets)) return "no ragged statistics";
   if (gpu.sm == 120 && graph.has(kQkvOffsets)) return "no ragged backward engine";
@@ -53,7 +57,8 @@ class Call {
       MEGALITH_CHECK(queries <= longest && (paged() ? queries <= keys : queries == keys));
       for (int64_t kv = 0; kv < heads / group; ++kv) {
         Keys held{load_keys(kK, kKeyPages, b, kv, keys), load_keys(kV, kValuePages, b, kv, keys)};
-        held.d_keys = held.d_values = Rows(keys, Row(size));
+        held.d_keys = Rows(keys, Row(size));
+        held.d_values = Rows(keys, Row(layout(kV).sizes[3]));
         for (int64_t i = 0; i < group * queries; ++i)
           attend(b, kv * group + i / queries, i % queries, i % queries + keys - queries, held);
         for (int64_t s = 0; s < keys && backward(); ++s) {
@@ -140,7 +145,7 @@ class Call {
     const int64_t first = graph_.window > 0 ? std::max<int64_t>(0, last - graph_.window + 1) : 0;
     const Row query = load(kQ, b, h, t);
     const Row bias = graph_.has(kBias) ? load(kBias, b, 0, t) : Row(last + 1);
-    Row odds(last + 1), sums(query.size());
+    Row odds(last + 1), sums(layout(backward() ? kDQ : kOut).sizes[3]);
     double total = 0;
     for (int64_t s = first; s <= last; ++s)
       total += odds[s] = std::exp(graph_.scale * dot(query, held.keys[s]) + bias[s]);
@@ -176,7 +181,7 @@ class EmulatedCudnn final : public SdpaLibrary {
  private:
   GpuProperties gpu() const override { return gpu_; }
 
-  const SdpaPlan& plan(const SdpaGraph& graph) override {
+  const GraphPlan& plan(const SdpaGraph& graph) override {
     if (plans_.contains(graph)) return plans_.at(graph);
     ++std::atomic_ref(controls.cudnn_plans);
     const auto [sequences, heads, length, size] = graph.operands.at(kQ).sizes;
@@ -186,7 +191,7 @@ class EmulatedCudnn final : public SdpaLibrary {
   }
 
   void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
-    const SdpaPlan& plan = plans_.at(sdpa.graph);
+    const GraphPlan& plan = plans_.at(sdpa.graph);
     MEGALITH_CHECK(!plan.refusal && workspace.bytes() >= plan.workspace_bytes);
     // A backward pass has a kernel before it and after it, and sums grouped heads' dK and dV.
     if (emulation::counted_instead(sdpa.graph.pass == SdpaPass::kForward ? 1 : 5)) return;
@@ -203,11 +208,49 @@ class EmulatedCudnn final : public SdpaLibrary {
   }
 
   GpuProperties gpu_;
-  std::map<SdpaGraph, SdpaPlan> plans_;
+  std::map<SdpaGraph, GraphPlan> plans_;
+};
+
+// As the real one does on Hopper, it takes the weights in only one order.
+class EmulatedGroupedGemms final : public GroupedGemmLibrary {
+  const GraphPlan& plan(const GroupedGraph& graph) override {
+    MEGALITH_CHECK(size_of(graph.type) == 2 && graph.depth % 8 == 0 && graph.width % 8 == 0);
+    const auto [entry, is_new] = plans_.try_emplace(graph, GraphPlan{{}, 512});
+    if (is_new) ++std::atomic_ref(controls.cudnn_plans);
+    if (!graph.transposes_weights && controls.sm < 100) entry->second.refusal = "no engine";
+    return entry->second;
+  }
+
+  void run(const GroupedGraph& graph, const op::GroupedMatMul& op, Tensor workspace,
+           Stream& stream) override {
+    MEGALITH_CHECK(!plans_.at(graph).refusal &&
+                   workspace.bytes() >= plans_.at(graph).workspace_bytes);
+    if (emulation::counted_instead(1)) return;
+    check(emulation::note_work(stream.handle()), "multiplying by experts");
+    graphs_run.insert(graph.transposes_weights ? "grouped output" : "grouped input gradient");
+    const int32_t* starts = op.order.offsets.data<int32_t>();
+    for (int64_t row = 0; row < graph.rows; ++row) {
+      const int64_t expert = std::upper_bound(starts, starts + graph.experts, row) - starts - 1;
+      for (int64_t n = 0; n < graph.width; ++n) {
+        double sum = 0;
+        for (int64_t k = 0; k < graph.depth; ++k) {
+          const int64_t at = graph.transposes_weights ? n * graph.depth + k : k * graph.width + n;
+          sum += read(op.a.data<void>(), graph.type, row * graph.depth + k) *
+                 read(op.b.data<void>(), graph.type, expert * graph.depth * graph.width + at);
+        }
+        write(op.c.data<void>(), graph.type, row * graph.width + n, sum);
+      }
+    }
+  }
+
+  std::map<GroupedGraph, GraphPlan> plans_;
 };
 
 }  // namespace
 
+std::unique_ptr<GroupedGemmLibrary> open_grouped_gemms(int) {
+  return std::make_unique<EmulatedGroupedGemms>();
+}
 std::unique_ptr<SdpaLibrary> open_cudnn(int sm) { return std::make_unique<EmulatedCudnn>(sm); }
 std::string library_versions() { return "reference libraries"; }
 

@@ -33,7 +33,7 @@ def test_the_order_and_the_tokens_are_made_once_and_mapped(megalith):
 
     megalith(*words, "--save", "run", "--nproc-per-node", 3, "--metrics-file", "kept")
     cache = megalith.folder / "run/data-cache"
-    made = {path: path.stat().st_ino for path in cache.iterdir() if path.suffix != ".txt"}
+    made = {path: path.stat().st_ino for path in cache.iterdir() if path.suffix not in (".txt", ".xxh3")}
     assert sorted(path.suffix for path in made) == [
         ".bin",
         ".bin",
@@ -62,6 +62,26 @@ def test_cached_tokens_are_mended_and_kept_when_they_are_named(megalith):
     megalith(*resume(), "--exit-interval", 3)
     megalith(*resume(), "--exit-interval", 4, "--data-path", tokens.with_suffix(""))
     assert tokens.read_bytes() == whole and own.exists()
+
+
+@pytest.mark.parametrize("ending", ["bin", "idx", "order"])
+def test_damage_that_keeps_a_cached_files_size_and_time_is_mended(megalith, ending):
+    (megalith.folder / "text.txt").write_text(TEXT * 500)
+    megalith(*job(**LONG, save="run"))
+    (path,) = megalith.folder.glob(f"run/data-cache/*.{ending}")
+    whole, before = path.read_bytes(), path.stat()
+    with path.open("r+b") as file:
+        file.seek(len(whole) // 2)
+        file.write(bytes([whole[len(whole) // 2] ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    megalith(*resume(), "--exit-interval", 3)
+    assert path.read_bytes() == whole
+
+    # A file that was only touched is read again, and stays.
+    inode = path.stat().st_ino
+    path.touch()
+    megalith(*resume(), "--exit-interval", 4)
+    assert path.stat().st_ino == inode
 
 
 def test_a_file_that_changes_is_checked_again(megalith):

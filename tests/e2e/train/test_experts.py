@@ -1,6 +1,10 @@
 """Mixtures of experts that are made from Megatron's flags."""
 
 import json
+import math
+import os
+import random
+import subprocess
 
 import pytest
 from support.runs import LLAMA, contents, latest, resume, steps, tiny
@@ -10,6 +14,8 @@ pytestmark = pytest.mark.usefixtures("text")
 EXPERTS = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 12"
 LOSSES = "--moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01"
 SHARED = "--moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate"
+BIAS = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
+CONTEXT, SPREAD = "--context-parallel-size 2", "--expert-model-parallel-size 2"
 TENSOR, PIPELINE = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 RUN = {
     "train_iters": 3,
@@ -22,7 +28,7 @@ RUN = {
 
 def numbers(megalith, flags):
     megalith(*tiny(**RUN, metrics_file="m", eod_mask_loss=True), *flags.split())
-    fields = ("loss", "grad_norm", "load_balancing_loss", "expert_imbalance", "expert_imbalance/0")
+    fields = ("loss", "grad_norm", "load_balancing_loss", "expert_imbalance")
     return [row[field] for row in steps(megalith.folder / "m") for field in fields]
 
 
@@ -46,6 +52,37 @@ def test_layouts_keep_one_curve_with_dropout_and_the_routers_losses(megalith, mo
         assert numbers(megalith, f"{model} {LOSSES} {layout}") == pytest.approx(alone, rel=1e-4)
 
 
+def sample_layouts(count):
+    """Each axis and each switch is drawn by lot. At least one of the two newer axes is in use."""
+    lot, layouts = random.Random(1), []
+    while len(layouts) < count:
+        tensor, stages, context, data = (lot.choice(sizes) for sizes in ([1, 2], [1, 2], [1, 2, 4], [1, 2, 4]))
+        expert = lot.choice([size for size in (1, 2, 4, 8) if context * data % size == 0])
+        if tensor * stages * context * data > 8 or context * expert == 1:
+            continue
+        zero = lot.randrange(4)
+        switches = ["--sequence-parallel", "--tp-comm-overlap", "--recompute-granularity full"]
+        switches += ["--offload-optimizer", *["--offload-param"] * (zero == 3)]
+        layouts.append(
+            f"--nproc-per-node {tensor * stages * context * data} --zero-stage {zero} "
+            f"--tensor-model-parallel-size {tensor} --pipeline-model-parallel-size {stages} "
+            f"--context-parallel-size {context} --expert-model-parallel-size {expert} "
+            f"--micro-batch-size {lot.choice([1, 2, 3])} "
+            + " ".join(switch for switch in switches if lot.random() < 0.4)
+        )
+    return layouts
+
+
+def test_a_sample_of_layouts_over_all_the_axes(megalith):
+    model = f"""{EXPERTS} {SHARED} {LOSSES} {BIAS} --num-experts 8 --num-attention-heads 8
+        --kv-channels 4 --num-query-groups 2 --moe-router-num-groups 4 --moe-router-group-topk 2
+        --moe-router-topk-scaling-factor 2.5 --moe-router-bias-update-rate 0.02 --num-layers 3
+        --moe-layer-freq [0]+[1]*2 --init-method-std 0.2 --global-batch-size 24"""
+    alone = numbers(megalith, model)
+    for layout in sample_layouts(200 if os.environ.get("MEGALITH_FULL") else 16):
+        assert numbers(megalith, f"{model} {layout}") == pytest.approx(alone, rel=1e-4), layout
+
+
 def test_every_token_may_choose_the_same_experts(megalith):
     megalith(*tiny(train_iters=1, save="base"), *EXPERTS.split())
     megalith("convert", "--load", "base", "--save", "tied")
@@ -60,8 +97,8 @@ def test_every_token_may_choose_the_same_experts(megalith):
     flags = f"--load tied --data-kind documents --train-iters 1 {LOSSES}"
     alone = numbers(megalith, flags)
     assert alone[2:4] == pytest.approx([1, 2])  # Two experts of four have all the tokens.
-    spread = numbers(megalith, f"{flags} --nproc-per-node 4 {TENSOR} --sequence-parallel")
-    assert spread == pytest.approx(alone, rel=1e-4)
+    for layout in (f"{TENSOR} --sequence-parallel {SPREAD}", f"{CONTEXT} --expert-model-parallel-size 4"):
+        assert numbers(megalith, f"{flags} --nproc-per-node 4 {layout}") == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16 --initial-loss-scale 1024"])
@@ -72,6 +109,55 @@ def test_a_run_resumes_to_the_same_bits(megalith, precision):
     megalith(*resume())
     assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
     megalith(*resume(), *flags, "--train-iters", 10, "--nproc-per-node", 2, *TENSOR.split())
+
+
+def test_a_killed_job_resumes_to_the_same_bits_and_goes_on_under_other_layouts(megalith):
+    flags = [*f"{EXPERTS} {LOSSES} {BIAS}".split(), "--save-interval", 1, "--keep-last", 1]
+    layout = f"--nproc-per-node 4 {CONTEXT} {SPREAD} --zero-stage 3".split()
+    length = RUN | {"train_iters": 40, "log_interval": 1}
+    megalith(*tiny(**length, save="whole", metrics_file="m"), *flags, *layout)
+    words = [*tiny(**length, save="run", load="run"), *flags, *layout]
+    for step in (b" 4/", b" 21/"):
+        with subprocess.Popen(megalith.command(*words), cwd=megalith.folder, stderr=subprocess.PIPE, start_new_session=True) as run:
+            next(line for line in run.stderr if step in line and b"lm loss" in line)
+            os.killpg(run.pid, 9)
+    megalith(*words)
+    assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
+
+    megalith(*tiny(**length, save="moved", exit_interval=2), *flags, *layout)
+    for stop, other in (
+        (4, f"--nproc-per-node 4 {TENSOR} {SPREAD}"),
+        (6, "--nproc-per-node 1"),
+        (8, f"--nproc-per-node 4 {PIPELINE} {CONTEXT} {SPREAD} --zero-stage 1"),
+    ):
+        megalith(*resume("moved"), *other.split(), "--exit-interval", stop, "--metrics-file", "n")
+    whole, moved = ([row["loss"] for row in steps(megalith.folder / name)] for name in "mn")
+    assert moved == pytest.approx(whole[2:8], rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_fp8_stays_near_bf16_under_expert_and_context_ranks(megalith, recipe):
+    model = f"""{EXPERTS} {LOSSES} --bf16 --hidden-size 128 --moe-ffn-hidden-size 128
+        --num-attention-heads 2 --num-query-groups 2 --seq-length 256 --num-layers 1"""
+    fp8 = f"{model} --fp8-format hybrid --fp8-recipe {recipe}"
+    plain, alone = numbers(megalith, model), numbers(megalith, fp8)
+    spread = numbers(megalith, f"{fp8} --nproc-per-node 2 {CONTEXT} {SPREAD}")
+    assert alone != plain and alone[::4] == pytest.approx(plain[::4], rel=1e-2)
+    assert spread[::4] == pytest.approx(alone[::4], rel=1e-2)
+    assert math.isclose(spread[1], plain[1], rel_tol=2e-2)
+    operations = megalith.json("plan", *tiny()[1:], *fp8.split())["operations"]
+    assert [each["calls"] for each in operations if each["name"] == "GroupedMatMul FP8"] > [0]
+
+
+def test_expert_bias_spreads_the_tokens_and_is_saved(megalith):
+    def imbalance(rate):
+        words = tiny(train_iters=60, micro_batch_size=16, lr=1e-2, metrics_file="m", save=f"run{rate}")
+        megalith(*words, *f"{EXPERTS} {BIAS} --bf16".split(), "--moe-router-bias-update-rate", rate)
+        return sum(row["expert_imbalance"] for row in steps(megalith.folder / "m")[-10:])
+
+    assert imbalance(0.01) < 0.9 * imbalance(0)
+    types = {each["name"]: each["type"] for each in megalith.json("inspect", "run0.01")["tensors"]}
+    assert types["blocks.0.experts.choice_bias"] == "F32"
 
 
 def test_the_balance_loss_spreads_the_tokens(megalith):
@@ -90,13 +176,20 @@ def test_the_balance_loss_spreads_the_tokens(megalith):
     ("flags", "message"),
     [
         ("--moe-expert-capacity-factor 1", "cannot follow --moe-expert-capacity-factor"),
-        ("--moe-router-enable-expert-bias --topk 1", "--moe-router-enable-expert-bias, --topk"),
+        ("--moe-input-jitter-eps 0.1 --topk 1", "--moe-input-jitter-eps, --topk"),
+        ("--moe-router-enable-expert-bias", "add --moe-router-score-function sigmoid"),
+        (f"{BIAS} --moe-router-num-groups 3 --moe-router-group-topk 1", "of 3 equal groups"),
+        (f"--nproc-per-node 3 --expert-model-parallel-size 3", "must divide the 4 experts"),
+        (SPREAD, "start 2 ranks"),
+        ("--nproc-per-node 3 --context-parallel-size 3", "must divide the attention heads"),
+        (f"--nproc-per-node 2 {CONTEXT} --seq-length 7", "use --seq-length 6"),
         ("--moe-router-load-balancing-type sinkhorn", "sinkhorn is not implemented"),
         ("--moe-router-topk 5", "chooses is 5; it must be from 1 to 4"),
         ("--moe-router-topk 1", "add --moe-router-pre-softmax"),
-        ("--moe-layer-freq [0,1]", "as a list is not implemented"),
+        ("--moe-layer-freq [0,1]*2", "lists 4 layers, and the model has 2"),
+        ("--moe-layer-freq [0,2]", "is no number or list of layers"),
         ("--add-mlp-bias", "experts have no biases"),
-        ("--bf16 --fp8-format hybrid --ffn-hidden-size 64", "cannot be in FP8"),
+        ("--bf16 --fp8-format hybrid --seq-length 16", "an expert's width is 12"),
     ],
 )
 def test_other_maths_is_refused_by_name(megalith, flags, message):
@@ -110,9 +203,6 @@ def test_a_loaded_mixture_refuses_what_it_cannot_do(megalith):
         assert "contradicts" in megalith.error(*resume(), flag, 3)
     assert "4 bits" in megalith.error(
         "generate", "--load", "run", "--load-in-4bit", "--prompt", "A"
-    )
-    assert "--to hf" in megalith.error(
-        "convert", "--load", "run", "--save", "m", "--to", "megatron"
     )
     plan = megalith.json("plan", "--load", "run")
     assert plan["parameters"] - plan["active_parameters"] == 2 * 2 * 3 * 16 * 12

@@ -8,7 +8,7 @@ import random
 import subprocess
 
 import pytest
-from support.families import COMMON, FAMILIES
+from support.families import COMMON, FAMILIES, MIXTURES
 from support.runs import TEXT, contents, json_lines, latest, resume, steps
 
 RUN = """--data-path text.txt --seq-length 24 --global-batch-size 4 --micro-batch-size 1
@@ -17,8 +17,12 @@ TENSOR = "--tensor-model-parallel-size"
 LAYOUTS = [
     f"--nproc-per-node 4 {TENSOR} 4",
     f"--nproc-per-node 4 {TENSOR} 2 --sequence-parallel --tp-comm-overlap --zero-stage 3",
-    "--nproc-per-node 2 --pipeline-model-parallel-size 2 --recompute-granularity full",
+    "--nproc-per-node 4 --pipeline-model-parallel-size 2 --recompute-granularity full "
+    "--context-parallel-size 2 --micro-batch-size 2",
 ]
+# Context ranks hold copies of a key head, and divide the experts.
+CONTEXT = f"--nproc-per-node 4 {TENSOR} 2 --sequence-parallel --context-parallel-size 2"
+EXPERTS = f"{CONTEXT} --expert-model-parallel-size 2 --zero-stage 2"
 
 
 def fresh(megalith, config):
@@ -45,7 +49,7 @@ def test_layouts_match_one_process(megalith, family):
         0.1,
     ]
     alone = numbers(megalith, *words)
-    for layout in LAYOUTS:
+    for layout in LAYOUTS + [EXPERTS] * (family in MIXTURES):
         assert numbers(megalith, *words, *layout.split()) == pytest.approx(alone, rel=1e-4), layout
 
 
@@ -63,9 +67,10 @@ def test_shared_keys_and_per_layer_inputs_cross_stages(megalith, layout):
     assert spread == pytest.approx(numbers(megalith, *words), rel=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_small", "olmo2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_small", "olmo2", "qwen3_5", "gpt_oss", "deepseek_v3"])
 def test_adapters_and_resumes_under_tensor_ranks(megalith, family):
-    words, layout = fresh(megalith, FAMILIES[family]), [*LAYOUTS[0].split(), "--sequence-parallel"]
+    layout = (EXPERTS if family in MIXTURES else LAYOUTS[0] + " --sequence-parallel").split()
+    words = fresh(megalith, FAMILIES[family])
     megalith("train", *words, *layout, "--save", "base")
     megalith("train", *words, *layout, "--save", "run", "--exit-interval", 2)
     megalith(*resume(), *layout, "--model-config", "shape.json")
@@ -83,9 +88,10 @@ def test_packed_rows_match_rows_run_singly(megalith, family):
     (megalith.folder / "rows.jsonl").write_text(json_lines(rows))
     words = "--load base --finetune --data-path rows.jsonl --split 1,0,0 --seq-length 96"
     words = [*words.split(), "--global-batch-size", 7, "--epochs", 1, "--micro-batch-size", 1]
-    assert numbers(megalith, *words) == pytest.approx(
-        numbers(megalith, *words, "--no-packing"), rel=1e-5
-    )
+    singly = numbers(megalith, *words, "--no-packing")
+    assert numbers(megalith, *words) == pytest.approx(singly, rel=1e-5)
+    if family in ("gemma4_small", "qwen3_5", "gpt_oss"):
+        assert numbers(megalith, *words, *CONTEXT.split()) == pytest.approx(singly, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma4_small", "phi3", "qwen3_5"])

@@ -39,6 +39,10 @@ struct TokenHead {
     const float score = scale() * dot(query(nth), key(), op.heads.size);
     return op.soft_cap > 0 ? op.soft_cap * std::tanh(score / op.soft_cap) : score;
   }
+  float sink(int64_t nth) const {
+    if (!op.sinks) return -kInfinity;
+    return hn::GetLane(Row(op.sinks)[{head * op.heads.group() + nth, 1}]);
+  }
 
   // The cached keys from `entry` to `end` or to the end of its page.
   Tensor keys(int64_t entry, int64_t end) const { return stored(entry, end, 0); }
@@ -124,7 +128,8 @@ class BlockWorker {
     transpose(mix_.out, size_, lanes, rows_);
     for (int64_t i = 0; i < count; ++i) {
       const Row out = token_head(i).out(nth);
-      for (const Part p : Parts{size_}) out.set(p, load(rows_[i] + p.at) / splat(mix_.total[i]));
+      const Vec total = splat(mix_.total[i] + std::exp(first.sink(nth) - mix_.largest[i]));
+      for (const Part p : Parts{size_}) out.set(p, load(rows_[i] + p.at) / total);
     }
   }
 
@@ -211,7 +216,7 @@ void join_stretches(const TokenHead& token_head, std::span<const Partial> partia
     float largest = own_score;
     for (const Partial& partial : partials) largest = std::max(largest, partial.stats[i][0]);
     const float own_odds = std::exp(own_score - largest);
-    float total = own_odds;
+    float total = own_odds + std::exp(token_head.sink(i) - largest);
     for (const Partial& partial : partials) {
       float& odds = partial.stats[i][0] = std::exp(partial.stats[i][0] - largest);
       total += odds * partial.stats[i][1];

@@ -109,6 +109,11 @@ class FusedAttention {
         sdpa_(describe_sdpa(op, route.form.value(), route.pass, cudnn.gpu(), arena)),
         workspace_(arena.take(DType::kU8, cudnn.plan(sdpa_.graph).workspace_bytes)) {}
 
+  void clear_value_padding() {
+    if (sdpa_.graph.pass == SdpaPass::kForward) return execute(op::Fill{op_.out}, stream_);
+    execute(op::Fill{sdpa_.graph.has(kDKOffsets) ? data(kDV) : back_.d_qkv}, stream_);
+  }
+
   void run_rows() {
     if (const Tensor bias = data(kBias)) {
       with_rows(bias.type(), /*is_aligned=*/true, [&]<typename Row>() {
@@ -185,6 +190,7 @@ void attend_fused(const op::AttentionBackward& op, Route route, SdpaLibrary& cud
                   Stream& stream) {
   if (stream.preparing) return;
   FusedAttention attention(op, route, cudnn, arena, stream);
+  if (skips_value_padding(op.forward)) attention.clear_value_padding();
   route.form == SdpaForm::kRagged ? attention.run_documents() : attention.run_rows();
 }
 

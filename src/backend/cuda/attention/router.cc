@@ -47,7 +47,7 @@ Route AttentionRouter::fall_back(const std::string& reason, int64_t bytes) {
 
 std::optional<std::string> AttentionRouter::plan(const Sdpa& sdpa, const Arena& buffers,
                                                  Route& route) {
-  const SdpaPlan& plan = cudnn_->plan(sdpa.graph);
+  const GraphPlan& plan = cudnn_->plan(sdpa.graph);
   route.bytes = std::max(route.bytes, buffers.peak() + round_up(plan.workspace_bytes, kAlignment));
   if (!plan.refusal) return std::nullopt;
   return fmt::format("it refuses this {} pass with heads of {} on sm_{} ({:.300})",
@@ -156,6 +156,7 @@ Route AttentionRouter::route(const op::CachedAttention& op) {
   if (op.cache_positions || !op.token_slots.host_slots) return {};
   if (const auto reason = obstacle(op.qkv.type(), op.heads, op.soft_cap))
     return fall_back(*reason, 0);
+  if (op.sinks) return fall_back("the model has attention sinks", 0);
   Route route{kPaged};
   for (const Chunks chunks : {Chunks::kOfPrompts, Chunks::kOfOneToken}) {
     Arena buffers = Arena::counting(Memory::kDevice);

@@ -74,6 +74,10 @@ Sdpa describe_sdpa(const op::AttentionBackward& back, SdpaForm form, SdpaPass pa
                        SdpaOperand offsets) {
     d.add_heads(operand, rows, column, count, length, heads.size,
                 ragged ? std::optional(offsets) : std::nullopt);
+    const bool holds_values =
+        operand == kV || operand == kDV || operand == kOut || operand == kDOut;
+    if (holds_values && skips_value_padding(op))
+      d.sdpa.graph.operands[operand].sizes[3] = op.value_size;
   };
   const auto add_fused = [&](SdpaOperand q, SdpaOperand k, SdpaOperand v, ConstTensor qkv) {
     add(q, qkv, 0, heads.query, kQkvOffsets);

@@ -78,6 +78,11 @@ struct Sdpa {
 // empty, and what does not fit goes into a further call.
 inline constexpr int kMaxSequences = 128;
 
+// cuDNN has kernels for DeepSeek's heads, which leave the zeros after each value unwritten.
+inline bool skips_value_padding(const op::Attention& op) {
+  return op.heads.size == 192 && op.value_size == 128;
+}
+
 // Q, K and V are read from the fused rows, with no copy. What the operation has no tensor for is
 // taken from the arena, and is the caller's to fill. A forward pass has no d_out or d_qkv.
 Sdpa describe_sdpa(const op::AttentionBackward& op, SdpaForm form, SdpaPass pass, GpuProperties gpu,

@@ -8,7 +8,7 @@
 
 namespace megalith::cuda {
 
-struct SdpaPlan {
+struct GraphPlan {
   std::optional<std::string> refusal;  // In the library's words.
   int64_t workspace_bytes = 0;
 };
@@ -18,7 +18,7 @@ class SdpaLibrary {
  public:
   virtual ~SdpaLibrary() = default;
   virtual GpuProperties gpu() const = 0;
-  virtual const SdpaPlan& plan(const SdpaGraph& graph) = 0;  // Built once, which takes seconds.
+  virtual const GraphPlan& plan(const SdpaGraph& graph) = 0;  // Built once, which takes seconds.
   virtual void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) = 0;
 };
 

@@ -80,6 +80,7 @@ __global__ void merge_splits(const op::CachedAttention op, Splits splits) {
   const int64_t first = p.row * splits.count, end = first + splits.count;
   float largest = -INFINITY, total = 0;
   for (int64_t i = first; i < end; ++i) largest = fmaxf(largest, float_at(splits.log_sums, i));
+  if (op.sinks) total = expf(Row(op.sinks).at(p.row % op.heads.query) - largest);
   Vec8 sums{};
   for (int64_t i = first; i < end; ++i) {
     const float share = expf(float_at(splits.log_sums, i) - largest);

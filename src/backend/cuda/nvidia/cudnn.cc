@@ -26,15 +26,16 @@ int allow_kept_scores(bool allowed) {
 }
 [[maybe_unused]] const int kAddedAtLoad = allow_kept_scores(true);
 
+fe::DataType_t half_type(DType type) {
+  return type == DType::kBF16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
+}
+
 // Translates an SdpaGraph for cuDNN's front end. An operand's number is its uid.
 class GraphWriter {
  public:
   GraphWriter(const SdpaGraph& ours, fe::graph::Graph& theirs) : ours_(ours), theirs_(theirs) {}
 
   void write() {
-    theirs_.set_io_data_type(type_of(kQ))
-        .set_intermediate_data_type(fe::DataType_t::FLOAT)
-        .set_compute_data_type(fe::DataType_t::FLOAT);
     if (ours_.has(kKeyPages)) return write_paged();
     ours_.pass == SdpaPass::kForward ? write_forward() : write_backward();
   }
@@ -93,7 +94,7 @@ class GraphWriter {
     if (operand >= kSeed) return fe::DataType_t::INT64;
     if (operand >= kQueryLengths) return fe::DataType_t::INT32;
     if (operand == kLogSums) return fe::DataType_t::FLOAT;
-    return ours_.type == DType::kBF16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
+    return half_type(ours_.type);
   }
 
   void lay_out(fe::graph::Tensor_attributes& tensor, SdpaOperand operand) {
@@ -122,19 +123,23 @@ class GraphWriter {
   std::map<SdpaOperand, Node> inputs_;
 };
 
-class Cudnn final : public SdpaLibrary {
+// One rank's handle on cuDNN, with the plans that it has built for graphs of one kind.
+template <typename Graph>
+class Planner {
  public:
-  Cudnn(int sm, std::shared_ptr<fe::DeviceProperties> absent_device)
+  Planner(int sm, std::shared_ptr<fe::DeviceProperties> absent_device)
       : sm_(sm), absent_device_(std::move(absent_device)) {}
-  Cudnn(const Cudnn&) = delete;
-  ~Cudnn() override {
+  Planner(const Planner&) = delete;
+  ~Planner() {
     plans_.clear();
     if (handle_) cudnnDestroy(handle_);
   }
 
-  GpuProperties gpu() const override { return {sm_, int(cudnnGetVersion())}; }
+  int sm() const { return sm_; }
 
-  const SdpaPlan& plan(const SdpaGraph& graph) override {
+  // write(their graph) translates ours, the first time that it is seen.
+  template <typename Write>
+  const GraphPlan& plan(const Graph& graph, const Write& write) {
     const auto [entry, is_new] = plans_.try_emplace(graph);
     Plan& plan = entry->second;
     if (!is_new) return plan;
@@ -142,8 +147,10 @@ class Cudnn final : public SdpaLibrary {
     fe::graph::Graph& theirs = *plan.graph;
     theirs.set_sm_version(sm_);  // First, since a node copies it when it is made.
     if (absent_device_) theirs.set_device_properties(absent_device_);
-    GraphWriter(graph, theirs).write();
-    allow_kept_scores(graph.pass != SdpaPass::kOrdered);
+    theirs.set_io_data_type(half_type(graph.type))
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    write(theirs);
     const std::vector modes{fe::HeurMode_t::A};
     auto status = absent_device_ ? theirs.build(modes) : theirs.build(handle(), modes);
     if (status.is_bad()) {
@@ -154,16 +161,14 @@ class Cudnn final : public SdpaLibrary {
     return plan;
   }
 
-  void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
-    std::unordered_map<int64_t, void*> pointers;
-    for (const auto& [operand, tensor] : sdpa.data) pointers[operand] = tensor.data<void>();
+  void run(const Graph& graph, std::unordered_map<int64_t, void*> pointers, Tensor workspace,
+           Stream& stream, const char* doing) {
     check(cudnnSetStream(handle(), stream.handle()), "choosing a stream");
-    check(plans_.at(sdpa.graph).graph->execute(handle(), pointers, workspace.data<void>()),
-          "running attention");
+    check(plans_.at(graph).graph->execute(handle(), pointers, workspace.data<void>()), doing);
   }
 
  private:
-  struct Plan : SdpaPlan {
+  struct Plan : GraphPlan {
     std::shared_ptr<fe::graph::Graph> graph = std::make_shared<fe::graph::Graph>();
   };
 
@@ -176,17 +181,102 @@ class Cudnn final : public SdpaLibrary {
   int sm_;
   std::shared_ptr<fe::DeviceProperties> absent_device_;
   cudnnHandle_t handle_ = nullptr;
-  std::map<SdpaGraph, Plan> plans_;
+  std::map<Graph, Plan> plans_;
 };
+
+class Cudnn final : public SdpaLibrary {
+ public:
+  Cudnn(int sm, std::shared_ptr<fe::DeviceProperties> absent_device)
+      : planner_(sm, std::move(absent_device)) {}
+
+  GpuProperties gpu() const override { return {planner_.sm(), int(cudnnGetVersion())}; }
+
+  const GraphPlan& plan(const SdpaGraph& graph) override {
+    return planner_.plan(graph, [&](fe::graph::Graph& theirs) {
+      GraphWriter(graph, theirs).write();
+      allow_kept_scores(graph.pass != SdpaPass::kOrdered);
+    });
+  }
+
+  void run(const Sdpa& sdpa, Tensor workspace, Stream& stream) override {
+    std::unordered_map<int64_t, void*> pointers;
+    for (const auto& [operand, tensor] : sdpa.data) pointers[operand] = tensor.data<void>();
+    planner_.run(sdpa.graph, std::move(pointers), workspace, stream, "running attention");
+  }
+
+ private:
+  Planner<SdpaGraph> planner_;
+};
+
+class GroupedGemms final : public GroupedGemmLibrary {
+ public:
+  GroupedGemms(int sm, std::shared_ptr<fe::DeviceProperties> absent_device)
+      : planner_(sm, std::move(absent_device)) {}
+
+  const GraphPlan& plan(const GroupedGraph& g) override {
+    return planner_.plan(g, [&](fe::graph::Graph& theirs) {
+      using Sizes = std::vector<int64_t>;
+      const auto input = [&](Uid uid, const Sizes& sizes, const Sizes& strides) {
+        return theirs.tensor(
+            fe::graph::Tensor_attributes()
+                .set_uid(uid)
+                .set_dim(sizes)
+                .set_stride(strides)
+                .set_data_type(uid == kOffsets ? fe::DataType_t::INT32 : half_type(g.type)));
+      };
+      const int64_t matrix = g.depth * g.width;
+      const Node rows = input(kRows, {1, g.rows, g.depth}, {g.rows * g.depth, g.depth, 1});
+      const Node weights =
+          input(kWeights, {g.experts, g.depth, g.width},
+                g.transposes_weights ? Sizes{matrix, 1, g.depth} : Sizes{matrix, g.width, 1});
+      const Node offsets = input(kOffsets, {g.experts, 1, 1}, {1, 1, 1});
+      theirs
+          .moe_grouped_matmul(rows, weights, offsets, nullptr, nullptr,
+                              fe::graph::Moe_grouped_matmul_attributes().set_compute_data_type(
+                                  fe::DataType_t::FLOAT))
+          ->set_output(true)
+          .set_uid(kResult)
+          .set_data_type(half_type(g.type));
+    });
+  }
+
+  void run(const GroupedGraph& graph, const op::GroupedMatMul& op, Tensor workspace,
+           Stream& stream) override {
+    const auto at = [](ConstTensor tensor) { return reinterpret_cast<void*>(tensor.address()); };
+    planner_.run(graph,
+                 {{kRows, at(op.a)},
+                  {kWeights, at(op.b)},
+                  {kOffsets, at(op.order.offsets)},
+                  {kResult, at(op.c)}},
+                 workspace, stream, "multiplying by the experts");
+  }
+
+ private:
+  enum Uid : int64_t { kRows = 1, kWeights, kOffsets, kResult };
+
+  Planner<GroupedGraph> planner_;
+};
+
+std::shared_ptr<fe::DeviceProperties> absent_device(const std::string& properties) {
+  auto device = std::make_shared<fe::DeviceProperties>();
+  check(device->deserialize({properties.begin(), properties.end()}), "reading a GPU's properties");
+  return device;
+}
 
 }  // namespace
 
 std::unique_ptr<SdpaLibrary> open_cudnn(int sm) { return std::make_unique<Cudnn>(sm, nullptr); }
+std::unique_ptr<GroupedGemmLibrary> open_grouped_gemms(int sm) {
+  return std::make_unique<GroupedGemms>(sm, nullptr);
+}
 
 std::unique_ptr<SdpaLibrary> open_cudnn_without_device(int sm, const std::string& properties) {
-  auto device = std::make_shared<fe::DeviceProperties>();
-  check(device->deserialize({properties.begin(), properties.end()}), "reading a GPU's properties");
-  return std::make_unique<Cudnn>(sm, std::move(device));
+  return std::make_unique<Cudnn>(sm, absent_device(properties));
+}
+
+std::unique_ptr<GroupedGemmLibrary> open_grouped_gemms_without_device(
+    int sm, const std::string& properties) {
+  return std::make_unique<GroupedGemms>(sm, absent_device(properties));
 }
 
 }  // namespace megalith::cuda

@@ -1,10 +1,10 @@
-// Gated DeltaNet, as in Qwen3.5. The tensor ranks divide its key heads.
+// Gated DeltaNet, as in Qwen3.5. The tensor and context ranks divide its key heads.
 //
 //   q, k, v = silu(convolution(W·x)), with q and k of unit length
 //   y = W_out · (rmsnorm(delta_rule(q / sqrt(key size), k, v, β, g)) · silu(z))
 #pragma once
 
-#include "model/layers/token_mixer.h"
+#include "model/mixers/token_mixer.h"
 
 namespace megalith {
 
@@ -19,7 +19,7 @@ class DeltaNet final : public TokenMixer {
   void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
 
  private:
-  // Everything between these two is cheap to recompute.
+  // These two have all the tokens. Everything between them is cheap to recompute.
   struct Saved {
     Tensor projected;  // The columns of q, k, v and z, and then the logits of β and of g.
     Tensor mixed;      // The rule's output.
@@ -33,9 +33,19 @@ class DeltaNet final : public TokenMixer {
   };
 
   Saved reserve(const Pass& pass) const;
+  Tensor take_for_all_tokens(const Pass& pass, int64_t width) const {
+    return pass.scratch.take(pass.type, {pass.all_tokens(), width});
+  }
+  // Calls visit(rows of the convolution's weight, the same rows in a copy of only this context
+  // rank's) for the queries, the keys and the values.
+  void for_each_own_filter(const Pass& pass, const std::function<void(Span, Span)>& visit) const;
+  ConstTensor own_filters(const Pass& pass) const;
+  ConstTensor for_own_tokens(const Pass& pass, ConstTensor values) const;
   Prepared prepare(const Pass& pass, const Saved& s) const;
   op::DeltaRule rule(const Pass& pass, const op::DeltaInputs& inputs, Tensor out,
                      bool backward) const;
+  void convolution_backward(const Pass& pass, const op::Convolution& d_convolution,
+                            Tensor d_projected) const;
   void gates_backward(const Pass& pass, const op::DeltaGates& d_gates, Tensor d_projected) const;
 
   HeadColumns queries_in(Tensor qkv) const { return {qkv, 0, own_.key_heads, own_.key_size}; }
@@ -49,7 +59,8 @@ class DeltaNet final : public TokenMixer {
   HeadColumns z_in(Tensor projected) const { return value_heads(projected, own_.qkv_width()); }
 
   int64_t layer_;
-  DeltaNetSpec own_;  // The heads on this tensor rank.
+  DeltaNetSpec own_;               // The heads on this rank.
+  std::vector<Section> sections_;  // The columns of this tensor rank's input projection.
   ColumnLinear in_;
   RowLinear out_;
   HeadNorm query_norm_, key_norm_, out_norm_;

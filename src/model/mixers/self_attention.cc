@@ -1,12 +1,11 @@
-#include "model/layers/self_attention.h"
+#include "model/mixers/self_attention.h"
 
 namespace megalith {
 
 SelfAttention::SelfAttention(const LayerContext& context, int64_t layer, int64_t dropout_site)
     : spec_(context.model.blocks[layer].attention),
-      layer_{int(layer), int(context.model.layers())},
-      dropout_site_(dropout_site),
-      heads_(heads_on_one_rank(spec_.heads, context.tensor_ranks())),
+      dot_product_(context, layer, dropout_site),
+      heads_(dot_product_.heads()),
       qkv_(context, attention_linears(context.model.hidden_size, spec_).in),
       out_(context, attention_linears(context.model.hidden_size, spec_).out) {
   const auto shared = SharedColumns(context.model, context.tensor_ranks()).keys_and_values;
@@ -32,13 +31,8 @@ int64_t SelfAttention::projected_width() const {
 }
 
 SelfAttention::Saved SelfAttention::reserve(const Pass& pass) const {
-  const int64_t length = pass.batch.sequence_length, sequences = pass.batch.size() / length;
-  const Tensor qkv = pass.keep(heads_.qkv_width());
-  return {rearranges() ? pass.keep(projected_width()) : qkv,
-          qkv,
-          pass.keep(heads_.query_width()),
-          pass.slot.take(DType::kF32, {sequences * heads_.query, length}),
-          qkv_.reserve(pass),
+  const DotProductAttention::Saved inner = dot_product_.reserve(pass);
+  return {inner, rearranges() ? pass.keep(projected_width()) : inner.qkv, qkv_.reserve(pass),
           out_.reserve(pass)};
 }
 
@@ -92,38 +86,11 @@ void SelfAttention::make_qkv_backward(const Pass& pass, const Saved& s, Tensor d
   }
 }
 
-void SelfAttention::rotate(const Pass& pass, Tensor qkv, bool inverse) const {
-  if (spec_.rotary)
-    pass.run(op::Rotary{heads_, qkv, pass.batch.positions, pass.rotary.table, inverse,
-                        pass.rotary.query_table});
-}
-
-op::Attention SelfAttention::attention(const Pass& pass, const Saved& s) const {
-  const AttentionMask visible{pass.batch.sequence_length, pass.batch.first_key, spec_.window,
-                              pass.batch.host_first_key};
-  Dropout dropout = pass.dropout(pass.batch.dropout.attention, dropout_site_);
-  dropout.first_head = pass.tensor.rank() * heads_.query;
-  return {heads_, visible, dropout, s.qkv, s.mixed, s.log_sums, float(spec_.soft_cap)};
-}
-
-void SelfAttention::attend_to_cache(const Pass& pass, const Saved& s) const {
-  const CacheView& cache = *pass.batch.cache;
-  Tensor cache_positions;
-  if (cache.dmc) {
-    cache_positions = pass.scratch.take(DType::kI32, {pass.batch.size(), heads_.kv});
-    pass.run(op::MergeRuns{heads_, *cache.dmc, cache.token_slots, s.qkv, cache_positions,
-                           cache.counts.part(layer_), cache.rings.part(layer_)});
-  }
-  rotate(pass, s.qkv, /*inverse=*/false);
-  pass.run(op::CachedAttention{heads_, spec_.window, cache.token_slots, cache_positions, s.qkv,
-                               cache.layers[layer_.index].pages, s.mixed, float(spec_.soft_cap)});
-}
-
 // The input of the output projection. With gates it lies in the scratch arena.
 ConstTensor SelfAttention::gated(const Pass& pass, const Saved& s) const {
-  if (!spec_.gated) return s.mixed;
-  const Tensor out = pass.scratch.take_like(s.mixed);
-  pass.run(op::Gate{GateKind::kSigmoid, gates_in(s.projected), heads_in(s.mixed), heads_in(out)});
+  if (!spec_.gated) return s.out;
+  const Tensor out = pass.scratch.take_like(s.out);
+  pass.run(op::Gate{GateKind::kSigmoid, gates_in(s.projected), heads_in(s.out), heads_in(out)});
   return out;
 }
 
@@ -132,27 +99,21 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Saved s = reserve(pass);
   qkv_.forward(pass, x, s.qkv_linear, s.projected);
   make_qkv(pass, s);
-  if (pass.batch.cache) {
-    attend_to_cache(pass, s);
-  } else {
-    rotate(pass, s.qkv, /*inverse=*/false);
-    pass.run(attention(pass, s));
-  }
+  dot_product_.forward(pass, s);
   out_.forward(pass, gated(pass, s), s.out_linear, y);
 }
 
 void SelfAttention::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const {
   const Arena::Scope scope(pass.scratch);
   const Saved s = reserve(pass);
-  const Tensor d_mixed = pass.scratch.take_like(s.mixed), d_qkv = pass.scratch.take_like(s.qkv);
+  const Tensor d_mixed = pass.scratch.take_like(s.out), d_qkv = pass.scratch.take_like(s.qkv);
   const Tensor d_projected = projects_in_place() ? d_qkv : pass.scratch.take_like(s.projected);
   out_.backward(pass, gated(pass, s), s.out_linear, dy, d_mixed);
   if (spec_.gated) {
-    pass.run(op::GateBackward{GateKind::kSigmoid, gates_in(s.projected), heads_in(s.mixed),
+    pass.run(op::GateBackward{GateKind::kSigmoid, gates_in(s.projected), heads_in(s.out),
                               heads_in(d_mixed), gates_in(d_projected), heads_in(d_mixed)});
   }
-  pass.run(op::AttentionBackward{attention(pass, s), d_mixed, d_qkv});
-  rotate(pass, d_qkv, /*inverse=*/true);
+  dot_product_.backward(pass, s, d_mixed, d_qkv);
   make_qkv_backward(pass, s, d_qkv, d_projected);
   qkv_.backward(pass, x, s.qkv_linear, d_projected, dx);
 }

@@ -1,7 +1,8 @@
 // Causal self-attention with its QKV and output projections. The tensor ranks divide its heads.
 #pragma once
 
-#include "model/layers/token_mixer.h"
+#include "model/mixers/dot_product.h"
+#include "model/mixers/token_mixer.h"
 
 namespace megalith {
 
@@ -16,9 +17,8 @@ class SelfAttention final : public TokenMixer {
   void backward(const Pass& pass, ConstTensor x, ConstTensor dy, Tensor dx) const override;
 
  private:
-  struct Saved {
+  struct Saved : DotProductAttention::Saved {
     Tensor projected;  // If it needs no norm and no other columns, it is `qkv`.
-    Tensor qkv, mixed, log_sums;
     Linear::Saved qkv_linear, out_linear;
   };
   // The queries, the keys or the values: their columns in `projected`, and in `qkv`.
@@ -43,15 +43,11 @@ class SelfAttention final : public TokenMixer {
 
   void make_qkv(const Pass& pass, const Saved& s) const;
   void make_qkv_backward(const Pass& pass, const Saved& s, Tensor d_qkv, Tensor d_projected) const;
-  void rotate(const Pass& pass, Tensor qkv, bool inverse) const;
-  op::Attention attention(const Pass& pass, const Saved& s) const;
-  void attend_to_cache(const Pass& pass, const Saved& s) const;
   ConstTensor gated(const Pass& pass, const Saved& s) const;
 
   const AttentionSpec& spec_;
-  Partition layer_;  // This layer's index, and the model's number of layers.
-  int64_t dropout_site_;
-  Heads heads_;  // The heads on this tensor rank.
+  DotProductAttention dot_product_;
+  const Heads& heads_;
   // Where its keys and values lie in Batch::shared, if it shares them with other layers.
   std::optional<int64_t> shared_column_;
   ColumnLinear qkv_;
