@@ -9,11 +9,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from fp8 import RECIPES
 from gpu_jobs import Jobs
+from gpu_large_models import MODELS as LARGE_MODELS
+from gpu_large_models import train_large_model
 from gpu_machine import TOP, Machine, Skipped, pip_libraries, require
 from runs import TIMED_OUT, OutOfTime, Run, RunFailed, measure, megalith_command, peer_command
 from shapes import SHAPES
@@ -25,11 +27,14 @@ MODELS = {
     "GPT-2": "",
     "Qwen3": """--swiglu --normalization RMSNorm --position-embedding-type rope --qk-layernorm
         --disable-bias-linear --num-query-groups 1 --window-size 47,0""",
+    "Experts": "--num-experts 4 --disable-bias-linear --moe-aux-loss-coeff 0.01",
 }
 LAYOUTS = {
     "tensor": "--tensor-model-parallel-size 2 --sequence-parallel",
     "pipeline": "--pipeline-model-parallel-size 2",
     "ZeRO-3 and offload": "--zero-stage 3 --offload-optimizer --offload-param",
+    "context": "--context-parallel-size 2",
+    "experts": "--expert-model-parallel-size 2",
 }
 
 
@@ -48,6 +53,7 @@ class Check:
         self.machine, self.device = machine, machine.device
         self.subject = "emulated_gpu" if machine.rehearse else "gpu"
         self.seconds: dict[str, float] = {}  # Our step, by benchmark.
+        self.one_rank: dict[str, Run] = {}  # By the model's flags.
 
     def unit_tests(self, pattern: str, *wrapper: str) -> str:
         command = [
@@ -104,17 +110,16 @@ class Check:
         gpu = self.train(flags, self.device)
         return f"within {worst_difference(self.train(flags, 'cpu'), gpu, 2e-2):.1e} of the CPU's"
 
-    @cached_property
-    def one_rank(self) -> Run:
-        return self.train("--fp32", self.device)
-
     def two_ranks(self, layout: str, backend: str) -> str:
         """Over Gloo they share one card."""
         cards = 2 if backend == "nccl" else 1
         if backend == "nccl" and len(self.machine.cards) < 2:
             raise Skipped("needs two GPUs")
-        flags = f"--fp32 --nproc-per-node 2 --distributed-backend {backend} {LAYOUTS[layout]}"
-        worst = worst_difference(self.one_rank, self.train(flags, self.device, cards), 1e-4)
+        model = f"--fp32 {MODELS['Experts']}" if layout == "experts" else "--fp32"
+        if model not in self.one_rank:
+            self.one_rank[model] = self.train(model, self.device)
+        flags = f"{model} --nproc-per-node 2 --distributed-backend {backend} {LAYOUTS[layout]}"
+        worst = worst_difference(self.one_rank[model], self.train(flags, self.device, cards), 1e-4)
         return f"within {worst:.1e} of one rank's"
 
     def weights_after(self, flags: list[str]) -> tuple[Run, object]:
@@ -181,6 +186,10 @@ def rows(check: Check, jobs: Jobs) -> dict[str, Callable[[], str]]:
         "FP8 conformance": partial(check.conformance, "Fp8Conformance"),
         **{f"FP8 loss curve, {name}": partial(check.fp8_curve, name) for name in RECIPES},
         f"FP8 speed, {SHAPES[shapes[-1]].title}": partial(check.fp8_benchmark, shapes[-1]),
+        **{
+            name: partial(train_large_model, check.machine, jobs.folder, name)
+            for name in LARGE_MODELS
+        },
         "Packed LoRA": jobs.lora,
         "Decoding": jobs.decoding,
         "memcheck": partial(check.sanitizer, "memcheck"),

@@ -1,4 +1,4 @@
-"""Data parallelism against one rank and against PyTorch's DDP, and what each ZeRO stage holds."""
+"""Data and context parallelism against one rank, and what each ZeRO stage holds."""
 
 import argparse
 import json
@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import median
 
 from runs import measure, megalith_command, peer_command, print_row
-from shapes import SHAPES
+from shapes import SHAPES, WARM_UP_STEPS
 
 MIB = 2**20
+LONG = 8192
 
 
 def speed(build: Path, rounds: int) -> None:
@@ -33,6 +34,37 @@ def speed(build: Path, rounds: int) -> None:
     for name, seconds in times.items():
         rate = SHAPES["gpt2-four"].tokens / median(seconds)
         print_row([name, f"{rate:.0f}", f"{median(seconds) / median(times['Two ranks']):.2f}×"])
+
+
+def context(build: Path, rounds: int) -> None:
+    """One sequence a step. Two threads on one rank show what the machine's second core can add."""
+    program = str(build / "megalith")
+    flags = f"""--mock-data --vocab-size 8192 --num-layers 4 --hidden-size 512 --swiglu
+        --num-attention-heads 8 --num-query-groups 4 --position-embedding-type rope
+        --normalization RMSNorm --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
+        --seq-length {LONG} --micro-batch-size 1 --global-batch-size 1
+        --train-iters {WARM_UP_STEPS + 2} --device cpu"""
+    layouts = [
+        "--threads 1",
+        "--threads 2",
+        "--threads 1 --nproc-per-node 2 --context-parallel-size 2",
+    ]
+    jobs = [f"{flags} {layout}".split() for layout in layouts]
+    times = [[measure([program, "train", *job]).seconds for job in jobs] for _ in range(rounds)]
+    print_row(["Layout", "Tokens/s", "Speed", "Activations of a rank"], is_heading=True)
+    for index, job in enumerate(jobs):
+        seconds = median(each[index] for each in times)
+        plan = json.loads(subprocess.check_output([program, "plan", *job, "--json"]))
+        size = max(rank["activations_bytes"] for rank in plan["ranks"])
+        gain = median(each[0] / each[index] for each in times)
+        print_row(
+            [
+                f"`{layouts[index]}`",
+                f"{LONG / seconds:,.0f}",
+                f"{gain:.2f}×",
+                f"{size / MIB:,.0f} MiB",
+            ]
+        )
 
 
 def anonymous_bytes(pid: int) -> int:
@@ -85,14 +117,16 @@ def memory(build: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "memory", "context"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--build", type=Path, default=Path("build/release"))
     args = parser.parse_args()
-    if args.only != "speed":
+    if args.only in (None, "memory"):
         memory(args.build)
-    if args.only != "memory":
+    if args.only in (None, "speed"):
         speed(args.build, args.rounds)
+    if args.only in (None, "context"):
+        context(args.build, args.rounds)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import safetensors.torch
 import sentencepiece
 import torch
 import torch.distributed.checkpoint
+import transformers
 
 SEEDS = Path(__file__).resolve().parent.parent / "tests/goldens/seeds"
 WIDTH, VOCAB = 4, 8
@@ -97,6 +98,14 @@ def tensor_files() -> None:
     write("safetensors/llama", safetensors.torch.save(tensors), *files)
 
     name = "model.layers.0.mlp.up_proj.weight"
+    fp8 = {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(2, 2)}
+    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [3, 2]}}
+    write(
+        "safetensors/fp8",
+        safetensors.torch.save(tensors | fp8),
+        json.dumps(config | blocks).encode(),
+    )
+
     tensors[name], state = bitsandbytes.functional.quantize_4bit(
         tensors[name], blocksize=64, compress_statistics=True, quant_type="nf4"
     )
@@ -108,6 +117,26 @@ def tensor_files() -> None:
     }
     config["quantization_config"] = four_bit | {"llm_int8_skip_modules": ["self_attn"]}
     write("safetensors/4-bit", safetensors.torch.save(tensors), json.dumps(config).encode())
+
+
+def mxfp4() -> None:
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 2, "head_dim": 2}
+    ones = [
+        "hidden_layers",
+        "attention_heads",
+        "key_value_heads",
+        "local_experts",
+        "experts_per_tok",
+    ]
+    config = sizes | {f"num_{name}": 1 for name in ones} | {"model_type": "gpt_oss"}
+    model = transformers.GptOssForCausalLM(transformers.AutoConfig.for_model(**config))
+    tensors = {name: torch.ones_like(value).half() for name, value in model.state_dict().items()}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        rows = tensors.pop(name).shape[2]
+        tensors[f"{name}_blocks"] = torch.ones(1, rows, 1, 16, dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.ones(1, rows, 1, dtype=torch.uint8)
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    write("safetensors/mxfp4", safetensors.torch.save(tensors), json.dumps(config).encode())
 
 
 def distributed_metadata() -> None:
@@ -229,6 +258,7 @@ def system_calls() -> None:
 if __name__ == "__main__":
     pickles()
     tensor_files()
+    mxfp4()
     distributed_metadata()
     token_files()
     encodings()

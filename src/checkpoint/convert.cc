@@ -44,9 +44,15 @@ class Writer {
     args_ = pickled_args(conversion.config, conversion.type.value_or(conversion.weights[0].type()));
     for (const Param param : conversion.table.all()) {
       const ParamSpec& ours = conversion.table[param];
+      const LazyTensor& values = conversion.weights[param.index];
+      for (Partition expert{0, int(ours.experts)}; expert.index < expert.count; ++expert.index) {
+        add(to_megatron_name(part_of_expert(ours, expert.index).name, &spec), param,
+            values.rows(Span{0, ours.shape.rows()}.part(expert)));
+      }
+      if (ours.experts > 0) continue;
       const RowOrder order = ours.sections.size() == 3 ? RowOrder::kByGroup : RowOrder::kParts;
-      add(to_megatron_name(ours.name), param,
-          conversion.weights[param.index].gather(runs_in_order(order, ours, spec.heads(), 1)));
+      add(to_megatron_name(ours.name, &spec), param,
+          values.gather(runs_in_order(order, ours, spec.heads(), 1)));
     }
   }
 

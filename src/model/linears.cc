@@ -74,6 +74,15 @@ LinearPair mlp_linears(int64_t hidden_size, const MlpSpec& mlp) {
           to_stream("mlp.down", mlp.hidden_size, hidden_size, mlp.bias, "the MLP's width")};
 }
 
+LinearPair expert_linears(int64_t hidden_size, const LayerSpec& layer) {
+  const ExpertsSpec& experts = layer.experts.value();
+  LinearPair pair =
+      mlp_linears(hidden_size, {experts.hidden_size, layer.mlp.activation, experts.bias});
+  pair.in.name = "experts.up";
+  pair.out.name = "experts.down";
+  return pair;
+}
+
 LinearPair per_layer_linears(const ModelSpec& spec) {
   constexpr std::string_view kSize = "the size of a layer's own input";
   return {{"per_layer.gate",

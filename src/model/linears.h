@@ -38,6 +38,7 @@ struct LatentLinears {
 LatentLinears latent_linears(int64_t hidden_size, const AttentionSpec& attention);
 LinearPair delta_net_linears(int64_t hidden_size, const DeltaNetSpec& net);
 LinearPair mlp_linears(int64_t hidden_size, const MlpSpec& mlp);
+LinearPair expert_linears(int64_t hidden_size, const LayerSpec& layer);  // Those of one expert.
 LinearPair per_layer_linears(const ModelSpec& spec);
 // The routed experts are not among these.
 std::vector<LinearShape> linears_of(const ModelSpec& spec, const LayerSpec& layer);

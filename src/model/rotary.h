@@ -26,6 +26,8 @@ struct RotarySpec {
   struct Yarn {
     double factor = 1;
     int64_t original_positions = 0;
+    bool truncates =
+        true;  // The ramp's ends are whole pairs of channels, as they always are there.
 
     bool operator==(const Yarn&) const = default;
   };

@@ -18,15 +18,21 @@ GpuReserve reserve_on(const Target& target, const RankPlan& rank, const Layout& 
   return target.gpu ? reserve_for(rank, layout, *target.gpu, target.bytes) : GpuReserve();
 }
 
-// The stages that may need the most: the two ends, and the earliest of those with the most blocks,
-// which has the most micro-batches in flight.
-std::vector<int> demanding_stages(const Layout& layout, int64_t blocks) {
-  std::vector<int> counts(layout.pipeline);
-  for (int unit = 1; unit <= blocks; ++unit) ++counts[layout.stage_of(unit)];
-  std::vector<int> stages{0};
-  for (const int stage :
-       {int(std::ranges::max_element(counts) - counts.begin()), layout.pipeline - 1}) {
-    if (stage > stages.back()) stages.push_back(stage);
+// The stages that may need the most: the two ends, and the earliest with each mix of layers, which
+// has the most micro-batches in flight.
+std::vector<int> demanding_stages(const Layout& layout, const ModelSpec& spec) {
+  std::vector<std::array<int, 3>> mixes(layout.pipeline);
+  for (int unit = 1; const LayerSpec& layer : spec.blocks) {
+    auto& [blocks, experts, delta_nets] = mixes[layout.stage_of(unit++)];
+    ++blocks;
+    experts += layer.experts ? 1 : 0;
+    delta_nets += layer.delta_net ? 1 : 0;
+  }
+  std::vector<int> stages;
+  for (int stage = 0; stage < layout.pipeline; ++stage) {
+    if (stage == layout.pipeline - 1 ||
+        std::ranges::find(mixes, mixes[stage]) == mixes.begin() + stage)
+      stages.push_back(stage);
   }
   return stages;
 }
@@ -34,8 +40,10 @@ std::vector<int> demanding_stages(const Layout& layout, int64_t blocks) {
 // A middle stage sends in both directions, and the end stages also reduce a tied embedding.
 Traffic heaviest_traffic(const MemoryPlanInput& plan_input) {
   const Layout& layout = plan_input.recipe.layout;
+  std::vector<int> stages = demanding_stages(layout, plan_input.spec);
+  if (layout.pipeline > 2 && stages[1] > 1) stages.push_back(1);
   Traffic most;
-  for (int stage = 0; stage < std::min(layout.pipeline, 2); ++stage) {
+  for (const int stage : stages) {
     const Traffic traffic = count_traffic(plan_input, layout.first_rank_of(stage));
     if (traffic.total() > most.total()) most = traffic;
   }
@@ -127,7 +135,7 @@ Candidate weigh(Choice choice, const MemoryPlanInput& base, const Search& search
         choice.recomputed_blocks > 0 ? choice.recomputed_blocks : base.spec.layers();
 
   const MemoryPlanInput plan_input = base.with(recipe);
-  for (const int stage : demanding_stages(recipe.layout, base.spec.layers())) {
+  for (const int stage : demanding_stages(recipe.layout, base.spec)) {
     const RankPlan rank_plan = dry_run_stage(plan_input, stage);
     if (rank_plan.memory.device() <= candidate.memory.device()) continue;
     candidate.memory = rank_plan.memory;
@@ -186,11 +194,20 @@ Candidate best_for(Axes axes, const MemoryPlanInput& base, const Search& search)
   const bool can_interleave = axes.pipeline > 1 && base.spec.layers() >= 2 * axes.pipeline;
   std::vector<Candidate> weighed;
   std::vector<Choice> choices;
+  // A step that is too large even with recomputation need not be tried in its other forms.
+  const std::vector<Choice> leanest = ladder({axes, false, true}, base.recipe.layout, search);
+  const auto too_large = std::find_if(leanest.begin(), leanest.end() - 1,
+                                      [&](Choice choice) {
+                                        return weigh(choice, base, search, /*is_timed=*/false).fits;
+                                      }) -
+                         leanest.begin();
   for (const bool interleaved : {false, true}) {
     for (const bool recomputes : {false, true}) {
       if (interleaved && !can_interleave) break;
-      for (const Choice choice :
-           ladder({axes, interleaved, recomputes}, base.recipe.layout, search)) {
+      const std::vector<Choice> steps =
+          ladder({axes, interleaved, recomputes}, base.recipe.layout, search);
+      if (too_large >= std::ssize(steps)) continue;
+      for (const Choice choice : std::span(steps).subspan(too_large)) {
         choices.push_back(choice);
         if (!weighed.emplace_back(weigh(choice, base, search)).fits) continue;
         if (!recomputes || !search.tries_micro_batches || base.recipe.recomputed_blocks > 0) break;
@@ -265,24 +282,23 @@ std::vector<Axes> factorings(const MemoryPlanInput& plan_input, const Search& se
   return all;
 }
 
-// More expert ranks save memory and send more, so the search ends when a size that fits is slower.
+// Fewer expert ranks send less and need more memory, so the search ends where that runs out.
 Candidate best_expert_ranks(Axes axes, const MemoryPlanInput& base, const Search& search,
                             const std::function<Candidate(Axes)>& best_of) {
   const std::optional<ExpertsSpec> experts = base.spec.first_experts();
   const int64_t most = experts && !base.recipe.rollouts
                            ? std::gcd(experts->count, search.ranks / axes.tensor / axes.pipeline)
                            : 1;
-  Candidate best = best_of(axes);
-  for (axes.expert = 2; axes.expert <= most; ++axes.expert) {
+  std::optional<Candidate> best;
+  for (axes.expert = int(most); axes.expert > 0; --axes.expert) {
     if (most % axes.expert != 0) continue;
-    Candidate next = best_of(axes);
-    if (is_better(next, best)) {
-      best = std::move(next);
-    } else if (best.fits && axes.tensor * axes.expert > search.target.cluster.gpus_per_node) {
-      break;
-    }
+    const Candidate next = best_of(axes);
+    const bool offloads =
+        next.recipe.layout.offload_optimizer && !base.recipe.layout.offload_optimizer;
+    if (!best || !is_better(*best, next)) best = next;
+    if (!next.fits || offloads) break;
   }
-  return best;
+  return best.value();
 }
 
 }  // namespace
@@ -291,7 +307,7 @@ int64_t micro_batch_of_run(const MemoryPlanInput& plan_input, const Search& sear
   if (!search.micro_batch_on) return plan_input.recipe.micro_batch;
   const Layout& layout = plan_input.recipe.layout;
   int64_t least = INT64_MAX;
-  for (const int stage : demanding_stages(layout, plan_input.spec.layers()))
+  for (const int stage : demanding_stages(layout, plan_input.spec))
     least = std::min(least, search.micro_batch_on(plan_input, layout.first_rank_of(stage)));
   return least;
 }
@@ -304,7 +320,7 @@ Plan make_plan(const MemoryPlanInput& plan_input, const Target& target) {
     plan.stages.push_back(dry_run_stage(plan_input, stage));
   }
   const Layout& layout = plan_input.recipe.layout;
-  for (const int stage : demanding_stages(layout, plan_input.spec.layers())) {
+  for (const int stage : demanding_stages(layout, plan_input.spec)) {
     WorkByOperation work = count_work(plan_input, layout.first_rank_of(stage));
     if (total_of(work).flops > total_of(plan.work).flops) plan.work = std::move(work);
   }

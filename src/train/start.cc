@@ -14,8 +14,11 @@ void announce(const Job& job, const Model& model) {
   info("model: {} parameters in {}; {}", human_count(table.count()), recipe.precision(),
        describe(model.spec()));
   if (const int64_t idle = model.spec().idle_parameters(); idle > 0) {
+    const auto is_on_experts = [](const std::string& site) { return contains(site, ".experts."); };
+    const bool leaves_them =
+        model.spec().lora && std::ranges::none_of(model.spec().lora.sites, is_on_experts);
     info("a token uses {} of them{}", human_count(table.count() - idle),
-         model.spec().lora ? "; the experts and the routers are frozen, and have no adapters" : "");
+         leaves_them ? "; the experts get adapters only with --lora-target-parameters" : "");
   }
   if (model.spec().lora) {
     info("training {} of them ({:.2g}%){}", human_count(table.trained_count()),

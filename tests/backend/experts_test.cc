@@ -365,6 +365,14 @@ TEST_P(SortedRows, GroupedMatMul) {
       EXPECT_TRUE(near(y.tensor, want_y));
       EXPECT_TRUE(near(dx.tensor, want_dx));
       EXPECT_TRUE(near(gradient.tensor, d_weights));
+
+      const Operand sums = random(dy.shape);
+      run(op::GroupedMatMul{s.order, Form::kOutput, x.tensor, weights.tensor, sums.tensor,
+                            /*accumulate=*/true, /*scale=*/0.5});
+      for (int64_t i = 0; i < sums.shape.size(); ++i)
+        want_y.values[i] =
+            sums.values[i] + (i < s.offsets.back() * outs ? want_y.values[i] / 2 : 0);
+      EXPECT_TRUE(near(sums.tensor, want_y));
     }
   }
 }

@@ -248,12 +248,9 @@ TEST_P(Fp8Conformance, GroupedMatMulCastsEachExpertApart) {
     for (const Form form : {Form::kOutput, Form::kInputGradient, Form::kWeightGradient}) {
       const bool sums_rows = form == Form::kWeightGradient;
       const DType a_type = form == Form::kOutput ? kE4M3 : kE5M2;
-      op::GroupedMatMul matmul{order,
-                               form,
-                               a.tensor,
-                               b.tensor,
-                               put(Matrix(a.shape), sums_rows ? kF32 : type()).tensor,
-                               {{a_type, by_blocks}}};
+      op::GroupedMatMul matmul{order, form, a.tensor, b.tensor,
+                               put(Matrix(a.shape), sums_rows ? kF32 : type()).tensor};
+      matmul.fp8 = {a_type, by_blocks};
       matmul.fp8->casts = blank(matmul.cast_bytes() / 4, kF32).as(kU8, matmul.cast_bytes());
       run(matmul);
       for (const int expert : {0, 1}) {

@@ -111,15 +111,17 @@ def plan(name):
     return ask(MEGALITH.program, "plan", *flags.split(), *layout, *size, "--json")
 
 
+def settings_of(flags):
+    return {f"--{flag}": values for flag, *values in map(str.split, flags.split("--")[1:])}
+
+
 def routes(library, sm):
     jobs = {}
     for name, flags in JOBS.items():
         planned = plan(name)
         others = planned["reserve_bytes"] - planned["attention_workspace_bytes"]
         jobs[name] = {
-            "flags": {
-                f"--{flag}": values for flag, *values in map(str.split, flags.split("--")[1:])
-            },
+            "flags": settings_of(flags),
             "ranks": len(planned["ranks"]),
             "spare_bytes": MEMORY - planned["ranks"][0]["device_bytes"] - others,
             "generates": name.startswith("generate"),
@@ -180,3 +182,41 @@ def test_every_job_takes_cudnn_within_its_plan(answers, library, sm):
         assert f"cuDNN, {expected}" in job["routes"], (name, job)
         is_news = "any order" in expected and "any order" not in name
         assert bool(job["why_unrepeatable"]) == is_news, (name, job)
+
+
+def test_experts_and_a_long_context_on_hopper(tmp_path):
+    """One layer of each, with the ranks that `plan` chooses for the whole model on H100s."""
+    configs = {
+        "qwen3_moe": {"head_dim": 128},  # The families' defaults are Qwen3-30B-A3B and DeepSeek-V3.
+        "deepseek_v3": {"first_k_dense_replace": 0},
+    }
+    for name, config in configs.items():
+        (tmp_path / name).write_text(
+            json.dumps(config | {"model_type": name, "num_hidden_layers": 1})
+        )
+    common = f"--bf16 --seq-length 4096 --micro-batch-size 1 --model-config {tmp_path}"
+    tensor = "--tensor-model-parallel-size 2 --sequence-parallel"
+    jobs = {
+        "Qwen3 alone": (1, f"{common}/qwen3_moe"),
+        "Qwen3": (8, f"{common}/qwen3_moe --expert-model-parallel-size 4"),
+        "DeepSeek": (8, f"{common}/deepseek_v3 {tensor} --expert-model-parallel-size 4"),
+        "Llama": (
+            8,
+            f"{LLAMA} --num-layers 1 --seq-length 131072 {tensor} --context-parallel-size 4",
+        ),
+    }
+    jobs = {
+        name: {
+            "flags": settings_of(flags),
+            "ranks": ranks,
+            "spare_bytes": 2 << 30,
+            "generates": False,
+        }
+        for name, (ranks, flags) in jobs.items()
+    }
+    request = json.dumps({"sm": 90, "properties": properties(90), "jobs": jobs})
+    found = ask(TOOL, request, LD_LIBRARY_PATH=LIBRARIES["newer"])
+    for name, job in found.items():
+        assert all(route.startswith("cuDNN") for route in job["routes"]), (name, job)
+        assert not job["why_unrepeatable"], (name, job)
+    assert found["Qwen3 alone"]["grouped"] == ["input gradient", "output"]

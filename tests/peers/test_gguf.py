@@ -54,8 +54,10 @@ CONFIGS = {
     | {"model_type": "qwen2", "rope_scaling": YARN | {"attention_factor": 1.5}},
     "qwen3": COMMON | WIDE | {"model_type": "qwen3", "head_dim": 32},
 }
-CONFIGS["gemma4"] |= {"global_head_dim": 64}
-CONFIGS["gemma4_small"] |= {"global_head_dim": 64}
+for name in ("gemma4", "gemma4_small", "gemma4_moe"):
+    CONFIGS[name] |= {"global_head_dim": 64}
+CONFIGS["gpt_oss"] |= {"swiglu_limit": 7.0, "rope_scaling": YARN}
+CONFIGS["moonlight"] = CONFIGS["deepseek_v3"] | {"q_lora_rank": None, "rope_scaling": None}
 CONFIGS["phi3"] |= {"partial_rotary_factor": 0.5, "rope_scaling": LONGROPE}
 CONFIGS["smollm3"] |= {"num_hidden_layers": 4, "no_rope_layer_interval": 4}
 CONFIGS["olmo2"] |= {"attention_bias": False}
@@ -280,6 +282,7 @@ def test_inspect_reads_what_the_package_and_llama_cpp_write(megalith):
     [
         (FAMILIES["olmo2"], "biases"),
         (FAMILIES["qwen3_moe"], "layers without experts"),
+        (FAMILIES["gpt_oss"], "swiglu_limit"),
         (FAMILIES["smollm3"], "every fourth layer"),
         (FAMILIES["qwen3_5"], "different sizes"),
         (FAMILIES["gemma3"] | {"layer_types": [FULL, SLIDING]}, "irregular"),

@@ -10,6 +10,10 @@ ROUNDING = 1e-5
 DATA = ["--data-path", "p_text_document", "--split", "1,0,0"]
 LENGTH = 15
 TOKENS = "trainable_token_indices"
+ON_EXPERTS = {
+    "target_modules": ["q_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
 RECIPE = (
     f"--seq-length {LENGTH} --global-batch-size 4 --micro-batch-size 2 --train-iters 10 --seed 5 "
     "--lr 3e-3 --lr-decay-style constant --clip-grad 0.3 --weight-decay 0.1 --adam-eps 1e-4 "
@@ -83,6 +87,11 @@ def assert_same_steps(megalith, model):
         # Other tokens for a tied head untie it.
         ("qwen3", {TOKENS: {"embed_tokens": [17, 18], "lm_head": [18, 25]}}),
         ("qwen3", {TOKENS: {"lm_head": [16]}}),
+        ("mixtral", ON_EXPERTS),
+        ("granite_moe", ON_EXPERTS | {"target_parameters": ["experts.down_proj"]}),
+        ("gemma4_moe", ON_EXPERTS | {"target_parameters": ["experts.gate_up_proj"]}),
+        ("gpt_oss", ON_EXPERTS),
+        ("deepseek_v3", ON_EXPERTS | {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa"]}),
     ],
 )
 def test_ten_steps_match_and_each_loads_the_others(megalith, ids, base, settings):

@@ -73,6 +73,8 @@ FAMILIES = {
         "model_type": "qwen3_5_text",
         "head_dim": 16,
         "full_attention_interval": 2,
+        # The rule's first outputs are tiny, and a norm magnifies their rounding.
+        "rms_norm_eps": 0.03,
         "linear_num_key_heads": 4,
         "linear_num_value_heads": 8,
         "linear_key_head_dim": 5,

@@ -180,6 +180,7 @@ def save(core, chunks, args, folder, rank):
     }
     keys = ["model"] if len(chunks) == 1 else ["model0", "model1"]
     step = f"iter_{ITERATION:07}"
+    # The second number is the pipeline stage, or the expert rank.
     own = folder / "torch" / step / f"mp_rank_{rank % 2:02}_{rank // 2:03}"
     own.mkdir(parents=True)
     models = {

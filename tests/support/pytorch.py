@@ -23,6 +23,7 @@ def open_model(folder):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
+    model.set_experts_implementation("eager")  # The grouped one takes no odd widths.
     return model
 
 

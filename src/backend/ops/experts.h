@@ -171,6 +171,8 @@ struct GroupedMatMul {
   Form form = Form::kOutput;
   ConstTensor a, b;
   Tensor c;
+  bool accumulate = false;  // Adds to c in the first two forms too.
+  float scale = 1;          // Multiplies the product.
   // Casts each expert's operands first, as a linear layer's are cast: with a scale for each, or for
   // each vector and block. b is cast to E4M3.
   struct Fp8 {
@@ -221,12 +223,15 @@ struct GroupedMatMul {
               .b = b.slice(first, count),
               .c = c.part(own),
               .transpose_a = true,
-              .accumulate = true};
+              .accumulate = true,
+              .scale = scale};
     }
     return {.a = rows,
             .b = b.part(own),
             .c = c.slice(first, count),
-            .transpose_b = form == Form::kOutput};
+            .transpose_b = form == Form::kOutput,
+            .accumulate = accumulate,
+            .scale = scale};
   }
 
   template <typename Run>
@@ -257,6 +262,7 @@ struct GroupedMatMul {
             .c = matmul.c,
             .transpose_b = true,
             .accumulate = matmul.accumulate,
+            .scale = scale,
             .fp8 = {{left.scales, right.scales, left.scaling, right.scaling,
                      form == Form::kOutput && !fp8->by_blocks}}};
   }

@@ -14,11 +14,13 @@ const GgufArchitecture& find_architecture(const std::string& family) {
   constexpr unsigned kLikeLlama = kPairsNeighbours | kHasBiases | kHasRopeDivisors;
   constexpr unsigned kLikeGpt = kFusesQkv | kHasBiases | kHasSquareAttention;
   static constexpr GgufArchitecture kAll[] = {
+      {"deepseek_v3", "deepseek2", kSwiglu, 0},
       {"gemma2", "gemma2", kGeglu, kHasWindows},
       {"gemma3_text", "gemma3", kGeglu, kHasWindows},
       {"gemma4_text", "gemma4", kGeglu, kHasWindows | kHasRopeDivisors},
       {"gpt2", "gpt2", kGeluTanh, kLikeGpt},
       {"gpt_neox", "gptneox", kGeluTanh, kLikeGpt | kNeedsHead},
+      {"gpt_oss", "gpt-oss", kSwiglu, kHasBiases | kHasWindows | kNeedsHead},
       {"granite", "granite", kSwiglu, kLikeLlama},
       {"granitemoe", "granitemoe", kSwiglu, kLikeLlama},
       {"llama", "llama", kSwiglu, kLikeLlama},
@@ -60,8 +62,9 @@ class GgufKeys {
     if (name_ == "gptneox")
       header_.set("gptneox.use_parallel_residual", spec_.blocks[0].parallel_residual);
     if (name_ == "gemma4") write_gemma4();
+    if (full_.latent) write_latent_attention();
     if (name_.starts_with("qwen35")) write_delta_nets();
-    if (name_.ends_with("moe") || spec_.first_experts()) write_experts();
+    if (name_.ends_with("moe") || full_.latent || spec_.first_experts()) write_experts();
     count("context_length", model_.context);
     return model_;
   }
@@ -114,9 +117,9 @@ class GgufKeys {
       require(activation == model_.architecture.activation, "this activation function");
       require(has(kHasBiases) || !(attention.out_bias || layer.mlp.bias),
               "biases on the attention's output or the MLP");
-      require(
-          !name_.starts_with("gpt") || (attention.qkv_bias && attention.out_bias && layer.mlp.bias),
-          "linear layers without biases");
+      require(!name_.starts_with("gpt") ||
+                  (attention.qkv_bias && attention.out_bias && (layer.mlp.bias || layer.experts)),
+              "linear layers without biases");
       require(!has(kHasSquareAttention) || attention.heads.query_width() == spec_.hidden_size,
               "heads of this size");
       require(name_ != "smollm3" || attention.rotary.has_value() == (++index % 4 != 0),
@@ -128,14 +131,19 @@ class GgufKeys {
   void write_sizes() {
     count("block_count", spec_.layers());
     count("embedding_length", spec_.hidden_size);
-    count_by_layer("feed_forward_length", [](const LayerSpec& layer) {
-      return layer.experts ? layer.experts->hidden_size : layer.mlp.hidden_size;
+    count_by_layer("feed_forward_length", [&](const LayerSpec& layer) {
+      if (full_.latent) return spec_.blocks[0].mlp.hidden_size;
+      return layer.experts && !layer.experts->has_own_norms ? layer.experts->hidden_size
+                                                            : layer.mlp.hidden_size;
     });
     count("attention.head_count", full_.heads.query);
+    // It caches the latent vector and the rotary key, as one head.
+    const std::optional<LatentSpec>& latent = full_.latent;
     count_by_layer("attention.head_count_kv",
-                   [](const LayerSpec& layer) { return layer.attention.heads.kv; });
-    count("attention.key_length", full_.heads.size);
-    count("attention.value_length", full_.heads.size);
+                   [&](const LayerSpec& layer) { return latent ? 1 : layer.attention.heads.kv; });
+    count("attention.key_length",
+          latent ? latent->kv_rank + latent->head.rotary : full_.heads.size);
+    count("attention.value_length", latent ? latent->kv_rank : full_.heads.size);
     real(spec_.final_norm.kind == NormKind::kLayer ? "attention.layer_norm_epsilon"
                                                    : "attention.layer_norm_rms_epsilon",
          spec_.final_norm.epsilon);
@@ -177,7 +185,7 @@ class GgufKeys {
     const RotarySpec rotary = full_.rotary.value_or(spec_.first_rotary().value());
     count("rope.dimension_count", rotary.channels);
     real("rope.freq_base", rotary.base);
-    if (has(kHasWindows) && sliding_.window > 0 && name_ != "gemma2") {
+    if (has(kHasWindows) && sliding_.window > 0 && name_ != "gemma2" && name_ != "gpt-oss") {
       require(!is_scaled(sliding_.rotary.value()), "RoPE scaling in the layers with a window");
       require(name_ != "olmo2" || sliding_.rotary->base == rotary.base, "two RoPE bases");
     }
@@ -191,7 +199,13 @@ class GgufKeys {
       original = rotary.short_positions;
       model_.rope_tensors = {{"rope_factors_long.weight", as_floats(rotary.divisors)},
                              {"rope_factors_short.weight", as_floats(rotary.short_divisors)}};
-    } else if (rotary.yarn && !name_.starts_with("gemma")) {
+    } else if (rotary.yarn && (rotary.yarn->truncates || name_ == "gpt-oss") &&
+               !name_.starts_with("gemma")) {
+      if (!rotary.yarn->truncates) {
+        warn_of("setting-replaced",
+                "llama.cpp rounds the ends of YaRN's ramp, as it does for OpenAI's own gpt-oss, so "
+                "its results differ slightly");
+      }
       type("yarn");
       real("rope.scaling.factor", rotary.yarn->factor);
       original = rotary.yarn->original_positions;
@@ -209,6 +223,7 @@ class GgufKeys {
       original = scale.period;
     }
     if (original) count("rope.scaling.original_context_length", *original);
+    if (full_.latent) return;  // Its magnitude follows from its own key.
     if (std::abs(magnitude - 1) > 1e-9) real("rope.scaling.attn_factor", magnitude);
   }
 
@@ -256,16 +271,48 @@ class GgufKeys {
       count(key, sliding_.heads.size);
   }
 
+  void write_latent_attention() {
+    const LatentSpec& latent = full_.latent.value();
+    const RotarySpec& rotary = full_.rotary.value();
+    require(latent.head.pairs_are_adjacent, "rope_interleave off");
+    require(std::abs(rotary.magnitude - 1) < 1e-9 && (rotary.yarn || !is_scaled(rotary)),
+            "an mscale that is not its mscale_all_dim");
+    if (rotary.yarn && rotary.yarn->factor > 1)
+      real("rope.scaling.yarn_log_multiplier",
+           (std::sqrt(latent.query_factor) - 1) / std::log(rotary.yarn->factor));
+    count("attention.q_lora_rank", latent.query_rank);
+    count("attention.kv_lora_rank", latent.kv_rank);
+    count("attention.key_length_mla", latent.head.size());
+    count("attention.value_length_mla", latent.head.value);
+  }
+
   void write_experts() {
-    for (const LayerSpec& layer : spec_.blocks) {
-      require(layer.experts.has_value(), "layers without experts");
-      require(layer.experts->scoring.normalises, "a router without norm_topk_prob");
+    const LayerSpec& last = spec_.blocks.back();
+    require(last.experts.has_value(), "layers without experts");
+    const ExpertsSpec& experts = last.experts.value();
+    const int64_t dense =
+        std::ranges::count_if(spec_.blocks, [](const LayerSpec& layer) { return !layer.experts; });
+    count("expert_count", experts.count);
+    count("expert_used_count", experts.top_k);
+    count("expert_feed_forward_length", experts.hidden_size);
+    require(!experts.clamp || experts.clamp == ClampedSwiglu{7, 1.702F},
+            "another swiglu_limit than 7");
+    if (name_ != "deepseek2") {
+      require(dense == 0, "layers without experts");
+      require(experts.scoring.normalises, "a router without norm_topk_prob");
+      if (last.has_mlp() && !experts.has_own_norms)
+        count("expert_shared_feed_forward_length", last.mlp.hidden_size);
+      return;
     }
-    const LayerSpec& layer = spec_.blocks[0];
-    count("expert_count", layer.experts->count);
-    count("expert_used_count", layer.experts->top_k);
-    count("expert_feed_forward_length", layer.experts->hidden_size);
-    if (layer.has_mlp()) count("expert_shared_feed_forward_length", layer.mlp.hidden_size);
+    constexpr int kSigmoid = 2;
+    require(last.has_mlp(), "experts without a shared one");
+    count("leading_dense_block_count", dense);
+    count("expert_shared_count", last.mlp.hidden_size / experts.hidden_size);
+    count("expert_gating_func", kSigmoid);
+    count("expert_group_count", experts.scoring.groups);
+    count("expert_group_used_count", experts.scoring.top_groups);
+    real("expert_weights_scale", experts.scoring.factor);
+    header_.set(name_ + ".expert_weights_norm", experts.scoring.normalises);
   }
 
   void write_delta_nets() {

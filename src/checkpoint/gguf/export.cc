@@ -17,14 +17,16 @@ GgmlType ggml_type_of(DType type) {
 // llama.cpp needs fp32 for everything that is no operand of a matmul or an embedding of tokens.
 GgufTensor record_of(const ExportedTensor& tensor, GgmlType type) {
   const Shape shape = tensor.values.shape();
+  if (shape.rank() == 1 && tensor.matrices > 0)
+    return {tensor.name, GgmlType::kF32, {tensor.matrices, shape.size() / tensor.matrices}};
   if (shape.rank() == 1 || contains(tensor.name, "ffn_gate_inp_shexp"))
     return {tensor.name, GgmlType::kF32, {shape.size()}};
   if (tensor.name.starts_with("position_embd") || contains(tensor.name, "conv1d") ||
       contains(tensor.name, "ffn_gate_inp"))
     type = GgmlType::kF32;
   if (type == GgmlType::kQ8_0 && shape.columns() % kQ8Block != 0) type = GgmlType::kF16;
-  if (const int64_t experts = tensor.experts; experts > 0)
-    return {tensor.name, type, {experts, shape.rows() / experts, shape.columns()}};
+  if (const int64_t count = tensor.matrices; count > 0)
+    return {tensor.name, type, {count, shape.rows() / count, shape.columns()}};
   return {tensor.name, type, {shape.rows(), shape.columns()}};
 }
 
@@ -70,7 +72,7 @@ void GgufExport::write(const ByteSink& sink) const {
   sink(header_);
   std::vector<float> band;
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    const auto& [name, values, edit, rows_at_once, experts] = tensors_[i];
+    const auto& [name, values, edit, rows_at_once, matrices] = tensors_[i];
     const int64_t rows = values.shape().rows(), columns = values.shape().columns();
     const int64_t step = round_up(ceil_div(kBandElements, columns), rows_at_once);
     for (int64_t row = 0; row < rows; row += step) {

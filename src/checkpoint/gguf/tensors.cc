@@ -25,6 +25,15 @@ std::string gguf_name(const std::string& ours) {
       {"attention.query_norm", "attn_q_norm"},
       {"attention.key_norm", "attn_k_norm"},
       {"attention.out", "attn_output"},
+      {"attention.sinks", "attn_sinks.weight"},
+      {"attention.query_down", "attn_q_a"},
+      {"attention.query_up", "attn_q_b"},
+      {"attention.latent_query_norm", "attn_q_a_norm"},
+      {"attention.kv_down", "attn_kv_a_mqa"},
+      {"attention.kv_norm", "attn_kv_a_norm"},
+      {"attention.key_up", "attn_k_b"},
+      {"attention.value_up", "attn_v_b"},
+      {"mlp.post_norm", "post_ffw_norm_1"},
       {"mlp.up", "ffn_up"},
       {"mlp.gate", "ffn_gate"},
       {"mlp.value", "ffn_up"},
@@ -33,6 +42,12 @@ std::string gguf_name(const std::string& ours) {
       {"experts.gate", "ffn_gate_exps"},
       {"experts.value", "ffn_up_exps"},
       {"experts.down", "ffn_down_exps"},
+      {"experts.up", "ffn_gate_up_exps"},
+      {"experts.choice_bias", "exp_probs_b.bias"},
+      {"experts.factors", "ffn_down_exps.scale"},
+      {"experts.router_norm", "ffn_gate_inp.scale"},
+      {"experts.norm", "pre_ffw_norm_2"},
+      {"experts.post_norm", "post_ffw_norm_2"},
       {"shared_gate", "ffn_gate_inp_shexp"},
       {"per_layer.tokens", "per_layer_token_embd"},
       {"per_layer.projection", "per_layer_model_proj"},
@@ -87,7 +102,12 @@ class GgufTensorList {
       words.pop_back();
     }
     const std::string module = join(words, ".");
-    if (module == "experts.up") return add_expert_branches(values);
+    if (module == "experts.up" && model_.architecture.name != "gemma4")
+      return add_expert_branches(values);
+    if (module == "attention.kv_up") return add_latent_heads(values);
+    if (module == "attention.query_norm" && layer_->attention.latent)
+      return add("attention.latent_query_norm", values);
+    if (module == "experts.router_norm") ending_ = "";
     const bool is_split = module == "delta_net.in" ||
                           (module == "attention.qkv" && !has(GgufArchitecture::kFusesQkv)) ||
                           (module == "mlp.up" && !has(GgufArchitecture::kFusesUp));
@@ -123,14 +143,32 @@ class GgufTensorList {
     }
   }
 
+  // llama.cpp multiplies each query by its keys' matrix, and so wants that transposed.
+  void add_latent_heads(const LazyTensor& values) {
+    const LatentHead& head = layer_->attention.latent.value().head;
+    std::vector<LazyTensor> of_keys, of_values;
+    for (int64_t row = 0; row < values.shape().rows(); row += head.plain + head.value) {
+      of_keys.push_back(values.rows({row, row + head.plain}).transposed());
+      of_values.push_back(values.rows({row + head.plain, row + head.plain + head.value}));
+    }
+    for (const auto& [module, matrices] :
+         {std::pair("attention.key_up", of_keys), {"attention.value_up", of_values}}) {
+      add(module, LazyTensor::stacked(matrices));
+      tensors.back().matrices = std::ssize(matrices);
+    }
+  }
+
   void add(const std::string& module, const LazyTensor& values) {
-    // Its Qwen3.5 keeps transformers' name for the MLP's norm.
-    const bool is_renamed = module == "norm2" && model_.architecture.name.starts_with("qwen35");
-    const bool is_shared = module.starts_with("mlp.") && layer_->experts;
+    // Two architectures keep transformers' name for the MLP's norm.
+    const std::string_view architecture = model_.architecture.name;
+    const bool is_renamed =
+        module == "norm2" && (architecture.starts_with("qwen35") || architecture == "gpt-oss");
+    const bool is_shared =
+        module.starts_with("mlp.") && layer_->experts && architecture != "gemma4";
     const std::string name =
         gguf_name(is_renamed ? "post_norm1" : module) + (is_shared ? "_shexp" : "");
     ExportedTensor& tensor = tensors.emplace_back(ExportedTensor{prefix_ + name + ending_, values});
-    if (name.ends_with("_exps")) tensor.experts = layer_->experts.value().count;
+    if (name.ends_with("_exps")) tensor.matrices = layer_->experts.value().count;
     if (module.starts_with("delta_net.")) return arrange_delta_net(module, tensor);
 
     // The query factor goes after any norm on the queries.

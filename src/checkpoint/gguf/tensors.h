@@ -12,7 +12,7 @@ struct ExportedTensor {
   // Changes the values as they are read, `rows_at_once` rows at a time. Optional.
   std::function<void(std::span<float>)> edit;
   int64_t rows_at_once = 1;
-  int64_t experts = 0;  // If not 0, the rows are those of this many matrices.
+  int64_t matrices = 0;  // If not 0, the rows are those of this many experts or heads.
 };
 
 std::vector<ExportedTensor> gguf_tensors(const GgufModel& model, const ModelSpec& spec,

@@ -34,14 +34,27 @@ LazyTensor change_each(const NamedTensor& layout, const LazyTensor& all, const C
   return LazyTensor::stacked(changed);
 }
 
-LazyTensor from_file(const NamedTensor& layout, const LazyTensor& stored) {
-  return change_each(layout, stored, [&](LazyTensor matrix) {
-    if (layout.transposed) matrix = matrix.transposed();
-    return layout.alternates ? matrix.even_then_odd() : matrix;
-  });
-}
-
 }  // namespace
+
+LazyTensor from_file(const NamedTensor& layout, const LazyTensor& stored) {
+  const auto in_our_order = [&](const LazyTensor& matrix) {
+    return layout.alternates ? matrix.even_then_odd() : matrix;
+  };
+  if (!layout.experts_vary_fastest) {
+    return change_each(layout, stored, [&](const LazyTensor& matrix) {
+      return in_our_order(layout.transposed ? matrix.transposed() : matrix);
+    });
+  }
+  const LazyTensor columns = stored.transposed();
+  std::vector<LazyTensor> matrices;
+  for (int64_t expert = 0; expert < layout.experts; ++expert) {
+    std::vector<NamedTensor::Run> own;
+    for (int64_t at = expert; at < columns.shape().rows(); at += layout.experts)
+      own.push_back({at, 1});
+    matrices.push_back(in_our_order(columns.gather(own).transposed()));
+  }
+  return LazyTensor::stacked(matrices);
+}
 
 LazyTensor as_in_file(const NamedTensor& layout, const LazyTensor& parameter) {
   return change_each(layout, parameter.gather(layout.runs), [&](LazyTensor matrix) {

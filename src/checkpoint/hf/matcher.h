@@ -10,6 +10,7 @@ NamedLazyTensors weights_among(const StoredTensors& tensors, const std::string& 
 
 // The part of a parameter that one tensor of a file holds, in that tensor's order.
 LazyTensor as_in_file(const NamedTensor& layout, const LazyTensor& parameter);
+LazyTensor from_file(const NamedTensor& layout, const LazyTensor& stored);  // The same in ours.
 
 // Takes tensors by name and checks their shapes, so that every fault is found before any is loaded.
 class TensorMatcher {

@@ -109,11 +109,13 @@ Shape NamedTensor::shape(const ParamTable& table) const {
   const Shape ours = table[param].shape;
   int64_t rows = 0;
   for (const Run& run : runs) rows += run.count;
+  if (experts_vary_fastest) return {rows / experts, ours.columns() * experts};
   return transposed ? Shape(matrices() * ours.columns(), rows / matrices()) : ours.with_rows(rows);
 }
 
 std::vector<int64_t> NamedTensor::dimensions(const ParamTable& table) const {
   const Shape flat = shape(table);
+  if (experts_vary_fastest) return {flat.rows(), flat.columns()};
   if (experts > 0 && flat.rank() == 1) return {experts, flat.rows() / experts};
   if (experts > 0) return {experts, flat.rows() / experts, flat.columns()};
   if (is_convolution) return {flat.rows(), 1, flat.columns()};
@@ -172,6 +174,21 @@ std::vector<Module> block_modules(const Naming& naming, const ModelSpec& spec) {
       add_modules(naming, spec, layer, linear, modules);
   }
   return modules;
+}
+
+std::vector<ExpertsParameter> experts_parameters(const Naming& naming, const ModelSpec& spec) {
+  const NameRule *module = find_rule(naming, "experts"),
+                 *up = find_rule(naming, "experts.up.weight");
+  std::vector<ExpertsParameter> parameters;
+  for (int64_t layer = 0; layer < spec.layers(); ++layer) {
+    const std::optional<ExpertsSpec>& experts = spec.blocks[layer].experts;
+    if (!experts) continue;
+    const std::string name = their_name(naming, layer, module ? module->theirs : "mlp.experts");
+    parameters.push_back({name, "gate_up_proj", block_prefix(layer) + "experts.up", experts->count,
+                          up && up->layout == Arrangement::kTransposedExperts});
+    parameters.push_back({name, "down_proj", block_prefix(layer) + "experts.down", experts->count});
+  }
+  return parameters;
 }
 
 std::string vocabulary_module(const Naming& naming, std::string_view ours) {

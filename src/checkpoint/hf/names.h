@@ -19,6 +19,7 @@ struct NamedTensor {
   bool is_convolution = false;  // The file has it as [channels, 1, taps].
   int64_t experts = 0;      // If not 0, the file has it as one matrix or vector for each expert.
   bool alternates = false;  // Each of those takes rows from its two halves in turn.
+  bool experts_vary_fastest = false;  // The file has them as [out, in · experts], as PEFT has B.
 
   int64_t matrices() const { return std::max<int64_t>(experts, 1); }
 
@@ -42,6 +43,16 @@ struct Module {
   bool transposed = false;
 };
 std::vector<Module> block_modules(const Naming& naming, const ModelSpec& spec);
+// Likewise a matrix of all of a layer's experts, which transformers holds as a bare parameter.
+struct ExpertsParameter {
+  std::string module, name;  // "model.layers.0.mlp.experts", and "gate_up_proj"
+  std::string matrix;        // Ours, which is also the site of an adapter on it.
+  int64_t experts = 0;
+  bool alternates = false;  // As in NamedTensor.
+
+  std::string full_name() const { return module + "." + name; }
+};
+std::vector<ExpertsParameter> experts_parameters(const Naming& naming, const ModelSpec& spec);
 // The family's module for "tokens" or "head".
 std::string vocabulary_module(const Naming& naming, std::string_view ours);
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/strings.h"
+#include "checkpoint/megatron/expert_args.h"
 #include "formats/torch/torch_file.h"
 #include "formats/torch/torch_save.h"
 
@@ -15,9 +16,7 @@ struct Unsupported {
   std::string_view name, meaning, plain;
 };
 constexpr Unsupported kUnsupported[] = {
-    {"num_experts", "a mixture of experts", "[1]"},
-    {"num_experts_switch", "a mixture of experts"},
-    {"multi_latent_attention", "latent attention"},
+    {"num_experts_switch", "Switch layers"},
     {"hybrid_override_pattern", "Mamba layers"},
     {"is_hybrid_model", "Mamba layers"},
     {"experimental_attention_variant", "linear or sparse attention"},
@@ -54,41 +53,7 @@ constexpr std::pair<std::string_view, Positions> kPositions[] = {
     {"megatron.enums.PositionEmbeddingType(2)", Positions::kLearned},  // BigScience's "absolute".
 };
 
-using Names = std::initializer_list<std::string_view>;
-
-class Args {
- public:
-  Args(const PyValue& args, const std::string& origin) : args_(args), origin_(origin) {}
-
-  const PyValue& operator[](std::string_view name) const { return args_[name]; }
-  bool flag(std::string_view name, bool fallback = false) const {
-    return args_[name].is_none() ? fallback : args_[name].is_true();
-  }
-  int64_t size(Names names, std::optional<int64_t> fallback = {}) const {
-    return stored_size(args_, names, fallback, origin_);
-  }
-  double real(Names names, double fallback, Range range = {1e-30, 1e30}) const {
-    for (const std::string_view name : names) {
-      if (args_[name].is_none()) continue;
-      const auto value = args_[name].number();
-      if (!value || *value < range.least || *value > range.most) unsupported(name, "out of range");
-      return *value;
-    }
-    return fallback;
-  }
-  [[noreturn]] void unsupported(std::string_view name, std::string_view meaning) const {
-    not_loaded(
-        "{}: its argument {} is {} ({}), which Megalith does not implement; use a dense GPT "
-        "without it",
-        origin_, name, args_[name].str(), meaning);
-  }
-
- private:
-  const PyValue& args_;
-  const std::string& origin_;
-};
-
-Positions read_positions(const Args& args) {
+Positions read_positions(const StoredArgs& args) {
   Positions positions =
       args.flag("add_position_embedding", true) ? Positions::kLearned : Positions::kNone;
   if (const PyValue& type = args["position_embedding_type"]; !type.is_none()) {
@@ -101,7 +66,7 @@ Positions read_positions(const Args& args) {
   return args.flag("use_rotary_position_embeddings") ? Positions::kRotary : positions;
 }
 
-RotarySpec read_rotary(const Args& args, int64_t head_size) {
+RotarySpec read_rotary(const StoredArgs& args, int64_t head_size) {
   RotarySpec rotary{
       .channels = int64_t(double(head_size) * args.real({"rotary_percent"}, 1, kFraction)),
       .base = args.real({"rotary_base", "rope_theta"}, 10000),
@@ -116,7 +81,7 @@ RotarySpec read_rotary(const Args& args, int64_t head_size) {
           /*high_freq_factor=*/4};
 }
 
-LayerSpec read_layer(const Args& args, int64_t hidden_size) {
+LayerSpec read_layer(const StoredArgs& args, int64_t hidden_size) {
   LayerSpec layer;
   auto [norm, attention, mlp] = std::tie(layer.norm, layer.attention, layer.mlp);
   const int64_t heads = args.size({"num_attention_heads"});
@@ -158,7 +123,7 @@ LayerSpec read_layer(const Args& args, int64_t hidden_size) {
   return layer;
 }
 
-ModelSpec read_spec(const Args& args, const std::string& origin) {
+ModelSpec read_spec(const StoredArgs& args, const std::string& origin) {
   ModelSpec spec{.vocab = args.size({"padded_vocab_size"}, 1),
                  .hidden_size = args.size({"hidden_size"}),
                  .max_positions = args.size({"max_position_embeddings"}),
@@ -166,11 +131,13 @@ ModelSpec read_spec(const Args& args, const std::string& origin) {
                  .tied_head = !args.flag("untie_embeddings_and_output_weights")};
   spec.set_layers(args.size({"num_layers", "encoder_num_layers"}),
                   read_layer(args, spec.hidden_size), origin);
+  read_latent_attention_args(args, spec);
+  read_expert_args(args, spec);
   validate(spec, origin);
   return spec;
 }
 
-// Megatron's layers are all alike, so the first stands for them.
+// Megatron's layers are all alike but for their experts, so the first stands for them.
 pickled::Dict args_for(const ModelConfig& config, DType type) {
   using namespace pickled;
   const ModelSpec& spec = config.spec;
@@ -236,7 +203,7 @@ pickled::Dict args_for(const ModelConfig& config, DType type) {
 
 }  // namespace
 
-int64_t stored_size(const PyValue& args, Names names, std::optional<int64_t> fallback,
+int64_t stored_size(const PyValue& args, StoredArgs::Names names, std::optional<int64_t> fallback,
                     const std::string& origin) {
   for (const std::string_view name : names) {
     if (args[name].is_none()) continue;
@@ -250,7 +217,7 @@ int64_t stored_size(const PyValue& args, Names names, std::optional<int64_t> fal
 }
 
 Architecture megatron_architecture(const PyValue& top, const std::string& origin) {
-  const Args args(top["args"], origin);
+  const StoredArgs args(top["args"], origin);
   for (const auto& [name, meaning, plain] : kUnsupported) {
     if (args.flag(name) && args[name].str() != plain) args.unsupported(name, meaning);
   }
@@ -296,8 +263,6 @@ void read_run(const PyValue& top, Source& source) {
 
 // Megatron expresses a model if its arguments read back as that model.
 std::string pickled_args(const ModelConfig& config, DType type) {
-  if (config.spec.first_experts())
-    refuse("Megalith cannot write a mixture of experts in Megatron's format; use --to hf");
   const auto& blocks = config.spec.blocks;
   const auto differs_in_rotary = [&](const LayerSpec& layer) {
     return layer.attention.rotary != blocks[0].attention.rotary;
@@ -306,7 +271,9 @@ std::string pickled_args(const ModelConfig& config, DType type) {
     refuse(
         "Megatron has no arguments for this model's rotary positions on some layers only; use --to "
         "hf");
-  std::string args = pickled::object("argparse.Namespace", args_for(config, type));
+  pickled::Dict all = args_for(config, type);
+  add_expert_args(config.spec, all);
+  std::string args = pickled::object("argparse.Namespace", all);
   const std::string origin = "Megatron's arguments", pickle = pickled::whole(args);
   std::string_view rest = pickle;
   PickleGlobals seen;
@@ -324,6 +291,7 @@ std::string pickled_args(const ModelConfig& config, DType type) {
   refuse("Megatron has no arguments for this model's {}; use --to hf",
          ours->parallel_residual                              ? "parallel residual"
          : theirs->attention.window != ours->attention.window ? "window on some layers only"
+         : theirs->experts != ours->experts                   ? "kind of experts"
          : ours != spec.blocks.begin()                        ? "layers that differ from each other"
          : theirs->attention.rotary != ours->attention.rotary ? "rotary scaling"
          : biases_of(*theirs) != biases_of(*ours)             ? "choice of biases"

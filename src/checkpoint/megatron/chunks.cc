@@ -1,5 +1,7 @@
 #include "checkpoint/megatron/chunks.h"
 
+#include "base/strings.h"
+
 namespace megalith {
 namespace {
 
@@ -30,42 +32,64 @@ bool covers(const DistFolder::Tensor& tensor) {
   return left == 0;
 }
 
-// Layers of one shape are stacked on a leading axis, under a name that has no layer number.
+// Layers of one shape are stacked on a leading axis, under a name that has no layer number. So are
+// a layer's experts.
 class Layers {
  public:
   Layers(const std::string& name, const std::vector<int64_t>& sizes, const std::string& origin)
-      : name_(name), origin_(origin), at_(name.find(kWord)) {
-    stacked = at_ != std::string::npos && !std::isdigit(uint8_t(name[at_ + kWord.size()]));
-    const size_t rank = sizes.size() - size_t(stacked);
-    if ((rank != 1 && rank != 2) || (stacked && sizes[0] > 1 << 12)) {
-      not_loaded("{} holds {}, which a dense GPT has no place for; Megalith runs no other model",
-                 origin, name);
+      : name_(name),
+        origin_(origin),
+        at_(name.find(kWord)),
+        stacked_(at_ != std::string::npos && !std::isdigit(uint8_t(name[at_ + kWord.size()]))),
+        leading_(size_t(stacked_) + size_t(contains(name, kExperts))) {
+    const size_t rank = sizes.size() - leading_;
+    const auto is_many = [](int64_t size) { return size > 1 << 12; };
+    if ((rank != 1 && rank != 2) ||
+        std::ranges::any_of(std::span(sizes).first(leading_), is_many)) {
+      not_loaded(
+          "{} holds {}, which no model that Megalith reads in this format has a place for; convert "
+          "it to Hugging Face's",
+          origin, name);
     }
     shape_ = of_one(sizes);
   }
 
+  size_t leading() const { return leading_; }
   Shape of_one(const std::vector<int64_t>& sizes) const {
-    return sizes.size() - size_t(stacked) == 1 ? Shape(sizes.back())
-                                               : Shape(sizes[size_t(stacked)], sizes.back());
+    return sizes.size() - leading_ == 1 ? Shape(sizes.back())
+                                        : Shape(sizes[leading_], sizes.back());
   }
 
-  // `part` is layer `layer` of the chunk that starts at `offsets`.
-  void place(const LazyTensor& part, const std::vector<int64_t>& offsets, int64_t layer,
+  // `part` is a matrix or a vector that starts at `offsets`.
+  void place(const LazyTensor& part, const std::vector<int64_t>& offsets,
              NamedLazyTensors& tensors) const {
     std::string numbered = name_;
-    if (stacked) numbered.insert(at_ + kWord.size(), fmt::format("{}.", offsets[0] + layer));
+    if (const size_t at = numbered.find(kExperts); at != numbered.npos)
+      numbered.replace(at, kExperts.size(),
+                       fmt::format(".experts.local_experts.{}.", offsets[leading_ - 1]));
+    if (stacked_)
+      numbered.insert(numbered.find(kWord) + kWord.size(), fmt::format("{}.", offsets[0]));
     LazyTensor& whole = tensors.try_emplace(numbered, shape_).first->second;
     if (whole.shape() != shape_) damaged_file(origin_, fmt::format("holds {} twice", numbered));
-    whole.place(part, offsets[size_t(stacked)], shape_.rank() == 2 ? offsets.back() : 0);
+    whole.place(part, offsets[leading_], shape_.rank() == 2 ? offsets.back() : 0);
   }
 
-  bool stacked = false;
+  // Goes through a chunk's leading axes from `axis` on.
+  void place_all(const StoredTensor& chunk, std::vector<int64_t> offsets, size_t axis,
+                 NamedLazyTensors& tensors) const {
+    if (axis == leading_)
+      return place({chunk, fmt::format("{}: {}", origin_, name_)}, offsets, tensors);
+    for (int64_t index = 0; index < chunk.shape[0]; ++index, ++offsets[axis])
+      place_all(layer_of(chunk, index), offsets, axis + 1, tensors);
+  }
 
  private:
-  static constexpr std::string_view kWord = "layers.";
+  static constexpr std::string_view kWord = "layers.", kExperts = ".experts.experts.";
 
   std::string name_, origin_;
   size_t at_;
+  bool stacked_;
+  size_t leading_;
   Shape shape_;
 };
 
@@ -81,13 +105,8 @@ void unstack(DistFolder& files, const std::string& name, const DistFolder::Tenso
   const Layers layers(name, tensor.shape, origin);
   require_covered(tensor, name, origin);
   for (const DistFolder::Chunk& chunk : tensor.chunks) {
-    if (std::ranges::count(chunk.sizes, 0) > 0) continue;
-    const StoredTensor stored = files.read(chunk);
-    for (int64_t layer = 0; layer < (layers.stacked ? chunk.sizes[0] : 1); ++layer) {
-      const LazyTensor part(layers.stacked ? layer_of(stored, layer) : stored,
-                            fmt::format("{}: {}", origin, name));
-      layers.place(part, chunk.offsets, layer, tensors);
-    }
+    if (std::ranges::count(chunk.sizes, 0) == 0)
+      layers.place_all(files.read(chunk), chunk.offsets, 0, tensors);
   }
 }
 
@@ -118,12 +137,13 @@ void unflatten(DistFolder& files, const std::string& name, const DistFolder::Ten
     fits = tensor.shape[i] > 0 && shape[i] % tensor.shape[i] == 0;
     if (fits) box[i] /= tensor.shape[i];
   }
-  if (!fits || elements_in(box) != tensor.shape.back() || (layers.stacked && box[0] != 1))
+  if (!fits || elements_in(box) != tensor.shape.back() ||
+      layers.of_one(box).size() != tensor.shape.back())
     not_loaded("{} keeps those of {} in another shape than the weight's", origin, name);
   for (const auto& [cell, flat] : flat_cells(files, name, tensor, origin)) {
     std::vector<int64_t> offsets = cell;
     for (size_t i = 0; i < box.size(); ++i) offsets[i] *= box[i];
-    layers.place(flat.folded(layers.of_one(box)), offsets, 0, tensors);
+    layers.place(flat.folded(layers.of_one(box)), offsets, tensors);
   }
 }
 

@@ -207,6 +207,10 @@ AdamState read_dist_adam(const DistRun& run, const ParamTable& table, const Weig
   DistFolder files(run.folder);
   const auto of_a_rank = [](const auto& entry) { return contains(entry.first, kOfRank); };
   if (std::ranges::none_of(files.objects(), of_a_rank)) return adam_by_name(files, run, table);
+  const ModelSpec& spec = run.architecture.spec;
+  if (spec.first_experts() || spec.blocks[0].attention.latent)
+    not_loaded("{} keeps those of experts in flat buffers, whose order Megalith does not know",
+               run.folder.string());
   return adam_in_buffers(read_buffers(files, run), run, table, weights);
 }
 

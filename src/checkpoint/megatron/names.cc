@@ -32,6 +32,14 @@ constexpr Spelling kInLayer[] = {
     {"attention.qkv.", "attention.query_key_value."},
     {"attention.query_norm.", "self_attention.q_layernorm."},
     {"attention.key_norm.", "self_attention.k_layernorm."},
+    {"attention.query_norm.", "self_attention.linear_q_up_proj.layer_norm_"},
+    {"attention.query.", "self_attention.linear_q_proj."},
+    {"attention.query_down.", "self_attention.linear_q_down_proj."},
+    {"attention.query_up.", "self_attention.linear_q_up_proj."},
+    {"attention.kv_down.", "self_attention.linear_kv_down_proj."},
+    {"attention.kv_norm.", "self_attention.linear_kv_up_proj.layer_norm_"},
+    {"attention.kv_norm.", "self_attention.kv_layernorm."},
+    {"attention.kv_up.", "self_attention.linear_kv_up_proj."},
     {"attention.out.", "self_attention.linear_proj."},
     {"attention.out.", "self_attention.dense."},
     {"attention.out.", "attention.dense."},
@@ -48,7 +56,22 @@ constexpr Spelling kInLayer[] = {
     {"mlp.down.", "mlp.dense_4h_to_h."},
     {"mlp.down.", "mlp.linear2."},
     {"mlp.down.", "mlp.w2."},
+    {"mlp.up.", "mlp.shared_experts.linear_fc1."},
+    {"mlp.down.", "mlp.shared_experts.linear_fc2."},
+    {"shared_gate.", "mlp.shared_experts.gate_"},
+    {"experts.router.", "mlp.router."},
+    {"experts.choice_", "mlp.router.expert_"},
+    {"experts.up.", "mlp.experts.linear_fc1."},
+    {"experts.down.", "mlp.experts.linear_fc2."},
 };
+
+// What we write instead, in a layer with latent attention and in one with experts.
+constexpr Spelling kInLatentLayer[] = {
+    {"norm1.", "input_layernorm."},
+    {"attention.query_norm.", "self_attention.linear_q_up_proj.layer_norm_"}};
+constexpr Spelling kInExpertLayer[] = {{"norm2.", "pre_mlp_layernorm."},
+                                       {"mlp.up.", "mlp.shared_experts.linear_fc1."},
+                                       {"mlp.down.", "mlp.shared_experts.linear_fc2."}};
 
 constexpr Spelling kEndings[] = {{"weight", "weight"}, {"bias", "bias"}, {"weight", "scale"}};
 
@@ -75,7 +98,8 @@ std::span<const Spelling> spellings(bool in_layer) {
 }  // namespace
 
 std::string LayerName::str() const {
-  return layer ? fmt::format("blocks.{}.{}", *layer, rest) : rest;
+  return (layer ? fmt::format("blocks.{}.{}", *layer, rest) : rest) +
+         (expert ? std::to_string(*expert) : "");
 }
 
 std::optional<LayerName> from_megatron_name(std::string_view theirs) {
@@ -84,30 +108,58 @@ std::optional<LayerName> from_megatron_name(std::string_view theirs) {
     consume(theirs, wrapper);
   }
   const auto layer = consume_layer(theirs, "layers.");
+  // An expert's number is a module of its own, or follows the name of a grouped matmul's weight.
+  std::string grouped;
+  std::optional<int64_t> expert;
+  if (std::string_view rest = theirs;
+      (expert = consume_layer(rest, "mlp.experts.local_experts."))) {
+    theirs = grouped = fmt::format("mlp.experts.{}", rest);
+  } else if (theirs.starts_with("mlp.experts.")) {
+    const size_t digits = theirs.find_last_not_of("0123456789") + 1;
+    expert = parse_integer(theirs.substr(digits));
+    if (!expert || *expert > 1 << 16) return std::nullopt;
+    theirs = theirs.substr(0, digits);
+  }
   for (const Spelling& module : spellings(layer.has_value())) {
     if (!theirs.starts_with(module.theirs)) continue;
     for (const Spelling& ending : kEndings) {
       if (theirs.substr(module.theirs.size()) != ending.theirs) continue;
-      return LayerName{layer, fmt::format("{}{}", module.ours, ending.ours)};
+      return LayerName{layer, fmt::format("{}{}", module.ours, ending.ours), expert};
     }
   }
   return std::nullopt;
 }
 
-std::string to_megatron_name(const std::string& ours) {
+std::string to_megatron_name(const std::string& ours, const ModelSpec* spec) {
   std::string_view rest = ours;
   const auto layer = consume_layer(rest, "blocks.");
   const std::string prefix = layer ? fmt::format("decoder.layers.{}.", *layer)
                              : rest.starts_with("final_norm") ? "decoder."
                                                               : "";
-  for (const Spelling& module : spellings(layer.has_value())) {
+  std::vector<Spelling> all;
+  const auto add = [&](std::span<const Spelling> more) {
+    all.insert(all.end(), more.begin(), more.end());
+  };
+  if (spec && layer && spec->blocks[*layer].attention.latent) add(kInLatentLayer);
+  if (spec && layer && spec->blocks[*layer].experts) add(kInExpertLayer);
+  add(spellings(layer.has_value()));
+  for (const Spelling& module : all) {
     if (consume(rest, module.ours)) return fmt::format("{}{}{}", prefix, module.theirs, rest);
   }
   fail("internal error: Megatron has no name for {}", ours);
 }
 
+ParamSpec part_of_expert(const ParamSpec& param, int64_t expert) {
+  ParamSpec part = param;
+  part.name += std::to_string(expert);
+  part.shape = param.shape.with_rows(param.shape.rows() / param.experts);
+  part.experts = 0;
+  return part;
+}
+
 bool is_megatron_buffer(std::string_view theirs) {
-  return contains(theirs, "_extra_state") || theirs.ends_with("inv_freq");
+  return contains(theirs, "_extra_state") || theirs.ends_with("inv_freq") ||
+         theirs.ends_with("tokens_per_expert");
 }
 
 std::vector<NamedTensor::Run> runs_in_order(RowOrder order, const ParamSpec& param,

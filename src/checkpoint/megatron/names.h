@@ -9,14 +9,18 @@ namespace megalith {
 struct LayerName {
   std::optional<int64_t> layer;
   std::string rest;
+  std::optional<int64_t> expert;  // If the tensor is one expert's part of the parameter.
 
-  std::string str() const;  // As the parameter table has it.
+  std::string str() const;  // As the parameter table has it, and then any expert's number.
 };
 
-// Returns nullopt for a tensor that no dense GPT has. Old GPT-NeoX's separate gate is "mlp.gate".
+// Returns nullopt for a tensor that no GPT of ours has. Old GPT-NeoX's separate gate is "mlp.gate".
 std::optional<LayerName> from_megatron_name(std::string_view theirs);
-// As Megatron Core names it when built on Transformer Engine, which is its default.
-std::string to_megatron_name(const std::string& ours);
+// As Megatron Core names it when built on Transformer Engine, which is its default, and with
+// --moe-grouped-gemm. Some names depend on the kind of layer, for which `spec` is needed.
+std::string to_megatron_name(const std::string& ours, const ModelSpec* spec = nullptr);
+// Megatron keeps each expert apart. This describes one expert's part of a parameter.
+ParamSpec part_of_expert(const ParamSpec& param, int64_t expert);
 // Whether the tensor is a buffer and not a parameter.
 bool is_megatron_buffer(std::string_view theirs);
 

@@ -23,7 +23,8 @@ NamedLazyTensors megatron_weights_among(StoredTensors tensors, const std::string
   return weights_among(tensors, origin);
 }
 
-void RankTensors::add(int rank, const NamedLazyTensors& tensors, int64_t first_layer) {
+void RankTensors::add(int rank, const NamedLazyTensors& tensors, int64_t first_layer,
+                      int64_t first_expert) {
   std::set<std::string> added;
   for (const auto& [theirs, tensor] : tensors) {
     auto name = from_megatron_name(theirs);
@@ -31,9 +32,12 @@ void RankTensors::add(int rank, const NamedLazyTensors& tensors, int64_t first_l
       *name->layer += first_layer;
       layers_ = std::max(layers_, *name->layer + 1);
     }
+    if (name && name->expert) *name->expert += first_expert;
     if (!name || !added.insert(name->str()).second) {
-      not_loaded("{} holds {}, which a dense GPT has no place for; Megalith runs no other model",
-                 origin_, theirs);
+      not_loaded(
+          "{} holds {}, which no model that Megalith reads in this format has a place for; convert "
+          "it to Hugging Face's",
+          origin_, theirs);
     }
     pieces_[name->str()][rank] = tensor;
   }
@@ -93,6 +97,9 @@ LazyTensor RankTensors::join(const Architecture& architecture, const ParamSpec& 
              shape.columns() % ranks_ == 0 &&
              piece == Shape(shape.rows(), shape.columns() / ranks_)) {
     for (int rank = 0; rank < ranks_; ++rank) whole.place(parts[rank], 0, rank * piece.columns());
+  } else if (contains(name, "_down.") && piece.columns() == shape.columns() &&
+             piece.rows() * ranks_ == shape.rows()) {
+    whole = LazyTensor::stacked(parts);  // Without Transformer Engine, these are sharded too.
   } else if (param.shard_dim != ShardDim::kNone || piece != shape) {
     not_loaded(
         "{}: {} is {} on each of {} tensor ranks, and its settings make the whole {}; use the "
@@ -116,9 +123,19 @@ Weights RankTensors::join_all(const Architecture& architecture, const ParamTable
   Weights weights;
   std::set<std::string> used;
   for (const Param param : table.all()) {
-    weights.push_back(join(architecture, table[param]));
-    used.insert(table[param].name);
-    if (architecture.spec.blocks[0].mlp.gated()) used.insert(gate_beside(table[param].name));
+    const ParamSpec& ours = table[param];
+    std::vector<LazyTensor> parts;
+    for (int64_t expert = 0; expert < ours.experts; ++expert) {
+      const ParamSpec part = part_of_expert(ours, expert);
+      parts.push_back(join(architecture, part));
+      used.insert(part.name);
+    }
+    const bool is_absent = ours.is_buffer && role_ != Role::kWeight;
+    weights.push_back(is_absent       ? LazyTensor()
+                      : parts.empty() ? join(architecture, ours)
+                                      : LazyTensor::stacked(parts));
+    used.insert(ours.name);
+    if (architecture.spec.blocks[0].mlp.gated()) used.insert(gate_beside(ours.name));
   }
   // The last stage of a pipeline has a copy of a tied embedding.
   if (architecture.spec.tied_head && has("head.weight")) {
@@ -145,7 +162,15 @@ void RankTensors::complete(Source& source, Architecture architecture) && {
   if (architecture.qkv == RowOrder::kByChannel && spec.heads().group() > 1) {
     not_loaded("{} has version 1 and grouped queries, which came later; use a sound copy", origin_);
   }
-  source.config = make_model_config(spec, architecture.dropout, std::nullopt);
+  try {
+    source.config = make_model_config(spec, architecture.dropout, std::nullopt);
+  } catch (const Error&) {
+    if (!spec.blocks[0].attention.latent) throw;
+    not_loaded(
+        "{} has latent attention, and is otherwise unlike DeepSeek-V3 ({}); Megalith has no other "
+        "such model",
+        origin_, describe(spec));
+  }
   source.weights = [tensors = std::move(*this), architecture](const ParamTable& table) {
     return tensors.join_all(architecture, table);
   };

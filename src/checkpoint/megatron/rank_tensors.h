@@ -22,9 +22,10 @@ class RankTensors {
   RankTensors(std::string origin, int ranks, Role role = Role::kWeight)
       : origin_(std::move(origin)), ranks_(ranks), role_(role) {}
 
-  // Adds one tensor rank's tensors, whose layer 0 is the model's `first_layer`. They replace
-  // earlier tensors of the same name and rank.
-  void add(int rank, const NamedLazyTensors& tensors, int64_t first_layer = 0);
+  // Adds one tensor rank's tensors, whose layer 0 is the model's `first_layer`, and likewise for
+  // experts. They replace earlier tensors of the same name and rank.
+  void add(int rank, const NamedLazyTensors& tensors, int64_t first_layer = 0,
+           int64_t first_expert = 0);
   int64_t layers() const { return layers_; }  // One more than the highest layer added so far.
 
   bool has(const std::string& ours) const { return pieces_.contains(ours); }

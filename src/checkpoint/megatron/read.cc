@@ -36,11 +36,15 @@ fs::path rank_file(const fs::path& folder, std::initializer_list<std::string> su
 }
 
 struct Grid {
-  int tensor = 1, stages = 1;
+  int tensor = 1, stages = 1, expert = 1;
 
-  std::string subfolder(int rank, int stage) const {
-    return stages == 1 ? fmt::format("mp_rank_{:02}", rank)
-                       : fmt::format("mp_rank_{:02}_{:03}", rank, stage);
+  std::string subfolder(int rank, int stage, int expert_rank = 0) const {
+    return fmt::format("mp_rank_{:02}{}{}", rank, stages > 1 ? fmt::format("_{:03}", stage) : "",
+                       expert > 1 ? fmt::format("_{:03}", expert_rank) : "");
+  }
+  std::string str() const {
+    return fmt::format("TP {} x PP {}{}", tensor, stages,
+                       expert > 1 ? fmt::format(" x EP {}", expert) : "");
   }
 };
 
@@ -50,12 +54,13 @@ Grid grid_of(const TorchFile& first, const Location& location) {
   while (fs::exists(location.folder / Grid().subfolder(found, 0))) ++found;
   const Grid grid{int(stored_size(args, {"tensor_model_parallel_size", "model_parallel_size"},
                                   found, first.origin())),
-                  int(stored_size(args, {"pipeline_model_parallel_size"}, 1, first.origin()))};
-  if (!location.file.empty() && (grid.tensor > 1 || grid.stages > 1)) {
+                  int(stored_size(args, {"pipeline_model_parallel_size"}, 1, first.origin())),
+                  int(stored_size(args, {"expert_model_parallel_size"}, 1, first.origin()))};
+  if (!location.file.empty() && (grid.tensor > 1 || grid.stages > 1 || grid.expert > 1)) {
     not_loaded(
-        "{} is one rank's part of a model at TP {} x PP {}; give --load the folder that holds all "
+        "{} is one rank's part of a model at {}; give --load the folder that holds all "
         "the mp_rank_ folders",
-        first.origin(), grid.tensor, grid.stages);
+        first.origin(), grid.str());
   }
   return grid;
 }
@@ -74,6 +79,9 @@ std::vector<const PyValue*> models_in(const TorchFile& file, const PyValue& top)
 
 AdamState adam_in_files(const fs::path& folder, const std::vector<fs::path>& files, Grid grid,
                         const Architecture& architecture, const ParamTable& table) {
+  if (grid.expert > 1)
+    not_loaded("Megalith reads those of expert ranks only from torch_dist, which {} is not",
+               folder.string());
   std::vector<MegatronAdam> read;  // By stage, then rank.
   for (const fs::path& path : files) {
     const TorchFile file(path);
@@ -117,7 +125,7 @@ Source read_megatron(const Location& location) {
 
   // Virtual stages are interleaved: the first of every pipeline rank, then the second of every one.
   std::map<std::pair<int, int>, std::vector<NamedLazyTensors>>
-      parts;  // By turn and stage, then rank.
+      parts;  // By turn and stage, then expert and tensor rank.
   std::vector<fs::path> files;
   const auto take = [&](const TorchFile& file, int stage) {
     files.emplace_back(file.origin());
@@ -130,19 +138,24 @@ Source read_megatron(const Location& location) {
       parts[{turn++, stage}].push_back(megatron_weights_among(file.tensors(*model), file.origin()));
   };
   for (int stage = 0; stage < grid.stages; ++stage) {
-    for (int rank = 0; rank < grid.tensor; ++rank) {
-      stage + rank == 0 ? take(first, 0)
-                        : take(TorchFile(rank_file(folder, {grid.subfolder(rank, stage)})), stage);
+    for (int expert = 0; expert < grid.expert; ++expert) {
+      for (int rank = 0; rank < grid.tensor; ++rank) {
+        stage + expert + rank == 0
+            ? take(first, 0)
+            : take(TorchFile(rank_file(folder, {grid.subfolder(rank, stage, expert)})), stage);
+      }
     }
   }
 
+  const int64_t experts = architecture.spec.first_experts().value_or(ExpertsSpec()).count;
   RankTensors tensors(location.file.empty() ? folder : location.file, grid.tensor);
   for (const auto& [place, ranks] : parts) {
     const int64_t first_layer = tensors.layers();
     for (int rank = 0; rank < std::ssize(ranks); ++rank)
-      tensors.add(rank, ranks[rank], first_layer);
+      tensors.add(rank % grid.tensor, ranks[rank], first_layer,
+                  rank / grid.tensor * (experts / grid.expert));
   }
-  Source source{fmt::format("Megatron, TP {} x PP {}", grid.tensor, grid.stages), folder};
+  Source source{"Megatron, " + grid.str(), folder};
   read_run(top, source);
   source.adam = [folder, files, grid, architecture](const ParamTable& table) {
     return adam_in_files(folder, files, grid, architecture, table);

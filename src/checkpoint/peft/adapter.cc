@@ -122,6 +122,23 @@ std::vector<NamedTensor> name_adapter_tensors(const Naming& naming, const ModelS
     tensors.push_back({peft_name(module.name, kLoraA), a, all_rows(a)});
     tensors.push_back({peft_name(module.name, kLoraB), b, on_matrix ? module.runs : all_rows(b)});
   }
+  for (const ExpertsParameter& each : experts_parameters(naming, spec)) {
+    if (!spec.lora.sites.contains(each.matrix)) continue;
+    // PEFT wraps the module once for each of its parameters, the first innermost.
+    const std::string second = each.matrix.substr(0, each.matrix.rfind('.')) + ".down";
+    const std::string module =
+        each.module +
+        (each.matrix != second && spec.lora.sites.contains(second) ? ".base_layer" : "");
+    const Param a = table.find(each.matrix + std::string(kLoraA)),
+                b = table.find(each.matrix + std::string(kLoraB));
+    tensors.push_back({peft_name(module, kLoraA), a, all_rows(a)});
+    tensors.push_back({.name = peft_name(module, kLoraB),
+                       .param = b,
+                       .runs = all_rows(b),
+                       .experts = each.experts,
+                       .alternates = each.alternates,
+                       .experts_vary_fastest = true});
+  }
   if (const Param rows = table.find("tokens" + std::string(kTrainableRows)))
     tensors.push_back({peft_rows_name(vocabulary_module(naming, "tokens")), rows, all_rows(rows)});
   if (const Param rows = table.find("head" + std::string(kTrainableRows)))
@@ -154,6 +171,8 @@ Source read_adapter(const AdapterConfig& adapter, Source base) {
   ModelConfig& config = source.config;
   config.spec.lora = adapter.lora;
   config.spec.lora.sites = sites_in(tensors, base.config);
+  config.spec.lora.sites.merge(expert_sites_named(adapter.target_parameters, base.config,
+                                                  adapter.path.string() + ": target_parameters"));
   if (config.spec.lora.sites.empty()) {
     not_loaded("{} adapts no matrix in the blocks of {}; correct base_model_name_or_path in {}",
                file.string(), adapter.base, adapter.path.string());
@@ -186,7 +205,7 @@ Source read_adapter(const AdapterConfig& adapter, Source base) {
                    adapter.base, adapter.lora.rank, layout.shape(table).str());
       }
       own.try_emplace(layout.param.index, table[layout.param].shape)
-          .first->second.scatter(found.mapped(), layout.runs);
+          .first->second.scatter(from_file(layout, found.mapped()), layout.runs);
     }
     if (!left.empty()) {
       not_loaded(
@@ -214,6 +233,18 @@ Weights merge_adapters(const ModelConfig& config, const ParamTable& table, Weigh
     of(module.matrix, ".weight")
         .add_product(on_matrix ? 0 : module.runs[0].first, of(site, kLoraB), of(site, kLoraA),
                      float(lora.scale()));
+  }
+  for (const ExpertsParameter& each : experts_parameters(config.in_adapters(), config.spec)) {
+    if (!lora.sites.contains(each.matrix)) continue;
+    for (Partition expert{0, int(each.experts)}; expert.index < expert.count; ++expert.index) {
+      const auto own = [&](std::string_view factor) {
+        const LazyTensor& all = of(each.matrix, factor);
+        return all.rows(Span{0, all.shape().rows()}.part(expert));
+      };
+      LazyTensor& weight = of(each.matrix, ".weight");
+      weight.add_product(expert.first(weight.shape().rows()), own(kLoraB), own(kLoraA),
+                         float(lora.scale()));
+    }
   }
   merge_trainable_tokens(lora.tokens, table, weights);
   return carry_over(weights, table, table_of(config.spec.base()));

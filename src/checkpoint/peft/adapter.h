@@ -17,11 +17,16 @@ struct AdapterConfig {
   bool ties_saved_modules = false;
   bool load_in_4bit = false;  // Our own key. PEFT does not record that the base was quantised.
   TokensByModule tokens;
+  Values target_parameters;
 };
 
 // Refuses by name any variant of LoRA that we do not implement.
 AdapterConfig read_adapter_config(const fs::path& folder);
 std::string adapter_config_text(const ModelConfig& config);
+
+// The sites of adapters on experts that PEFT's target_parameters name. `origin` is for errors.
+std::set<std::string> expert_sites_named(const Values& targets, const ModelConfig& model,
+                                         const std::string& origin);
 
 // Returns the adapters that the flags ask for on this model. Adapters that it already has are kept.
 LoraSpec choose_lora(const LoraFlags& flags, const ModelConfig& model);

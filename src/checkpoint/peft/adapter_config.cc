@@ -30,6 +30,7 @@ const std::set<std::string> kUnderstood{"auto_mapping",
                                         "revision",
                                         "runtime_config",
                                         "target_modules",
+                                        "target_parameters",
                                         "trainable_token_indices",
                                         "use_rslora"};
 
@@ -95,18 +96,49 @@ std::set<std::string> target_modules(const ModelConfig& config) {
   return has_other_towers || std::ranges::any_of(brief, is_ambiguous) ? whole : brief;
 }
 
+// Brief names, unless only some layers have the adapter.
+std::set<std::string> target_parameters(const ModelConfig& config) {
+  std::set<std::string> whole, brief, others;
+  for (const ExpertsParameter& each : experts_parameters(config.in_adapters(), config.spec)) {
+    const bool adapted = config.spec.lora.sites.contains(each.matrix);
+    if (adapted) whole.insert(each.full_name().substr(each.full_name().find("layers.")));
+    (adapted ? brief : others).insert("experts." + each.name);
+  }
+  return std::ranges::any_of(brief, [&](const std::string& name) { return others.contains(name); })
+             ? whole
+             : brief;
+}
+
+bool is_on_experts(const std::string& site) { return contains(site, ".experts."); }
+
 }  // namespace
+
+std::set<std::string> expert_sites_named(const Values& targets, const ModelConfig& model,
+                                         const std::string& origin) {
+  std::set<std::string> sites;
+  for (const std::string& target : targets) {
+    bool found = false;
+    for (const Naming& naming : model.in_saved_adapters()) {
+      for (const ExpertsParameter& each : experts_parameters(naming, model.spec)) {
+        if (!("." + each.full_name()).ends_with("." + target)) continue;
+        sites.insert(each.matrix);
+        found = true;
+      }
+    }
+    if (found) continue;
+    refuse(
+        "{} {:.80} names no matrix of routed experts, and Megalith adapts no other parameter; {}",
+        origin, target,
+        model.spec.first_experts() ? "choose among gate_up_proj and down_proj"
+                                   : "this model has none");
+  }
+  return sites;
+}
 
 AdapterConfig read_adapter_config(const fs::path& folder) {
   const fs::path path = folder / kAdapterConfigName;
   const Json json = read_json(path);
   const JsonObject config(json, path);
-  if (!json.value("target_parameters", Json()).empty()) {
-    refuse(
-        "{}: its \"target_parameters\" adapt experts or routers, which Megalith cannot; merge it "
-        "with PEFT's merge_and_unload(), and load the result",
-        path.string());
-  }
   for (const auto& [key, value] : json.items()) {
     if (is_plain_lora(key, value)) continue;
     refuse(
@@ -124,6 +156,9 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
                         .load_in_4bit = config.get("load_in_4bit", false)};
   if (config.has("trainable_token_indices"))
     adapter.tokens = read_token_indices(config.at("trainable_token_indices"), path);
+  for (const Json& target : json.value("target_parameters", Json()))
+    adapter.target_parameters.push_back(target.is_string() ? target.get<std::string>()
+                                                           : dump_json(target));
   const LoraSpec& lora = adapter.lora;
   if (lora.rank < 1 || lora.rank > 1 << 12 || lora.dropout < 0 || lora.dropout >= 1) {
     refuse("{}: r {} with lora_dropout {} cannot work; r is from 1 to 4096, and dropout below 1",
@@ -161,6 +196,8 @@ std::string adapter_config_text(const ModelConfig& config) {
   if (std::abs(lora.alpha) < 0x1p53 && lora.alpha == std::floor(lora.alpha))
     json["lora_alpha"] = int64_t(lora.alpha);
   if (at != std::string::npos) json["revision"] = config.base.substr(at + 1);
+  if (const auto names = target_parameters(config); !names.empty())
+    json["target_parameters"] = names;
   if (config.spec.four_bit) json["load_in_4bit"] = true;
   if (lora.tokens) json["trainable_token_indices"] = token_indices_of(config);
   if (lora.trains_vocabulary) {
@@ -175,14 +212,19 @@ std::string adapter_config_text(const ModelConfig& config) {
 LoraSpec choose_lora(const LoraFlags& flags, const ModelConfig& model) {
   LoraSpec lora = model.spec.lora;
   if (!lora && !flags.rank) {
-    if (flags.alpha || flags.dropout || !flags.targets.empty() || !flags.tokens.empty())
+    if (flags.alpha || flags.dropout || !flags.targets.empty() || !flags.parameters.empty() ||
+        !flags.tokens.empty())
       refuse("the --lora- flags need the adapters' rank; add --lora-rank 16");
     return lora;
   }
+  const auto on_experts = [&] {
+    return expert_sites_named(flags.parameters, model, "--lora-target-parameters");
+  };
   if (!lora) {
     lora.rank = *flags.rank;
     lora.alpha = flags.alpha.value_or(2 * double(lora.rank));
     lora.sites = sites_named(flags.targets.empty() ? Values{"all-linear"} : flags.targets, model);
+    lora.sites.merge(on_experts());
   }
   const auto require = [&](bool same, std::string_view flag) {
     if (same) return;
@@ -193,12 +235,18 @@ LoraSpec choose_lora(const LoraFlags& flags, const ModelConfig& model) {
   };
   require(flags.rank.value_or(lora.rank) == lora.rank, "--lora-rank");
   require(flags.alpha.value_or(lora.alpha) == lora.alpha, "--lora-alpha");
-  require(flags.targets.empty() || sites_named(flags.targets, model) == lora.sites,
+  std::set<std::string> of_experts, of_modules;
+  for (const std::string& site : lora.sites)
+    (is_on_experts(site) ? of_experts : of_modules).insert(site);
+  require(flags.targets.empty() || sites_named(flags.targets, model) == of_modules,
           "--lora-target-modules");
+  require(flags.parameters.empty() || on_experts() == of_experts, "--lora-target-parameters");
   if (model.spec.lora && flags.dropout.value_or(lora.dropout) != lora.dropout)
     warn_of("setting-replaced", "--lora-dropout {} takes the place of the adapter's {}",
             *flags.dropout, lora.dropout);
   lora.dropout = flags.dropout.value_or(lora.dropout);
+  if (lora.dropout > 0 && !of_experts.empty())
+    refuse("adapters on experts take no dropout, as in PEFT; add --lora-dropout 0");
   return lora;
 }
 

@@ -142,11 +142,30 @@ void ShardGatherer::collect_tile(const Piece& piece, const Tile& tile, int keepe
       collected_.host<char>().data() + corner * size_of(type), stride);
 }
 
+// Only adapters lie so, and they are small enough to be held whole.
+void ShardGatherer::emit_by_expert(const Piece& piece, std::string_view values,
+                                   const ByteSink& sink) {
+  const NamedTensor& layout = *piece.layout;
+  const Shape shape = params_.table()[layout.param].shape;
+  const int64_t height = shape.rows() / layout.experts,
+                size = size_of(type_of(layout.param, piece.role));
+  band_.resize(shape.size() * size);
+  for (int64_t row = piece.rows.first; row < piece.rows.end; ++row) {
+    const int64_t own = row % height,
+                  line = layout.alternates ? 2 * own % height + 2 * own / height : own;
+    for (int64_t column = 0; column < shape.columns(); ++column, values.remove_prefix(size))
+      values.copy(
+          &band_[((line * shape.columns() + column) * layout.experts + row / height) * size], size);
+  }
+  if (piece.rows.end == shape.rows()) sink(band_);
+}
+
 void ShardGatherer::emit(const Piece& piece, const ByteSink& sink) {
   const Shape shape = params_.table()[piece.layout->param].shape;
   const DType type = type_of(piece.layout->param, piece.role);
   const std::span<char> rows =
       collected_.as(type, piece.rows.size() * shape.columns()).host<char>();
+  if (piece.layout->experts_vary_fastest) return emit_by_expert(piece, as_chars(rows), sink);
   if (!is_rearranged(*piece.layout)) return sink(as_chars(rows));
 
   const int64_t height = shape.rows() / piece.layout->matrices();

@@ -39,6 +39,7 @@ class ShardGatherer {
 
  private:
   void download(ConstTensor from, Tensor to) const;
+  void emit_by_expert(const Piece& piece, std::string_view values, const ByteSink& sink);
   void collect_tile(const Piece& piece, const Tile& tile, int keeper, int writer) const;
 
   const ParamStore& params_;

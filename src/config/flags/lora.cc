@@ -18,6 +18,8 @@ void add_lora_flags(FlagTable& table, LoraFlags& flags) {
         flags.targets = split(join(values, ","), ',');
         std::erase(flags.targets, "");
       });
+  table.unstored.add("--lora-target-parameters", "NAME", flags.parameters,
+                     "Also adapt each routed expert's gate_up_proj, down_proj or both");
   table.unstored.add("--lora-trainable-tokens", "TOKEN", flags.tokens,
                      "Also train these tokens' rows of the embedding and the head: spellings, ids, "
                      "none, all, or auto for the marks that the base never trained (default auto)");

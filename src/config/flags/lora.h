@@ -17,6 +17,7 @@ struct LoraFlags {
   std::optional<int64_t> rank;
   std::optional<double> alpha, dropout;
   Values targets, tokens;
+  Values parameters;  // Of routed experts.
   BaseModel base;
 };
 

@@ -76,9 +76,9 @@ std::optional<double> PyValue::number() const {
   return std::nullopt;
 }
 
-std::optional<std::vector<int64_t>> PyValue::counts() const {
+std::optional<std::vector<int64_t>> PyValue::counts(size_t most) const {
   const PyValue& list = is_made_by("torch.Size") ? argument(0) : *this;
-  if (list.kind != Kind::kList || list.items.size() > 64) return std::nullopt;
+  if (list.kind != Kind::kList || list.items.size() > most) return std::nullopt;
   std::vector<int64_t> values;
   for (const PyValue* element : list.items) {
     const auto value = element->count();

@@ -55,8 +55,8 @@ struct PyValue {
 
   std::optional<int64_t> count() const;  // An integer from 0 to 2^53.
   std::optional<double> number() const;  // A finite one.
-  // A short list of counts, or a torch.Size.
-  std::optional<std::vector<int64_t>> counts() const;
+  // A list of at most so many counts, or a torch.Size.
+  std::optional<std::vector<int64_t>> counts(size_t most = 64) const;
 
   // Much as Python would print it, cut short. Text has no quotes.
   std::string str(int depth = 2) const;

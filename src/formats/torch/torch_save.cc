@@ -30,6 +30,10 @@ std::string tuple(const std::vector<std::string>& items) {
   return fmt::format("({}t", join(items, ""));
 }
 
+std::string list(const std::vector<std::string>& items) {
+  return fmt::format("]({}e", join(items, ""));
+}
+
 std::string dict(const Dict& entries) {
   std::string opcodes = "}(";
   for (const auto& [name, value] : entries) opcodes += text(name) + value;

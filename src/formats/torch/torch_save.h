@@ -17,6 +17,7 @@ std::string real(double value);
 std::string text(std::string_view value);
 std::string global(std::string_view name);
 std::string tuple(const std::vector<std::string>& items);
+std::string list(const std::vector<std::string>& items);
 std::string dict(const Dict& entries);
 std::string object(std::string_view type, const Dict& attributes);
 // A dense tensor that is the whole of the storage with this number.

@@ -30,9 +30,8 @@ void scale_by_yarn(const JsonObject& rope, double factor, int64_t original, Rota
         std::clamp((double(pair) - low) / (high == low ? 0.001 : high - low), 0., 1.);
     rotary.divisors.push_back(1 / (1 - ramp + ramp / factor));
   }
-  if (rope.get("beta_fast", 32.0) == 32 && rope.get("beta_slow", 1.0) == 1 &&
-      rope.get("truncate", true))
-    rotary.yarn = {factor, original};
+  if (rope.get("beta_fast", 32.0) == 32 && rope.get("beta_slow", 1.0) == 1)
+    rotary.yarn = {factor, original, rope.get("truncate", true)};
   const auto gain = [&](double weight) {
     return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1;
   };
@@ -149,6 +148,28 @@ Json write_rope_scaling(const RotarySpec& rotary) {
             {"high_freq_factor", rotary.high_freq_factor}};
   }
   return rotary.factor == 1 ? Json() : Json{{"rope_type", "linear"}, {"factor", rotary.factor}};
+}
+
+double latent_query_factor(const Json& settings, const std::string& origin) {
+  const JsonObject rope(settings, origin);
+  const double factor = rope.get("factor", 1.0);
+  if (type_of(rope) == "default" || factor <= 1) return 1;
+  return std::pow(1 + 0.1 * rope.get("mscale_all_dim", 0.0) * std::log(factor), 2);
+}
+
+Json write_latent_yarn(const AttentionSpec& attention) {
+  const RotarySpec& rotary = attention.rotary.value();
+  if (!rotary.yarn || rotary.yarn->factor <= 1) return {};
+  const double of_all = std::sqrt(attention.latent.value().query_factor);
+  // A config gives a few decimals, which this finds again.
+  const auto weight_of = [&](double gain) {
+    return std::round(1e7 * (gain - 1) / std::log(rotary.yarn->factor)) / 1e6;
+  };
+  return {{"rope_type", "yarn"},
+          {"factor", rotary.yarn->factor},
+          {kOriginal, rotary.yarn->original_positions},
+          {"mscale", weight_of(rotary.magnitude * of_all)},
+          {"mscale_all_dim", weight_of(of_all)}};
 }
 
 double rotary_fraction(const ModelSpec& spec) {

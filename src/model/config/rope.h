@@ -27,6 +27,10 @@ void read_rotary_by_layer_type(ConfigReader& keys, double full_base, double slid
 Json rope_settings(ConfigReader& keys);
 
 Json write_rope_scaling(const RotarySpec& rotary);  // In version 4's format, which 5 also reads.
+// DeepSeek's scores grow with the logarithm of the rotary scaling's factor. The second function
+// returns the settings that give a layer's YaRN and that growth, or null if it has no YaRN.
+double latent_query_factor(const Json& settings, const std::string& origin);
+Json write_latent_yarn(const AttentionSpec& attention);
 // A partial_rotary_factor that truncates to the spec's number of rotary channels.
 double rotary_fraction(const ModelSpec& spec);
 

@@ -5,8 +5,6 @@
 namespace megalith {
 namespace {
 
-using Form = op::GroupedMatMul::Form;
-
 // Returns the rows of all the expert ranks: x itself, or a tensor in the scratch arena.
 ConstTensor gather_over_experts(const Pass& pass, ConstTensor x) {
   Group& ranks = pass.mesh.experts();
@@ -46,31 +44,12 @@ Experts::Experts(const LayerContext& context, int64_t layer)
     : model_(context.model),
       spec_(model_.blocks[layer].experts.value()),
       activation_(model_.blocks[layer].mlp.activation),
-      layer_(layer),
       share_(context.table.place().expert),
       intermediate_size_(spec_.hidden_size / context.tensor_ranks()),
-      router_(context, "experts.router", spec_, ReductionGroup::kDataAndTensor, layer) {
-  const auto add = [&](const std::string& name, ParamSpec param) {
-    param.name = context.prefix + "experts." + name;
-    param.experts = spec_.count;
-    return context.table.add(param);
-  };
-  const int64_t width = model_.hidden_size;
-  const std::vector branches(is_gated(activation_) ? 2 : 1, Section{spec_.hidden_size});
-  const int64_t up_rows = spec_.count * std::ssize(branches) * spec_.hidden_size;
-  up_ = add("up.weight", {.shape = {up_rows, width},
-                          .shard_dim = ShardDim::kRows,
-                          .sections = branches,
-                          .init_std = context.input_std});
-  down_ = add("down.weight", {.shape = {spec_.count * width, spec_.hidden_size},
-                              .shard_dim = ShardDim::kColumns,
-                              .init_std = context.output_std});
-  if (!spec_.bias) return;
-  up_bias_ = add("up.bias", {.shape = up_rows, .shard_dim = ShardDim::kRows, .sections = branches});
-  // Only the first tensor rank adds it.
-  down_bias_ =
-      add("down.bias", {.shape = spec_.count * width, .reduction = ReductionGroup::kDataAndTensor});
-}
+      router_(context, "experts.router", spec_, ReductionGroup::kDataAndTensor, layer),
+      up_(context, expert_linears(model_.hidden_size, model_.blocks[layer]).in, spec_.count, layer),
+      down_(context, expert_linears(model_.hidden_size, model_.blocks[layer]).out, spec_.count,
+            layer) {}
 
 // The expert ranks' tokens go through the experts in this many equal turns. It does not depend on
 // the size of the micro-batch, so a short one never needs more memory than was planned.
@@ -85,17 +64,13 @@ int Experts::turns(const Pass& pass) const {
   return turns;
 }
 
-const Fp8Settings* Experts::fp8(const Pass& pass) const {
-  return pass.fp8 && pass.fp8->covers(layer_, model_.layers()) ? &*pass.fp8 : nullptr;
-}
-
 Experts::Projected Experts::take_projected(const Pass& pass, Arena& arena,
                                            ConstTensor chosen) const {
   op::SortByExpert order{.chosen = chosen,
                          .offsets = arena.take(DType::kI32, share_.size(spec_.count) + 1),
                          .rows = arena.take_like(chosen),
                          .share = share_,
-                         .multiple = fp8(pass) ? fp8(pass)->multiple() : 1};
+                         .multiple = up_.fp8(pass) ? up_.fp8(pass)->multiple() : 1};
   order.choices = arena.take(DType::kI32, order.most_rows());
   return {order, arena.take(pass.type, {order.most_rows(),
                                         (is_gated(activation_) ? 2 : 1) * intermediate_size_})};
@@ -107,25 +82,12 @@ Experts::Saved Experts::reserve(const Pass& pass) const {
           saves_projection() ? take_projected(pass, pass.slot, router.chosen) : Projected()};
 }
 
-void Experts::multiply(const Pass& pass, op::GroupedMatMul matmul) const {
-  const Arena::Scope scope(pass.scratch);
-  matmul.recurs = pass.batch.cache == nullptr;
-  if (const Fp8Settings* settings = fp8(pass);
-      settings && (settings->weight_gradients || matmul.form != Form::kWeightGradient)) {
-    matmul.fp8 = {matmul.form == Form::kOutput ? DType::kE4M3 : settings->gradient_type,
-                  settings->by_blocks()};
-    matmul.fp8->casts = pass.scratch.take(DType::kU8, matmul.cast_bytes());
-  }
-  pass.run(matmul);
-}
-
 void Experts::project(const Pass& pass, ConstTensor x, Tensor sorted_x,
                       const Projected& projected) const {
   const auto& [order, values] = projected;
   pass.run(order);
   pass.run(op::SpreadRows{order, x, sorted_x});
-  multiply(pass, {order, Form::kOutput, sorted_x, pass.params.weight(up_), values});
-  if (up_bias_) pass.run(op::ExpertBias{order, values, pass.params.weight(up_bias_)});
+  up_.forward(pass, order, sorted_x, values);
 }
 
 // As in Megatron, the router's weights apply before the second matmul, so that the backward pass
@@ -149,9 +111,7 @@ void Experts::run_turn(const Pass& pass, const Saved& s, Partition turn, ConstTe
   project(pass, x.part(turn), sorted, projected);
   const op::ExpertActivation hidden = activation(pass, projected, s.router.weights.part(turn));
   pass.run(hidden);
-  multiply(pass, {order, Form::kOutput, hidden.y, pass.params.weight(down_), sorted});
-  if (down_bias_ && pass.tensor.rank() == 0)
-    pass.run(op::ExpertBias{order, sorted, pass.params.weight(down_bias_), hidden.weights});
+  down_.forward(pass, order, hidden.y, sorted, hidden.weights);
   pass.run(op::SumRows{sorted, order.rows, y.part(turn)});
 }
 
@@ -172,7 +132,6 @@ void Experts::forward(const Pass& pass, const Inputs& x, const Saved& s, Tensor 
 void Experts::run_turn_backward(const Pass& pass, const Saved& s, Partition turn, ConstTensor x,
                                 ConstTensor dy, Tensor dx, Tensor d_weights) const {
   const Arena::Scope scope(pass.scratch);
-  const ParamStore& params = pass.params;
   const Projected projected = saves_projection()
                                   ? s.projected
                                   : take_projected(pass, pass.scratch, s.router.chosen.part(turn));
@@ -184,22 +143,16 @@ void Experts::run_turn_backward(const Pass& pass, const Saved& s, Partition turn
   const Tensor d_projected = pass.scratch.take_like(projected.values);
 
   pass.run(op::SpreadRows{order, dy.part(turn), sorted});
-  if (down_bias_ && pass.tensor.rank() == 0) {
-    pass.run(op::ExpertBiasBackward{{order, sorted, params.weight(down_bias_), hidden.weights},
-                                    params.gradient(down_bias_),
-                                    d_weights.part(turn)});
-  }
-  multiply(pass, {order, Form::kInputGradient, sorted, params.weight(down_), hidden.y});
+  down_.bias_backward(pass, order, sorted, hidden.weights, d_weights.part(turn));
+  down_.input_gradient(pass, order, sorted, hidden.y);
   pass.run(op::ExpertActivationBackward{hidden, hidden.y, d_projected, d_weights.part(turn)});
-  if (router_.is_trained(pass)) {
-    multiply(pass, {order, Form::kWeightGradient, sorted, hidden.y, params.gradient(down_)});
+  if (down_.is_trained(pass)) down_.add_gradients(pass, order, hidden.y, sorted);
+  if (up_.is_trained(pass)) {
     pass.run(op::SpreadRows{order, x.part(turn), sorted});
-    multiply(pass, {order, Form::kWeightGradient, d_projected, sorted, params.gradient(up_)});
-    if (up_bias_)
-      pass.run(op::ExpertBiasBackward{{order, d_projected, params.weight(up_bias_)},
-                                      params.gradient(up_bias_)});
+    up_.add_gradients(pass, order, sorted, d_projected);
+    up_.bias_backward(pass, order, d_projected);
   }
-  multiply(pass, {order, Form::kInputGradient, d_projected, params.weight(up_), sorted});
+  up_.input_gradient(pass, order, d_projected, sorted);
   pass.run(op::SumRows{sorted, order.rows, dx.part(turn)});
 }
 

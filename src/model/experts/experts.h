@@ -3,6 +3,7 @@
 // other's tokens and sum their results, so no size of a message or a buffer depends on the routing.
 #pragma once
 
+#include "model/experts/grouped_linear.h"
 #include "model/experts/router.h"
 
 namespace megalith {
@@ -25,9 +26,7 @@ class Experts {
 
   Experts(const LayerContext& context, int64_t layer);
   Saved reserve(const Pass& pass) const;
-  bool needs_input(const Pass& pass) const {
-    return router_.is_trained(pass) || !saves_projection();
-  }
+  bool needs_input(const Pass& pass) const { return up_.is_trained(pass) || !saves_projection(); }
 
   void forward(const Pass& pass, const Inputs& x, const Saved& s, Tensor y) const;
   void backward(const Pass& pass, const Inputs& x, const Saved& s, ConstTensor dy, Tensor dx,
@@ -40,10 +39,8 @@ class Experts {
   }
   bool saves_projection() const { return headroom() <= 2; }
   int turns(const Pass& pass) const;
-  const Fp8Settings* fp8(const Pass& pass) const;
 
   Projected take_projected(const Pass& pass, Arena& arena, ConstTensor chosen) const;
-  void multiply(const Pass& pass, op::GroupedMatMul matmul) const;
   void project(const Pass& pass, ConstTensor x, Tensor sorted_x, const Projected& projected) const;
   op::ExpertActivation activation(const Pass& pass, const Projected& projected,
                                   ConstTensor weights) const;
@@ -54,11 +51,10 @@ class Experts {
   const ModelSpec& model_;
   const ExpertsSpec& spec_;
   ActivationKind activation_;
-  int64_t layer_;
   Partition share_;            // Of the experts.
   int64_t intermediate_size_;  // This rank's part of an expert's.
   Router router_;
-  Param up_, up_bias_, down_, down_bias_;  // Each has the experts one below another.
+  GroupedLinear up_, down_;
 };
 
 }  // namespace megalith

@@ -5,16 +5,6 @@
 namespace megalith {
 namespace {
 
-// Under any rotary scaling, the scores grow with the logarithm of its factor.
-double latent_query_factor(ConfigReader& keys) {
-  const Json settings = rope_settings(keys);
-  const JsonObject rope(settings, keys.origin());
-  const double factor = rope.get("factor", 1.0);
-  if (rope.get("rope_type", rope.get<std::string>("type", "default")) == "default" || factor <= 1)
-    return 1;
-  return std::pow(1 + 0.1 * rope.get("mscale_all_dim", 0.0) * std::log(factor), 2);
-}
-
 void read_latent_attention(ConfigReader& keys, ModelSpec& spec) {
   const auto bounded = [&](const std::string& key) {
     return std::clamp<int64_t>(keys.size(key), -1, 1 << 20);
@@ -23,7 +13,7 @@ void read_latent_attention(ConfigReader& keys, ModelSpec& spec) {
                           .kv_rank = keys.size("kv_lora_rank"),
                           .head = {bounded("qk_nope_head_dim"), bounded("qk_rope_head_dim"),
                                    bounded("v_head_dim"), keys.flag("rope_interleave", true)},
-                          .query_factor = latent_query_factor(keys)};
+                          .query_factor = latent_query_factor(rope_settings(keys), keys.origin())};
   keys.use("qk_head_dim");  // transformers saves this sum.
   const int64_t heads = spec.heads().query;
   if (spec.heads().kv != heads)
@@ -70,6 +60,34 @@ void read_deepseek_v3(ConfigReader& keys, ModelConfig& config) {
     use_experts(layer, experts, shared);
 }
 
+Json write_deepseek_v3(const ModelSpec& spec, const DropoutProbabilities& dropout) {
+  const AttentionSpec& attention = spec.blocks.at(0).attention;
+  const LatentSpec latent = attention.latent.value_or(LatentSpec());
+  const ExpertsSpec experts =
+      spec.first_experts().value_or(ExpertsSpec{.count = 1, .top_k = 1, .hidden_size = 1});
+  Json json = write_llama_like(spec, dropout);
+  json.update(
+      {{"head_dim", latent.head.rotary},
+       {"rope_scaling", attention.latent ? write_latent_yarn(attention) : Json()},
+       {"q_lora_rank", latent.query_rank > 0 ? Json(latent.query_rank) : Json()},
+       {"kv_lora_rank", latent.kv_rank},
+       {"qk_nope_head_dim", latent.head.plain},
+       {"qk_rope_head_dim", latent.head.rotary},
+       {"v_head_dim", latent.head.value},
+       {"first_k_dense_replace",
+        std::ranges::count_if(spec.blocks, [](const LayerSpec& layer) { return !layer.experts; })},
+       {"n_routed_experts", experts.count},
+       {"num_experts_per_tok", experts.top_k},
+       {"moe_intermediate_size", experts.hidden_size},
+       {"n_shared_experts", spec.blocks.back().mlp.hidden_size / experts.hidden_size},
+       {"norm_topk_prob", experts.scoring.normalises},
+       {"routed_scaling_factor", experts.scoring.factor},
+       {"n_group", std::max<int64_t>(experts.scoring.groups, 1)},
+       {"topk_group", std::max<int64_t>(experts.scoring.top_groups, 1)},
+       {"num_nextn_predict_layers", 0}});
+  return json;
+}
+
 }  // namespace
 
 Family deepseek_v3_family() {
@@ -81,6 +99,7 @@ Family deepseek_v3_family() {
                           "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
                           "qk_rope_head_dim": 64, "v_head_dim": 128, "eos_token_id": 1})",
           .read = read_deepseek_v3,
+          .write = write_deepseek_v3,
           .names = llama_tensor_names()
                        .with(qwen_expert_names())
                        .with({{"attention.query_down", "self_attn.q_a_proj"},

@@ -108,6 +108,7 @@ Family gemma4_family() {
                {"per_layer.out", "per_layer_projection"},
                {"per_layer.norm", "post_per_layer_input_norm"},
                {"mlp.post_norm", "post_feedforward_layernorm_1"},
+               {"experts", "experts"},
                {"experts.norm", "pre_feedforward_layernorm_2"},
                {"experts.post_norm", "post_feedforward_layernorm_2"},
                {"experts.router", "router.proj"},

@@ -18,7 +18,8 @@ Family granite_moe_family() {
           .architecture = "GraniteMoeForCausalLM",
           .read = read_granite_moe,
           .names = llama_tensor_names().with(
-              {{"experts.router", "block_sparse_moe.router.layer"},
+              {{"experts", "block_sparse_moe.experts"},
+               {"experts.router", "block_sparse_moe.router.layer"},
                {"experts.up", "block_sparse_moe.input_linear", Arrangement::kAllExperts},
                {"experts.down", "block_sparse_moe.output_linear", Arrangement::kAllExperts}})};
 }

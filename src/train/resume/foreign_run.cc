@@ -56,12 +56,20 @@ void continue_optimizer(const Checkpoint& source, const Model& model, const Reci
   const AdamState adam = require_adam(source);
   const ParamTable own = table_of(source.config().spec);
   const ParamTable& table = model.params().table();
-  adam.masters.empty() ? source.load_weights(model, recipe.seed)
-                       : load_weights(carry_over(adam.masters, own, table), model, recipe.seed);
+  if (Weights masters = adam.masters; masters.empty()) {
+    source.load_weights(model, recipe.seed);
+  } else {
+    const Weights weights = source.unchecked_weights(own);
+    for (const Param param : own.all()) {
+      if (own[param].is_buffer) masters[param.index] = weights[param.index];
+    }
+    load_weights(carry_over(masters, own, table), model, recipe.seed);
+  }
   const Weights exp_avg = carry_over(adam.exp_avg, own, table);
   const Weights exp_avg_sq = carry_over(adam.exp_avg_sq, own, table);
   const TensorShardLoader loader(model.params());
   for (const Param param : table.all()) {
+    if (table[param].is_buffer) continue;
     loader(exp_avg[param.index], param, Role::kExpAvg);
     loader(exp_avg_sq[param.index], param, Role::kExpAvgSq);
   }

@@ -163,6 +163,7 @@ void require_same_recipe(const Job& job) {
     Values other_flags;  // Flags that decide the same setting.
   };
   const Recipe& recipe = job.recipe;
+  const RouterLosses router = recipe.router_losses.value_or(RouterLosses());
   const Setting settings[] = {
       {"seed", double(recipe.seed)},
       {"seq_length", double(recipe.sequence_length)},
@@ -172,7 +173,9 @@ void require_same_recipe(const Job& job) {
       {"adam_beta2", recipe.adam.beta2},
       {"weight_decay", recipe.weight_decay.end, {"--end-weight-decay"}},
       {"lr", recipe.lr.peak},
-      {"min_lr", recipe.lr.min_lr}};
+      {"min_lr", recipe.lr.min_lr},
+      {"moe_aux_loss_coeff", router.balance, {"--moe-router-load-balancing-type"}},
+      {"moe_z_loss_coeff", router.z}};
   const auto& stored = job.source->arguments();
   const auto is_given = [&](const std::string& flag) { return job.given.settings.contains(flag); };
   const bool goes_on = job.opens_data() && job.earlier_state()->iteration > 0;
@@ -180,6 +183,8 @@ void require_same_recipe(const Job& job) {
   for (const auto& [argument, ours, other_flags] : settings) {
     const auto theirs = stored.contains(argument) ? parse_real(stored.at(argument)) : std::nullopt;
     if (!theirs || *theirs == ours) continue;
+    // The router's weights are floats.
+    if (argument.starts_with("moe_") && (!recipe.router_losses || float(*theirs) == ours)) continue;
     std::string flag = "--" + argument;
     std::ranges::replace(flag, '_', '-');
     if (is_given(flag) || std::ranges::any_of(other_flags, is_given) || !goes_on) {
@@ -188,6 +193,9 @@ void require_same_recipe(const Job& job) {
       missing.push_back(fmt::format("{} {}", flag, *theirs));
     }
   }
+  const auto bias = stored.find("moe_router_enable_expert_bias");
+  if (goes_on && bias != stored.end() && bias->second == "True" && !job.config.router.moves_bias)
+    missing.emplace_back("--moe-router-enable-expert-bias");
   if (!missing.empty()) {
     refuse(
         "{} would go on under our defaults, where its run had {}; give that run's flags again, or "

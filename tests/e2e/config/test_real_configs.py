@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support.runs import TEXT, json_lines, losses, steps, tiny
+from support.runs import TEXT, json_lines, latest, losses, steps, tiny
 
 # The files, the vocabulary, and the parameters of the model as published. Those of the two models
 # that were never published are a sum over the shapes.
@@ -127,6 +127,57 @@ def test_the_megatron_deepspeed_job(megalith):
     megalith(*plain, "--metrics-file", "plain")
     assert losses(folder / "plain") == losses(folder / "m")
     assert "prefix" in megalith.error(*words, "--data-path", "./")
+
+
+def test_megatrons_mixtral_job(megalith, text, real_data):
+    """The flags that Megatron-LM publishes for Mixtral 8x7B on four nodes."""
+    line = """--use-mcore-models --disable-bias-linear --seq-length 4096 --num-layers 32
+        --max-position-embeddings 32768 --hidden-size 4096 --ffn-hidden-size 14336 --swiglu
+        --num-attention-heads 32 --group-query-attention --num-query-groups 8 --rotary-base 1000000
+        --init-method-std 0.01 --attention-dropout 0.0 --hidden-dropout 0.0 --normalization RMSNorm
+        --position-embedding-type rope --no-position-embedding --no-masked-softmax-fusion
+        --untie-embeddings-and-output-weights --num-experts 8 --moe-router-topk 2
+        --moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-2 --moe-grouped-gemm
+        --moe-permute-fusion --moe-token-dispatcher-type alltoall --overlap-param-gather
+        --overlap-grad-reduce --tokenizer-type Llama2Tokenizer --split 99990,8,2 --bf16
+        --micro-batch-size 1 --global-batch-size 256 --lr 1e-4 --min-lr 1.0e-5 --weight-decay 0.1
+        --train-iters 500000 --lr-decay-iters 320000 --lr-decay-style cosine --lr-warmup-iters 500
+        --clip-grad 1.0 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 4
+        --expert-model-parallel-size 8 --use-distributed-optimizer --sequence-parallel
+        --num-layers-per-virtual-pipeline-stage 8 --log-interval 1 --save-interval 10000
+        --eval-interval 1000 --eval-iters 10 --save run --load run --tensorboard-dir run/tensorboard
+        --ckpt-format torch_dist --auto-detect-ckpt-format --no-load-optim --no-load-rng"""
+    words = [*line.split(), "--data-path", text]
+    words += ["--tokenizer-model", real_data / "text/mistral_v1_tokenizer.model"]
+    plan = megalith.json("plan", *words, "--world-size", 32, "--gpu", "H100")
+    assert plan["parameters"] == 46_702_792_704 and plan["fits"]
+    assert (plan["pipeline_parallel"], plan["expert_parallel"]) == (4, 8)
+
+    words += [*SMALL, "--num-query-groups", 2, "--ffn-hidden-size", 64, "--global-batch-size", 8]
+    words += ["--train-iters", 12, "--lr-warmup-iters", 2, "--lr", 0.01, "--metrics-file", "m"]
+    words += ["--pipeline-model-parallel-size", 2, "--num-layers-per-virtual-pipeline-stage", 2]
+    megalith(
+        "train", *words, "--eval-iters", 0, "--nproc-per-node", 4, "--expert-model-parallel-size", 2
+    )
+    assert learns(text.parent / "m")
+    assert (
+        json.loads((latest(text.parent / "run") / "config.json").read_text())["model_type"]
+        == "mixtral"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "gpus", "axis"),
+    [
+        ("Qwen3-30B-A3B", 4096, 8, "expert"),
+        ("DeepSeek-V3", 4096, 256, "pipeline"),
+        ("Meta-Llama-3.1-8B", 131072, 8, "context"),
+    ],
+)
+def test_plan_finds_a_layout_that_fits(megalith, real_data, model, length, gpus, axis):
+    words = ["--model-config", real_data / f"models/{model}.json", "--seq-length", length, "--bf16"]
+    plan = megalith.json("plan", *words, "--world-size", gpus, "--gpu", "H100")
+    assert plan["fits"] and plan[f"{axis}_parallel"] > 1
 
 
 def test_the_neox_job_in_both_spellings(megalith, real_data):

@@ -56,7 +56,9 @@ def sample_layouts(count):
     """Each axis and each switch is drawn by lot. At least one of the two newer axes is in use."""
     lot, layouts = random.Random(1), []
     while len(layouts) < count:
-        tensor, stages, context, data = (lot.choice(sizes) for sizes in ([1, 2], [1, 2], [1, 2, 4], [1, 2, 4]))
+        tensor, stages, context, data = (
+            lot.choice(sizes) for sizes in ([1, 2], [1, 2], [1, 2, 4], [1, 2, 4])
+        )
         expert = lot.choice([size for size in (1, 2, 4, 8) if context * data % size == 0])
         if tensor * stages * context * data > 8 or context * expert == 1:
             continue
@@ -83,6 +85,37 @@ def test_a_sample_of_layouts_over_all_the_axes(megalith):
         assert numbers(megalith, f"{model} {layout}") == pytest.approx(alone, rel=1e-4), layout
 
 
+def test_adapters_on_experts_keep_one_curve_and_resume(megalith):
+    megalith(*tiny(train_iters=1, save="base"), *EXPERTS.split(), "--init-method-std", 0.2)
+    lora = f"--load base --data-kind documents --lora-rank 3 {LOSSES}"
+    both = f"{lora} --lora-target-parameters gate_up_proj down_proj"
+    alone = numbers(megalith, both)
+    assert alone[0] == numbers(megalith, lora)[0] and alone[1] > numbers(megalith, lora)[1]
+    for layout in (f"{TENSOR} {SPREAD} --sequence-parallel", f"{CONTEXT} {SPREAD} --zero-stage 3"):
+        assert numbers(megalith, f"{both} --nproc-per-node 4 {layout}") == pytest.approx(
+            alone, rel=1e-4
+        )
+    megalith(*tiny(save="whole"), *both.split())
+    megalith(*tiny(save="run", exit_interval=3), *both.split())
+    megalith(*resume())
+    assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
+    assert "no dropout" in megalith.error(*tiny(), *both.split(), "--lora-dropout", 0.1)
+    assert "choose among" in megalith.error(*tiny(), *both.split(), "router.weight")
+
+
+def test_a_steps_balance_loss_counts_the_tokens_of_all_ranks(megalith):
+    def curve(kind, flags):
+        return numbers(
+            megalith, f"{EXPERTS} {LOSSES} --moe-router-load-balancing-type {kind} {flags}"
+        )
+
+    whole = curve("aux_loss", "--micro-batch-size 4")
+    assert curve("global_aux_loss", f"--nproc-per-node 4 {SPREAD}") == pytest.approx(
+        whole, rel=1e-4
+    )
+    assert curve("aux_loss", "--nproc-per-node 4") != pytest.approx(whole, rel=1e-3)
+
+
 def test_every_token_may_choose_the_same_experts(megalith):
     megalith(*tiny(train_iters=1, save="base"), *EXPERTS.split())
     megalith("convert", "--load", "base", "--save", "tied")
@@ -97,8 +130,13 @@ def test_every_token_may_choose_the_same_experts(megalith):
     flags = f"--load tied --data-kind documents --train-iters 1 {LOSSES}"
     alone = numbers(megalith, flags)
     assert alone[2:4] == pytest.approx([1, 2])  # Two experts of four have all the tokens.
-    for layout in (f"{TENSOR} --sequence-parallel {SPREAD}", f"{CONTEXT} --expert-model-parallel-size 4"):
-        assert numbers(megalith, f"{flags} --nproc-per-node 4 {layout}") == pytest.approx(alone, rel=1e-4)
+    for layout in (
+        f"{TENSOR} --sequence-parallel {SPREAD}",
+        f"{CONTEXT} --expert-model-parallel-size 4",
+    ):
+        assert numbers(megalith, f"{flags} --nproc-per-node 4 {layout}") == pytest.approx(
+            alone, rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16 --initial-loss-scale 1024"])
@@ -118,7 +156,12 @@ def test_a_killed_job_resumes_to_the_same_bits_and_goes_on_under_other_layouts(m
     megalith(*tiny(**length, save="whole", metrics_file="m"), *flags, *layout)
     words = [*tiny(**length, save="run", load="run"), *flags, *layout]
     for step in (b" 4/", b" 21/"):
-        with subprocess.Popen(megalith.command(*words), cwd=megalith.folder, stderr=subprocess.PIPE, start_new_session=True) as run:
+        with subprocess.Popen(
+            megalith.command(*words),
+            cwd=megalith.folder,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as run:
             next(line for line in run.stderr if step in line and b"lm loss" in line)
             os.killpg(run.pid, 9)
     megalith(*words)
@@ -151,7 +194,9 @@ def test_fp8_stays_near_bf16_under_expert_and_context_ranks(megalith, recipe):
 
 def test_expert_bias_spreads_the_tokens_and_is_saved(megalith):
     def imbalance(rate):
-        words = tiny(train_iters=60, micro_batch_size=16, lr=1e-2, metrics_file="m", save=f"run{rate}")
+        words = tiny(
+            train_iters=60, micro_batch_size=16, lr=1e-2, metrics_file="m", save=f"run{rate}"
+        )
         megalith(*words, *f"{EXPERTS} {BIAS} --bf16".split(), "--moe-router-bias-update-rate", rate)
         return sum(row["expert_imbalance"] for row in steps(megalith.folder / "m")[-10:])
 
@@ -179,7 +224,7 @@ def test_the_balance_loss_spreads_the_tokens(megalith):
         ("--moe-input-jitter-eps 0.1 --topk 1", "--moe-input-jitter-eps, --topk"),
         ("--moe-router-enable-expert-bias", "add --moe-router-score-function sigmoid"),
         (f"{BIAS} --moe-router-num-groups 3 --moe-router-group-topk 1", "of 3 equal groups"),
-        (f"--nproc-per-node 3 --expert-model-parallel-size 3", "must divide the 4 experts"),
+        ("--nproc-per-node 3 --expert-model-parallel-size 3", "must divide the 4 experts"),
         (SPREAD, "start 2 ranks"),
         ("--nproc-per-node 3 --context-parallel-size 3", "must divide the attention heads"),
         (f"--nproc-per-node 2 {CONTEXT} --seq-length 7", "use --seq-length 6"),

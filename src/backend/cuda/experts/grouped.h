@@ -23,7 +23,9 @@ inline std::optional<GroupedGraph> describe_grouped(const op::GroupedMatMul& op)
                            op.a.columns(), op.c.columns(),     op.form == Form::kOutput};
   const bool suits = op.form != Form::kWeightGradient && !op.fp8 && graph.type != DType::kF32 &&
                      graph.depth % 8 == 0 && graph.width % 8 == 0;
-  return suits && op.recurs && op.order.uses_every_row() ? std::optional(graph) : std::nullopt;
+  return suits && !op.accumulate && op.scale == 1 && op.recurs && op.order.uses_every_row()
+             ? std::optional(graph)
+             : std::nullopt;
 }
 
 // The interface to cuDNN's grouped matmul, which tests can replace.
