@@ -22,6 +22,7 @@ Workspace::Workspace(Notes notes)
     : dry_(true),
       queue_(std::make_unique<DryQueue>([this, notes](const Op& op) {
         if (notes == Notes::kOperations) noted_.push_back(op);
+        if (observer) observer(op);
         if (const auto* backward = std::get_if<op::AttentionBackward>(&op))
           attention_memory_.cover(*backward);
       })),

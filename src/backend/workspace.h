@@ -54,6 +54,7 @@ class Workspace {
   const AttentionMemory& attention_memory() const { return attention_memory_; }
 
   int host_threads = 1;
+  std::function<void(const Op&)> observer;  // A dry workspace shows it each operation. Optional.
 
   Arena state = Arena::counting(Memory::kDevice);        // Lives as long as the job.
   Arena activations = Arena::counting(Memory::kDevice);  // From a forward pass to its backward.

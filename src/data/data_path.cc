@@ -13,7 +13,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "base/version.h"
-#include "data/checksum_file.h"
+#include "data/cache/checksum_file.h"
 #include "data/data_files.h"
 #include "data/preprocess.h"
 #include "io/untrusted.h"

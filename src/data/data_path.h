@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "data/data_cache.h"
+#include "data/cache/data_cache.h"
 #include "data/sources.h"
 #include "formats/token_file.h"
 

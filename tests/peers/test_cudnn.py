@@ -186,9 +186,10 @@ def test_every_job_takes_cudnn_within_its_plan(answers, library, sm):
 
 def test_experts_and_a_long_context_on_hopper(tmp_path):
     """One layer of each, with the ranks that `plan` chooses for the whole model on H100s."""
+    qwen3 = {"vocab_size": 151936, "hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128}
     configs = {
-        "qwen3_moe": {"head_dim": 128},  # The families' defaults are Qwen3-30B-A3B and DeepSeek-V3.
-        "deepseek_v3": {"first_k_dense_replace": 0},
+        "qwen3_moe": qwen3 | {"num_experts": 128, "moe_intermediate_size": 768},
+        "deepseek_v3": {"first_k_dense_replace": 0},  # Its other sizes are the family's defaults.
     }
     for name, config in configs.items():
         (tmp_path / name).write_text(

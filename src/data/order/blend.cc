@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
-#include "data/checksum_file.h"
+#include "data/cache/checksum_file.h"
 #include "io/digest.h"
 
 namespace megalith {

@@ -1,7 +1,7 @@
 // Shuffled samples from one data set or several, in Megatron's order.
 #pragma once
 
-#include "data/data_cache.h"
+#include "data/cache/data_cache.h"
 #include "data/datasets.h"
 #include "data/order/blend_state.h"
 #include "io/file_watch.h"

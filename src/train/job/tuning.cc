@@ -9,7 +9,7 @@
 #include "base/os/machine.h"
 #include "base/strings.h"
 #include "chat/chat_template.h"
-#include "data/data_cache.h"
+#include "data/cache/data_cache.h"
 #include "data/examples/show.h"
 
 namespace megalith {

@@ -92,17 +92,13 @@ Traffic count_traffic(const MemoryPlanInput& plan_input, int rank) {
 WorkByOperation count_work(const MemoryPlanInput& plan_input, int rank) {
   const Recipe& recipe = plan_input.recipe;
   const Mesh mesh(recipe.layout, rank);
-  Workspace dry;
+  Workspace dry(Workspace::Notes::kNone);
   const Model model(plan_input.spec, plan_input.model_options(), dry, mesh);
   StepRunner runner(model, plan_input.step_shape());
   runner.queue_update({});  // So that delayed scaling has a history.
   WorkByOperation all;
   const auto add_steps = [&](int micro_batches, int64_t times) {
-    const size_t before = dry.noted().size();
-    runner.set_dry_run_micro_batches(micro_batches);
-    runner.queue_gradients({.dropout = recipe.dropout});
-    runner.queue_update({});
-    for (const Op& op : dry.noted().subspan(before)) {
+    dry.observer = [&all, times](const Op& op) {
       const Activity activity = activity_of(op);
       // The calls of one kind count together whatever their sizes, but FP8 has a speed of its own.
       Work& work = all[activity.name.substr(0, activity.name.find(' ')) +
@@ -110,7 +106,10 @@ WorkByOperation count_work(const MemoryPlanInput& plan_input, int rank) {
       work.calls += times;
       work.flops += double(times) * activity.flops;
       work.bytes += double(times) * activity.bytes;
-    }
+    };
+    runner.set_dry_run_micro_batches(micro_batches);
+    runner.queue_gradients({.dropout = recipe.dropout});
+    runner.queue_update({});
   };
   add_steps(1, 2 - recipe.micro_batches());
   if (recipe.micro_batches() > 1) add_steps(2, recipe.micro_batches() - 1);

@@ -1,4 +1,4 @@
-#include "data/checksum_file.h"
+#include "data/cache/checksum_file.h"
 
 #include <mutex>
 #include <set>

@@ -1,4 +1,4 @@
-#include "data/data_cache.h"
+#include "data/cache/data_cache.h"
 
 #include <sys/stat.h>
 
@@ -10,7 +10,7 @@
 #include "base/strings.h"
 #include "comm/consensus.h"
 #include "comm/transport/socket.h"
-#include "data/checksum_file.h"
+#include "data/cache/checksum_file.h"
 #include "io/digest.h"
 #include "io/scratch_file.h"
 
