@@ -28,6 +28,7 @@ MODELS = {
     "Qwen3": """--swiglu --normalization RMSNorm --position-embedding-type rope --qk-layernorm
         --disable-bias-linear --num-query-groups 1 --window-size 47,0""",
     "Experts": "--num-experts 4 --disable-bias-linear --moe-aux-loss-coeff 0.01",
+    "DMC": "--position-embedding-type rope --dmc-retrofit 2 --dmc-temp 1 --dmc-lr-multiplier 1",
 }
 LAYOUTS = {
     "tensor": "--tensor-model-parallel-size 2 --sequence-parallel",

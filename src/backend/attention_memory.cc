@@ -7,7 +7,7 @@ namespace {
 
 AttentionMemory needs_of(const op::Attention& op) {
   const int64_t tiles = TileBuffers::bytes(op, /*backward=*/true);
-  if (op.qkv.type() == DType::kF32 || op.heads.size % 8 != 0 || op.soft_cap > 0)
+  if (op.qkv.type() == DType::kF32 || op.heads.size % 8 != 0 || op.soft_cap > 0 || op.key_bias)
     return {tiles, tiles, tiles};
 
   const int64_t length = round_up(op.attention_mask.sequence_length, 128);

@@ -16,6 +16,7 @@
 
 #include "backend/ops/attention.h"
 #include "backend/ops/delta_net.h"
+#include "backend/ops/dmc.h"
 #include "backend/ops/experts.h"
 #include "backend/ops/four_bit.h"
 #include "backend/ops/fp8.h"
@@ -40,6 +41,7 @@
   X(DeltaRule) X(DeltaRuleBackward) X(DeltaSteps)                                      \
   X(MatMul) X(Attention) X(AttentionBackward) X(MergeRuns) X(CachedAttention)          \
   X(AttentionSinks) X(AttentionSinksBackward) X(JoinLatentHeads)                       \
+  X(ScaleLastChannel) X(SoftMerge) X(SoftMergeBackward)                                \
   X(Route) X(RouteBackward) X(CountChoices) X(ScaleRows)                               \
   X(SortByExpert) X(SpreadRows) X(SumRows) X(GroupedMatMul)                            \
   X(ExpertActivation) X(ExpertActivationBackward) X(ExpertBias) X(ExpertBiasBackward)  \

@@ -41,7 +41,8 @@ class Writer {
     if (!conversion.other_towers.empty())
       refuse("Megatron's format has no place for {} and the like; use --to hf",
              conversion.other_towers.begin()->first);
-    args_ = pickled_args(conversion.config, conversion.type.value_or(conversion.weights[0].type()));
+    args_ = pickled_args(conversion.config, conversion.type.value_or(conversion.weights[0].type()),
+                         conversion.dmc_arguments);
     for (const Param param : conversion.table.all()) {
       const ParamSpec& ours = conversion.table[param];
       const LazyTensor& values = conversion.weights[param.index];

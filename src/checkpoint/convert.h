@@ -19,6 +19,7 @@ struct Conversion {
   StoredTensors other_towers;            // Copied as they are, for Hugging Face's format.
   const Tokenizer* tokenizer = nullptr;  // GGUF needs it, and a type.
   bool in_q8 = false;                    // GGUF's Q8_0 takes the place of that type.
+  std::map<std::string, std::string> dmc_arguments;  // For Megatron's format.
 };
 
 // A GGUF export may name its file in place of a folder. Its Modelfile is then NAME.Modelfile.

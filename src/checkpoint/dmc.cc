@@ -31,7 +31,7 @@ std::string stored(const Checkpoint& checkpoint, const std::string& name) {
 }
 
 Verdict from_arguments(const Checkpoint& checkpoint) {
-  if (stored(checkpoint, "dmc_is_stage_one") == "True") {
+  if (has_had_dmc_stage_one(checkpoint)) {
     return {false, "its arguments show DMC's first stage, which learns no merging"};
   }
   for (const std::string name : kDmcArguments) {
@@ -78,15 +78,8 @@ std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoin
     return std::nullopt;
   }
 
-  if (checkpoint.config().spec.widest_window() > 0) {
-    refuse("{} has sliding-window attention, for which DMC is not defined; use --no-dmc", name);
-  }
-  const ModelSpec& spec = checkpoint.config().spec;
-  if (std::ranges::any_of(spec.blocks, [&](const LayerSpec& layer) {
-        return layer.delta_net || layer.attention.kv_source ||
-               layer.attention.heads != spec.heads();
-      }))
-    refuse("{} has layers whose caches differ, for which DMC is not defined; use --no-dmc", name);
+  if (const std::string_view lack = why_not_dmc(checkpoint.config().spec); !lack.empty())
+    refuse("{} has {}, for which DMC is not defined; use --no-dmc", name, lack);
   Dmc dmc;
   if (const std::string value = stored(checkpoint, "dmc_window_size");
       !value.empty() && !flags.window) {
@@ -109,6 +102,19 @@ std::optional<Dmc> choose_dmc(const DmcFlags& flags, const Checkpoint& checkpoin
 
 bool was_trained_for_dmc(const Checkpoint& checkpoint) { return from_arguments(checkpoint).on; }
 
+bool has_had_dmc_stage_one(const Checkpoint& checkpoint) {
+  return stored(checkpoint, "dmc_is_stage_one") == "True";
+}
+
+std::map<std::string, std::string> dmc_arguments(const Checkpoint& checkpoint) {
+  std::map<std::string, std::string> arguments;
+  for (const std::string name : kDmcArguments) {
+    if (const std::string value = stored(checkpoint, name); !value.empty()) arguments[name] = value;
+  }
+  if (has_had_dmc_stage_one(checkpoint)) arguments["dmc_is_stage_one"] = "True";
+  return arguments;
+}
+
 void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence) {
   if (!was_trained_for_dmc(checkpoint)) return;
   warn_of("doubtful-setting", "{} was trained for Dynamic Memory Compression, {}",
@@ -116,12 +122,17 @@ void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence) {
 }
 
 void add_dmc_file(const Checkpoint& checkpoint, std::map<std::string, std::string>& files) {
-  if (!was_trained_for_dmc(checkpoint)) return;
-  Json json;
-  for (const std::string name : kDmcArguments) {
-    if (const std::string value = stored(checkpoint, name); !value.empty()) json[name] = value;
-  }
-  files[kDmcFile] = dump_json(json, 2) + "\n";
+  if (const auto arguments = dmc_arguments(checkpoint); !arguments.empty())
+    files[kDmcFile] = dump_json(arguments, 2) + "\n";
+}
+
+std::pair<std::string, std::string> dmc_file(const DmcRecipe& recipe, bool is_stage_one) {
+  Json json = {{"dmc_cr", fmt::to_string(recipe.ratio)},
+               {"dmc_window_size", fmt::to_string(recipe.settings.window)},
+               {"dmc_init_val", fmt::to_string(recipe.settings.offset)},
+               {"dmc_temp", fmt::to_string(recipe.temperature)}};
+  if (is_stage_one) json["dmc_is_stage_one"] = "True";
+  return {kDmcFile, dump_json(json, 2) + "\n"};
 }
 
 void report(const Compression& compression) {

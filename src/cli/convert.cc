@@ -125,7 +125,8 @@ class ConvertCommand final : public Command {
                                 written,
                                 checkpoint.other_towers(),
                                 tokenizer.get(),
-                                in_q8_};
+                                in_q8_,
+                                dmc_arguments(checkpoint)};
     if (target_ == Conversion::Target::kHuggingFace && config.family == "megalith") {
       warn_of("megalith-only",
               "no Hugging Face class has this architecture, so only Megalith will open the result");

@@ -139,6 +139,8 @@ LrSchedule rate_schedule(const RunConfig& c, const Recipe& recipe) {
         "neither");
   }
   lr.decay = c.decay.value_or(c.final_decay);
+  if (c.dmc.retrofit)
+    lr.stable_until = std::max(lr.warmup, double(recipe.dmc.value().ramp_end) * lr.step);
   if (final_decay) lr.stable_until = lr.end - *final_decay;
   return lr;
 }
@@ -248,6 +250,52 @@ std::optional<RouterLosses> router_losses(RunConfig& c, const ModelSpec& spec,
   return std::nullopt;
 }
 
+void check_dmc(const RunConfig& c, const ModelSpec& spec, const Recipe& recipe) {
+  if (const std::string_view lack = why_not_dmc(spec); !lack.empty())
+    refuse("this model has {}, for which DMC is not defined; choose another model", lack);
+  for (const LayerSpec& layer : spec.blocks) {
+    const AttentionSpec& attention = layer.attention;
+    if (attention.gated || attention.values_from_keys || attention.soft_cap > 0)
+      refuse(
+          "DMC cannot be trained with this model's gated, capped or shared attention; choose "
+          "another model");
+  }
+  if (const std::string flag = why_not_dmc(spec, recipe.layout); !flag.empty())
+    refuse_layout(
+        fmt::format("DMC cannot be trained with {}; use data ranks and --zero-stage", flag));
+  if (spec.lora)
+    refuse(
+        "DMC retrains rows of the model's own weights; leave --lora-rank out, or merge the adapter "
+        "first");
+  if (recipe.dpo_beta || recipe.rollouts)
+    refuse("DMC goes only with next-token prediction; leave --objective out");
+  if (recipe.dmc.value().ramp_end > 0 && (c.keep_best || c.target_loss))
+    refuse("{} would prefer a model that does not compress yet; leave it out",
+           c.keep_best ? "--keep-best" : "--target-validation-loss");
+}
+
+// NVIDIA's rate is 3e-5 at a width of 4,096. The decisions' logits start at 0 and must grow past
+// the offset within the second stage, at a speed of about their rate times the width. In a run as
+// long as NVIDIA's, with batches as large, the common rate does that.
+void choose_dmc_rates(RunConfig& c, const ModelSpec& spec, Recipe& recipe) {
+  constexpr double kUsualRate = 3e-5 * 4096, kGrowth = 4000, kLargestRate = 0.02,
+                   kAmpleTokens = 0x1p22;
+  DmcRecipe& dmc = recipe.dmc.value();
+  const auto width = double(spec.hidden_size), ramp = double(dmc.ramp_end - dmc.fade_end);
+  c.lr = c.lr.value_or(kUsualRate / width);
+  if (c.dmc.retrofit && !c.dmc.rate_multiplier) {
+    const double rate = std::min(kLargestRate, kGrowth / width / std::max(ramp, 1.0));
+    const bool is_ample =
+        ramp >= 6000 && double(recipe.batch.full * recipe.sequence_length) >= kAmpleTokens;
+    c.dmc.rate_multiplier =
+        is_ample || c.lr == 0 ? 1 : std::clamp(std::round(rate / *c.lr), 1.0, 1e6);
+  }
+  dmc.rate_multiplier = c.dmc.rate_multiplier.value_or(1);
+  if (c.decoupled_lr)
+    refuse(
+        "--decoupled-lr does not go with DMC, whose decisions have the second rate; leave it out");
+}
+
 void check_four_bits(const RunConfig& c, const ModelSpec& spec) {
   if (!spec.four_bit) return;
   if (!spec.lora) {
@@ -280,6 +328,8 @@ Recipe stored_recipe(RunConfig stored) {
   Recipe recipe{.sequence_length = stored.sequence_length.value_or(1)};
   stored.lr = stored.lr.value_or(0);
   choose_batches(stored, recipe);
+  // A length in epochs is not known here, and was long enough.
+  if (stored.dmc.retrofit) recipe.dmc = choose_dmc_recipe(stored.dmc, INT64_MAX);
   recipe.lr = rate_schedule(stored, recipe);
   recipe.decoupled_lr = decoupled_schedule(stored, recipe.lr);
   return recipe;
@@ -302,10 +352,13 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
 
   if (c.data.examples.has_preferences()) recipe.dpo_beta = float(c.dpo_beta.value_or(0.1));
   if (c.data.examples.has_prompts()) recipe.rollouts = rollout_recipe(c, recipe);
-  // Dropout's noise would drown the small differences that DPO learns from.
-  const DropoutProbabilities usual = recipe.dpo_beta ? DropoutProbabilities()
-                                     : loaded        ? *loaded
-                                                     : DropoutProbabilities{0.1, 0.1, 0.1};
+  recipe.dmc = choose_dmc_recipe(c.dmc, recipe.iterations);
+  if (recipe.dmc) check_dmc(c, spec, recipe);
+  // Dropout's noise would drown the small differences that DPO learns from. DMC has noise of its
+  // own.
+  const DropoutProbabilities usual = recipe.dpo_beta || recipe.dmc ? DropoutProbabilities()
+                                     : loaded                      ? *loaded
+                                              : DropoutProbabilities{0.1, 0.1, 0.1};
   recipe.dropout = {c.hidden_dropout.value_or(usual.embedding),
                     c.hidden_dropout.value_or(usual.hidden),
                     c.attention_dropout.value_or(usual.attention)};
@@ -313,6 +366,7 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
   if (!loaded) c.hidden_dropout = recipe.dropout.hidden;
 
   if (recipe.dpo_beta || recipe.rollouts) c.lr = c.lr.value_or(spec.lora ? 1e-5 : 1e-6);
+  if (recipe.dmc) choose_dmc_rates(c, spec, recipe);
   c.lr = c.lr.value_or(spec.lora ? 2e-4 : loaded ? 2e-5 : 6e-4);
   recipe.lr = rate_schedule(c, recipe);
   const LrSchedule& lr = recipe.lr;

@@ -31,6 +31,7 @@ struct Recipe {
   std::optional<LrSchedule> decoupled_lr;  // Of the embedding and the head.
   float z_loss = 0;
   std::optional<RouterLosses> router_losses;  // Set if experts learn to predict tokens.
+  std::optional<DmcRecipe> dmc;
   WeightDecaySchedule weight_decay;
   LossScalePolicy loss_scale;
 

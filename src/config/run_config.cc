@@ -220,6 +220,7 @@ void add_train_flags(FlagTable& table, RunConfig& config) {
                    "How closely DPO keeps to the model that it began from (default 0.1)");
   add_grpo_flags(table, config.grpo);
   add_lora_flags(table, config.lora);
+  add_dmc_training_flags(table, config.dmc);
   add_recipe_flags(table, config);
   add_fp8_flags(table, config.fp8);
   add_layout_flags(table, config.layout);

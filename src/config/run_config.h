@@ -4,6 +4,7 @@
 #include <set>
 
 #include "config/flags/common.h"
+#include "config/flags/dmc.h"
 #include "config/flags/fp8.h"
 #include "config/flags/grpo.h"
 #include "config/flags/launch.h"
@@ -85,6 +86,7 @@ struct RunConfig {
 
   std::optional<double> dpo_beta;
   GrpoFlags grpo;
+  DmcTrainingFlags dmc;
 
   std::string load, pretrained, model_config, save;
   bool finetune = false, skip_loading_optimizer = false, skip_saving_optimizer = false;

@@ -65,6 +65,19 @@ struct RouterSums {
   Tensor of(int64_t layer) const { return all.part({int(layer), int(layers)}); }
 };
 
+// What a micro-batch needs to be trained for Dynamic Memory Compression. In the first stage it has
+// only `fade`, and in the later ones all the rest. The scalars are [1] fp32.
+struct DmcBatch {
+  ConstTensor fade;  // Multiplies the channels that will hold the logits.
+  Dmc settings;
+  float temperature = 1;
+  // As in op::SoftMerge and op::SoftMergeBackward. `counts` is for the whole global batch.
+  ConstTensor counted, target, weight;
+  Tensor counts;
+
+  bool merges() const { return bool(counts); }
+};
+
 struct Pass;
 
 // A micro-batch: token ids, attention boundaries, labels and loss weights. Tensors are [tokens] and
@@ -104,6 +117,7 @@ struct Batch {
   DelayedAmax delayed;
   RouterLosses router_losses;  // They apply only if there are sums.
   RouterSums router_sums;
+  DmcBatch dmc;
 
   const CacheView* cache = nullptr;  // For generation.
 

@@ -16,6 +16,8 @@ struct Update {
   double learning_rate = 0, weight_decay = 0;
   int64_t step = 1;                      // Successful updates, this one included.
   std::optional<double> decoupled_rate;  // Of the embedding and the head.
+  // The ranges of a bucket that take that rate in their place. Optional.
+  std::function<std::vector<Span>(const BucketLayout&)> decoupled_spans;
 
   op::AdamW::StepScalars scalars(double rate) const {
     return op::AdamW::scalars_for(step, rate, weight_decay, adam.beta1, adam.beta2);

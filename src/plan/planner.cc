@@ -84,10 +84,13 @@ std::pair<LayoutFlags, std::string> flags_for(Choice choice, const MemoryPlanInp
       fmt::format("--pipeline-model-parallel-size {}", choice.pipeline));
   add(choice.context > 1 || own.context > 1,
       fmt::format("--context-parallel-size {}", choice.context));
-  if (add(choice.expert > 1 || own.expert > 1,
-          fmt::format("--expert-model-parallel-size {}", choice.expert)))
-    add(choice.tensor > 1 || own.tensor > 1,
-        fmt::format("--expert-tensor-parallel-size {}", choice.tensor));
+  // Tensor ranks may hide the job's own flags for experts, so those are then always replaced.
+  const bool has_tensor_ranks =
+      plan_input.spec.first_experts() && (choice.tensor > 1 || own.tensor > 1);
+  add(choice.expert > 1 || own.expert > 1 || has_tensor_ranks,
+      fmt::format("--expert-model-parallel-size {}", choice.expert));
+  add(has_tensor_ranks || own.expert > 1,
+      fmt::format("--expert-tensor-parallel-size {}", choice.tensor));
   if (choice.interleaved) {
     flags.blocks_per_chunk = ceil_div(plan_input.spec.layers(), 2 * choice.pipeline);
     add(true, fmt::format("--num-layers-per-virtual-pipeline-stage {}", *flags.blocks_per_chunk));
@@ -253,11 +256,13 @@ bool is_possible(Axes axes, const MemoryPlanInput& plan_input) {
   Layout appended = own.layout;  // The job's own switches stay on its command line.
   appended.tensor = axes.tensor;
   appended.context = axes.context;
+  appended.pipeline = axes.pipeline;
   const bool splits_tokens = appended.sequence_parallel || appended.overlap;
   return splits_evenly(plan_input.spec, axes.tensor) &&
          why_not_split_heads(plan_input.spec, int64_t{axes.tensor} * axes.context).empty() &&
          own.sequence_length % (int64_t{axes.context} * (splits_tokens ? axes.tensor : 1)) == 0 &&
          (!own.rollouts || axes.tensor * axes.pipeline * axes.context == 1) &&
+         (!own.dmc || why_not_dmc(plan_input.spec, appended).empty()) &&
          (!own.fp8 ||
           why_not_fp8(*own.fp8, plan_input.spec, appended, own.sequence_length).empty());
 }

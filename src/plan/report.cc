@@ -149,6 +149,10 @@ std::string fit_text(const ModelSpec& spec, const Plan& plan, const Fit& fit) {
     if (fits(plan, fit)) text += speed_text(spec, plan.recipe, plan.time, *cluster);
   }
   if (fit.candidates.empty()) return text + "No other layout can divide this batch.\n";
+  if (fit.cluster && spec.first_experts())
+    text +=
+        "The estimates leave out the host's waits for the experts' counts, which cost most where a "
+        "rank has many small experts.\n";
   const Candidate& best = fit.candidates[0];
   if (!best.fits) {
     return text + fmt::format(

@@ -33,8 +33,13 @@ std::optional<Evaluation> evaluate(StepRunner& runner, const Dataset& data, int6
     };
     if (done == 0) all = {.accuracy = result.accuracy, .metrics = result.metrics};
     if (all.accuracy) add(*all.accuracy, result.accuracy.value());
-    for (size_t i = 0; i < all.metrics.size(); ++i)
-      add(all.metrics[i].value, result.metrics[i].value);
+    for (size_t i = 0; i < all.metrics.size(); ++i) {
+      Metric& mean = all.metrics[i];
+      const auto additive = [&](double value) { return mean.is_ratio ? 1 / value : value; };
+      mean.value = additive(mean.value);
+      add(mean.value, additive(result.metrics[i].value));
+      mean.value = additive(mean.value);
+    }
     progress.update(std::min(count, done + runner.shape().global_batch));
   }
   if (by_source)
@@ -82,13 +87,17 @@ StepRunner make_self_check_runner(const Model& model, const StepShape& job) {
   const Corpus mock({.mock = true}, {.sequence_length = length, .vocab_size = model.spec().vocab});
   std::unique_ptr<Dataset> rows = mock.shuffled(Split::kTrain, kSamples);
   if (job.packed) rows = std::make_unique<SplitRows>(std::move(rows));
+  std::optional<DmcRecipe> dmc = job.dmc;
+  if (dmc) dmc->settings.offset = 0;  // So that random weights merge.
   StepRunner runner(model, {.sequence_length = length,
                             .micro_batch = kSamples,
                             .global_batch = kSamples,
                             .dpo_beta = job.dpo_beta,
                             .temperature = job.temperature,
                             .z_loss = job.z_loss,
-                            .router_losses = job.router_losses});
+                            .router_losses = job.router_losses,
+                            .dmc = dmc});
+  runner.set_dmc_step({.fade = 0.5, .target = 4});
   // The scale keeps fp16 gradients clear of the subnormals.
   runner.load_batch(*rows, 0, kSamples, /*loss_scale=*/256);
   return runner;

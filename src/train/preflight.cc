@@ -110,6 +110,11 @@ void check_training(const Job& job, Backend& backend) {
       runner.queue_update({.adam = recipe.adam, .learning_rate = 0.01, .weight_decay = 0.1});
       runner.finish();
     }
+    if (recipe.dmc) {
+      runner.set_dmc_step({.stage = 1});
+      runner.queue_gradients({});
+      runner.finish();
+    }
     if (recipe.rollouts) decode_miniature(model);
   };
   check_device(backend, job.model.spec, recipe.type, train, recipe.fp8);

@@ -35,6 +35,8 @@ StepRunner::StepRunner(const Model& model, StepShape shape)
   if (shape_.dpo_beta)
     pairs_.emplace(workspace_, *shape_.dpo_beta, shape_.sequence_length, shape_.micro_batch,
                    own_samples(shape_.global_batch));
+  if (shape_.dmc)
+    merges_.emplace(model, *shape_.dmc, shape_.sequence_length, own_samples(shape_.global_batch));
 }
 
 RouterSums StepRunner::router_sums(const Scalars& scalars) const {
@@ -81,6 +83,7 @@ void StepRunner::load_batch(const Dataset& data, int64_t first, int64_t samples,
 
   // Dividing here makes the loss a mean over the global batch, however that is divided.
   const std::span<float> weights = staged_.weights.slice(0, samples_ * length).host<float>();
+  if (merges_) merges_->stage(weights, staged_.first_key.host<int32_t>(), samples);
   const bool counts = place.tensor.index == 0 && place.context.index == 0 && place.stage.index == 0;
   const double own =
       pairs_ ? double(pairs_->count()) : std::accumulate(weights.begin(), weights.end(), 0.0);
@@ -187,7 +190,8 @@ Batch StepRunner::take_batch(const StepDropout* dropout, int micro_batch, Arena&
           .first_token = first_sample_ * shape_.sequence_length + own.first,
           .delayed = dropout ? amax_history_.for_step() : DelayedAmax(),
           .router_losses = shape_.router_losses.value_or(RouterLosses()),
-          .router_sums = router_sums(device_)};
+          .router_sums = router_sums(device_),
+          .dmc = merges_ ? merges_->take(own, arena, upload) : DmcBatch()};
 }
 
 bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
@@ -200,6 +204,7 @@ bool StepRunner::run(const StepDropout* dropout, bool by_sample) {
   queue.run(op::Fill{device_.sums});
   queue.run(op::Fill{device_.norm});
   if (pairs_) pairs_->begin(queue);
+  if (merges_) merges_->begin();
 
   const bool backward = has_run_backward_ = dropout != nullptr;
   PipelineExecutor::Work work{.schedule = schedule(samples_, backward),
@@ -237,7 +242,8 @@ bool StepRunner::queue_gradients(const StepDropout& dropout) { return run(&dropo
 
 void StepRunner::queue_update(const Update& update) {
   amax_history_.queue_update();
-  shards_.queue_update(update, device_.loss_scale, device_.norm);
+  shards_.queue_update(merges_ ? merges_->with_decision_rate(update) : update, device_.loss_scale,
+                       device_.norm);
   has_updated_ = true;
 }
 
@@ -249,13 +255,17 @@ StepResult StepRunner::finish() {
   queue.run(op::Copy{device_.sums, host_.sums});
   queue.run(op::Copy{device_.norm, host_.norm});
   if (pairs_) pairs_->end(model_.mesh(), queue);
+  if (merges_) merges_->end();
   queue.wait();
   const double norm = host_.norm.host<float>()[0];
   if (std::exchange(has_updated_, false) && std::isfinite(norm))
     choice_bias_.update(router_sums(host_));
   if (pairs_) return {pairs_->loss(), counted_, norm, std::nullopt, pairs_->metrics()};
-  return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1],
-          has_run_backward_ ? router_metrics(model_.spec(), router_sums(host_)) : Metrics()};
+  Metrics metrics = merges_ ? merges_->metrics(has_run_backward_) : Metrics();
+  if (has_run_backward_)
+    std::ranges::move(router_metrics(model_.spec(), router_sums(host_)),
+                      std::back_inserter(metrics));
+  return {host_.sums.host<float>()[0], counted_, norm, host_.sums.host<float>()[1], metrics};
 }
 
 void StepRunner::each_sample_loss(const std::function<void(int64_t, double, double)>& visit) const {

@@ -8,6 +8,7 @@
 #include "data/dataset.h"
 #include "train/amax_history.h"
 #include "train/choice_bias.h"
+#include "train/objective/step_merges.h"
 #include "train/objective/step_pairs.h"
 #include "train/pipeline/executor.h"
 
@@ -25,6 +26,7 @@ struct StepShape {
   float temperature = 1;          // Divides the logits.
   float z_loss = 0;
   std::optional<RouterLosses> router_losses;
+  std::optional<DmcRecipe> dmc;
 };
 
 // The dropout probabilities of a training step, and the seed and step that key its masks.
@@ -54,6 +56,11 @@ class StepRunner {
   const StepPairs& pairs() const { return pairs_.value(); }
   WeightGatherer& weights() { return shards_.weights; }
   AmaxHistory& amax_history() { return amax_history_; }
+
+  // Call it before load_batch(). It does nothing unless the shape has DMC.
+  void set_dmc_step(const DmcStep& step) {
+    if (merges_) merges_->step = step;
+  }
 
   // Call this before the first step, when the weights have been loaded or initialised.
   void queue_first_weights() { shards_.queue_first_weights(); }
@@ -116,6 +123,7 @@ class StepRunner {
   Tensor losses_;  // Beside `staged_.weights`.
   Scalars host_, device_;
   std::optional<StepPairs> pairs_;
+  std::optional<StepMerges> merges_;
   // The number of loaded samples, and the index of the first in the global batch.
   int64_t samples_, first_sample_ = 0;
   double counted_ = 0;

@@ -38,12 +38,14 @@ void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Te
     queue.run(op::Copy{std::exchange(factor, on_host), on_host});
     queue.wait();
   }
+  const auto decoupled = [&](const BucketLayout& bucket) {
+    if (!update.decoupled_rate) return std::vector<Span>();
+    return update.decoupled_spans ? update.decoupled_spans(bucket)
+                                  : params_.table().spans(bucket, &ParamSpec::is_vocabulary);
+  };
   const auto step = [&](const Bucket& bucket) {
     queue_adamw(offloaded ? workspace.host_queue() : queue, bucket, update.adam, factor,
-                offloaded ? host_scalars_ : scalars_,
-                update.decoupled_rate
-                    ? params_.table().spans(*bucket.layout, &ParamSpec::is_vocabulary)
-                    : std::vector<Span>());
+                offloaded ? host_scalars_ : scalars_, decoupled(*bucket.layout));
   };
   // The FP8 weights come first, so that their ranks agree on scales before any gather is in the
   // way.

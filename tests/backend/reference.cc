@@ -133,12 +133,13 @@ LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<
 }
 
 AttentionResult attention(const op::Attention& op, const Matrix& qkv,
-                          const std::vector<int32_t>& first_key, const Matrix& d_out) {
+                          const std::vector<int32_t>& first_key, const Matrix& d_out,
+                          const Matrix* key_bias) {
   const Heads heads = op.heads;
   const int64_t length = op.attention_mask.sequence_length, window = op.attention_mask.window;
   const double scale = 1 / std::sqrt(heads.size);
   AttentionResult r{Matrix(d_out.shape), Matrix(Shape(qkv.rows() / length * heads.query, length)),
-                    Matrix(qkv.shape)};
+                    Matrix(qkv.shape), Matrix(Shape(qkv.rows(), heads.kv))};
   std::vector<double> p(length), d_p(length), slope(length, 1);
   for (int64_t row = 0; row < qkv.rows(); ++row) {
     const int64_t t = row % length, start = row - t;
@@ -157,6 +158,7 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
           slope[s] = std::pow(std::cosh(score / op.soft_cap), -2);
           score = op.soft_cap * std::tanh(score / op.soft_cap);
         }
+        if (key_bias && s < t) score += (*key_bias)(start + s, head / heads.group());
         total += p[s] = std::exp(score);
       }
       r.log_sums(row / length * heads.query + head, t) = std::log(total);
@@ -173,6 +175,7 @@ AttentionResult attention(const op::Attention& op, const Matrix& qkv,
       }
       for (int64_t s = first; s <= t; ++s) {
         const double d_score = p[s] * (d_p[s] - along) * scale * slope[s];
+        if (s < t) r.d_key_bias(start + s, head / heads.group()) += d_score / scale;
         for (int64_t c = 0; c < heads.size; ++c) {
           r.d_qkv(row, q + c) += d_score * qkv(start + s, k + c);
           r.d_qkv(start + s, k + c) += d_score * qkv(row, q + c);

@@ -48,11 +48,12 @@ LossResult cross_entropy(const Matrix& logits, int64_t vocab, const std::vector<
                          const Matrix& weights, double loss_scale);
 
 struct AttentionResult {
-  Matrix out, log_sums, d_qkv;
+  Matrix out, log_sums, d_qkv, d_key_bias;
 };
 // Of `op`, only the heads, the sequence length, the window, the dropout and the cap are used.
 AttentionResult attention(const op::Attention& op, const Matrix& qkv,
-                          const std::vector<int32_t>& first_key, const Matrix& d_out);
+                          const std::vector<int32_t>& first_key, const Matrix& d_out,
+                          const Matrix* key_bias = nullptr);
 
 // One sequence under Dynamic Memory Compression, token by token, with no rotation.
 Matrix merged_attention(Heads heads, Dmc dmc, const Matrix& qkv);

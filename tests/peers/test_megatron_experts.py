@@ -38,6 +38,8 @@ def test_its_run_goes_on_only_with_its_moments_and_its_router_flags(megalith, wr
     job = ["train", "--mock-data", "--train-iters", 7]
     assert "--moe-router-enable-expert-bias" in megalith.error(*job, *load)
     load.append("--moe-router-enable-expert-bias")
+    assert "--moe-router-bias-update-rate 0.0001" in megalith.error(*job, *load)
+    load += ["--moe-router-bias-update-rate", 1e-4]
     assert_moments_follow_their_weights(megalith, *load, iteration=6, steps=5)
     assert "--no-load-optim" in megalith.error(*job, "--load", written / "mixtral/torch")
 

@@ -124,6 +124,7 @@ def run_rank(core, root, rank):
             num_experts=own["num_moe_experts"],
             group_query_attention="num_query_groups" in own,
             swiglu=True,
+            moe_router_bias_update_rate=1e-4,
             norm_epsilon=1e-6,
             position_embedding_type="rope",
             untie_embeddings_and_output_weights=True,

@@ -132,6 +132,16 @@ TEST_F(EmulatedGpu, TrainsExpertsAsTheCpuDoes) {
   EXPECT_NEAR(loss(fp8), cpu_loss(fp8), 2e-2);
 }
 
+TEST_F(EmulatedGpu, RetrofitsForDmcAsTheCpuDoes) {
+  const std::string flags =
+      "--position-embedding-type rope --num-query-groups 1 --dmc-retrofit 4 --dmc-init-val 0.5 "
+      "--train-iters 4 --recompute-granularity full";
+  const double expected = cpu_loss(flags);
+  EXPECT_NEAR(loss(flags), expected, 1e-5);
+  EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), expected, 1e-5);
+  EXPECT_NEAR(loss(flags + " --bf16"), cpu_loss(flags + " --bf16"), 2e-2);
+}
+
 TEST_F(EmulatedGpu, LearnsFromRewardsAsTheCpuDoes) {
   const TempFolder base, data;
   cpu_loss(

@@ -1,7 +1,8 @@
-// Runs the operations of backend/by_element.h.
+// Runs the operations of backend/by_element.h and backend/soft_merge.h.
 #include "backend/by_element.h"
 
 #include "backend/cpu/kernels.h"
+#include "backend/soft_merge.h"
 
 namespace megalith::cpu {
 namespace {
@@ -68,6 +69,22 @@ void execute(const op::ExpertBias& op, KernelContext& context) {
 void execute(const op::ExpertBiasBackward& op, KernelContext& context) {
   for_each_element(by_element::BiasGradient{op}, op.forward.x.type(), context);
   for_each_element(by_element::BiasWeightGradient{op}, op.forward.x.type(), context);
+}
+
+void execute(const op::ScaleLastChannel& op, KernelContext& context) {
+  for_each_element(soft_merge::LastChannels{op}, op.qkv.type(), context);
+}
+
+void execute(const op::SoftMerge& op, KernelContext& context) {
+  for_each_element(soft_merge::Gates{op}, op.qkv.type(), context);
+  for_each_element(soft_merge::Shares{op}, op.qkv.type(), context);
+  for_each_element(soft_merge::Tallies{op}, op.qkv.type(), context);
+  for_each_element(soft_merge::Means{op}, op.qkv.type(), context);
+}
+
+void execute(const op::SoftMergeBackward& op, KernelContext& context) {
+  for_each_element(soft_merge::Terms{op}, op.d_qkv.type(), context);
+  for_each_element(soft_merge::Gradients{op}, op.d_qkv.type(), context);
 }
 
 }  // namespace megalith::cpu

@@ -1,6 +1,8 @@
-// Runs the operations of backend/by_element.h, with a thread for each element.
+// Runs the operations of backend/by_element.h and backend/soft_merge.h, with a thread for each
+// element.
 #include "backend/by_element.h"
 #include "backend/cuda/device.cuh"
+#include "backend/soft_merge.h"
 
 namespace megalith::cuda {
 namespace {
@@ -41,6 +43,22 @@ void execute(const op::ExpertBias& op, Stream& stream) {
 void execute(const op::ExpertBiasBackward& op, Stream& stream) {
   for_each_element(by_element::BiasGradient{op}, op.forward.x.type(), stream);
   for_each_element(by_element::BiasWeightGradient{op}, op.forward.x.type(), stream);
+}
+
+void execute(const op::ScaleLastChannel& op, Stream& stream) {
+  for_each_element(soft_merge::LastChannels{op}, op.qkv.type(), stream);
+}
+
+void execute(const op::SoftMerge& op, Stream& stream) {
+  for_each_element(soft_merge::Gates{op}, op.qkv.type(), stream);
+  for_each_element(soft_merge::Shares{op}, op.qkv.type(), stream);
+  for_each_element(soft_merge::Tallies{op}, op.qkv.type(), stream);
+  for_each_element(soft_merge::Means{op}, op.qkv.type(), stream);
+}
+
+void execute(const op::SoftMergeBackward& op, Stream& stream) {
+  for_each_element(soft_merge::Terms{op}, op.d_qkv.type(), stream);
+  for_each_element(soft_merge::Gradients{op}, op.d_qkv.type(), stream);
 }
 
 }  // namespace megalith::cuda

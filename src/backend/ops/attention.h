@@ -35,11 +35,14 @@ struct Attention {
   float soft_cap = 0;  // If not 0, the scaled scores go through an op::SoftCap.
   // If not 0, a promise that each head of the values and of d_out is zero from this channel on.
   int64_t value_size = 0;
+  // [tokens, key heads] fp32, added to a key's scaled scores with every later query. Optional.
+  ConstTensor key_bias;
 
   static constexpr std::string_view kName = "Attention";
   Operands operands() const {
-    return {input(qkv), input(attention_mask.first_key), input(dropout.step), output(out),
-            output(log_sums)};
+    return {input(qkv),          input(attention_mask.first_key),
+            input(dropout.step), input(key_bias),
+            output(out),         output(log_sums)};
   }
   // Two products, at half for being causal. Documents and windows are not subtracted.
   double flops() const { return 2 * double(out.size()) * double(attention_mask.sequence_length); }
@@ -51,6 +54,8 @@ struct Attention {
     MEGALITH_CHECK(mirrors(attention_mask.host_first_key, attention_mask.first_key));
     MEGALITH_CHECK(has_form(out, qkv.type(), {tokens, heads.query_width()}) && dropout.is_valid());
     MEGALITH_CHECK(has_form(log_sums, DType::kF32, {tokens / length * heads.query, length}));
+    MEGALITH_CHECK(!key_bias ||
+                   (has_form(key_bias, DType::kF32, {tokens, heads.kv}) && soft_cap == 0));
   }
 };
 
@@ -58,6 +63,7 @@ struct AttentionBackward {
   Attention forward;  // As it was run; its outputs are only read.
   ConstTensor d_out;
   Tensor d_qkv;
+  Tensor d_key_bias;  // If there is such a bias.
 
   static constexpr std::string_view kName = "AttentionBackward";
   Operands operands() const {
@@ -66,13 +72,16 @@ struct AttentionBackward {
             input(forward.dropout.step),
             input(forward.out),
             input(forward.log_sums),
+            input(forward.key_bias),
             input(d_out),
-            output(d_qkv)};
+            output(d_qkv),
+            output(d_key_bias)};
   }
   double flops() const { return 2 * forward.flops(); }  // Recomputing the scores is not counted.
   void check() const {
     forward.check();
     MEGALITH_CHECK(is_like(d_out, forward.out) && is_like(d_qkv, forward.qkv));
+    MEGALITH_CHECK(forward.key_bias ? is_like(d_key_bias, forward.key_bias) : !d_key_bias);
   }
 };
 

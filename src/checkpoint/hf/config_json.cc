@@ -202,6 +202,14 @@ ModelConfig make_model_config(const ModelSpec& spec, const DropoutProbabilities&
       continue;  // Not this family's kind of model.
     }
   }
+  if (spec.blocks[0].attention.latent) {
+    refuse(
+        "Megalith has latent attention only in models like DeepSeek-V3, and this one is not ({}). "
+        "Those have SwiGLU, RMSNorm and any dense layers first. Their experts have a sigmoid "
+        "router with expert bias, two choices for each chosen group, and a shared expert whose "
+        "width is a multiple of theirs",
+        describe(spec));
+  }
   fail("internal error: no config.json expresses the model ({})", describe(spec));
 }
 

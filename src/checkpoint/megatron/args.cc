@@ -262,17 +262,36 @@ void read_run(const PyValue& top, Source& source) {
 }
 
 // Megatron expresses a model if its arguments read back as that model.
-std::string pickled_args(const ModelConfig& config, DType type) {
+std::string pickled_args(const ModelConfig& config, DType type,
+                         const std::map<std::string, std::string>& more) {
   const auto& blocks = config.spec.blocks;
   const auto differs_in_rotary = [&](const LayerSpec& layer) {
     return layer.attention.rotary != blocks[0].attention.rotary;
   };
+  if (const auto experts = config.spec.first_experts()) {
+    const Scoring& scoring = experts->scoring;
+    if (scoring.groups > 0 && scoring.group_best != experts->top_k / scoring.top_groups)
+      refuse(
+          "Megatron scores a group of experts by its best {}, and this model by its best {}; use "
+          "--to hf",
+          experts->top_k / scoring.top_groups, scoring.group_best);
+    if (scoring.is_sigmoid && !scoring.normalises && experts->top_k > 1)
+      refuse("Megatron has no arguments for a sigmoid router without norm_topk_prob; use --to hf");
+  }
   if (std::ranges::any_of(blocks, differs_in_rotary))
     refuse(
         "Megatron has no arguments for this model's rotary positions on some layers only; use --to "
         "hf");
   pickled::Dict all = args_for(config, type);
   add_expert_args(config.spec, all);
+  for (const auto& [name, value] : more) {
+    const auto whole = parse_integer(value);
+    const auto real = parse_real(value);
+    all.emplace_back(name, whole             ? pickled::integer(*whole)
+                           : real            ? pickled::real(*real)
+                           : value == "True" ? pickled::boolean(true)
+                                             : pickled::text(value));
+  }
   std::string args = pickled::object("argparse.Namespace", all);
   const std::string origin = "Megatron's arguments", pickle = pickled::whole(args);
   std::string_view rest = pickle;

@@ -18,7 +18,9 @@ int64_t stored_size(const PyValue& args, std::initializer_list<std::string_view>
 // DeepSpeed file.
 void read_run(const PyValue& top, Source& source);
 
-// A pickled argparse.Namespace. Refuses a model that Megatron has no arguments for.
-std::string pickled_args(const ModelConfig& config, DType type);
+// A pickled argparse.Namespace. Refuses a model that Megatron has no arguments for. `more` has
+// further arguments, as Python prints them.
+std::string pickled_args(const ModelConfig& config, DType type,
+                         const std::map<std::string, std::string>& more);
 
 }  // namespace megalith

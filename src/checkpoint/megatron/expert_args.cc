@@ -1,6 +1,7 @@
 #include "checkpoint/megatron/expert_args.h"
 
 #include "config/flags/experts.h"
+#include "config/flags/latent.h"
 #include "model/config/rope.h"
 
 namespace megalith {
@@ -85,38 +86,22 @@ void read_latent_attention_args(const StoredArgs& args, ModelSpec& spec) {
     args.unsupported("qk_layernorm", "latent attention without norms");
   if (spec.final_norm.epsilon != 1e-6)
     args.unsupported("norm_epsilon", "the norms of latent attention take 1e-6");
-  const bool is_yarn = args["rope_type"].str() != "rope";
-  const double mscale = args.real({"mscale"}, 1, {0, 1e3}),
-               of_all = args.real({"mscale_all_dim"}, 0, {0, 1e3});
-  const Json yarn = {{"rope_type", "yarn"},
-                     {"factor", args.real({"rotary_scaling_factor"}, 1)},
-                     {"original_max_position_embeddings",
-                      args.size({"original_max_position_embeddings"}, kUsualOriginalPositions)},
-                     {"mscale", mscale},
-                     {"mscale_all_dim", of_all}};
-  const double query_factor = latent_query_factor(yarn, args.origin());
-  const bool scales = is_yarn && yarn["factor"] > 1;
-  // In these two cases transformers' formula is not Megatron's.
-  if (scales ? mscale == 0 || (of_all == 0 && mscale != 1) : query_factor != 1)
-    args.unsupported("mscale_all_dim", "beside this mscale and rope_type");
-
-  const LatentSpec latent{
-      args.flag("q_lora_rank") ? args.size({"q_lora_rank"}) : 0,
-      args.size({"kv_lora_rank"}),
-      {args.size({"qk_head_dim"}), args.size({"qk_pos_emb_head_dim"}), args.size({"v_head_dim"})},
-      query_factor};
-  const Json config = {{"rope_scaling", scales ? yarn : Json()}};
-  std::vector<std::string> lacking;
-  ConfigReader keys({config, args.origin()}, lacking);
-  const RotarySpec rotary = read_rotary(keys, {args.real({"rotary_base"}, 10000)},
-                                        latent.head.rotary, spec.max_positions);
-  for (LayerSpec& layer : spec.blocks) {
-    const int64_t heads = layer.attention.heads.query;
-    layer.attention = {.heads = {heads, heads, latent.head.size()},
-                       .rotary = rotary,
-                       .out_bias = layer.attention.out_bias,
-                       .latent = latent};
-  }
+  constexpr Range kWeights{0, 1e3};
+  overlay_latent_attention(
+      {.on = true,
+       .query_rank =
+           args.flag("q_lora_rank") ? std::optional(args.size({"q_lora_rank"})) : std::nullopt,
+       .kv_rank = args.size({"kv_lora_rank"}),
+       .plain_size = args.size({"qk_head_dim"}),
+       .rotary_size = args.size({"qk_pos_emb_head_dim"}),
+       .value_size = args.size({"v_head_dim"}),
+       .rope_type = args["rope_type"].str() == "rope" ? "rope" : "yarn",
+       .factor = args.real({"rotary_scaling_factor"}, 1),
+       .mscale = args.real({"mscale"}, 1, kWeights),
+       .mscale_all_dim = args.real({"mscale_all_dim"}, 0, kWeights),
+       .original_positions =
+           args.size({"original_max_position_embeddings"}, kUsualOriginalPositions)},
+      spec);
 }
 
 void add_expert_args(const ModelSpec& spec, pickled::Dict& args) {

@@ -162,15 +162,7 @@ void RankTensors::complete(Source& source, Architecture architecture) && {
   if (architecture.qkv == RowOrder::kByChannel && spec.heads().group() > 1) {
     not_loaded("{} has version 1 and grouped queries, which came later; use a sound copy", origin_);
   }
-  try {
-    source.config = make_model_config(spec, architecture.dropout, std::nullopt);
-  } catch (const Error&) {
-    if (!spec.blocks[0].attention.latent) throw;
-    not_loaded(
-        "{} has latent attention, and is otherwise unlike DeepSeek-V3 ({}); Megalith has no other "
-        "such model",
-        origin_, describe(spec));
-  }
+  source.config = make_model_config(spec, architecture.dropout, std::nullopt);
   source.weights = [tensors = std::move(*this), architecture](const ParamTable& table) {
     return tensors.join_all(architecture, table);
   };

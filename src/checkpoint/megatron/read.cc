@@ -56,6 +56,14 @@ Grid grid_of(const TorchFile& first, const Location& location) {
                                   found, first.origin())),
                   int(stored_size(args, {"pipeline_model_parallel_size"}, 1, first.origin())),
                   int(stored_size(args, {"expert_model_parallel_size"}, 1, first.origin()))};
+  if (args["num_experts"].count() && stored_size(args, {"expert_tensor_parallel_size"}, grid.tensor,
+                                                 first.origin()) != grid.tensor) {
+    not_loaded(
+        "{} divides its experts among other tensor ranks than its other weights, which Megalith "
+        "reads only from torch_dist; "
+        "have Megatron save it with --ckpt-format torch_dist",
+        first.origin());
+  }
   if (!location.file.empty() && (grid.tensor > 1 || grid.stages > 1 || grid.expert > 1)) {
     not_loaded(
         "{} is one rank's part of a model at {}; give --load the folder that holds all "

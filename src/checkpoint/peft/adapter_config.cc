@@ -48,10 +48,7 @@ std::string last_word(const std::string& name) { return name.substr(name.rfind('
 
 // PEFT's rule: a target matches a module's whole name, or a suffix that follows a dot.
 std::set<std::string> sites_named(const Values& targets, const ModelConfig& model) {
-  std::vector<Module> modules = block_modules(model.in_adapters(), model.spec);
-  // PEFT would take the names of an MLP's matrices for those of the routed experts.
-  if (model.spec.first_experts())
-    std::erase_if(modules, [](const Module& module) { return contains(module.matrix, ".mlp."); });
+  const std::vector<Module> modules = block_modules(model.in_adapters(), model.spec);
   std::set<std::string> sites;
   for (const std::string& target : targets) {
     bool found = false;
@@ -63,10 +60,14 @@ std::set<std::string> sites_named(const Values& targets, const ModelConfig& mode
       found = true;
     }
     if (found) continue;
-    std::set<std::string> known{"all-linear", "qkv_proj"};
-    for (const Module& module : modules) known.insert(last_word(module.name));
-    refuse("--lora-target-modules {} names no matrix in this model's blocks; choose among {}",
-           target, join(Values(known.begin(), known.end()), ", "));
+    std::set<std::string> known{"all-linear"};
+    for (const Module& module : modules)
+      known.insert(
+          {last_word(module.name), module.matrix.ends_with(".qkv") ? "qkv_proj" : "all-linear"});
+    refuse(
+        "--lora-target-modules {} names no matrix in this model's blocks; choose among {}{}",
+        target, join(Values(known.begin(), known.end()), ", "),
+        model.spec.first_experts() ? ", and name routed experts in --lora-target-parameters" : "");
   }
   // With all-linear, qkv_proj takes the place of its parts.
   const bool all = std::ranges::count(targets, "all-linear") > 0;
@@ -93,7 +94,10 @@ std::set<std::string> target_modules(const ModelConfig& config) {
   }
   const auto is_ambiguous = [&](const std::string& word) { return others.contains(word); };
   const bool has_other_towers = config.module_prefix != "model.";
-  return has_other_towers || std::ranges::any_of(brief, is_ambiguous) ? whole : brief;
+  // PEFT would take the brief names of an MLP's matrices for those of the routed experts too.
+  return has_other_towers || config.spec.first_experts() || std::ranges::any_of(brief, is_ambiguous)
+             ? whole
+             : brief;
 }
 
 // Brief names, unless only some layers have the adapter.
@@ -139,6 +143,15 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
   const fs::path path = folder / kAdapterConfigName;
   const Json json = read_json(path);
   const JsonObject config(json, path);
+  if (!json.value("target_parameters", Json()).empty() &&
+      !json.value("rank_pattern", Json()).empty()) {
+    refuse(
+        "{} has a rank_pattern, which PEFT adds when target_modules names the experts' gate_proj "
+        "and up_proj, and Megalith's "
+        "adapters have one rank; merge it with PEFT's merge_and_unload(), or train it with the "
+        "experts in target_parameters alone",
+        path.string());
+  }
   for (const auto& [key, value] : json.items()) {
     if (is_plain_lora(key, value)) continue;
     refuse(

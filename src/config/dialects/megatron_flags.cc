@@ -30,7 +30,8 @@ constexpr KnownSetting kFlags[] = {
      "it changes only rounding; sums, gradients and the optimizer's state are fp32"},
     {kNoEffect,
      "--overlap-grad-reduce --overlap-param-gather --overlap-param-gather-with-optimizer-step "
-     "--no-overlap-p2p-communication --overlap-p2p-communication "
+     "--overlap-moe-expert-parallel-comm --no-overlap-p2p-communication "
+     "--overlap-p2p-communication "
      "--overlap-p2p-communication-warmup-flush --no-align-grad-reduce --no-align-param-gather "
      "--no-delay-grad-reduce --delay-param-gather --defer-embedding-wgrad-compute "
      "--wgrad-deferral-limit= --ddp-bucket-size= --ddp-num-buckets= --ddp-average-in-collective "
@@ -121,7 +122,7 @@ constexpr KnownSetting kFlags[] = {
      "--enable-expert-tensor-parallelism --sgd-momentum= --mask-prob= --short-seq-prob= "
      "--tiktoken-pattern= --tiktoken-num-special-tokens= --tiktoken-special-tokens=+ "
      "--tokenizer-metadata= --moe-* --mamba-* --muon-* --fp4-* "
-     "--mtp-* --q-lora-rank= --kv-lora-rank= --qk-head-dim= --qk-pos-emb-head-dim= --v-head-dim= "
+     "--mtp-* "
      "--kd-* --bert-* --retro-* --ict-* --vision-* --sft-* "
      "--ds-sequence-parallel-fpdt-* --inference-* --max-tokens-to-oom=",
      "it tunes something that is not in use"},
@@ -145,11 +146,11 @@ constexpr KnownSetting kFlags[] = {
     {kRefused, "--squared-relu --quick-geglu --onnx-safe", "that activation; use GELU or --swiglu"},
     {kRefused, "--apply-residual-connection-post-layernorm", "residuals from the norm's output"},
     {kRefused,
-     "--rotary-interleaved --mrope-section --no-rope-freq --rope-type=rope "
+     "--rotary-interleaved --mrope-section --no-rope-freq "
      "--use-alibi-position-embeddings",
      "that kind of positions"},
     {kRefused,
-     "--multi-latent-attention --qk-l2-norm --mtp-num-layers=0 "
+     "--qk-l2-norm --mtp-num-layers=0 "
      "--softmax-type=vanilla --window-attn-skip-freq --attention-output-gate",
      "that kind of attention or head"},
     {kRefused, "--init-method-xavier-uniform --embedding-init-method-std",
@@ -175,8 +176,10 @@ constexpr KnownSetting kFlags[] = {
     {kRefused, "--kill-switch-file", "a file that stops the run; send SIGTERM, which saves"},
     {kRefused, "--full-validation --multiple-validation-sets",
      "those kinds of validation; leave --eval-iters out, or use `megalith eval`"},
-    {kRefused, "--yaml-cfg --spec --pipeline-model-parallel-layout",
-     "Megatron's own config files and layer specs; give the flags"},
+    {kRefused, "--pipeline-model-parallel-layout",
+     "that way to lay out a pipeline; use --decoder-first-pipeline-num-layers and "
+     "--decoder-last-pipeline-num-layers"},
+    {kRefused, "--yaml-cfg --spec", "Megatron's own config files and layer specs; give the flags"},
     {kRefused,
      "--curriculum-learning* --data-efficiency* --random-ltd --compression-training --kd --mos "
      "--load-teacher --use-mup",

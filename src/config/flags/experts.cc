@@ -9,12 +9,14 @@
 namespace megalith {
 namespace {
 
-// These choose how Megatron computes, and not what. Our router is always in fp32.
+// These choose how Megatron computes, and not what, unless it drops tokens. Our router is always in
+// fp32.
 constexpr std::string_view kOnlyForSpeed =
     "--moe-token-dispatcher-type --moe-grouped-gemm --moe-use-legacy-grouped-gemm "
     "--moe-permute-fusion --moe-router-fusion --moe-shared-expert-overlap --moe-layer-recompute "
     "--moe-enable-deepep --moe-deepep-num-sms --moe-flex-dispatcher-backend --moe-router-dtype "
-    "--moe-per-layer-logging --moe-router-padding-for-fp8 --moe-router-padding-for-quantization";
+    "--moe-token-drop-policy --moe-per-layer-logging --moe-router-padding-for-fp8 "
+    "--moe-router-padding-for-quantization";
 constexpr std::string_view kOfMegatronDeepSpeed =
     "--topk --expert-interval --mlp-type --disable-moe-top2-2nd-expert-sampling";
 
@@ -40,6 +42,7 @@ void overlay_layer(const ExpertFlags& f, LayerSpec& layer) {
 
   const int64_t groups = f.groups.value_or(scoring.groups),
                 top_groups = f.top_groups.value_or(scoring.top_groups);
+  if (groups == top_groups) scoring.groups = scoring.top_groups = scoring.group_best = 0;
   if (top_groups == 0 || groups == top_groups ||
       std::pair(groups, top_groups) == std::pair(scoring.groups, scoring.top_groups))
     return;
@@ -231,10 +234,13 @@ Values check_expert_flags(const Settings& given, const ModelSpec& spec) {
   if (!spec.first_experts()) return idle;
   if (!lacking.empty()) {
     refuse(
-        "Megalith's experts drop no tokens and route by their scores alone, so they cannot follow "
-        "{}; see the --moe- flags in --help",
+        "Megalith cannot follow {}: its experts drop no tokens, and take only the --moe- flags in "
+        "--help and those that tune Megatron's speed; check the spelling",
         join(lacking, ", "));
   }
+  if (given.contains("--moe-router-num-groups") && !given.contains("--moe-router-group-topk") &&
+      spec.first_experts().value().scoring.groups == 0)
+    return {"--moe-router-num-groups (without --moe-router-group-topk)"};
   return {};
 }
 

@@ -66,6 +66,11 @@ int expert_ranks(const LayoutFlags& flags, const ModelSpec& spec, int replicas,
                 count = spec.first_experts().value().count;
   const int64_t most = std::gcd(count, replicas);
   if (most % size == 0) return int(size);
+  if (flags.expert_tensor > flags.tensor)
+    refuse_layout(
+        fmt::format("--expert-tensor-parallel-size {} is above the {} that divide each expert "
+                    "here; leave it out",
+                    *flags.expert_tensor, count_of(flags.tensor, "tensor rank")));
   refuse_layout(fmt::format(
       "{} expert ranks ({} {}{}) must divide the {} experts, and the {} data and context ranks; "
       "{}use {} {}",

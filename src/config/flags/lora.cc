@@ -3,6 +3,16 @@
 #include "base/strings.h"
 
 namespace megalith {
+namespace {
+
+// Commas may part them as well as spaces.
+Values names_among(const Values& values) {
+  Values names = split(join(values, ","), ',');
+  std::erase(names, "");
+  return names;
+}
+
+}  // namespace
 
 void add_lora_flags(FlagTable& table, LoraFlags& flags) {
   table.begin_group("LoRA");
@@ -14,12 +24,11 @@ void add_lora_flags(FlagTable& table, LoraFlags& flags) {
   table.unstored.add_custom(
       "--lora-target-modules", Flag::Arity::kList, "NAME",
       "PEFT's names, or qkv_proj for one adapter on all three (default all-linear)",
-      [&flags](const Values& values) {
-        flags.targets = split(join(values, ","), ',');
-        std::erase(flags.targets, "");
-      });
-  table.unstored.add("--lora-target-parameters", "NAME", flags.parameters,
-                     "Also adapt each routed expert's gate_up_proj, down_proj or both");
+      [&flags](const Values& values) { flags.targets = names_among(values); });
+  table.unstored.add_custom(
+      "--lora-target-parameters", Flag::Arity::kList, "NAME",
+      "Also adapt each routed expert's gate_up_proj, down_proj or both",
+      [&flags](const Values& values) { flags.parameters = names_among(values); });
   table.unstored.add("--lora-trainable-tokens", "TOKEN", flags.tokens,
                      "Also train these tokens' rows of the embedding and the head: spellings, ids, "
                      "none, all, or auto for the marks that the base never trained (default auto)");

@@ -64,6 +64,7 @@ ModelSpec overlay(const ModelFlags& f, ModelSpec spec) {
       attention.rotary = RotarySpec{.channels = attention.heads.size};
     overlay(f, layer);
   }
+  overlay_latent_attention(f.latent, spec);
   overlay_experts(f.experts, spec);
   for (const int64_t layer : f.window_layers) {
     if (!f.window) refuse("--window-layers needs a window; add --window-size");
@@ -151,6 +152,7 @@ void add_model_flags(FlagTable& table, ModelFlags& f) {
                      "Attention and MLP side by side, as in Pythia");
   table.unstored.add("--untie-embeddings-and-output-weights", f.untied,
                      "Give the head its own weight");
+  add_latent_flags(table, f.latent);
   add_expert_flags(table, f.experts);
 }
 
@@ -168,6 +170,11 @@ ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) 
   if (f.qk_norm && f.norm != NormKind::kRms) {
     refuse("--qk-layernorm is implemented for RMSNorm only; add --normalization RMSNorm");
   }
+
+  if (f.latent.on && (!f.qk_norm || f.norm_epsilon != 1e-6))
+    refuse(
+        "latent attention is implemented only with DeepSeek's norms; add --qk-layernorm and "
+        "--norm-epsilon 1e-6");
 
   const int64_t head_size = f.head_size.value_or(width / heads);
   const LayerSpec layer{
@@ -198,6 +205,7 @@ ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) 
 
 Values unused_model_flags(const Settings& given, const ModelSpec& spec) {
   Values idle = check_expert_flags(given, spec);
+  std::ranges::move(unused_latent_flags(given, spec), std::back_inserter(idle));
   const bool turns = spec.positions() == Positions::kRotary;
   for (const std::string flag : {"--rotary-percent", "--rotary-base", "--use-rope-scaling",
                                  "--rotary-seq-len-interpolation-factor"}) {
@@ -254,6 +262,10 @@ ModelSpec confirmed_spec(const Settings& given, const ModelSpec& loaded) {
       one.rotary_base = one.rotary_factor = one.llama3_factor = std::nullopt;
       one.llama3_scaling = false;
     }
+    // Which groups a token may choose from depends on both flags.
+    if (const auto other = given.find("--moe-router-num-groups");
+        one.experts.top_groups && other != given.end())
+      table.apply({*other});
     if (wrong_gelu || overlay(one, spec) != spec) {
       const bool is_rotary = one.rotary_base || one.rotary_factor || one.llama3_factor;
       refuse("{} contradicts the loaded model ({}); leave the flag out{}", spelt(name, values),

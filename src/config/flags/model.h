@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/flags/experts.h"
+#include "config/flags/latent.h"
 
 namespace megalith {
 
@@ -17,6 +18,7 @@ struct ModelFlags {
   bool rotary = false, llama3_scaling = false, no_biases = false, qkv_bias = false;
   bool attention_bias = false, mlp_bias = false, no_position_table = false;
   bool qk_norm = false, parallel_residual = false, untied = false;
+  LatentFlags latent;
   ExpertFlags experts;
 };
 

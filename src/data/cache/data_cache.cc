@@ -1,6 +1,7 @@
 #include "data/cache/data_cache.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <future>
 #include <random>
@@ -122,6 +123,11 @@ void DataCache::build(const Work& work) {
   };
   run_share(checked, world_.host().place());
   run_share(checked, on_node_);
+  // Where the cache cannot be written, no rank can tell the others that it has verified a file.
+  checked.sizes = work.sizes;
+  if (options_.writes && access(options_.folder.c_str(), W_OK) == 0) checked.sizes.clear();
+  checked.run = [](size_t, std::atomic<int64_t>&) {};
+  run_share(checked, {});
 }
 
 // A rank votes after each second that it has computed, so long work never meets the job's timeout,
@@ -130,7 +136,6 @@ void DataCache::run_share(const Work& work, Partition share) {
   std::vector<size_t> items;
   int64_t total = 0;
   for (size_t i = share.index; i < work.sizes.size(); i += share.count) {
-    if (work.is_done(i)) continue;
     items.push_back(i);
     total += work.sizes[i];
   }
@@ -140,7 +145,13 @@ void DataCache::run_share(const Work& work, Partition share) {
   while (workers.size() < std::min<size_t>(work.threads, items.size())) {
     workers.push_back(std::async(std::launch::async, [&] {
       try {
-        for (size_t i = next++; i < items.size(); i = next++) work.run(items[i], done);
+        for (size_t i = next++; i < items.size(); i = next++) {
+          if (work.is_done(items[i])) {  // This may read a whole file.
+            done += work.sizes[items[i]];
+          } else {
+            work.run(items[i], done);
+          }
+        }
       } catch (...) {
         next = items.size();
         throw;

@@ -153,7 +153,10 @@ Json write_rope_scaling(const RotarySpec& rotary) {
 double latent_query_factor(const Json& settings, const std::string& origin) {
   const JsonObject rope(settings, origin);
   const double factor = rope.get("factor", 1.0);
-  if (type_of(rope) == "default" || factor <= 1) return 1;
+  if (type_of(rope) == "default") return 1;
+  if (!rope.has("factor") && rope.get("mscale_all_dim", 0.0) != 0)
+    refuse("{} has an mscale_all_dim, and no \"factor\" for it to follow; add that", origin);
+  if (factor <= 1) return 1;
   return std::pow(1 + 0.1 * rope.get("mscale_all_dim", 0.0) * std::log(factor), 2);
 }
 

@@ -10,9 +10,9 @@ DotProductAttention::DotProductAttention(const LayerContext& context, int64_t la
       layer_{int(layer), int(context.model.layers())},
       dropout_site_(dropout_site),
       heads_(heads_on_one_rank(spec_.heads, context.tensor_ranks())),
-      sections_{{{heads_.query_width()},
-                 {heads_.kv_width(), heads_.kv},
-                 {heads_.kv_width(), heads_.kv}}} {
+      sections_{
+          {{heads_.query_width()}, {heads_.kv_width(), heads_.kv}, {heads_.kv_width(), heads_.kv}}},
+      dmc_(heads_, layer, dropout_site) {
   if (!spec_.has_sinks) return;
   sinks_ = context.table.add({.name = context.prefix + "attention.sinks",
                               .shape = spec_.heads.query,
@@ -26,14 +26,18 @@ DotProductAttention::Saved DotProductAttention::reserve(const Pass& pass) const 
   const Tensor qkv = pass.slot.take(pass.type, {tokens, own.qkv_width()});
   const Tensor out = pass.slot.take(pass.type, {tokens, own.query_width()});
   const Tensor log_sums = pass.slot.take(DType::kF32, {tokens / length * own.query, length});
+  if (const DmcMerge::Saved dmc = dmc_.reserve(pass); dmc.merged)
+    return {qkv, out, dmc.merged, out, log_sums, dmc};
   if (pass.context().count == 1) return {qkv, out, qkv, out, log_sums};
   return {pass.temporary(heads_.qkv_width()), pass.keep(heads_.query_width()), qkv, out, log_sums};
 }
 
 void DotProductAttention::rotate(const Pass& pass, Tensor qkv, bool inverse) const {
-  if (spec_.rotary)
-    pass.run(op::Rotary{heads_, qkv, pass.batch.positions, pass.rotary.table, inverse,
-                        pass.rotary.query_table});
+  if (!spec_.rotary) return;
+  if (inverse) dmc_.fade(pass, qkv);
+  pass.run(op::Rotary{heads_, qkv, pass.batch.positions, pass.rotary.table, inverse,
+                      pass.rotary.query_table});
+  if (!inverse) dmc_.fade(pass, qkv);
 }
 
 op::AttentionSinks DotProductAttention::attention(const Pass& pass, const Saved& s) const {
@@ -44,9 +48,10 @@ op::AttentionSinks DotProductAttention::attention(const Pass& pass, const Saved&
   Dropout dropout = pass.dropout(batch.dropout.attention, dropout_site_);
   dropout.first_token -= context.first(pass.all_tokens());
   dropout.first_head = pass.tensor.rank() * heads_.query + context.first(heads_.query);
-  return {{heads_on_one_rank(heads_, context.count), visible, dropout, s.all_qkv, s.all_out,
-           s.log_sums, float(spec_.soft_cap), spec_.latent ? spec_.latent->head.value : 0},
-          pass.params.weight(sinks_).part(context)};
+  return {
+      {heads_on_one_rank(heads_, context.count), visible, dropout, s.all_qkv, s.all_out, s.log_sums,
+       float(spec_.soft_cap), spec_.latent ? spec_.latent->head.value : 0, s.dmc.key_bias},
+      pass.params.weight(sinks_).part(context)};
 }
 
 void DotProductAttention::attend_to_cache(const Pass& pass, const Saved& s) const {
@@ -66,7 +71,8 @@ void DotProductAttention::attend_to_cache(const Pass& pass, const Saved& s) cons
 void DotProductAttention::forward(const Pass& pass, const Saved& s) const {
   if (pass.batch.cache) return attend_to_cache(pass, s);
   const bool exchanges = pass.context().count > 1;
-  rotate(pass, s.qkv, /*inverse=*/false);
+  if (s.dmc.merged) dmc_.forward(pass, s.qkv, s.dmc);
+  rotate(pass, exchanges ? s.qkv : s.all_qkv, /*inverse=*/false);
   if (exchanges) exchange_to_heads(pass, sections_, s.qkv, s.all_qkv);
   const op::AttentionSinks with_sinks = attention(pass, s);
   pass.run(with_sinks.attention);
@@ -75,9 +81,9 @@ void DotProductAttention::forward(const Pass& pass, const Saved& s) const {
 }
 
 void DotProductAttention::attend_backward(const Pass& pass, const Saved& s, ConstTensor d_out,
-                                          Tensor d_qkv) const {
+                                          Tensor d_qkv, Tensor d_key_bias) const {
   const op::AttentionSinks with_sinks = attention(pass, s);
-  pass.run(op::AttentionBackward{with_sinks.attention, d_out, d_qkv});
+  pass.run(op::AttentionBackward{with_sinks.attention, d_out, d_qkv, d_key_bias});
   const Tensor gradient = pass.params.gradient(sinks_).part(pass.context());
   if (!gradient) return;
   const Tensor terms = pass.scratch.take(DType::kF32, {d_out.rows(), gradient.size()});
@@ -88,6 +94,13 @@ void DotProductAttention::attend_backward(const Pass& pass, const Saved& s, Cons
 void DotProductAttention::backward(const Pass& pass, const Saved& s, ConstTensor d_out,
                                    Tensor d_qkv) const {
   const Arena::Scope scope(pass.scratch);
+  if (s.dmc.merged) {
+    const Tensor d_merged = pass.scratch.take_like(d_qkv),
+                 d_key_bias = pass.scratch.take_like(s.dmc.key_bias);
+    attend_backward(pass, s, d_out, d_merged, d_key_bias);
+    rotate(pass, d_merged, /*inverse=*/true);
+    return dmc_.backward(pass, s.qkv, s.dmc, d_merged, d_key_bias, d_qkv);
+  }
   if (pass.context().count == 1) {
     attend_backward(pass, s, d_out, d_qkv);
   } else {

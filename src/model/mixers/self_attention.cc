@@ -98,6 +98,8 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Arena::Scope scope(pass.scratch);
   const Saved s = reserve(pass);
   qkv_.forward(pass, x, s.qkv_linear, s.projected);
+  // It comes before any norm, since the stage ends by clearing those rows of the projection.
+  if (pass.batch.dmc.fade) dot_product_.dmc().fade(pass, s.projected);
   make_qkv(pass, s);
   dot_product_.forward(pass, s);
   out_.forward(pass, gated(pass, s), s.out_linear, y);
@@ -115,6 +117,7 @@ void SelfAttention::backward(const Pass& pass, ConstTensor x, ConstTensor dy, Te
   }
   dot_product_.backward(pass, s, d_mixed, d_qkv);
   make_qkv_backward(pass, s, d_qkv, d_projected);
+  if (pass.batch.dmc.fade) dot_product_.dmc().fade(pass, d_projected);
   qkv_.backward(pass, x, s.qkv_linear, d_projected, dx);
 }
 

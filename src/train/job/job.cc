@@ -3,12 +3,12 @@
 #include "base/log.h"
 #include "base/os/machine.h"
 #include "base/strings.h"
-#include "checkpoint/dmc.h"
 #include "checkpoint/peft/adapter.h"
 #include "checkpoint/peft/adapter_base.h"
 #include "data/data_kind.h"
 #include "io/whole_file.h"
 #include "train/job/disk_forecast.h"
+#include "train/job/dmc_setup.h"
 #include "train/job/fingerprint.h"
 #include "train/job/tuning.h"
 #include "train/objective/dpo.h"
@@ -99,6 +99,7 @@ void Job::prepare() {
   list_unused_flags(given.stated(), config, source.has_value());
   if (resumes() && opens_data()) require_stored_data(*this);
 
+  set_up_dmc(*this);
   TuningSetup tuning(*this, config.lora.rank || (source && source->config().spec.lora));
   choose_precision();
   open_model_config();
@@ -205,7 +206,7 @@ MemoryPlanInput Job::plan_input() const {
 
 std::optional<RunState> Job::earlier_state() const {
   if (resumes()) return source->manifest()->state;
-  if (!source || takes_only_weights_ || !source->foreign_state()) return std::nullopt;
+  if (!takes_over_a_run()) return std::nullopt;
   return state_to_continue(*source, recipe);
 }
 
@@ -248,7 +249,7 @@ void Job::open_source() {
         "--objective sft",
         source->folder().string(), spelt("--objective", earlier.at("--objective")));
   }
-  takes_only_weights_ |= source && objective && differs;
+  takes_only_weights_ |= (source && objective && differs) || starts_a_dmc_stage(*this);
   if (config.lora.rank && !source && opens_data())
     refuse("--lora-rank adapts a trained model; add --load MODEL");
   if (!source) return;
@@ -258,14 +259,6 @@ void Job::open_source() {
         "--load-in-4bit would change the base of a run that goes on; leave it out, or add "
         "--finetune");
   }
-  if (!takes_only_weights_ && source->foreign_state() && opens_data() &&
-      was_trained_for_dmc(*source)) {
-    refuse(
-        "{} was trained for Dynamic Memory Compression, and would go on without it; add "
-        "--finetune to train its weights as a plain model",
-        source->folder().string());
-  }
-  warn_of_dmc(*source, "and training treats it as a plain model");
 }
 
 void Job::open_its_tokenizer(bool needs_none) {

@@ -30,6 +30,10 @@ struct Job {
   explicit Job(const Settings& typed) : Job(typed, alone()) {}
 
   bool resumes() const { return source && source->manifest() && !takes_only_weights_; }
+  // Whether it continues another trainer's run.
+  bool takes_over_a_run() const {
+    return source && source->foreign_state() && !takes_only_weights_;
+  }
   // The state of the run that this one continues, which may have been another trainer's.
   std::optional<RunState> earlier_state() const;
 

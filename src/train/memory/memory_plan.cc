@@ -21,6 +21,7 @@ StepShape MemoryPlanInput::step_shape() const {
   shape.packed = packed;
   shape.z_loss = recipe.z_loss;
   shape.router_losses = recipe.router_losses;
+  shape.dmc = recipe.dmc;
   shape.dpo_beta = recipe.dpo_beta;
   if (recipe.rollouts) shape.temperature = float(recipe.rollouts->sampling.temperature);
   for (int64_t size = batch.start; batch.increment > 0 && size < batch.full;
@@ -56,6 +57,10 @@ RankPlan dry_run(const MemoryPlanInput& plan_input, int rank, Workspace& dry) {
     runner.queue_update({.adam = recipe.adam});
   }
   runner.queue_loss();
+  if (recipe.dmc && recipe.dmc->fade_end > 0) {  // The runner starts in the second stage.
+    runner.set_dmc_step(recipe.dmc->at(0));
+    runner.queue_gradients({.dropout = recipe.dropout});
+  }
   if (recipe.rollouts) {
     const Arena::Scope scope(dry.activations), host_scope(dry.host);
     Decoder(model, plan_input.cache_options()).dry_run();

@@ -1,5 +1,6 @@
 #include "train/objective/objective.h"
 
+#include "train/objective/dmc_retrofit.h"
 #include "train/objective/dpo.h"
 #include "train/objective/grpo.h"
 
@@ -17,6 +18,7 @@ std::optional<Evaluation> Objective::evaluate(Split split, int64_t first, int64_
 std::unique_ptr<Objective> make_objective(const Job& job, const Model& model, StepRunner& runner) {
   if (job.recipe.dpo_beta) return make_dpo(job, model, runner);
   if (job.recipe.rollouts) return make_grpo(job, model, runner);
+  if (job.recipe.dmc) return make_dmc_retrofit(job, model, runner);
   return std::make_unique<Objective>(job, runner);
 }
 

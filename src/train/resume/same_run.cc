@@ -175,16 +175,25 @@ void require_same_recipe(const Job& job) {
       {"lr", recipe.lr.peak},
       {"min_lr", recipe.lr.min_lr},
       {"moe_aux_loss_coeff", router.balance, {"--moe-router-load-balancing-type"}},
-      {"moe_z_loss_coeff", router.z}};
+      {"moe_z_loss_coeff", router.z},
+      {"moe_router_bias_update_rate", router.bias_rate}};
   const auto& stored = job.source->arguments();
   const auto is_given = [&](const std::string& flag) { return job.given.settings.contains(flag); };
   const bool goes_on = job.opens_data() && job.earlier_state()->iteration > 0;
+  const auto text_of = [&](const char* argument) {
+    return stored.contains(argument) ? stored.at(argument) : "";
+  };
+  const std::string balancing = text_of("moe_router_load_balancing_type");
+  const bool moved_bias = text_of("moe_router_enable_expert_bias") == "True";
   Values changes, missing;
   for (const auto& [argument, ours, other_flags] : settings) {
     const auto theirs = stored.contains(argument) ? parse_real(stored.at(argument)) : std::nullopt;
     if (!theirs || *theirs == ours) continue;
     // The router's weights are floats.
     if (argument.starts_with("moe_") && (!recipe.router_losses || float(*theirs) == ours)) continue;
+    if (argument == "moe_aux_loss_coeff" && balancing == "none" && ours == 0) continue;
+    if (argument == "moe_router_bias_update_rate" && !(moved_bias && job.config.router.moves_bias))
+      continue;
     std::string flag = "--" + argument;
     std::ranges::replace(flag, '_', '-');
     if (is_given(flag) || std::ranges::any_of(other_flags, is_given) || !goes_on) {
@@ -193,9 +202,13 @@ void require_same_recipe(const Job& job) {
       missing.push_back(fmt::format("{} {}", flag, *theirs));
     }
   }
-  const auto bias = stored.find("moe_router_enable_expert_bias");
-  if (goes_on && bias != stored.end() && bias->second == "True" && !job.config.router.moves_bias)
+  if (goes_on && moved_bias && !job.config.router.moves_bias)
     missing.emplace_back("--moe-router-enable-expert-bias");
+  // At a micro-batch of 1, aux_loss is our default.
+  const bool is_usual = balancing.empty() || balancing == "seq_aux_loss" ||
+                        (balancing == "aux_loss" && recipe.micro_batch == 1);
+  if (goes_on && router.balance > 0 && !is_usual && job.config.router.balancing.empty())
+    missing.push_back("--moe-router-load-balancing-type " + balancing);
   if (!missing.empty()) {
     refuse(
         "{} would go on under our defaults, where its run had {}; give that run's flags again, or "

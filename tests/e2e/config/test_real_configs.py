@@ -170,13 +170,14 @@ def test_megatrons_mixtral_job(megalith, text, real_data):
     ("model", "length", "gpus", "axis"),
     [
         ("Qwen3-30B-A3B", 4096, 8, "expert"),
-        ("DeepSeek-V3", 4096, 256, "pipeline"),
+        ("DeepSeek-V3", 4096, 256, "expert"),
         ("Meta-Llama-3.1-8B", 131072, 8, "context"),
     ],
 )
 def test_plan_finds_a_layout_that_fits(megalith, real_data, model, length, gpus, axis):
     words = ["--model-config", real_data / f"models/{model}.json", "--seq-length", length, "--bf16"]
     plan = megalith.json("plan", *words, "--world-size", gpus, "--gpu", "H100")
+    assert max(rank["device_bytes"] for rank in plan["ranks"]) + plan["reserve_bytes"] < 80 << 30
     assert plan["fits"] and plan[f"{axis}_parallel"] > 1
 
 

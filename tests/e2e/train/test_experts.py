@@ -251,3 +251,42 @@ def test_a_loaded_mixture_refuses_what_it_cannot_do(megalith):
     )
     plan = megalith.json("plan", "--load", "run")
     assert plan["parameters"] - plan["active_parameters"] == 2 * 2 * 3 * 16 * 12
+
+
+def test_deepseeks_flags_make_its_model_and_agree_with_it(megalith):
+    flags = f"""{EXPERTS} {BIAS} --num-layers 3 --moe-layer-freq [0]+[1]*2 --norm-epsilon 1e-6
+        --moe-shared-expert-intermediate-size 12 --multi-latent-attention --qk-layernorm
+        --kv-channels 6 --q-lora-rank 10 --kv-lora-rank 8 --qk-head-dim 6 --qk-pos-emb-head-dim 4
+        --v-head-dim 6 --rope-type yarn --rotary-scaling-factor 40 --mscale 1 --mscale-all-dim 1"""
+    megalith(*tiny(save="run", exit_interval=2), *flags.split())
+    config = json.loads((latest(megalith.folder / "run") / "config.json").read_text())
+    expected = {"model_type": "deepseek_v3", "q_lora_rank": 10, "kv_lora_rank": 8, "v_head_dim": 6}
+    expected |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "first_k_dense_replace": 1}
+    assert config.items() >= expected.items()
+    assert (
+        config["rope_scaling"].items() >= {"factor": 40, "mscale": 1, "mscale_all_dim": 1}.items()
+    )
+    megalith(*resume(), *flags.split())
+    for flag in ("--q-lora-rank", "--qk-pos-emb-head-dim", "--rotary-scaling-factor", "--mscale"):
+        assert "contradicts" in megalith.error(*resume(), flag, 2)
+    assert "only in models like" in megalith.error(*tiny(), *flags.split(), "--moe-layer-freq", 2)
+    assert "(without latent attention)" in megalith(*tiny(kv_lora_rank=8)).stderr
+
+    log = megalith(
+        *tiny(load="run", num_layers=3, lora_rank=2, data_kind="documents", save="tuned")
+    ).stderr
+    targets = json.loads((latest(megalith.folder / "tuned") / "adapter_config.json").read_text())[
+        "target_modules"
+    ]
+    assert {"model.layers.0.mlp.up_proj", "model.layers.1.mlp.shared_experts.up_proj"} < set(
+        targets
+    )
+    assert "only with --lora-target-parameters" in log
+
+
+def test_plans_command_replaces_the_flags_for_expert_ranks(megalith):
+    layout = f"{TENSOR} {SPREAD} --expert-tensor-parallel-size 1 --world-size 4 --gpu H100"
+    plan = megalith.json("plan", *tiny()[1:], *f"{EXPERTS} {layout}".split())
+    for each in plan["layouts"]:
+        again = megalith.json("plan", *tiny()[1:], *f"{EXPERTS} {layout} {each['flags']}".split())
+        assert again["expert_parallel"] == each["expert_parallel"]

@@ -149,10 +149,16 @@ class BlockScores {
     by.multiply(keys.plain(first), queries.transposed.at(0, tile.first_query),
                 scores.at(0, tile.first_query), {tile.count, tile.queries(), width}, false);
     if (op.soft_cap > 0) cap_scores(tile, op.soft_cap / scale, scores);
+    if (op.key_bias) add_key_bias(tile);
     if (first >= block.first || first < std::ranges::max(starts_of(0, tile.end_query)))
       mask(tile, first_keys_, last_keys_, scores);
     if (op.dropout) draw_dropout(tile);
     return true;
+  }
+
+  // x for those of the block's queries from `i` on that come after a key, and 0 for the rest.
+  Vec after(int64_t key, int64_t i, Vec x) const {
+    return hn::IfThenElseZero(load(last_keys_ + i) > splat(float(key)), x);
   }
 
   const op::Attention& op;
@@ -172,6 +178,15 @@ class BlockScores {
     const int64_t key_at = op.heads.query_width() + next.head / op.heads.group() * size;
     keys.read({sequence, key_at, size});
     values.read({sequence, key_at + op.heads.kv_width(), size});
+  }
+
+  void add_key_bias(const KeyTile& tile) const {
+    const float* all = op.key_bias.data<float>() + block.head / op.heads.group();
+    for (int64_t j = 0; j < std::min(tile.count, length - tile.first); ++j) {
+      const Vec bias = splat(all[(block.sequence * length + tile.first + j) * op.heads.kv] / scale);
+      for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes)
+        store(load(scores[j] + i) + after(tile.first + j, i, bias), scores[j] + i);
+    }
   }
 
   // 0 or 1. The results take dropout's scale at the end, so that bf16 does not round it.

@@ -17,6 +17,7 @@ namespace {
 
 struct GroupSums {
   Dense d_keys, d_values;  // [length, width], still to be scaled
+  Dense d_key_bias;        // [1, length], likewise
 };
 
 class Backward {
@@ -41,6 +42,7 @@ class Backward {
       if (i == start || i % per_group == 0) {
         clear(sums.d_keys, padded_length());
         clear(sums.d_values, padded_length());
+        clear(sums.d_key_bias, 1);
       }
       run_block(s_.plan.block(i), sums);
       if (began_here && (i + 1) % per_group == 0) write_group(i / per_group);
@@ -51,6 +53,7 @@ class Backward {
     for (int64_t t = 0; t < s_.length; ++t) {
       add_row(Row(later.joined_.d_keys[t]), s_.size, Row(begun_.d_keys[t]));
       add_row(Row(later.joined_.d_values[t]), s_.size, Row(begun_.d_values[t]));
+      begun_.d_key_bias[0][t] += later.joined_.d_key_bias[0][t];
     }
   }
 
@@ -63,13 +66,18 @@ class Backward {
         key.set(p, Row(begun_.d_keys[t])[p] * splat(s_.scale * kept_scale_));
         (key + heads.kv_width()).set(p, Row(begun_.d_values[t])[p] * splat(kept_scale_));
       }
+      if (!op_.d_key_bias) continue;
+      op_.d_key_bias
+          .data<float>()[(group / heads.kv * s_.length + t) * heads.kv + group % heads.kv] =
+          begun_.d_key_bias[0][t] * kept_scale_;
     }
   }
 
  private:
   int64_t padded_length() const { return round_up(s_.length, s_.by.multiple()); }
   GroupSums take_sums(ScratchMatrixAllocator& memory) const {
-    return {memory.take(padded_length(), s_.width), memory.take(padded_length(), s_.width)};
+    return {memory.take(padded_length(), s_.width), memory.take(padded_length(), s_.width),
+            memory.take(1, padded_length())};
   }
 
   void run_block(const QueryBlock& block, const GroupSums& sums) {
@@ -94,6 +102,7 @@ class Backward {
       by.multiply(s_.values.plain(tile.first), d_out_.transposed.at(0, q), d_scores,
                   {keys, queries, width}, false);
       softmax_backward(tile);
+      if (op_.d_key_bias) add_column_sums(tile, sums.d_key_bias[0]);
       by.multiply(by.left(scores, keys, queries, scores).plain(), d_out_.plain.at(by.words(q), 0),
                   sums.d_values.at(tile.first, 0), {keys, width, queries}, true);
       // The probabilities are no longer needed, so their buffer is reused.
@@ -124,6 +133,16 @@ class Backward {
         const Vec d_score = p * hn::MulSub(load(d_scores[j] + i), factor, mean);
         store(cap > 0 ? d_score * soft_cap_slope(score, cap) : d_score, d_scores[j] + i);
       }
+    }
+  }
+
+  // Of dS, without its diagonal.
+  void add_column_sums(const KeyTile& tile, float* sums) const {
+    for (int64_t j = 0; j < tile.count; ++j) {
+      Vec sum = splat(0);
+      for (int64_t i = tile.first_query; i < tile.end_query; i += kLanes)
+        sum = sum + s_.after(tile.first + j, i, load(d_scores_[j] + i));
+      sums[tile.first + j] += sum_of(sum);
     }
   }
 

@@ -10,6 +10,8 @@ namespace {
 using enum SdpaForm;
 using enum SdpaPass;
 
+constexpr const char* kHasKeyBias = "it would hold all the scores to train DMC's mask";
+
 // A forward pass that must know its backward pass's route has no gradients yet. Only shapes count.
 op::AttentionBackward backward_of(const op::Attention& op) {
   return {op, op.out, {0, op.qkv.type(), op.qkv.shape(), Memory::kDevice}};
@@ -96,6 +98,7 @@ std::vector<Route> AttentionRouter::backward_routes(const op::Attention& op) con
 Route AttentionRouter::route(const op::AttentionBackward& op) {
   const op::Attention& forward = op.forward;
   const int64_t tile_bytes = TileBuffers::bytes(forward, /*backward=*/true);
+  if (forward.key_bias) return fall_back(kHasKeyBias, tile_bytes);
   if (const Route* job = job_route(forward); job && !job->form) return {.bytes = tile_bytes};
   if (const auto reason = obstacle(forward.qkv.type(), forward.heads, forward.soft_cap))
     return fall_back(*reason, tile_bytes);
@@ -129,6 +132,7 @@ Route AttentionRouter::route(const op::AttentionBackward& op) {
 
 Route AttentionRouter::route(const op::Attention& op) {
   const int64_t tile_bytes = TileBuffers::bytes(op, /*backward=*/false);
+  if (op.key_bias) return fall_back(kHasKeyBias, tile_bytes);
   if (const auto reason = obstacle(op.qkv.type(), op.heads, op.soft_cap))
     return fall_back(*reason, tile_bytes);
 

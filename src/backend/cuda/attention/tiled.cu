@@ -88,10 +88,12 @@ class ScoreRow {
     const Vec8 products = products_[p];
     return eight([&](int i) {
       return p.at + i >= first_seen_ && p.at + i <= last_seen_
-                 ? soft_capped(products[i] * scale(), op_.soft_cap)
+                 ? soft_capped(products[i] * scale(), op_.soft_cap) + bias(p.at + i)
                  : -INFINITY;
     });
   }
+
+  __device__ bool is_after(int64_t key) const { return key < last_seen_; }  // A key of the tile.
 
   __device__ Vec8 kept(Part p) const {
     if (!op_.dropout) return eight([](int) { return 1.0F; });
@@ -102,6 +104,12 @@ class ScoreRow {
   const int64_t query;  // Its row of the tiled queries.
 
  private:
+  __device__ float bias(int64_t key) const {
+    if (!op_.key_bias || !is_after(key)) return 0;
+    const int64_t token = owner_.token - (last_seen_ - key);
+    return float_at(op_.key_bias, token * op_.heads.kv + owner_.head / op_.heads.group());
+  }
+
   __device__ static int64_t row_of_query(const Tiling& tiling, TilePair pair, int64_t row) {
     const int64_t rows = tiling.tile * tiling.group;
     return (row / rows * tiling.length + pair.first_query) * tiling.group + row % rows;
@@ -176,10 +184,29 @@ __global__ void differentiate_tile(const op::Attention op, const TileBuffers b, 
   const Vec8 d_softmax = RowOf<float, true>(b.d_weights, p.row)[p.part] * kept;
   const float mean = float_at(b.stats, 2 * row.query + 1);
   Row(b.weights, p.row).set(p.part, softmax * kept);
-  Row(b.d_scores, p.row).set(p.part, softmax * eight([&](int i) {
-                                       return (d_softmax[i] - mean) *
-                                              soft_cap_slope(scores[i], op.soft_cap);
-                                     }) * row.scale());
+  const Vec8 d_scores = softmax * eight([&](int i) {
+                          return (d_softmax[i] - mean) * soft_cap_slope(scores[i], op.soft_cap);
+                        });
+  Row(b.d_scores, p.row).set(p.part, d_scores * row.scale());
+  if (!op.key_bias) return;
+  RowOf<float, true>(b.d_weights, p.row).set(p.part, eight([&](int i) {
+                                               return row.is_after(p.part.at + i) ? d_scores[i]
+                                                                                  : 0.0F;
+                                             }));
+}
+
+// Sums the columns that differentiate_tile left in d_weights, with a thread for each.
+__global__ void add_bias_gradient(const op::AttentionBackward back, const TileBuffers b,
+                                  int64_t first_key) {
+  const int64_t tile = b.tiling.tile, rows = tile * b.tiling.group, heads = back.forward.heads.kv;
+  const int64_t matrix = global_thread() / tile, column = global_thread() % tile;
+  const int64_t length = back.forward.attention_mask.sequence_length;
+  if (matrix >= b.tiling.batch || first_key + column >= length) return;
+  float sum = 0;
+  for (int64_t row = matrix * rows; row < (matrix + 1) * rows; ++row)
+    sum += float_at(b.d_weights, row * tile + column);
+  float_at(back.d_key_bias,
+           (matrix / heads * length + first_key + column) * heads + matrix % heads) += sum;
 }
 
 // A tile of each matrix of a buffer's batch.
@@ -224,6 +251,7 @@ class TiledAttention {
     split({back.d_out, 0, b_.d_out});
     execute(op::Fill{b_.d_keys}, stream_);
     execute(op::Fill{b_.d_values}, stream_);
+    if (back.d_key_bias) execute(op::Fill{back.d_key_bias}, stream_);
     with_head_rows({op_.out, back.d_out}, [&]<typename Row>() {
       launch(stream_, prepare_stats<Row>, grid_for_warps(b_.stats.rows()), back, b_);
     });
@@ -235,6 +263,9 @@ class TiledAttention {
         launch(stream_, differentiate_tile<Row>, grid_for_parts(b_.scores.rows(), b_.tiling.tile),
                op_, b_, pair);
       });
+      if (back.d_key_bias)
+        launch(stream_, add_bias_gradient, {ceil_div(b_.tiling.batch * b_.tiling.tile, kBlock)},
+               back, b_, k);
       add_product(whole(b_.d_scores), tile(b_.keys, k), tile(b_.query_sums, q));
       add_product(whole(b_.d_scores).t(), tile(b_.queries, q), tile(b_.d_keys, k));
       add_product(whole(b_.weights).t(), tile(b_.d_out, q), tile(b_.d_values, k));

@@ -1,0 +1,96 @@
+#include "train/objective/dmc_retrofit.h"
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "checkpoint/dmc.h"
+#include "params/initializer.h"
+
+namespace megalith {
+namespace {
+
+// Clears the rows that make the last channel of each query and key head. Every token then appends.
+void clear_logit_rows(const Model& model) {
+  const ParamTable& table = model.params().table();
+  const Heads heads = model.spec().heads();
+  const std::vector<float> zeros(model.spec().hidden_size);
+  const auto row_of_zeros = [&](Span, Span columns) {
+    return ConstTensor::on_host(zeros.data(), DType::kF32, {1, columns.size()});
+  };
+  const ParamInitializer writer(model.params());
+  for (int64_t layer = 0; layer < model.spec().layers(); ++layer) {
+    for (const char* name : {"attention.qkv.weight", "attention.qkv.bias"}) {
+      const Param param = table.find(block_prefix(layer) + name);
+      for (int64_t head = 1; param && head <= heads.query + heads.kv; ++head)
+        writer.fill(param, Role::kMaster, {head * heads.size - 1, head * heads.size}, row_of_zeros);
+    }
+  }
+}
+
+class DmcRetrofit final : public Objective {
+ public:
+  DmcRetrofit(const Job& job, const Model& model, StepRunner& runner)
+      : Objective(job, runner),
+        model_(model),
+        recipe_(job.recipe.dmc.value()),
+        done_(job.earlier_state().value_or(RunState()).iteration) {
+    runner.set_dmc_step(recipe_.at(done_));
+  }
+
+  bool load_step(const RunState& state, int64_t samples) override {
+    const int stage = recipe_.at(done_).stage;
+    if (std::exchange(announced_, stage) != stage) announce(stage);
+    return Objective::load_step(state, samples);
+  }
+
+  void finish_step(StepRecord& record) override {
+    runner_.set_dmc_step(recipe_.at(++done_));
+    if (done_ == recipe_.fade_end) {
+      runner_.wait_for_transfers();
+      clear_logit_rows(model_);
+      runner_.queue_first_weights();
+    }
+    constexpr double kNewest = 0.2, kNear = 0.9;  // A small batch's compression varies.
+    const double ratio =
+        std::ranges::find(record.result.metrics, kCacheCompression, &Metric::name)->value;
+    recent_ = std::lerp(recent_.value_or(ratio), ratio, kNewest);
+    if (done_ < job_.recipe.iterations || is_only_faded() || *recent_ >= kNear * recipe_.ratio)
+      return;
+    warn_of("doubtful-setting",
+            "the cache is compressed {:.2f} times, short of the target of {}; resume with a higher "
+            "--train-iters, or start again with a higher --dmc-lr-multiplier",
+            *recent_, recipe_.ratio);
+  }
+
+  std::map<std::string, std::string> files() const override {
+    return {dmc_file(recipe_, is_only_faded())};
+  }
+
+ private:
+  bool is_only_faded() const { return done_ < recipe_.fade_end || job_.config.dmc.is_stage_one; }
+
+  void announce(int stage) const {
+    const int64_t ends[] = {recipe_.fade_end, recipe_.ramp_end, job_.recipe.iterations};
+    info("DMC's stage {} of 3, until step {}: {}{}", stage, human_count(ends[stage - 1]),
+         stage == 1 ? "the last channel of each query and key head fades out"
+                    : fmt::format("the target compression {} {}",
+                                  stage == 2 ? "rises to" : "stays at", recipe_.ratio),
+         stage > 1 && recipe_.rate_multiplier != 1
+             ? fmt::format(", and the decisions learn {} times as fast", recipe_.rate_multiplier)
+             : "");
+  }
+
+  const Model& model_;
+  const DmcRecipe& recipe_;
+  int64_t done_;  // Steps.
+  int announced_ = 0;
+  std::optional<double> recent_;  // A running mean of the compression.
+};
+
+}  // namespace
+
+std::unique_ptr<Objective> make_dmc_retrofit(const Job& job, const Model& model,
+                                             StepRunner& runner) {
+  return std::make_unique<DmcRetrofit>(job, model, runner);
+}
+
+}  // namespace megalith
