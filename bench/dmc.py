@@ -72,7 +72,7 @@ def main() -> None:
         (args.folder / "train.txt").write_text(text[:-HELD_OUT])
         (args.folder / "held.txt").write_text(text[-HELD_OUT:])
 
-    curve = folder.train("dmc", f"--dmc-retrofit {RATIO}")
+    curve = folder.train("dmc", f"--dmc-retrofit {RATIO} --lr-warmup-iters 0")
     rate, last = curve[0]["learning_rate"], sum(row["dmc_stage"] == 3 for row in curve)
     schedule = f"--lr-decay-style WSD --lr-wsd-decay-style cosine --lr-wsd-decay-iters {last}"
     plain = folder.train(

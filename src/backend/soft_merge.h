@@ -88,12 +88,13 @@ struct Shares {
     float linked = 1, total = 0;  // `linked` is the product of the αs so far.
     for (int64_t age = 0; age < op.dmc.window; ++age) {
       shares[age] = 0;
-      if (linked < kNegligible) continue;
+      if (linked < kNegligible || age > token % op.sequence_length) continue;
       const float* gates = of_head(op, op.gates, token - age, head);
       total += shares[age] = linked * (sigmoid(gates[Merge::kImportance]) + Dmc::kMinWeight);
       linked *= sigmoid(gates[Merge::kDecision]);
     }
-    for (int64_t age = 0; age < op.dmc.window; ++age) shares[age] /= total;
+    // The zeros must stay even if the total is NaN, since they keep later loops within the tensors.
+    for (int64_t age = 0; age < op.dmc.window && shares[age] != 0; ++age) shares[age] /= total;
 
     const float next = token + 1 < op.qkv.rows()
                            ? of_head(op, op.gates, token + 1, head)[Merge::kDecision]

@@ -16,6 +16,9 @@ namespace {
 constexpr const char* kDmcFile = "dmc.json";
 constexpr std::array kDmcArguments{"dmc_cr", "dmc_window_size", "dmc_init_val", "dmc_temp"};
 
+// The value of dmc_is_stage_one in our own checkpoints, until that stage has cleared its rows.
+constexpr const char* kUnfinished = "Unfinished";
+
 struct Verdict {
   bool on;
   std::string why;
@@ -30,8 +33,12 @@ std::string stored(const Checkpoint& checkpoint, const std::string& name) {
   return found == checkpoint.arguments().end() || found->second == "None" ? "" : found->second;
 }
 
+bool is_from_stage_one(const Checkpoint& checkpoint) {
+  return has_had_dmc_stage_one(checkpoint) || stored(checkpoint, "dmc_is_stage_one") == kUnfinished;
+}
+
 Verdict from_arguments(const Checkpoint& checkpoint) {
-  if (has_had_dmc_stage_one(checkpoint)) {
+  if (is_from_stage_one(checkpoint)) {
     return {false, "its arguments show DMC's first stage, which learns no merging"};
   }
   for (const std::string name : kDmcArguments) {
@@ -111,7 +118,8 @@ std::map<std::string, std::string> dmc_arguments(const Checkpoint& checkpoint) {
   for (const std::string name : kDmcArguments) {
     if (const std::string value = stored(checkpoint, name); !value.empty()) arguments[name] = value;
   }
-  if (has_had_dmc_stage_one(checkpoint)) arguments["dmc_is_stage_one"] = "True";
+  if (is_from_stage_one(checkpoint))
+    arguments["dmc_is_stage_one"] = stored(checkpoint, "dmc_is_stage_one");
   return arguments;
 }
 
@@ -126,12 +134,13 @@ void add_dmc_file(const Checkpoint& checkpoint, std::map<std::string, std::strin
     files[kDmcFile] = dump_json(arguments, 2) + "\n";
 }
 
-std::pair<std::string, std::string> dmc_file(const DmcRecipe& recipe, bool is_stage_one) {
+std::pair<std::string, std::string> dmc_file(const DmcRecipe& recipe, int64_t steps_done) {
   Json json = {{"dmc_cr", fmt::to_string(recipe.ratio)},
                {"dmc_window_size", fmt::to_string(recipe.settings.window)},
                {"dmc_init_val", fmt::to_string(recipe.settings.offset)},
                {"dmc_temp", fmt::to_string(recipe.temperature)}};
-  if (is_stage_one) json["dmc_is_stage_one"] = "True";
+  if (steps_done <= recipe.fade_end && recipe.fade_end > 0)
+    json["dmc_is_stage_one"] = steps_done < recipe.fade_end ? kUnfinished : "True";
   return {kDmcFile, dump_json(json, 2) + "\n"};
 }
 

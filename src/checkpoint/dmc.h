@@ -24,7 +24,7 @@ void warn_of_dmc(const Checkpoint& checkpoint, std::string_view consequence);
 void add_dmc_file(const Checkpoint& checkpoint, std::map<std::string, std::string>& files);
 
 // That file's name and text for a run's checkpoint.
-std::pair<std::string, std::string> dmc_file(const DmcRecipe& recipe, bool is_stage_one);
+std::pair<std::string, std::string> dmc_file(const DmcRecipe& recipe, int64_t steps_done);
 
 void report(const Compression& compression);
 

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "checkpoint/dmc.h"
 #include "checkpoint/load.h"
 #include "checkpoint/survey.h"
 #include "cli/command.h"
@@ -125,7 +126,8 @@ fs::path describe_model(const fs::path& path, Json& report, std::string& damage)
       folder = checkpoint.folder();
     report.update({{"format", checkpoint.format()},
                    {"folder", checkpoint.folder()},
-                   {"architecture", describe(spec)},
+                   {"architecture",
+                    describe(spec) + (was_trained_for_dmc(checkpoint) ? "; trained for DMC" : "")},
                    {"config", parse_json(checkpoint.config().text, "config.json")},
                    {"parameters", table.count()},
                    {"arguments", checkpoint.arguments()}});

@@ -263,12 +263,26 @@ void check_dmc(const RunConfig& c, const ModelSpec& spec, const Recipe& recipe) 
   if (const std::string flag = why_not_dmc(spec, recipe.layout); !flag.empty())
     refuse_layout(
         fmt::format("DMC cannot be trained with {}; use data ranks and --zero-stage", flag));
-  if (spec.lora)
+  if (spec.lora && recipe.dmc.value().ramp_end > 0)
     refuse(
-        "DMC retrains rows of the model's own weights; leave --lora-rank out, or merge the adapter "
-        "first");
+        "DMC's first two stages retrain the model's own weights; leave --lora-rank out, or merge "
+        "the adapter first");
+  if (recipe.dmc.value().ratio > double(recipe.sequence_length))
+    refuse("rows of {} tokens cannot be compressed {} times; raise --seq-length",
+           recipe.sequence_length, recipe.dmc.value().ratio);
   if (recipe.dpo_beta || recipe.rollouts)
     refuse("DMC goes only with next-token prediction; leave --objective out");
+  const Duration& decay = c.decay_length;
+  for (const auto& [flag, is_given] :
+       {std::pair("--rampup-batch-size", !c.batch_ramp.empty()),
+        {"--lr-formula", c.lr_formula != LrFormula::kMegatron},
+        {"--lr-decay-iters (or -samples)", decay.iterations || decay.samples || decay.tokens}}) {
+    if (is_given && c.dmc.retrofit)
+      refuse(
+          "--dmc-retrofit lowers the learning rate in its third stage, which {} would upset; leave "
+          "that out, or run the stages one by one",
+          flag);
+  }
   if (recipe.dmc.value().ramp_end > 0 && (c.keep_best || c.target_loss))
     refuse("{} would prefer a model that does not compress yet; leave it out",
            c.keep_best ? "--keep-best" : "--target-validation-loss");
@@ -282,13 +296,20 @@ void choose_dmc_rates(RunConfig& c, const ModelSpec& spec, Recipe& recipe) {
                    kAmpleTokens = 0x1p22;
   DmcRecipe& dmc = recipe.dmc.value();
   const auto width = double(spec.hidden_size), ramp = double(dmc.ramp_end - dmc.fade_end);
-  c.lr = c.lr.value_or(kUsualRate / width);
+  // A fresh Adam's first steps at the default rate can ruin a small model.
+  Duration& warmup = c.warmup;
+  if (!c.lr && !spec.lora && !warmup.iterations && !warmup.samples && !warmup.tokens &&
+      !c.warmup_fraction)
+    warmup.iterations = std::min<int64_t>(100, recipe.iterations / 10);
+  if (!spec.lora) c.lr = c.lr.value_or(kUsualRate / width);
+  if (spec.lora && c.dmc.rate_multiplier)
+    c.without_effect.emplace_back("--dmc-lr-multiplier (with LoRA)");
   if (c.dmc.retrofit && !c.dmc.rate_multiplier) {
     const double rate = std::min(kLargestRate, kGrowth / width / std::max(ramp, 1.0));
     const bool is_ample =
         ramp >= 6000 && double(recipe.batch.full * recipe.sequence_length) >= kAmpleTokens;
     c.dmc.rate_multiplier =
-        is_ample || c.lr == 0 ? 1 : std::clamp(std::round(rate / *c.lr), 1.0, 1e6);
+        is_ample || c.lr == 0 ? 1 : std::clamp(std::round(rate / c.lr.value()), 1.0, 1e6);
   }
   dmc.rate_multiplier = c.dmc.rate_multiplier.value_or(1);
   if (c.decoupled_lr)
@@ -352,7 +373,9 @@ Recipe make_recipe(RunConfig& c, const ModelSpec& spec, const DropoutProbabiliti
 
   if (c.data.examples.has_preferences()) recipe.dpo_beta = float(c.dpo_beta.value_or(0.1));
   if (c.data.examples.has_prompts()) recipe.rollouts = rollout_recipe(c, recipe);
-  recipe.dmc = choose_dmc_recipe(c.dmc, recipe.iterations);
+  const bool has_length = !c.epochs || c.epoch.samples > 0;  // A plan may lack the data.
+  recipe.dmc = choose_dmc_recipe(
+      c.dmc, has_length || c.dmc.stage_steps.empty() ? recipe.iterations : INT64_MAX);
   if (recipe.dmc) check_dmc(c, spec, recipe);
   // Dropout's noise would drown the small differences that DPO learns from. DMC has noise of its
   // own.

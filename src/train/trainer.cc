@@ -71,8 +71,8 @@ class Trainer {
       }
       // The starting weights' loss is only for comparison: it is never the best, and meets no
       // target.
-      if (is_ready && state_.iteration == 0 && job_.is_fine_tuning() && validation_is_due() &&
-          config_.mlperf_log.empty())
+      if (is_ready && state_.iteration == 0 && (job_.is_fine_tuning() || recipe_.dmc) &&
+          validation_is_due() && config_.mlperf_log.empty())
         evaluate_on(Split::kValid, 0, job_.validation_samples);
       while (!finished() && !consensus_.signal() && step()) {
         profiler_.after_step(state_.iteration);

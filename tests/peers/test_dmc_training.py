@@ -164,9 +164,8 @@ def test_the_first_stage_fades_and_then_clears_the_rows(megalith, family):
     assert_same_gradients(megalith, model)
 
     megalith("train", "--load", "out", "--save", "out")
-    assert json.loads((latest(megalith.folder / "out") / "dmc.json").read_text())[
-        "dmc_is_stage_one"
-    ]
+    stored = json.loads((latest(megalith.folder / "out") / "dmc.json").read_text())
+    assert stored["dmc_is_stage_one"] == "True"
     for name, value in open_model(latest(megalith.folder / "out")).state_dict().items():
         if "q_proj" in name or "k_proj" in name:
             before[name][HEAD - 1 :: HEAD] = 0

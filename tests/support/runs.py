@@ -113,6 +113,19 @@ def running(megalith, *words):
             process.kill()
 
 
+def kill_at_step(megalith, words, step):
+    """Kills a job and all its ranks when it has logged that step."""
+    with subprocess.Popen(
+        megalith.command(*words),
+        cwd=megalith.folder,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as run:
+        next(line for line in run.stderr if f" {step}/" in line and "lm loss" in line)
+        os.killpg(run.pid, 9)
+
+
 def on_a_terminal(megalith, *words):
     ours, theirs = pty.openpty()
     screen = b""

@@ -176,6 +176,13 @@ ModelSpec new_spec(const ModelFlags& f, int64_t vocab, int64_t sequence_length) 
         "latent attention is implemented only with DeepSeek's norms; add --qk-layernorm and "
         "--norm-epsilon 1e-6");
 
+  if (f.latent.on && (f.llama3_scaling || f.rotary_factor || f.rotary_percent.value_or(1) != 1))
+    refuse(
+        "latent attention's positions follow only --rotary-base, --qk-pos-emb-head-dim and "
+        "--rotary-scaling-factor; leave the other rotary flags out");
+  if (f.latent.on && f.latent.rope_type == "rope" && f.latent.factor > 1)
+    refuse("--rotary-scaling-factor is YaRN's; leave it out, or give --rope-type yarn");
+
   const int64_t head_size = f.head_size.value_or(width / heads);
   const LayerSpec layer{
       .attention = {.heads = {heads, f.grouped_queries ? 1 : heads, head_size},

@@ -171,8 +171,8 @@ void Reporter::evaluation(Split split, const RunState& state, const Evaluation& 
   } else {
     info(" {} loss at iteration {} | lm loss value: {:.6E} |{} ", name, state.iteration,
          result.loss,
-         result.accuracy ? fmt::format(" lm loss PPL: {:.6E} |", result.perplexity())
-                         : in_megatrons_line(metrics));
+         (result.accuracy ? fmt::format(" lm loss PPL: {:.6E} |", result.perplexity()) : "") +
+             in_megatrons_line(metrics));
   }
   constexpr size_t kMostShown = 16;
   Values shown;

@@ -49,24 +49,38 @@ class DmcRetrofit final : public Objective {
       clear_logit_rows(model_);
       runner_.queue_first_weights();
     }
-    constexpr double kNewest = 0.2, kNear = 0.9;  // A small batch's compression varies.
-    const double ratio =
-        std::ranges::find(record.result.metrics, kCacheCompression, &Metric::name)->value;
+    constexpr double kNewest = 0.2;  // A small batch's compression varies.
+    const double ratio = compression_in(record.result.metrics);
     recent_ = std::lerp(recent_.value_or(ratio), ratio, kNewest);
-    if (done_ < job_.recipe.iterations || is_only_faded() || *recent_ >= kNear * recipe_.ratio)
-      return;
-    warn_of("doubtful-setting",
-            "the cache is compressed {:.2f} times, short of the target of {}; resume with a higher "
-            "--train-iters, or start again with a higher --dmc-lr-multiplier",
-            *recent_, recipe_.ratio);
+    if (!data(Split::kValid)) report_if_finished(*recent_, "in the last steps");
   }
 
-  std::map<std::string, std::string> files() const override {
-    return {dmc_file(recipe_, is_only_faded())};
+  std::optional<Evaluation> evaluate(Split split, int64_t first, int64_t count) override {
+    std::optional<Evaluation> result = Objective::evaluate(split, first, count);
+    if (result && split == Split::kValid)
+      report_if_finished(compression_in(result->metrics), "on the validation data");
+    return result;
   }
+
+  std::map<std::string, std::string> files() const override { return {dmc_file(recipe_, done_)}; }
 
  private:
-  bool is_only_faded() const { return done_ < recipe_.fade_end || job_.config.dmc.is_stage_one; }
+  static double compression_in(const Metrics& metrics) {
+    return std::ranges::find(metrics, kCacheCompression, &Metric::name)->value;
+  }
+
+  void report_if_finished(double ratio, std::string_view where) const {
+    constexpr double kNear = 0.9;
+    if (done_ < job_.recipe.iterations || done_ == recipe_.fade_end) return;
+    if (ratio >= kNear * recipe_.ratio)
+      return info("the cache is compressed {:.2f} times {}", ratio, where);
+    warn_of("doubtful-setting",
+            "the cache is compressed {:.2f} times {}, short of the target of {}; {}, or start "
+            "again with a higher --dmc-lr-multiplier",
+            ratio, where, recipe_.ratio,
+            done_ > recipe_.ramp_end ? "resume with a higher --train-iters"
+                                     : "go on with --dmc-finetune");
+  }
 
   void announce(int stage) const {
     const int64_t ends[] = {recipe_.fade_end, recipe_.ramp_end, job_.recipe.iterations};

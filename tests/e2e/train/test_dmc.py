@@ -1,12 +1,21 @@
 """Retrofitting a model for Dynamic Memory Compression."""
 
 import json
-import os
 import shutil
-import subprocess
 
 import pytest
-from support.runs import LLAMA, SENTENCES, contents, json_lines, latest, resume, rows, steps, tiny
+from support.runs import (
+    LLAMA,
+    SENTENCES,
+    contents,
+    json_lines,
+    kill_at_step,
+    latest,
+    resume,
+    rows,
+    steps,
+    tiny,
+)
 from support.token_files import write_token_file
 
 FIELDS = ("loss", "grad_norm", "cache_compression", "dmc_loss")
@@ -60,18 +69,12 @@ def test_a_run_that_stops_in_any_stage_resumes_to_the_same_bits(megalith):
     megalith(*job, "--exit-interval", 1)
     job += ["--load", "run"]
     megalith(*job, "--exit-interval", 2)
-    for step in (b" 9/", b" 53/"):
-        with subprocess.Popen(
-            megalith.command(*job),
-            cwd=megalith.folder,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as run:
-            next(line for line in run.stderr if step in line and b"lm loss" in line)
-            os.killpg(run.pid, 9)
+    for step in (9, 53):
+        kill_at_step(megalith, job, step)
     megalith(*job)
     assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
 
+    assert "--train-iters too" in megalith.error(*resume(), "--epochs", 2, "--global-batch-size", 8)
     assert "keeps its length" in megalith.error(*resume(), "--dmc-stage-iters", "9,40")
     megalith(*resume(), "--train-iters", 200, "--exit-interval", 67, "--metrics-file", "n")
     assert steps(megalith.folder / "n")[0]["dmc_stage"] == 3
@@ -88,6 +91,18 @@ def test_the_log_has_the_compression_that_generation_gets(megalith, text):
     assert cached["cache_compression"] > 1.8
     assert validation["validation_loss"] == pytest.approx(cached["loss"], abs=1e-5)
     assert validation["validation_cache_compression"] == pytest.approx(cached["cache_compression"])
+
+    assert f"compressed {cached['cache_compression']:.2f} times on the validation data" in log
+    assert "trained for DMC" in megalith.json("inspect", "out")["architecture"]
+
+    tuning = ["--load", "out", "--lora-rank", 2, "--data-kind", "documents", "--train-iters", 5]
+    tuning += ["--train-data-path", "text.txt", "--valid-data-path", "held", "--seq-length", 32]
+    megalith("train", *tuning, "--save", "adapter", "--metrics-file", "m")
+    tuned = megalith.json("eval", "--load", "adapter", "--data-path", "held", "--seq-length", 32)
+    assert tuned["loss"] != cached["loss"] and tuned["cache_compression"] > 1.8
+    assert rows(megalith.folder / "m")[-1]["validation_loss"] == pytest.approx(
+        tuned["loss"], abs=1e-5
+    )
 
     megalith("convert", "--load", "out", "--save", "copy", "--to", "megatron")
     shutil.copy(megalith.folder / "copy/release/mp_rank_00/model_optim_rng.pt", megalith.folder)
@@ -134,6 +149,10 @@ def test_nvidias_stages_run_one_by_one(megalith):
     assert stored == {"dmc_cr": "3", "dmc_init_val": "5", "dmc_temp": "0.1", "dmc_window_size": "5"}
     assert "treats it as a plain model" in stage("three", "flat")[0]
     assert "merge at random" in stage("base", "hasty", "--dmc-cr", 2)[0]
+    megalith(*JOB, "--dmc-is-stage-one", "--exit-interval", 1, "--save", "part")
+    assert "merge at random" in stage("part", "early", "--dmc-cr", 2)[0]
+    log = megalith(*JOB, "--load", "one", "--dmc-cr", 2, "--train-iters", 6, "--no-save").stderr
+    assert "stage 2 of 3, until step 6" in log
     assert "would undo that" in megalith.error(*JOB, "--load", "three", "--dmc-retrofit", 4)
 
 
@@ -146,6 +165,7 @@ def test_what_dmc_cannot_take_is_refused(megalith):
         ("--dmc-finetune", "keep one"),
         ("--dmc-stage-iters 500,500", "leaves none"),
         ("--dmc-stage-iters 500", "not two numbers"),
+        ("--lr-decay-iters 5", "would upset"),
         ("--keep-best", "does not compress yet"),
     ]:
         assert message in megalith.error(*JOB, "--dmc-retrofit", 2, *flags.split())
@@ -155,3 +175,10 @@ def test_what_dmc_cannot_take_is_refused(megalith):
         (1, 1),
         (2, 1),
     }
+
+
+def test_the_default_rate_warms_up(megalith):
+    job = "train --load base --data-path text.txt --dmc-retrofit 2 --exit-interval 1 --no-save"
+    megalith(*job.split(), "--metrics-file", "m")
+    first, step = rows(megalith.folder / "m")
+    assert first["iteration"] == 0 and step["learning_rate"] == 0

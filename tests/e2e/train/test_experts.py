@@ -4,10 +4,9 @@ import json
 import math
 import os
 import random
-import subprocess
 
 import pytest
-from support.runs import LLAMA, contents, latest, resume, steps, tiny
+from support.runs import LLAMA, contents, kill_at_step, latest, resume, steps, tiny
 
 pytestmark = pytest.mark.usefixtures("text")
 
@@ -155,15 +154,8 @@ def test_a_killed_job_resumes_to_the_same_bits_and_goes_on_under_other_layouts(m
     length = RUN | {"train_iters": 40, "log_interval": 1}
     megalith(*tiny(**length, save="whole", metrics_file="m"), *flags, *layout)
     words = [*tiny(**length, save="run", load="run"), *flags, *layout]
-    for step in (b" 4/", b" 21/"):
-        with subprocess.Popen(
-            megalith.command(*words),
-            cwd=megalith.folder,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as run:
-            next(line for line in run.stderr if step in line and b"lm loss" in line)
-            os.killpg(run.pid, 9)
+    for step in (4, 21):
+        kill_at_step(megalith, words, step)
     megalith(*words)
     assert contents(latest(megalith.folder / "run")) == contents(latest(megalith.folder / "whole"))
 

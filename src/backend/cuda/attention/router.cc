@@ -177,7 +177,7 @@ void AttentionRouter::choose_for_job(std::span<const Op> job, int64_t spare_byte
   why_unrepeatable_.clear();
   for (const Op& op : job) {
     const auto* backward = std::get_if<op::AttentionBackward>(&op);
-    if (!backward || job_route(backward->forward)) continue;
+    if (!backward || backward->forward.key_bias || job_route(backward->forward)) continue;
     const Route chosen = route(*backward);
     const int64_t size = backward->forward.heads.size;
     const bool doubtful = chosen.pass == kKeptScores && !gpu_.has_own_kernels();
