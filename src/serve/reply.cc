@@ -2,13 +2,18 @@
 
 #include <ctime>
 #include <random>
-#include <ranges>
 
 #include "base/strings.h"
 #include "tokenizer/utf8.h"
 
 namespace megalith {
 namespace {
+
+// Clang 14 cannot compile libstdc++'s std::views::take.
+template <typename T>
+std::span<const T> first_of(const std::vector<T>& all, int64_t most) {
+  return std::span(all).first(std::min(std::ssize(all), most));
+}
 
 std::string random_id(size_t length) {
   constexpr std::string_view kLetters =
@@ -84,8 +89,7 @@ Json ReplyWriter::completion_log_probs(int64_t index, const ChoiceUpdate& update
     if (nth++ < 0) continue;  // Nothing predicts the first token.
     const LogProbs& found = update.log_probs[nth - 1];
     value = found.value;
-    for (const auto& [other, log_prob] :
-         found.top | std::views::take(request_.top_logprobs.value()))
+    for (const auto& [other, log_prob] : first_of(found.top, request_.top_logprobs.value()))
       top.emplace(token_name(bytes_of(other)), log_prob);
     top.emplace(token_name(bytes), found.value);
   }
@@ -107,7 +111,7 @@ Json ReplyWriter::chat_log_probs(const ChoiceUpdate& update) const {
     const LogProbs& found = update.log_probs[i];
     Json& top = content.emplace_back(entry(update.ids[i], found.value))["top_logprobs"] =
         Json::array();
-    for (const auto& [id, log_prob] : found.top | std::views::take(request_.top_logprobs.value()))
+    for (const auto& [id, log_prob] : first_of(found.top, request_.top_logprobs.value()))
       top.push_back(entry(id, log_prob));
   }
   return {{"content", std::move(content)}};
