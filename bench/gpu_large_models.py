@@ -52,5 +52,7 @@ def train_large_model(machine: Machine, folder: Path, name: str) -> str:
     except RunFailed as error:
         skip_if_too_large(error)
         raise
+    if machine.rehearse:
+        return "ran at a tiny size"
     mfu = re.findall(r"MFU: (\S+)", run.log)
     return f"{length / run.seconds:,.0f} tokens/s" + (f", MFU {mfu[-1]}" if mfu else "")

@@ -135,8 +135,8 @@ def mxfp4() -> None:
         rows = tensors.pop(name).shape[2]
         tensors[f"{name}_blocks"] = torch.ones(1, rows, 1, 16, dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.ones(1, rows, 1, dtype=torch.uint8)
-    config["quantization_config"] = {"quant_method": "mxfp4"}
-    write("safetensors/mxfp4", safetensors.torch.save(tensors), json.dumps(config).encode())
+    text = json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    write("safetensors/mxfp4", safetensors.torch.save(tensors), text.encode())
 
 
 def distributed_metadata() -> None:

@@ -64,7 +64,7 @@ struct LatentHeads {
                                                      : 2 * (channel - pairs) + 1;
     const Row qkv(op.qkv, token), keys_values(op.keys_values, token), key(op.rotary_key, token);
     const int64_t joined = h * head.size() + channel, own = h * (head.plain + head.value);
-    const auto move = [&](const Row& part, int64_t at, int64_t in_qkv, float factor) {
+    const auto move = [&](Row part, int64_t at, int64_t in_qkv, float factor) {
       op.backward ? part.set_at(at, factor * qkv.at(in_qkv))
                   : qkv.set_at(in_qkv, factor * part.at(at));
     };

@@ -66,19 +66,20 @@ struct Ranking {
 template <typename Key>
 MEGALITH_HOST_DEVICE uint64_t top_groups(const Scoring& scoring, int64_t size, const Key& key_of) {
   const auto any = [](int64_t) { return true; };
-  float sums[Scoring::kMostGroups] = {};
-  for (int64_t group = 0; group < scoring.groups; ++group) {
+  // A sum is computed again at each use, since an array of them would not stay in registers.
+  const auto sum_of = [&](int64_t group) {
+    float sum = 0;
     Ranking best;
     for (int64_t j = 0; j < scoring.group_best; ++j) {
       best.advance(group * size, (group + 1) * size, key_of, any);
-      sums[group] += best.key;
+      sum += best.key;
     }
-  }
+    return sum;
+  };
   uint64_t bits = 0;
   Ranking best;
   for (int64_t j = 0; j < scoring.top_groups; ++j) {
-    best.advance(
-        0, scoring.groups, [&](int64_t group) { return sums[group]; }, any);
+    best.advance(0, scoring.groups, sum_of, any);
     bits |= uint64_t{1} << uint32_t(best.id);
   }
   return bits;

@@ -174,7 +174,8 @@ def test_a_file_without_args_takes_a_config_json(megalith, run):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"num_experts": 8}, "num_experts is 8 (a mixture of experts)"),
+        ({"num_experts": 8}, "no tensor for decoder.layers.0.mlp.router.weight"),
+        ({"num_experts": [8]}, "Megatron-DeepSpeed's experts"),
         ({"squared_relu": True}, "squared_relu"),
         ({"position_embedding_type": "alibi"}, "alibi"),
         ({"num_layers": LAYERS + 1}, "no tensor for decoder.layers.3."),

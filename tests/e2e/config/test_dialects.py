@@ -16,7 +16,7 @@ def test_megatron_flags_are_honoured_listed_or_refused_by_name(megalith, text):
     idle = ["--use-mcore-models", "--transformer-impl", "local", "--profile-ranks", 0, 1]
     log = megalith(*tiny(), *idle, "--num-experts", 1, "--optimizer", "adam").stderr
     assert "no effect here: --transformer-impl, --use-mcore-models, --profile-ranks\n" in log
-    assert "expert parallelism" in megalith.error(*tiny(expert_model_parallel_size=8))
+    assert "FSDP" in megalith.error(*tiny(use_torch_fsdp2=True))
     assert "use --micro-batch-size" in megalith.error(*tiny(batch_size=2))
     assert "did you mean --overlap-grad-reduce?" in megalith.error(*tiny(overlap_grad_reduse=True))
 

@@ -33,7 +33,9 @@ def test_the_order_and_the_tokens_are_made_once_and_mapped(megalith):
 
     megalith(*words, "--save", "run", "--nproc-per-node", 3, "--metrics-file", "kept")
     cache = megalith.folder / "run/data-cache"
-    made = {path: path.stat().st_ino for path in cache.iterdir() if path.suffix not in (".txt", ".xxh3")}
+    made = {
+        path: path.stat().st_ino for path in cache.iterdir() if path.suffix not in (".txt", ".xxh3")
+    }
     assert sorted(path.suffix for path in made) == [
         ".bin",
         ".bin",

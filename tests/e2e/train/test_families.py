@@ -67,7 +67,9 @@ def test_shared_keys_and_per_layer_inputs_cross_stages(megalith, layout):
     assert spread == pytest.approx(numbers(megalith, *words), rel=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_small", "olmo2", "qwen3_5", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_small", "olmo2", "qwen3_5", "gpt_oss", "deepseek_v3"]
+)
 def test_adapters_and_resumes_under_tensor_ranks(megalith, family):
     layout = (EXPERTS if family in MIXTURES else LAYOUTS[0] + " --sequence-parallel").split()
     words = fresh(megalith, FAMILIES[family])
