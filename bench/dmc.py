@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import shutil
 import subprocess
 from pathlib import Path
 from statistics import mean, median
@@ -11,7 +10,7 @@ from typing import Any
 
 from runs import print_row
 
-MODEL, LENGTH, STEPS, RATIO = "HuggingFaceTB/SmolLM2-135M", 512, 1000, 2.2
+MODEL, LENGTH, STEPS, RATIO = "HuggingFaceTB/SmolLM2-135M", 512, 1000, 2.05
 HELD_OUT = 80_000  # Characters, from the end of the text.
 
 
@@ -26,8 +25,8 @@ class Folder:
         lines = subprocess.check_output(command, cwd=self.path, text=True).splitlines()
         return [json.loads(line) for line in lines]
 
-    def train(self, name: str, flags: str) -> list[Any]:
-        job = f"""train --pretrained-checkpoint {MODEL} --load {name} --save {name} --bf16
+    def train(self, name: str, flags: str, model: str = MODEL) -> list[Any]:
+        job = f"""train --pretrained-checkpoint {model} --load {name} --save {name} --bf16
             --train-data-path train.txt --seq-length {LENGTH} --global-batch-size 1 --keep-last 1
             --train-iters {STEPS} --save-interval 250 --metrics-file {name}.jsonl {flags}"""
         self.run(job)
@@ -36,15 +35,14 @@ class Folder:
     def score(self, model: str) -> Any:
         return self.run(f"eval --load {model} --bf16 --data-path held.txt --seq-length {LENGTH}")[0]
 
-    def with_window(self, name: str, window: int) -> str:
+    def with_window(self, model: str, window: int, name: str) -> str:
         """Mistral is Llama with a sliding window."""
-        copy = self.path / f"{name}-window"
-        shutil.rmtree(copy, ignore_errors=True)
-        self.run(f"convert --load {name} --save {copy.name}")
-        config = json.loads((copy / "config.json").read_text())
-        config |= {"model_type": "mistral", "sliding_window": window}
-        (copy / "config.json").write_text(json.dumps(config))
-        return copy.name
+        path = self.path / name / "config.json"
+        if not path.exists():
+            self.run(f"convert --load {model} --save {name}")
+        config = json.loads(path.read_text()) | {"model_type": "mistral", "sliding_window": window}
+        path.write_text(json.dumps(config))
+        return name
 
 
 def decoding(folder: Folder, held_out: str, rounds: int) -> None:
@@ -72,12 +70,12 @@ def main() -> None:
         (args.folder / "train.txt").write_text(text[:-HELD_OUT])
         (args.folder / "held.txt").write_text(text[-HELD_OUT:])
 
-    curve = folder.train("dmc", f"--dmc-retrofit {RATIO} --lr-warmup-iters 0")
-    rate, last = curve[0]["learning_rate"], sum(row["dmc_stage"] == 3 for row in curve)
-    schedule = f"--lr-decay-style WSD --lr-wsd-decay-style cosine --lr-wsd-decay-iters {last}"
-    plain = folder.train(
-        "plain", f"--lr {rate} --min-lr-ratio 0.1 {schedule} --adam-beta2 0.95 --weight-decay 0.1"
-    )
+    curve = folder.train("dmc", f"--dmc-retrofit {RATIO}")
+    rates = [row["learning_rate"] for row in curve]
+    recipe = f"""--lr {max(rates)} --lr-warmup-iters {rates.index(max(rates))} --min-lr-ratio 0.1
+        --lr-decay-style WSD --lr-wsd-decay-style cosine --adam-beta2 0.95 --weight-decay 0.1
+        --lr-wsd-decay-iters {sum(row["dmc_stage"] == 3 for row in curve)}"""
+    plain = folder.train("plain", recipe)
     print_row(["Steps", "Target", "Compression", "Loss", "Loss without DMC"], is_heading=True)
     for end in range(100, STEPS + 1, 100):
         columns = [
@@ -91,12 +89,14 @@ def main() -> None:
 
     ours = folder.score("dmc")
     window = math.ceil(LENGTH / ours["cache_compression"])
+    folder.train("windowed", recipe, folder.with_window(MODEL, window, "base-window"))
     print(f"\nThe cache is compressed {ours['cache_compression']:.2f} times.\n")
     print_row(["Model", "Held-out perplexity"], is_heading=True)
     print_row(["DMC", f"{ours['perplexity']:.2f}"])
     others = {
         "Trained without DMC": "plain",
-        f"That, with a window of {window}": folder.with_window("plain", window),
+        f"That, with a window of {window}": folder.with_window("plain", window, "plain-window"),
+        "Trained with that window": "windowed",
         "Untrained": MODEL,
     }
     for title, model in others.items():

@@ -292,7 +292,7 @@ void check_dmc(const RunConfig& c, const ModelSpec& spec, const Recipe& recipe) 
 // the offset within the second stage, at a speed of about their rate times the width. In a run as
 // long as NVIDIA's, with batches as large, the common rate does that.
 void choose_dmc_rates(RunConfig& c, const ModelSpec& spec, Recipe& recipe) {
-  constexpr double kUsualRate = 3e-5 * 4096, kGrowth = 4000, kLargestRate = 0.02,
+  constexpr double kUsualRate = 3e-5 * 4096, kGrowth = 4000, kLargestRate = 0.02, kFewTokens = 8192,
                    kAmpleTokens = 0x1p22;
   DmcRecipe& dmc = recipe.dmc.value();
   const auto width = double(spec.hidden_size), ramp = double(dmc.ramp_end - dmc.fade_end);
@@ -301,13 +301,16 @@ void choose_dmc_rates(RunConfig& c, const ModelSpec& spec, Recipe& recipe) {
   if (!c.lr && !spec.lora && !warmup.iterations && !warmup.samples && !warmup.tokens &&
       !c.warmup_fraction)
     warmup.iterations = std::min<int64_t>(100, recipe.iterations / 10);
-  if (!spec.lora) c.lr = c.lr.value_or(kUsualRate / width);
+  // The noise of a small batch undoes what the model knew, so its rate falls by Adam's square-root
+  // rule.
+  const auto tokens = double(recipe.batch.full * recipe.sequence_length);
+  if (!spec.lora)
+    c.lr = c.lr.value_or(kUsualRate / width * std::sqrt(std::min(1.0, tokens / kFewTokens)));
   if (spec.lora && c.dmc.rate_multiplier)
     c.without_effect.emplace_back("--dmc-lr-multiplier (with LoRA)");
   if (c.dmc.retrofit && !c.dmc.rate_multiplier) {
     const double rate = std::min(kLargestRate, kGrowth / width / std::max(ramp, 1.0));
-    const bool is_ample =
-        ramp >= 6000 && double(recipe.batch.full * recipe.sequence_length) >= kAmpleTokens;
+    const bool is_ample = ramp >= 6000 && tokens >= kAmpleTokens;
     c.dmc.rate_multiplier =
         is_ample || c.lr == 0 ? 1 : std::clamp(std::round(rate / c.lr.value()), 1.0, 1e6);
   }

@@ -66,7 +66,7 @@ struct RouterSums {
 };
 
 // What a micro-batch needs to be trained for Dynamic Memory Compression. In the first stage it has
-// only `fade`, and in the later ones all the rest. The scalars are [1] fp32.
+// only `fade`, and in the later ones the other tensors. The scalars are [1] fp32.
 struct DmcBatch {
   ConstTensor fade;  // Multiplies the channels that will hold the logits.
   Dmc settings;
@@ -74,6 +74,7 @@ struct DmcBatch {
   // As in op::SoftMerge and op::SoftMergeBackward. `counts` is for the whole global batch.
   ConstTensor counted, target, weight;
   Tensor counts;
+  std::function<void(int64_t layer, ConstTensor qkv)> observe;  // Optional, in the first stage.
 
   bool merges() const { return bool(counts); }
 };

@@ -61,8 +61,9 @@ class StepRunner {
   void set_dmc_step(const DmcStep& step) {
     if (merges_) merges_->step = step;
   }
+  void observe_qkv(QkvObserver observer) { merges_.value().observer = std::move(observer); }
 
-  // Call this before the first step, when the weights have been loaded or initialised.
+  // Call this whenever the weights have been loaded, initialised or edited.
   void queue_first_weights() { shards_.queue_first_weights(); }
 
   // Reads this data rank's part of the samples. The loss is divided by `divisor`, or else by the

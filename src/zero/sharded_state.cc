@@ -64,6 +64,7 @@ void ShardedState::queue_update(const Update& update, ConstTensor loss_scale, Te
 }
 
 void ShardedState::queue_first_weights() {
+  weights.invalidate();
   queue_fp8_weights(params_, mesh_);
   for (const Bucket& bucket : params_.buckets()) {
     if (bucket.layout->is_trained_fp8()) weights.publish(bucket);

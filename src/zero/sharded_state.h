@@ -17,7 +17,7 @@ class ShardedState {
   // finite, the update is skipped. The device makes that decision, so the host need not wait unless
   // the optimizer is offloaded. loss_scale and norm: [1] fp32.
   void queue_update(const Update& update, ConstTensor loss_scale, Tensor norm);
-  // Makes the trained FP8 weights from the master weights, when those have been loaded.
+  // For when the master weights have been loaded or edited. It makes the trained FP8 weights.
   void queue_first_weights();
 
   WeightGatherer weights;

@@ -48,6 +48,10 @@ void WeightGatherer::publish(const Bucket& bucket) {
   }
 }
 
+void WeightGatherer::invalidate() {
+  for (Staging& staging : stagings_) staging.unit = -1;
+}
+
 void WeightGatherer::wait_for_transfers() {
   for (Staging& staging : stagings_) staging.arrival.join(queue_);
 }

@@ -26,6 +26,7 @@ class WeightGatherer {
   void publish(const Bucket& bucket);
   // Waits for all transfers in flight.
   void wait_for_transfers();
+  void invalidate();  // The shards have been written, so each unit is to be gathered again.
 
  private:
   // A weight buffer on the device: a window that units share, or one unit's own buffer.

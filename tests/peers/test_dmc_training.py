@@ -86,10 +86,10 @@ class SoftDmc(torch.nn.Module):
         return self.own.o_proj(out.transpose(1, 2).flatten(2)), None
 
 
-def take_steps(megalith, family, flags, count):
+def take_steps(megalith, family, flags, count, **settings):
     """Returns the model and its last batch. Nothing moves, so Adam's mean is the gradient."""
     torch.manual_seed(0)
-    config = COMMON | {"model_type": family, "head_dim": HEAD, "eos_token_id": END}
+    config = COMMON | {"model_type": family, "head_dim": HEAD, "eos_token_id": END} | settings
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
@@ -170,6 +170,39 @@ def test_the_first_stage_fades_and_then_clears_the_rows(megalith, family):
         if "q_proj" in name or "k_proj" in name:
             before[name][HEAD - 1 :: HEAD] = 0
         assert torch.equal(value.double(), before[name]), name
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen2", "--nproc-per-node 4 --tensor-model-parallel-size 2 --zero-stage 3"),
+        ("gpt_neox", ""),
+        ("qwen3", ""),
+    ],
+)
+def test_a_retrofit_first_rotates_the_queries_off_their_last_channel(megalith, family, layout):
+    flags = f"--dmc-retrofit 2 --train-iters 99 --exit-interval 1 {layout}"
+    settings = {"rotary_pct": 0.34, "num_key_value_heads": 4} if family == "gpt_neox" else {}
+    before = take_steps(megalith, family, flags, 1, **settings)[0]
+    batch = training_samples(megalith, LENGTH, SEED, 99 * SAMPLES, DATA)[:SAMPLES]
+    after, queries = open_model(latest(megalith.folder / "out")).double(), []
+    for name, module in after.named_modules():
+        if name.endswith(("q_proj", "query_key_value")):
+            module.register_forward_hook(lambda _, __, out: queries.append(out))
+    torch.testing.assert_close(
+        after(batch[:, :-1]).logits, before(batch[:, :-1]).logits, rtol=0, atol=1e-5
+    )
+    if family == "qwen3":
+        return torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+    # [layer, token, key head, its queries, channel]
+    if family == "gpt_neox":
+        pairs = torch.stack(queries).view(2, -1, 4, 3, HEAD)[..., :1, [HEAD - 2, -1]]
+    else:
+        pairs = torch.stack(queries).view(2, -1, 2, 2, HEAD)[..., [HEAD // 2 - 1, -1]]
+    moments = torch.einsum("ltkqa,ltkqb->lkab", pairs, pairs)
+    least = torch.linalg.eigvalsh(moments)[..., 0]
+    torch.testing.assert_close(moments[..., 1, 1], least, rtol=1e-6, atol=0)
 
 
 def test_only_the_rows_that_decide_take_the_multiplier(megalith):

@@ -133,9 +133,13 @@ TEST_F(EmulatedGpu, TrainsExpertsAsTheCpuDoes) {
 }
 
 TEST_F(EmulatedGpu, RetrofitsForDmcAsTheCpuDoes) {
-  const std::string flags =
-      "--position-embedding-type rope --num-query-groups 1 --dmc-retrofit 4 --dmc-init-val 0.5 "
-      "--train-iters 4 --recompute-granularity full";
+  const TempFolder base;
+  const std::string shape = "--position-embedding-type rope --num-query-groups 1 ";
+  cpu_loss(shape + "--save " + base.path().string());
+  const std::string flags = shape +
+                            "--dmc-retrofit 4 --dmc-init-val 0.5 --train-iters 4 "
+                            "--recompute-granularity full --load " +
+                            base.path().string();
   const double expected = cpu_loss(flags);
   EXPECT_NEAR(loss(flags), expected, 1e-5);
   EXPECT_NEAR(run(*make_test_backend("strict"), flags).loss.value_or(NAN), expected, 1e-5);

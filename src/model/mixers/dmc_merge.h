@@ -23,6 +23,9 @@ class DmcMerge {
   // Takes the logits' channels out of the queries and keys, as far as the stage has got. The
   // rotation fills them again, so this follows it too. It is its own backward pass.
   void fade(const Pass& pass, Tensor qkv) const;
+  void observe(const Pass& pass, ConstTensor qkv) const {
+    if (pass.batch.dmc.observe) pass.batch.dmc.observe(layer_, qkv);
+  }
 
  private:
   op::SoftMerge merge(const Pass& pass, ConstTensor qkv, const Saved& s) const;

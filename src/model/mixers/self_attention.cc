@@ -98,6 +98,7 @@ void SelfAttention::forward(const Pass& pass, ConstTensor x, Tensor y) const {
   const Arena::Scope scope(pass.scratch);
   const Saved s = reserve(pass);
   qkv_.forward(pass, x, s.qkv_linear, s.projected);
+  dot_product_.dmc().observe(pass, s.projected);
   // It comes before any norm, since the stage ends by clearing those rows of the projection.
   if (pass.batch.dmc.fade) dot_product_.dmc().fade(pass, s.projected);
   make_qkv(pass, s);

@@ -4,6 +4,7 @@
 #include "base/strings.h"
 #include "checkpoint/dmc.h"
 #include "params/initializer.h"
+#include "train/objective/dmc_rotation.h"
 
 namespace megalith {
 namespace {
@@ -34,6 +35,11 @@ class DmcRetrofit final : public Objective {
         recipe_(job.recipe.dmc.value()),
         done_(job.earlier_state().value_or(RunState()).iteration) {
     runner.set_dmc_step(recipe_.at(done_));
+  }
+
+  bool prepare() override {
+    const bool starts = job_.config.dmc.retrofit && job_.source && !job_.earlier_state();
+    return !starts || rotate_last_channels(job_, model_, runner_);
   }
 
   bool load_step(const RunState& state, int64_t samples) override {

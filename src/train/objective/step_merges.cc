@@ -43,7 +43,14 @@ void StepMerges::begin() const {
 }
 
 DmcBatch StepMerges::take(Span tokens, Arena& arena, bool upload) const {
-  if (step.stage == 1) return {.fade = scalars_.slice(kFade, 1)};
+  if (step.stage == 1) {
+    DmcBatch batch{.fade = scalars_.slice(kFade, 1)};
+    if (!observer) return batch;
+    batch.observe = [this, tokens](int64_t layer, ConstTensor qkv) {
+      observer(layer, qkv, counted_.slice(tokens.first, tokens.size()).host<float>());
+    };
+    return batch;
+  }
   const Tensor counted = arena.take(DType::kF32, tokens.size());
   if (upload) queue_.run(op::Copy{counted_.slice(tokens.first, tokens.size()), counted});
   return {{},

@@ -10,12 +10,19 @@ namespace megalith {
 
 inline constexpr std::string_view kCacheCompression = "cache_compression";  // A metric.
 
+// Is shown a layer's projections in the first stage, before they fade: [tokens, this rank's
+// qkv_width] on the device. A token's `counted` is 0 if it is padding.
+using QkvObserver =
+    std::function<void(int64_t layer, ConstTensor qkv, std::span<const float> counted)>;
+
 class StepMerges {
  public:
   // `samples` is the most that this rank has in a step.
   StepMerges(const Model& model, const DmcRecipe& recipe, int64_t sequence_length, int64_t samples);
 
-  DmcStep step;  // The caller sets it.
+  // The caller sets these.
+  DmcStep step;
+  QkvObserver observer;
 
   // Takes this rank's rows, from a batch of `all_samples`. A token counts if the loss depends on
   // it.

@@ -50,6 +50,7 @@ def test_layouts_keep_one_curve(megalith, data):
     for layout in (
         "--micro-batch-size 4 --recompute-granularity full",
         "--nproc-per-node 2 --zero-stage 1 --offload-optimizer",
+        "--zero-stage 3 --offload-optimizer --offload-param",
         f"--nproc-per-node 2 {TENSOR} --sequence-parallel",
         f"--nproc-per-node 4 {TENSOR} --zero-stage 3 --recompute-granularity full",
     ):
@@ -182,3 +183,12 @@ def test_the_default_rate_warms_up(megalith):
     megalith(*job.split(), "--metrics-file", "m")
     first, step = rows(megalith.folder / "m")
     assert first["iteration"] == 0 and step["learning_rate"] == 0
+
+
+@pytest.mark.parametrize(("rows", "share"), [(16, 0.25), (512, 1)])
+def test_the_default_rate_falls_with_a_small_batch(megalith, rows, share):
+    job = f"""train --load base --data-path text.txt --dmc-retrofit 2 --train-iters 3 --no-save
+        --seq-length 32 --global-batch-size {rows} --exit-interval 1 --metrics-file m"""
+    megalith(*job.split())
+    (step,) = steps(megalith.folder / "m")
+    assert step["learning_rate"] == pytest.approx(share * 3e-5 * 4096 / 32)
