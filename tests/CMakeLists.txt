@@ -16,7 +16,8 @@ set_target_properties(unit_tests PROPERTIES ENABLE_EXPORTS ON)
 share_headers(unit_tests <future> <random> <gmock/gmock.h>)
 
 add_library(test_helpers OBJECT ${helpers})
-target_include_directories(test_helpers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+# The emulation's headers come before a toolkit's, so the tests build alike with and without one.
+target_include_directories(test_helpers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} backend/emulation)
 target_link_libraries(test_helpers PUBLIC megalith_core GTest::gmock)
 share_headers(test_helpers)
 
