@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from contextlib import suppress
 
 import pytest
 from support import namespaces
@@ -65,7 +66,8 @@ ELASTIC = {"train_iters": 60, "lr": 0.01, "save": "run", "save_interval": 5, "me
 
 def end_node(node):
     for pid in [node.pid, *node.ranks()]:
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # A rank dies with its supervisor.
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("lost", "is_cut"), [(0, False), (2, False), (0, True), (1, True)])
