@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "checkpoint/precision.h"
 #include "checkpoint/reshard/shard_loader.h"
 #include "model/self_check.h"
 
@@ -28,6 +29,7 @@ LoadedModel::LoadedModel(const Checkpoint& checkpoint, Backend& backend, std::op
       weights_(checkpoint.weights(table_)),
       type_(type.value_or(backend.is_gpu() ? stored_type(weights_) : DType::kF32)),
       mapped_weights_(weights_, table_, type_, backend) {
+  warn_of_precision(checkpoint, type_);
   const ModelSpec& spec = checkpoint.config().spec;
   const ModelOptions options{.type = type_,
                              .positions = cache.positions,

@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "checkpoint/dmc.h"
 #include "checkpoint/loaded_model.h"
+#include "checkpoint/precision.h"
 #include "checkpoint/reshard/shard_loader.h"
 #include "config/recipe.h"
 #include "config/run_config.h"
@@ -153,6 +154,7 @@ Evaluation evaluate_loss(EvalConfig config, const Checkpoint& checkpoint, Backen
     LoadedModel model(checkpoint, backend, type, {.positions = data.length, .dmc = dmc});
     result = score_through_cache(model.decoder(), data, samples);
   } else {
+    warn_of_precision(checkpoint, type);
     result =
         score_in_steps(checkpoint, backend, type, data, packs_rows(config.data), batch, samples);
   }

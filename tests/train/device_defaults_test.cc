@@ -83,6 +83,24 @@ TEST_F(DeviceDefaults, ACpuWithFastBf16SaysSoToANewRunThatChoseNothing) {
   EXPECT_THAT(log_of(kFastCpu, in_folder("run")), Not(advises));
 }
 
+TEST_F(DeviceDefaults, AGptNeoxModelGetsBf16OnlyIfItWasTrainedInIt) {
+  const std::string neox =
+      tiny_ + " --parallel-residual --position-embedding-type rope --micro-batch-size 1";
+  const auto tuned_from = [&](const std::string& precision) {
+    train_on(kCpu, neox + " --" + precision + in_folder(precision));
+    return "--finetune --load " + (folder_ / precision).string();
+  };
+  const std::string fragile = tuned_from("fp32"), hardy = tuned_from("bf16");
+  for (const char* adapter : {"", " --lora-rank 2"}) {
+    EXPECT_EQ(job_on(kGpu, fragile + adapter).recipe.type, kF16);
+    EXPECT_EQ(job_on(kGpu, hardy + adapter).recipe.type, kBF16);
+  }
+  const auto warns = HasSubstr("not trained in bf16");
+  EXPECT_THAT(log_of(kCpu, fragile + " --bf16"), warns);
+  EXPECT_THAT(log_of(kCpu, hardy + " --bf16"), Not(warns));
+  EXPECT_THAT(log_of(kFastCpu, fragile), Not(HasSubstr("--bf16")));
+}
+
 TEST_F(DeviceDefaults, TheMicroBatchGrowsWithTheCardAndTheGlobalBatchDoesNot) {
   const std::string flags = gpt2_ + " --global-batch-size 480";
   std::vector<int64_t> sizes;

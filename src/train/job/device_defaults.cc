@@ -2,6 +2,7 @@
 // stored in checkpoints, so a resumed run does not choose them again.
 #include "backend/gpu_loader.h"
 #include "base/log.h"
+#include "checkpoint/precision.h"
 #include "train/job/job.h"
 #include "train/job/micro_batch.h"
 
@@ -14,12 +15,17 @@ bool Job::on_gpu() const {
   return purpose == Purpose::kPlan || gpu_count() > 0;
 }
 
+// FP8 has no choice but bf16 around its matmuls.
+std::string Job::gpu_precision() const {
+  return source && is_hurt_by_bf16(*source) && !config.fp8.gradient_type ? "fp16" : "bf16";
+}
+
 void Job::choose_precision() {
   // A run that another trainer began keeps that trainer's default, as its configs do.
   const bool is_new = !resumes() && !(source && source->foreign_state() && !takes_only_weights_);
   const bool is_ours = is_new && given.fp32 == Fp32::kUnsaid;
-  if (is_ours && on_gpu() && assume("--bf16", {}, "the default on a GPU"))
-    info("precision: bf16, the default on a GPU; --fp32 asks for fp32");
+  if (is_ours && on_gpu() && assume("--" + gpu_precision(), {}, "the default on a GPU"))
+    info("precision: {}, the default on a GPU; --fp32 asks for fp32", gpu_precision());
   const Fp8Flags& fp8 = config.fp8;
   if (fp8.gradient_type && on_gpu() && given.fp32 == Fp32::kUnsaid)
     assume("--bf16", {}, "the default beside FP8");
@@ -29,7 +35,8 @@ void Job::choose_precision() {
   if (fp8.gradient_type && device_) device_->require_fp8(fp8.settings.weight_scaling());
 
   const bool is_unchosen = is_ours && config.precision.fp32 && !given.settings.contains("--fp32");
-  if (is_unchosen && device_ && device_->has_fast_bf16())
+  if (source && is_new) warn_of_precision(*source, config.precision.type());
+  if (is_unchosen && device_ && device_->has_fast_bf16() && !(source && is_hurt_by_bf16(*source)))
     info("precision: fp32, the default on a CPU; --bf16 would be much faster on this one");
 }
 

@@ -45,6 +45,7 @@ struct Job {
     return source && (config.data.kind == DataKind::kExamples || model.spec.lora);
   }
   bool on_gpu() const;
+  std::string gpu_precision() const;  // The default there: "bf16" or "fp16".
   // Sets a flag as if the user had given it, so that checkpoints store it. Returns false if another
   // flag already decides the same setting.
   bool assume(const std::string& flag, const Values& values, const std::string& origin);

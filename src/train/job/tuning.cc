@@ -48,7 +48,8 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
     config.without_effect.push_back(flag);
   }
   if (has_examples() || adapts) {
-    if (job.given.fp32 != Fp32::kSettled) assume(job.on_gpu() ? "--bf16" : "--fp32", {});
+    if (job.given.fp32 != Fp32::kSettled)
+      assume(job.on_gpu() ? "--" + job.gpu_precision() : "--fp32", {});
   }
   // Lowering the loss scale from Megatron's 2^32 would skip more steps than a short run has.
   if ((has_examples() || adapts || (job.source && !job.resumes())) && config.precision.fp16 &&
