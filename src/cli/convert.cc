@@ -82,7 +82,7 @@ class ConvertCommand final : public Command {
       refuse("{} was trained for DMC, which llama.cpp lacks; run it with `megalith serve`", load_);
     if (to_gguf && config.is_tower) info("the GGUF file holds only the text model");
     merge_ |= to_gguf && config.spec.lora;
-    warn_of_dmc(checkpoint, "which only Megalith will apply to the copy");
+    warn_of_dmc(checkpoint, "which only Megalith and NVIDIA's DMC branch of Megatron can apply");
     if (merge_ && !config.spec.lora) refuse("{} is no adapter; leave --merge-lora out", load_);
     if (!merge_ && config.spec.lora)
       refuse("{} is a LoRA adapter; add --merge-lora to make a whole model of it", load_);

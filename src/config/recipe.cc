@@ -271,7 +271,9 @@ void check_dmc(const RunConfig& c, const ModelSpec& spec, const Recipe& recipe) 
     refuse("rows of {} tokens cannot be compressed {} times; raise --seq-length",
            recipe.sequence_length, recipe.dmc.value().ratio);
   if (recipe.dpo_beta || recipe.rollouts)
-    refuse("DMC goes only with next-token prediction; leave --objective out");
+    refuse(
+        "DMC goes only with next-token prediction; leave --objective out, or tune the plain model "
+        "first and retrofit the result");
   const Duration& decay = c.decay_length;
   for (const auto& [flag, is_given] :
        {std::pair("--rampup-batch-size", !c.batch_ramp.empty()),

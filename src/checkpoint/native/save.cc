@@ -202,8 +202,8 @@ void SaveFolder::claim(const fs::path& resumed, int64_t iteration) const {
   const auto latest = latest_checkpoint(root_);
   if (!continues && latest && latest->filename() != "release") {
     refuse(
-        "--save {0} already holds checkpoints; use --load {0} (without --finetune or a new "
-        "adapter) to continue that run, or choose another folder",
+        "--save {0} already holds checkpoints; use --load {0} (without --finetune, a new adapter, "
+        "another --objective or a new stage of DMC) to continue that run, or choose another folder",
         shell_quoted(root_.string()));
   }
   const auto require_ours = [](const fs::path& folder) {

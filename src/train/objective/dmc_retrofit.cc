@@ -57,7 +57,8 @@ class DmcRetrofit final : public Objective {
     }
     constexpr double kNewest = 0.2;  // A small batch's compression varies.
     const double ratio = compression_in(record.result.metrics);
-    recent_ = std::lerp(recent_.value_or(ratio), ratio, kNewest);
+    // While the target rises, a mean would lag behind it.
+    recent_ = done_ > recipe_.ramp_end ? std::lerp(recent_.value_or(ratio), ratio, kNewest) : ratio;
     if (!data(Split::kValid)) report_if_finished(*recent_, "in the last steps");
   }
 

@@ -47,8 +47,9 @@ void follow_on(Job& job, const Checkpoint& source) {
           "--dmc- flags again, or add --finetune to train its weights as a plain model",
           name);
     }
-    return warn_of_dmc(
-        source, "and training treats it as a plain model; --dmc-finetune keeps the compression");
+    return warn_of_dmc(source,
+                       "and training treats it as a plain model; --dmc-finetune keeps the "
+                       "compression, except under DPO and GRPO, which belong before the retrofit");
   }
 
   const bool fades = flags.retrofit || flags.is_stage_one;

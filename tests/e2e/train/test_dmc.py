@@ -1,6 +1,7 @@
 """Retrofitting a model for Dynamic Memory Compression."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -170,12 +171,22 @@ def test_what_dmc_cannot_take_is_refused(megalith):
         ("--keep-best", "does not compress yet"),
     ]:
         assert message in megalith.error(*JOB, "--dmc-retrofit", 2, *flags.split())
+    in_place = megalith.error(*JOB, "--dmc-retrofit", 2, "--save", "base")
+    assert "a new stage of DMC" in in_place and "another folder" in in_place
     assert "sliding-window" in megalith.error(*tiny(dmc_retrofit=2, window_size="7,0"))
     found = megalith.json("plan", *JOB[1:], "--dmc-retrofit", 2, "--world-size", 4, "--gpu", "H100")
     assert {(each["tensor_parallel"], each["pipeline_parallel"]) for each in found["layouts"]} == {
         (1, 1),
         (2, 1),
     }
+
+
+def test_without_validation_the_last_figure_leaves_out_the_rise(megalith):
+    flags = "--dmc-retrofit 2 --train-iters 30 --dmc-stage-iters 1,28 --eval-iters 0 --no-save"
+    log = megalith(*JOB, *flags.split(), "--metrics-file", "m").stderr
+    low, high = sorted(row["cache_compression"] for row in steps(megalith.folder / "m")[-2:])
+    said = float(re.search(r"compressed (\S+) times in the last steps", log)[1])
+    assert 1.1 < low - 0.005 <= said <= high + 0.005
 
 
 def test_the_default_rate_warms_up(megalith):
