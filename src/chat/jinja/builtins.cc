@@ -119,12 +119,14 @@ bool has_edge(const Text& text, const Value& edges, bool at_start) {
 }
 
 Collection range(const Call& call) {
+  constexpr size_t kMaxRange = 100'000;  // As in the Jinja sandbox that transformers uses.
   const bool from_zero = call.arguments.size() == 1;
   const Value end = call.get(from_zero ? 0 : 1), step = call.get(2, int64_t{1});
   if (step.integer() == 0) stop("it counts in steps of 0");
   Collection numbers;
   for (Value i = from_zero ? int64_t{0} : call.get(0).integer();
        operate(step.integer() > 0 ? "<" : ">", i, end).truthy(); i = operate("+", i, step)) {
+    if (numbers.values.size() == kMaxRange) stop("it makes a range of over {} numbers", kMaxRange);
     numbers.add(i);
   }
   return numbers;
