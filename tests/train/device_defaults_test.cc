@@ -92,7 +92,9 @@ TEST_F(DeviceDefaults, AGptNeoxModelGetsBf16OnlyIfItWasTrainedInIt) {
   };
   const std::string fragile = tuned_from("fp32"), hardy = tuned_from("bf16");
   for (const char* adapter : {"", " --lora-rank 2"}) {
-    EXPECT_EQ(job_on(kGpu, fragile + adapter).recipe.type, kF16);
+    const Job job = job_on(kGpu, fragile + adapter);
+    EXPECT_EQ(job.recipe.type, kF16);
+    EXPECT_EQ(job.config.initial_loss_scale, 65536);
     EXPECT_EQ(job_on(kGpu, hardy + adapter).recipe.type, kBF16);
   }
   const auto warns = HasSubstr("not trained in bf16");

@@ -102,6 +102,7 @@ void Job::prepare() {
   set_up_dmc(*this);
   TuningSetup tuning(*this, config.lora.rank || (source && source->config().spec.lora));
   choose_precision();
+  tuning.choose_loss_scale();
   open_model_config();
   if (opens_data() || !(source || fresh_ || config.model.vocab || purpose == Purpose::kPrint)) {
     open_its_tokenizer(tuning.has_only_ids());

@@ -30,7 +30,9 @@ void add_end_token(std::string& text, const std::string& name, int32_t token) {
 }  // namespace
 
 TuningSetup::TuningSetup(Job& job, bool adapts)
-    : job_(job), look_(preview_data(job.config.data, /*may_download=*/job.opens_data())) {
+    : job_(job),
+      adapts_(adapts),
+      look_(preview_data(job.config.data, /*may_download=*/job.opens_data())) {
   RunConfig& config = job.config;
   // A run on examples stores its data kind, so a resumed run that stores none is on documents.
   const bool tunes = !job.resumes() && (adapts || (config.epochs && job.source));
@@ -50,11 +52,6 @@ TuningSetup::TuningSetup(Job& job, bool adapts)
   if (has_examples() || adapts) {
     if (job.given.fp32 != Fp32::kSettled)
       assume(job.on_gpu() ? "--" + job.gpu_precision() : "--fp32", {});
-  }
-  // Lowering the loss scale from Megatron's 2^32 would skip more steps than a short run has.
-  if ((has_examples() || adapts || (job.source && !job.resumes())) && config.precision.fp16 &&
-      !config.static_loss_scale) {
-    assume("--initial-loss-scale", {"65536"});
   }
   // The stored template's file may be gone, but the checkpoint's tokenizer holds its text.
   if (std::string& chosen = config.data.examples.chat_template;
@@ -84,6 +81,13 @@ void TuningSetup::set_up_dpo() {
 
 void TuningSetup::assume(const std::string& flag, const Values& values) {
   if (job_.assume(flag, values, "the defaults for tuning")) assumed_.push_back(spelt(flag, values));
+}
+
+// Lowering the loss scale from Megatron's 2^32 would skip more steps than a short run has.
+void TuningSetup::choose_loss_scale() {
+  const bool tunes = has_examples() || adapts_ || (job_.source && !job_.resumes());
+  if (tunes && job_.config.precision.fp16 && !job_.config.static_loss_scale)
+    assume("--initial-loss-scale", {"65536"});
 }
 
 int64_t TuningSetup::add_special_tokens() {

@@ -19,6 +19,7 @@ class TuningSetup {
   bool can_read() const { return has_examples() && look_.seen; }
   bool has_only_ids() const { return has_examples() && look_.only_ids; }
 
+  void choose_loss_scale();  // Once the precision is known.
   // --add-special-tokens. Returns how many ids are new.
   int64_t add_special_tokens();
   // Reads and packs the examples, and fills in the flags that depend on them. `plan` continues
@@ -48,6 +49,7 @@ class TuningSetup {
   void end_generation_at(int32_t token);
 
   Job& job_;
+  bool adapts_;
   DataPreview look_;
   Values assumed_;
   std::optional<ExampleEncoder> encoder_;
