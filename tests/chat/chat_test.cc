@@ -113,6 +113,7 @@ TEST_F(Chats, ATemplateCannotTakeAllTimeMemoryOrStack) {
   };
   const std::pair<std::string, const char*> cases[] = {
       {times(3, "{% for i in range(9999) %}") + times(3, "{% endfor %}"), "too many steps"},
+      {"{{ range(2000000000) }}", "range of over 100000"},
       {"{{ range(100001) | length }}", "range of over 100000"},
       {growing("range(100000)", "[n.x, n.x]"), "MiB"},
       {"{{ 'abcdefgh' * 2000000000 }}", "MiB"},
